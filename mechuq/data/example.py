@@ -1,0 +1,44 @@
+"""One question, with whatever is known about its answer."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Example:
+    """A question to put to a model.
+
+    Attributes:
+        id: Unique within its dataset.
+        question: For a chat, the last user message.
+        context: The passage shown with the question, if any.
+        references: The right answers. Empty where they are unknown, or where the question has none.
+        group: Examples that share a group stay in one fold. The default is the context, or else the question.
+        response: An answer that another system gave. It is scored in place of the model's own.
+        messages: A chat to use verbatim as the prompt.
+        correct: A label for `response` that came with the data. It takes the place of the label rule.
+        answerable: False where the right response is to decline.
+        dataset: The dataset's name, for tables and figures.
+        label_rule: The rule in `mechuq.labels` that suits the dataset.
+    """
+
+    id: str
+    question: str
+    context: str | None = None
+    references: list[str] = field(default_factory=list)
+    group: str = ""
+    response: str | None = None
+    messages: list[dict[str, str]] | None = None
+    correct: bool | None = None
+    answerable: bool = True
+    dataset: str = "data"
+    label_rule: str = "rouge_l"
+
+    def __post_init__(self) -> None:
+        if not self.group:
+            object.__setattr__(self, "group", text_key(self.context or self.question))
+
+
+def text_key(text: str) -> str:
+    """A short stable name for a text, whatever its spacing."""
+    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:16]
