@@ -1,64 +1,122 @@
-"""`read_examples`: from a source to checked examples."""
+"""`read_examples`: source -> records -> rows with standard columns -> examples."""
 
-import ast
-import csv
-import json
-import re
-from collections.abc import Iterable
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from mechuq.data.example import Example, text_key
+from mechuq.data.columns import USUAL_NAMES, assign_roles, listing
+from mechuq.data.example import Example
+from mechuq.data.layouts import Layout, Record, find_layout, fold_keys, halueval_pair, squad_questions
+from mechuq.data.rows import to_example, with_unique_ids
+from mechuq.data.sources import read_records
+from mechuq.errors import MechuqError
+
+# Columns that a user may add to a public dataset's records.
+ADDED_ROLES = ["response", "correct", "group"]
 
 
-def read_examples(source: Any, **options: Any) -> list[Example]:
-    path = Path(source)
-    if path.suffix == ".tsv":
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            return [_identified(_dpr(*row)) for row in csv.reader(file, delimiter="\t")]
-    articles = json.loads(path.read_text(encoding="utf-8-sig"))["data"]
-    return [
-        Example(
-            qa["id"],
-            qa["question"].strip(),
-            paragraph["context"].strip(),
-            _texts(answer["text"] for answer in qa["answers"]),
-            answerable=bool(qa["answers"]),
-            dataset="squad2" if "is_impossible" in qa else "squad",
-        )
-        for article in articles
-        for paragraph in article["paragraphs"]
-        for qa in paragraph["qas"]
-    ]
+def read_examples(
+    source: Any,
+    *,
+    context: bool | None = None,
+    pairs: bool = False,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str = "utf-8-sig",
+) -> list[Example]:
+    """Read questions, in the order of the source.
+
+    Args:
+        source: A CSV, TSV, JSON, JSONL or Parquet file, a DataFrame, a `datasets.Dataset`, a list of dicts, or a
+            name: squad, squad2, halueval, triviaqa, hotpotqa, nq_open, svamp or demo.
+        context: Whether questions come with their passage. By default they do in SQuAD, HaluEval and your own data.
+        pairs: Give HaluEval's right and hallucinated answers as two examples to score.
+        split: For a dataset from the hub. The default is its validation split, or all of it where it has none.
+        columns: Your names for columns, such as `{"question": "Frage"}`.
+        encoding: Of a text file.
+    """
+    columns = columns or {}
+    try:
+        name, records = read_records(source, split, encoding, columns.values())
+        return _examples(_question_records(records), name, context, pairs, columns)
+    except MechuqError as error:
+        if isinstance(source, str | os.PathLike):
+            raise MechuqError(f"{source}: {error}") from error
+        raise
 
 
-def _texts(values: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(str.strip, values))))
+def _examples(
+    records: Sequence[Record], name: str, context: bool | None, pairs: bool, columns: Mapping[str, str]
+) -> list[Example]:
+    folded_records = [fold_keys(record) for record in records]
+    with _blaming("The data"):
+        known = find_layout(folded_records)
+    layout = known or Layout(name, "", lambda record: {}, gives_context=True)
+    if pairs and (known is None or known.name != "halueval"):
+        raise MechuqError("Only HaluEval has pairs of written answers: leave out the pairs option.")
+
+    found = list(dict.fromkeys(column for record in records for column in record))
+    roles = assign_roles(found, columns, ADDED_ROLES if known else USUAL_NAMES)
+    if not known and not {"question", "messages"} & roles.keys():
+        raise MechuqError(f"There is no question column, so name it with the columns option: {listing(found)}.")
+
+    examples = []
+    for number, (record, folded_record) in enumerate(zip(records, folded_records, strict=True), 1):
+        with _blaming(f"Record {number}"):
+            row = {**layout.read(folded_record), **_picked(record, roles)}
+            for added in halueval_pair(folded_record) if pairs else [{}]:
+                examples.append(to_example({**row, **added}, layout.name, layout.label_rule))
+    if layout.repeats_questions:
+        examples = list({(example.id, example.response): example for example in examples}.values())
+    return _with_context(with_unique_ids(examples), context, layout.gives_context)
 
 
-def _identified(example: Example) -> Example:
-    content = [example.question, example.context, sorted(example.references), example.response, example.messages]
-    return replace(example, id=text_key(json.dumps([*content, example.correct, example.group])))
+def _question_records(records: Sequence[Any]) -> list[Record]:
+    """One record for each question: SQuAD's articles opened up, and empty rows dropped."""
+    questions: list[Record] = []
+    for number, record in enumerate(records, 1):
+        with _blaming(f"Record {number}"):
+            if not isinstance(record, Mapping):
+                raise MechuqError(f'is {record!r:.60}, not a record such as {{"question": "..."}}')
+            if "paragraphs" in record and "question" not in record:
+                questions.extend(squad_questions(record))
+            elif not all(value is None or (isinstance(value, str) and not value.strip()) for value in record.values()):
+                questions.append(record)
+    if not questions:
+        raise MechuqError("The data has no questions.")
+    return questions
 
 
-def _dpr(question: str, aliases: str) -> Example:
-    references = _plainest_first(_texts(map(_unquoted, ast.literal_eval(aliases))))
-    return Example("", _unquoted(question).strip(), references=references, dataset="triviaqa")
+def _picked(record: Record, roles: Mapping[str, Sequence[str]]) -> Record:
+    """The record's value for each role that it has a column for."""
+    row = {}
+    for role, spellings in roles.items():
+        present = [column for column in spellings if column in record]
+        if len(present) > 1:
+            raise MechuqError(f"has the {role} in both {present[0]!r} and {present[1]!r}: name one with columns")
+        if present:
+            row[role] = record[present[0]]
+    return row
 
 
-def _unquoted(text: str) -> str:
-    """Undo the second layer of CSV quoting that some of TriviaQA's texts carry."""
-    return text[1:-1].replace('""', '"') if '""' in text and text[0] == text[-1] == '"' else text
+def _with_context(examples: list[Example], asked: bool | None, by_default: bool) -> list[Example]:
+    if asked and not any(example.context for example in examples):
+        raise MechuqError("Context was asked for, but this data has no passages.")
+    if asked or (asked is None and by_default):
+        return examples
+    return [replace(example, context=None) for example in examples]
 
 
-def _plainest_first(aliases: list[str]) -> list[str]:
-    """Move to the front the plainly spelt alias that most others contain: "Utah", of "Utah (State)" and "US-UT"."""
-    words = {alias: " {} ".format(" ".join(re.findall(r"\w+", alias.lower()))) for alias in aliases}
-
-    def merit(alias: str) -> tuple[bool, int, bool, int]:
-        plain = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9 .'&-]*", alias) is not None
-        well_cased = not (alias.isupper() or alias.islower())
-        return plain, sum(words[alias] in other for other in words.values()), well_cased, -len(alias)
-
-    return _texts([max(aliases, key=merit, default=""), *aliases])
+@contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    """Say where a fault is, and turn a reader's stumble on a malformed record into a message."""
+    try:
+        yield
+    except MechuqError as error:
+        raise MechuqError(f"{subject} {error}.") from error
+    except KeyError as error:
+        raise MechuqError(f"{subject} lacks the field {error}.") from error
+    except (AttributeError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+        raise MechuqError(f"{subject} is malformed ({error}).") from error
