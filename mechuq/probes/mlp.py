@@ -1,0 +1,94 @@
+"""The multi-layer perceptrons of DUD, ICR and SAPLMA: one estimator, with each paper's settings."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import ClassVar, Self
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
+from mechuq.probes.splits import Rows
+from mechuq.probes.training import Schedule, as_tensor, restore, train
+
+
+class MLPProbe(LogOddsMixin, Classifier):
+    """An MLP on X, [N, features]. A `hidden` or `schedule` of None means the paper's."""
+
+    paper_hidden: ClassVar[tuple[int, ...]] = (128, 64, 32)
+    paper_schedule: ClassVar[Schedule]
+    z_score: ClassVar[bool] = False
+
+    def __init__(
+        self, hidden: Sequence[int] | None = None, schedule: Schedule | None = None, random_state: int | None = 0
+    ) -> None:
+        self.hidden = hidden
+        self.schedule = schedule
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        features = self._features(X, fitting=True)
+        wrong = binary_labels(features, y, groups)
+        self.mean_, self.scale_ = np.zeros(features.shape[1]), np.ones(features.shape[1])
+        if self.z_score:
+            scaler = StandardScaler().fit(features)
+            self.mean_, self.scale_ = scaler.mean_, scaler.scale_
+        inputs, targets = self._scaled(features), wrong.astype(np.float32)[:, None]
+
+        def loss(network: nn.Module, rows: Rows) -> Float[Tensor, ""]:
+            return binary_cross_entropy_with_logits(network(as_tensor(inputs[rows])), as_tensor(targets[rows]))
+
+        schedule = self.schedule or self.paper_schedule
+        self.weights_, self.held_out_losses_ = train(self._network, loss, wrong, groups, schedule, self.random_state)
+        return self
+
+    def decision_function(self, X: ArrayLike) -> Float[np.ndarray, " n"]:
+        inputs = as_tensor(self._scaled(self._features(X)))
+        return restore(self._network, self.weights_)(inputs)[:, 0].double().numpy()
+
+    def _scaled(self, features: Float[np.ndarray, "n features"]) -> Float[np.ndarray, "n features"]:
+        return ((features - self.mean_) / self.scale_).astype(np.float32)
+
+    def _network(self) -> nn.Module:
+        widths = [*self.example_shape_, *(self.paper_hidden if self.hidden is None else self.hidden)]
+        layers = [layer for pair in pairwise(widths) for layer in (self._linear(*pair), *self._after_linear(pair[1]))]
+        return nn.Sequential(*layers, self._linear(widths[-1], 1))
+
+    def _linear(self, inputs: int, outputs: int) -> nn.Linear:
+        linear = nn.Linear(inputs, outputs)
+        nn.init.kaiming_uniform_(linear.weight, a=0.01)
+        nn.init.zeros_(linear.bias)
+        return linear
+
+    def _after_linear(self, width: int) -> list[nn.Module]:
+        return [nn.BatchNorm1d(width), nn.LeakyReLU(0.01), nn.Dropout(0.3)]
+
+
+class DUDProbe(MLPProbe):
+    """The probe of the DUD paper's Appendix D.1, on z-scored features."""
+
+    paper_schedule = Schedule(learning_rate=5e-4, batch_size=32, epochs=50, patience=10)
+    z_score = True
+
+
+class ICRProbe(MLPProbe):
+    """The ICR probe: the same network on raw features. It runs every epoch and keeps the best."""
+
+    paper_schedule = Schedule(learning_rate=1e-3, batch_size=16, epochs=100, patience=100, weight_decay=1e-5)
+
+
+class SaplmaProbe(MLPProbe):
+    """SAPLMA: a plain ReLU network on one layer's raw hidden state, trained for five epochs on all the data."""
+
+    paper_hidden = (256, 128, 64)
+    paper_schedule = Schedule(learning_rate=1e-3, batch_size=32, epochs=5, patience=None)
+
+    def _linear(self, inputs: int, outputs: int) -> nn.Linear:
+        return nn.Linear(inputs, outputs)
+
+    def _after_linear(self, width: int) -> list[nn.Module]:
+        return [nn.ReLU()]

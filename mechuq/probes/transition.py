@@ -1,0 +1,112 @@
+"""FLUE's transition model: from the uncertainty of each token to the risk of the answer so far."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.special import expit, logit
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from mechuq.errors import MechuqError
+from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
+from mechuq.probes.splits import Rows
+from mechuq.probes.tcn import CausalModernTCN
+from mechuq.probes.training import INFERENCE_BATCH, Schedule, as_tensor, batches, restore, train
+
+Tokens = Float[np.ndarray, "time variables"]
+
+SCHEDULE = Schedule(learning_rate=3e-3, batch_size=64, epochs=40, patience=8)
+
+
+class TransitionModel(LogOddsMixin, Classifier):
+    """A causal ModernTCN on X, a list or object array of [T, V] arrays of unequal T.
+
+    Every prefix is trained on its answer's label. Half of an answer's loss is at its last token, and half is spread
+    over all its tokens. An empty answer gets the smoothed error rate of the empty answers in training.
+    """
+
+    def __init__(
+        self,
+        channels: int = 8,
+        blocks: int = 1,
+        kernels: tuple[int, int] = (13, 5),
+        dropout: float = 0.05,
+        schedule: Schedule = SCHEDULE,
+        random_state: int | None = 0,
+    ) -> None:
+        self.channels = channels
+        self.blocks = blocks
+        self.kernels = kernels
+        self.dropout = dropout
+        self.schedule = schedule
+        self.random_state = random_state
+
+    def fit(self, X: Iterable[ArrayLike], y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        answers = _answers(X)
+        wrong = binary_labels(answers, y, groups)
+        filled = np.array([len(answer) > 0 for answer in answers])
+        if not filled.any():
+            raise MechuqError(f"The transition model needs tokens to train on: all {len(answers)} answers are empty.")
+        self.empty_risk_ = float((wrong[~filled].sum() + wrong.mean()) / ((~filled).sum() + 1))
+        answers, wrong = [answer for answer in answers if len(answer)], wrong[filled]
+        groups = None if groups is None else np.asarray(groups)[filled]
+        scaler = StandardScaler().fit(np.concatenate(answers))
+        self.mean_, self.scale_, self.example_shape_ = scaler.mean_, scaler.scale_, answers[0].shape[1:]
+        lengths = np.array([len(answer) for answer in answers])
+
+        def loss(network: nn.Module, rows: Rows) -> Float[Tensor, ""]:
+            log_odds = network(self._padded([answers[row] for row in rows]))
+            position, length = np.arange(1, log_odds.shape[1] + 1), lengths[rows, None]
+            weight = as_tensor(((position <= length) / length + (position == length)) / (2 * len(rows)))
+            target = as_tensor(wrong[rows, None]).expand_as(log_odds)
+            return binary_cross_entropy_with_logits(log_odds, target, weight, reduction="sum")
+
+        self.weights_, self.held_out_losses_ = train(
+            self._network, loss, wrong, groups, self.schedule, self.random_state
+        )
+        return self
+
+    def decision_function(self, X: Iterable[ArrayLike]) -> Float[np.ndarray, " n"]:
+        """The log-odds after the last token."""
+        return np.array([tokens[-1] if len(tokens) else logit(self.empty_risk_) for tokens in self._token_log_odds(X)])
+
+    def token_risk(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " time"]]:
+        """For each answer, the risk after every token. No later token changes it."""
+        return [expit(tokens) for tokens in self._token_log_odds(X)]
+
+    def _token_log_odds(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " time"]]:
+        check_is_fitted(self)
+        answers, network = _answers(X, len(self.mean_)), restore(self._network, self.weights_)
+        results = [np.empty(0) for _ in answers]
+        filled = np.flatnonzero([len(answer) for answer in answers])
+        for rows in filter(len, batches(filled, INFERENCE_BATCH)):
+            log_odds = network(self._padded([answers[row] for row in rows])).double().numpy()
+            for row, tokens in zip(rows, log_odds, strict=True):
+                results[row] = tokens[: len(answers[row])]
+        return results
+
+    def _padded(self, answers: Sequence[Tokens]) -> Float[Tensor, "batch time variables"]:
+        lengths = np.array([len(answer) for answer in answers])
+        padded = np.zeros((len(answers), lengths.max(), len(self.mean_)))
+        padded[np.arange(lengths.max()) < lengths[:, None]] = (np.concatenate(answers) - self.mean_) / self.scale_
+        return as_tensor(padded)
+
+    def _network(self) -> nn.Module:
+        return CausalModernTCN(len(self.mean_), self.channels, self.blocks, self.kernels, self.dropout)
+
+
+def _answers(X: Iterable[ArrayLike], variables: int | None = None) -> list[Tokens]:
+    answers = [np.asarray(answer, dtype=float) for answer in X]
+    for index, answer in enumerate(answers):
+        if answer.shape[:1] == (0,):
+            continue
+        if answer.ndim != 2 or answer.shape[1] != (variables := variables or answer.shape[1]):
+            raise MechuqError(f"Answer {index} has shape {answer.shape}, not [tokens, {variables or 'variables'}].")
+        if not np.isfinite(answer).all():
+            raise MechuqError(f"Answer {index} holds NaN or infinity.")
+    return answers
