@@ -6,6 +6,7 @@ replaces BatchNorm, there is no patching or downsampling, and the head reads eve
 """
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
@@ -50,12 +51,14 @@ class CausalDepthwise(nn.Module):
         super().__init__()
         self.kernel = kernel
         width = variables * channels
-        self.convolution = nn.Conv1d(width, width, kernel, groups=width, bias=False)
+        # As a channels-last image of height one, this trains over twice as fast as a Conv1d on the CPU.
+        self.convolution = nn.Conv2d(width, width, (1, kernel), groups=width, bias=False)
         self.norm = nn.LayerNorm(channels)
 
     def forward(self, states: States) -> States:
-        padded = functional.pad(states.flatten(2).transpose(1, 2), (self.kernel - 1, 0))
-        return self.norm(self.convolution(padded).transpose(1, 2).reshape(states.shape))
+        padded = functional.pad(states.flatten(2), (0, 0, self.kernel - 1, 0))
+        filtered = self.convolution(rearrange(padded, "batch time width -> batch width 1 time"))
+        return self.norm(rearrange(filtered, "batch width 1 time -> batch time width").reshape(states.shape))
 
 
 class GroupedLinear(nn.Module):
