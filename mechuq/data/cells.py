@@ -24,7 +24,7 @@ def text(value: Any) -> str:
     """A single value as text with no white space around it. A missing value is empty."""
     if isinstance(value, str):
         return value.strip()
-    if _is_list(value) or isinstance(value, Mapping | bytes):
+    if is_list(value) or isinstance(value, Mapping | bytes):
         raise MechuqError(f"expected text but found {value!r:.60}")
     if value is None or value != value:
         return ""
@@ -40,7 +40,7 @@ def texts(values: Iterable[Any]) -> list[str]:
 
 def passage(value: Any) -> str:
     """A context, which may come as a list of passages."""
-    return "\n".join(texts(value)) if _is_list(value) else text(value)
+    return "\n".join(texts(value)) if is_list(value) else text(value)
 
 
 def answers(value: Any) -> list[str]:
@@ -59,9 +59,9 @@ def truth(value: Any) -> bool | None:
 def chat(value: Any) -> list[dict[str, str]] | None:
     """Chat messages, with their content untouched."""
     turns = _unpacked(value)
-    if not (len(turns) if _is_list(turns) else text(turns)):
+    if not (len(turns) if is_list(turns) else text(turns)):
         return None
-    if not _is_list(turns) or not all(_is_message(turn) for turn in turns):
+    if not is_list(turns) or not all(_is_message(turn) for turn in turns):
         raise MechuqError("expected a list of messages, each with a role and a text as its content")
     messages = [{"role": turn["role"].strip().lower(), "content": turn["content"]} for turn in turns]
     if messages[-1]["role"] != "user":
@@ -69,7 +69,8 @@ def chat(value: Any) -> list[dict[str, str]] | None:
     return messages
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
+    """A list, a tuple, or the array that pandas makes of one."""
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
@@ -80,7 +81,7 @@ def _is_message(turn: Any) -> bool:
 def _flattened(value: Any) -> list[Any]:
     if isinstance(value, Mapping) and "text" in value:
         return _flattened(value["text"])
-    return [leaf for item in value for leaf in _flattened(item)] if _is_list(value) else [value]
+    return [leaf for item in value for leaf in _flattened(item)] if is_list(value) else [value]
 
 
 def _unpacked(value: Any) -> Any:

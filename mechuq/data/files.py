@@ -74,16 +74,11 @@ def _unwrapped(document: Any, named: Collection[str]) -> list[Any]:
     """The records of a document: a list, a lone record, or the one list in a wrapper such as `{"data": [...]}`."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
-    lists = [
-        key
-        for key, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict) and not {"role", "text"} & value[0].keys()
-    ]
-    asks = any(
-        isinstance(value, str) and (key in named or ROLES.get(folded(key)) == "question")
-        for key, value in document.items()
+    lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    is_record = any(
+        key in named or ROLES.get(folded(key)) == "messages" or folded(key) == "question" for key in document
     )
-    if asks or not lists:
+    if is_record or not lists:
         return [document]
     if len(lists) > 1:
         raise MechuqError(f"The file holds several lists of records ({', '.join(lists)}): keep one in each file.")

@@ -113,25 +113,26 @@ def _hotpotqa(record: Record) -> Record:
 
 
 def _is_hotpotqa(records: Sequence[Record]) -> bool:
-    return all(record["type"] in ("bridge", "comparison") for record in records) and not isinstance(
-        records[0].get("context"), str
-    )
+    match records[0]:
+        case {"context": {"sentences": _} | [[str(), list()], *_]}:
+            return True
+        case {"context": _}:
+            return False
+    return all(record.get("type") in ("bridge", "comparison") for record in records)
 
 
 def _is_nq_open(records: Sequence[Record]) -> bool:
     """Its columns are anyone's, but its questions are search queries: lower case, with no question mark."""
     questions = [str(record["question"]) for record in records]
     queries = sum(question.islower() and not question.endswith("?") for question in questions)
-    return len(records[0]) == 2 and isinstance(records[0]["answer"], list) and queries > 0.9 * len(records)
+    return len(records[0]) == 2 and cells.is_list(records[0]["answer"]) and queries > 0.9 * len(records)
 
 
 def _svamp(record: Record) -> Record:
-    body = cells.text(record["body"])
     return {
         "id": record.get("id"),
-        "question": f"{body} {cells.text(record['question'])}",
+        "question": f"{cells.text(record['body'])} {cells.text(record['question'])}",
         "answer": cells.text(record["answer"]).removesuffix(".0"),
-        "group": text_key(body),
     }
 
 
@@ -162,7 +163,7 @@ LAYOUTS = [
     Layout("halueval", "knowledge question rightanswer hallucinatedanswer", _halueval, gives_context=True),
     Layout("triviaqa", "questionid question questionsource", _triviaqa, repeats_questions=True),
     Layout("triviaqa", "question dpraliases", _triviaqa_dpr),
-    Layout("hotpotqa", "question answer type", _hotpotqa, _is_hotpotqa),
+    Layout("hotpotqa", "question", _hotpotqa, _is_hotpotqa),
     Layout("nq_open", "question answer", dict, _is_nq_open),
     Layout("svamp", "body question equation answer", _svamp, label_rule="numeric"),
     Layout("bioasq", "id type body", _bioasq, _is_bioasq),

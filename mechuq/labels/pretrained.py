@@ -16,6 +16,8 @@ class Pretrained:
         import torch
         import transformers
 
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # an encoder's unused head would print a table of warnings
         try:
             model, loading = getattr(transformers, auto_class).from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
@@ -26,6 +28,8 @@ class Pretrained:
         except (OSError, ValueError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise MechuqError(f"The helper model {name!r} could not be loaded ({reason}).") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
         self.model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self.untrained_weights = loading["missing_keys"]
 
