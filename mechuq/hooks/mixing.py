@@ -1,0 +1,160 @@
+"""FLUE's sampling: random mixtures of the logits that several layers give.
+
+1. While the model runs, keep `resid_post` of the layers at the positions that predict a token.
+2. Read each through the final norm and the unembedding.
+3. For each of S samples, mix the layers' logits with Dirichlet weights of its own for every vocabulary entry.
+4. Measure the S distributions.
+
+Steps 2 to 4 wait until they are asked for and take a few tokens at a time. That reads the unembedding once for
+many tokens, and nothing of the vocabulary's size is kept for any token.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechuq.errors import MechuqError
+from mechuq.hooks.sites import Hook, hook_name
+
+Readout = Callable[[Float[Tensor, "batch pos d_model"]], Float[Tensor, "batch pos vocab"]]
+
+MEASURES = ("mean_entropy", "total_entropy", "mutual_information", "surprisal")
+LAST = slice(-1, None)
+_LOGITS_AT_ONCE = 2**22
+
+
+class Mixer:
+    """Seeded Dirichlet mixtures of layers. A layer's draws depend on the seed and its index alone."""
+
+    def __init__(self, readout: Readout, samples: int = 10, alpha: float = 1.0, seed: int = 0) -> None:
+        if samples < 1 or not alpha > 0 or seed < 0:
+            raise MechuqError(f"FLUE needs samples >= 1, alpha > 0 and seed >= 0, not {samples}, {alpha} and {seed}.")
+        self.readout, self.samples, self.alpha, self.seed = readout, samples, alpha, seed
+        self._gammas: dict[int, Tensor] = {}
+
+    def gammas(self, layer: int, like: Float[Tensor, "... vocab"]) -> Float[Tensor, "sample vocab"]:
+        """Gamma variates, which become Dirichlet weights when divided by their sum over a block of layers."""
+        if layer not in self._gammas:
+            shape = (self.samples, like.shape[-1])
+            drawn = np.random.default_rng([self.seed, layer]).standard_gamma(self.alpha, shape, dtype=np.float32)
+            # A small alpha can underflow to zero in every layer at once.
+            self._gammas[layer] = torch.from_numpy(drawn).clamp_min(1e-30).to(like.device)
+        return self._gammas[layer]
+
+    def logits(self, states: Float[Tensor, "token layer d_model"]) -> Iterable[Float[Tensor, "layer vocab"]]:
+        """Each token's logits from every layer, read out a few tokens at a time."""
+        done, step = 0, 1
+        while done < len(states):
+            logits = self.readout(states[done : done + step]).float()
+            yield from logits
+            done, step = done + step, max(1, _LOGITS_AT_ONCE // logits[0].numel())
+
+    def mix(self, logits: Float[Tensor, "layer vocab"], layers: Sequence[int]) -> Float[Tensor, "sample vocab"]:
+        """The log-probabilities of each sampled mixture."""
+        mixed, total = logits.new_zeros(2, self.samples, logits.shape[-1])
+        for layer, layer_logits in zip(layers, logits, strict=True):
+            gammas = self.gammas(layer, logits)
+            mixed.addcmul_(gammas, layer_logits)
+            total += gammas
+        return mixed.div_(total).log_softmax(-1)
+
+    @torch.no_grad()
+    def measure(
+        self,
+        states: Float[Tensor, "token layer d_model"],
+        layers: Sequence[int],
+        tokens: Int[Tensor, " token"],
+        used: Bool[Tensor, "token layer"] | None = None,
+    ) -> Float[Tensor, "token 4"]:
+        """The four `MEASURES` of every token. `used` narrows the layers for each token."""
+        rows = []
+        for index, logits in enumerate(self.logits(states)):
+            kept = list(range(len(layers))) if used is None else used[index].nonzero()[:, 0].tolist()
+            log_probs = self.mix(logits[kept], [layers[k] for k in kept])
+            rows.append(ensemble_measures(log_probs, tokens[index]))
+        return torch.stack(rows).cpu() if rows else torch.zeros(0, len(MEASURES))
+
+
+def _probabilities(log_probs: Float[Tensor, "... vocab"]) -> Float[Tensor, "... vocab"]:
+    # Probabilities under e^-80 add nothing to an entropy, and denormal floats are very slow on a CPU.
+    return log_probs.clamp_min(-80).exp_()
+
+
+def entropy(log_probs: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
+    return -(_probabilities(log_probs) * log_probs).sum(-1)
+
+
+def ensemble_measures(log_probs: Float[Tensor, "sample vocab"], token: Int[Tensor, ""]) -> Float[Tensor, "4"]:
+    """The mean entropy, the entropy of the mean, their difference, and the mean surprisal of the token."""
+    probs = _probabilities(log_probs)
+    mean = probs.mean(0)
+    mean_entropy = -(probs * log_probs).sum(-1).mean()
+    total_entropy = -(mean * mean.log()).sum()
+    return torch.stack([mean_entropy, total_entropy, total_entropy - mean_entropy, -log_probs[:, token].mean()])
+
+
+class LayerMixture(list[Hook]):
+    """A list of hooks that also holds what they have seen. `mix_layers` makes one."""
+
+    def __init__(self, mixer: Mixer, layers: Sequence[int], positions: slice) -> None:
+        super().__init__((hook_name("resid_post", layer), partial(self._keep, layer=layer)) for layer in layers)
+        self.mixer, self.layers, self.positions = mixer, layers, positions
+        self._seen: dict[int, list[Tensor]] = {layer: [] for layer in layers}
+
+    def _keep(self, resid: Float[Tensor, "batch pos d_model"], hook: object, layer: int) -> None:
+        self._seen[layer].append(resid[:, self.positions].detach().clone())
+
+    def reset(self) -> None:
+        """Forget the passes so far, ready for another prompt."""
+        for seen in self._seen.values():
+            seen.clear()
+
+    @property
+    def states(self) -> Float[Tensor, "batch token layer d_model"]:
+        """The kept positions of every pass so far, in order."""
+        if not all(self._seen.values()):
+            raise MechuqError("The layer-mixing hooks have not run yet: pass them to the model first.")
+        by_layer = [torch.cat(seen, dim=1) for seen in self._seen.values()]
+        return torch.stack([states.to(by_layer[-1].device) for states in by_layer], dim=2)
+
+    def measures(self, tokens: Int[Tensor, "batch token"]) -> dict[str, Float[Tensor, "batch token"]]:
+        """The four `MEASURES` by name, given the tokens that the kept positions predicted."""
+        states = self.states
+        tokens = torch.atleast_2d(tokens)
+        if len(tokens) != len(states) or tokens.shape[1] > states.shape[1]:
+            raise MechuqError(
+                f"Got tokens of shape {tuple(tokens.shape)} for {tuple(states.shape[:2])} kept positions: "
+                "pass the new tokens alone, without the prompt."
+            )
+        flat = rearrange(states[:, : tokens.shape[1]], "batch token layer d -> (batch token) layer d")
+        values = self.mixer.measure(flat, self.layers, tokens.flatten())
+        return {name: column.reshape(tokens.shape) for name, column in zip(MEASURES, values.T, strict=True)}
+
+
+def mix_layers(
+    readout: Readout,
+    layers: Iterable[int],
+    samples: int = 10,
+    alpha: float = 1.0,
+    seed: int = 0,
+    positions: slice = LAST,
+) -> LayerMixture:
+    """Hooks for FLUE. They only read, so the answer never changes; call `.measures(tokens)` on them afterwards.
+
+    Args:
+        readout: Turns `resid_post` into logits: the final norm, the unembedding, and the soft cap if there is one.
+        layers: The block to mix.
+        samples: The number of mixtures.
+        alpha: The Dirichlet's concentration. Larger values give more even mixtures.
+        seed: Fixes the weights.
+        positions: Those kept from each pass. The default suits `generate`, with any padding on the left.
+    """
+    block = sorted(set(layers))
+    if not block or block[0] < 0:
+        raise MechuqError(f"Layer sampling needs at least one layer, counted from 0, not {block}.")
+    return LayerMixture(Mixer(readout, samples, alpha, seed), block, positions)

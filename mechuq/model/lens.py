@@ -1,0 +1,159 @@
+"""Everything that differs between a TransformerBridge (3.x, 4.x) and a HookedTransformer (3.x)."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+from transformers import DynamicCache
+
+from mechuq.errors import MechuqError
+from mechuq.hooks import Hook, hook_name
+from mechuq.model.past import Continuation, Heads, KeysValues
+
+Lens = Any  # the two classes cannot be imported side by side
+Resid = Float[Tensor, "batch pos d_model"]
+
+
+def is_lens(candidate: object) -> bool:
+    return any(cls.__name__ in ("TransformerBridge", "HookedTransformer") for cls in type(candidate).__mro__)
+
+
+def hugging_face_model(lens: Lens) -> Any:
+    """The model inside a bridge. A HookedTransformer has none."""
+    return getattr(lens, "original_model", None)
+
+
+def final_states(lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], cache: Continuation) -> Resid:
+    """The last layer's `resid_post`, without the cost of unembedding it."""
+    known = lens.hook_dict
+    for name, _ in hooks:
+        if isinstance(name, str) and name not in known:  # 3.9's bridge would ignore it
+            raise MechuqError(f"The model has no hook point named {name!r}.")
+    states = []
+
+    def stop(resid: Resid, hook: object) -> None:
+        states.append(resid)
+        raise _Finished  # `stop_at_layer` returns something else in each version
+
+    with suppress(_Finished), lens.hooks(fwd_hooks=[*hooks, (hook_name("resid_post", lens.cfg.n_layers - 1), stop)]):
+        logits(lens, ids, cache)
+    return states.pop()
+
+
+def logits(lens: Lens, ids: Int[Tensor, "batch pos"], cache: Continuation | None = None) -> Float[Tensor, "b p vocab"]:
+    """The model's own forward pass. The mask is explicit, or TransformerLens may take a stop token for padding."""
+    if cache is not None and not (cache.past.length or cache.keep):
+        cache = None
+    if hugging_face_model(lens) is None:
+        return lens(
+            ids, attention_mask=torch.ones_like(ids), past_kv_cache=cache and _HookedCache(cache, ids, lens.cfg)
+        )
+    if cache is None:
+        return lens.original_model(ids, use_cache=False).logits
+    return lens.original_model(ids, past_key_values=_BridgeCache(cache), use_cache=True).logits
+
+
+def readout(lens: Lens, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
+    raw = lens.unembed(lens.ln_final(resid))
+    if hugging_face_model(lens) is not None:
+        return lens.adapter.apply_output_logits_transform(raw)
+    cap = lens.cfg.output_logits_soft_cap
+    return cap * torch.tanh(raw / cap) if cap > 0 else raw
+
+
+class _Finished(BaseException):
+    """Ends a pass early. It is no `Exception`, so that no handler inside the model takes it for a failure."""
+
+
+class _BridgeCache(DynamicCache):
+    """Shows a `Continuation` to Hugging Face, for any number of rows."""
+
+    def __init__(self, cache: Continuation) -> None:
+        super().__init__()
+        self.cache = cache
+
+    def update(self, keys: Heads, values: Heads, layer_idx: int, *args: Any, **kwargs: Any) -> KeysValues:
+        return self.cache.whole(layer_idx, (keys, values))
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.cache.past.length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.cache.past.length + query_length, 0
+
+
+class _HookedCache:
+    """Shows a `Continuation` to a HookedTransformer, which indexes it by layer and puts positions before heads."""
+
+    def __init__(self, cache: Continuation, ids: Int[Tensor, "batch pos"], cfg: Any, layer: int = 0) -> None:
+        self.cache, self.ids, self.cfg, self.layer = cache, ids, cfg, layer
+        # Only its shape is read.
+        shape = (len(ids), cache.past.length, cfg.n_key_value_heads or cfg.n_heads, cfg.d_head)
+        self.past_keys = torch.empty(shape, device="meta")
+
+    def __getitem__(self, layer: int) -> "_HookedCache":
+        return _HookedCache(self.cache, self.ids, self.cfg, layer)
+
+    def append_attention_mask(self, mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch total"]:
+        return mask.new_ones(len(mask), self.cache.past.length + mask.shape[1])
+
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.cache.whole(self.layer, (keys.transpose(1, 2), values.transpose(1, 2)))
+        return keys.transpose(1, 2), values.transpose(1, 2)
+
+
+def all_modules(lens: Lens) -> list[nn.Module]:
+    inner = hugging_face_model(lens)
+    return list(dict.fromkeys([*lens.modules(), *(inner.modules() if inner is not None else ())]))
+
+
+def hooked_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The modules that carry a hook of the user's, whether added through TransformerLens or through torch."""
+    return [
+        module
+        for module in modules
+        if (module._forward_hooks or module._forward_pre_hooks)
+        and not all(_is_built_in(module, hook) for hooks in _hook_tables(module) for hook in hooks.values())
+    ]
+
+
+@contextmanager
+def without_user_hooks(modules: Sequence[nn.Module]) -> Iterator[None]:
+    saved = {module: _hook_tables(module) for module in hooked_modules(modules)}
+    try:
+        for module, tables in saved.items():
+            module._forward_hooks, module._forward_pre_hooks = (
+                OrderedDict((key, hook) for key, hook in hooks.items() if _is_built_in(module, hook))
+                for hooks in tables
+            )
+        yield
+    finally:
+        for module, tables in saved.items():
+            module._forward_hooks, module._forward_pre_hooks = tables
+
+
+@contextmanager
+def without_dropout(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Evaluation mode for a while. A wrapped model keeps whatever mode it had."""
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _hook_tables(module: nn.Module) -> tuple[Any, Any]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def _is_built_in(module: nn.Module, hook: object) -> bool:
+    origin = getattr(hook, "__module__", None) or ""
+    return not isinstance(module, HookPoint) and origin.startswith(("transformer_lens.", "transformers."))

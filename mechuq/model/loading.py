@@ -1,0 +1,76 @@
+"""Loading a Hugging Face checkpoint into TransformerLens."""
+
+import copy
+from pathlib import Path
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mechuq.errors import MechuqError, require_choice
+from mechuq.model.model import Model
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def load(
+    name: str | Path,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a causal language model by its hub name or from a folder.
+
+    Args:
+        name: Such as "HuggingFaceTB/SmolLM2-360M-Instruct".
+        device: CUDA where there is one, and otherwise the CPU. "auto" spreads the model over all GPUs.
+            Apple's MPS has given silently wrong results, so it is used only when named.
+        dtype: The checkpoint's own on CUDA, and otherwise float32.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Whether to run code that comes with the checkpoint.
+    """
+    name = str(name)
+    place = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    _require_device(place)
+    if isinstance(dtype, str):
+        require_choice("dtype", dtype, _DTYPES)
+    on_gpu = place.startswith("cuda") or (place == "auto" and torch.cuda.is_available())
+    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        inner = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype or ("auto" if on_gpu else torch.float32),
+            device_map=place,
+            attn_implementation="eager",  # the bridge computes it so in any case, and needs the masks to match
+            **source,
+        )
+        lens = TransformerBridge.boot_transformers(
+            name,
+            hf_model=inner,
+            tokenizer=copy.deepcopy(tokenizer),  # TransformerLens changes the one it is given
+            dtype=inner.dtype,
+            device=None if place == "auto" else place,
+            **source,
+        )
+    except (OSError, ValueError) as error:
+        raise MechuqError(f"Cannot load the model {name!r}: {_reason(error)}") from error
+    return Model(lens.eval(), tokenizer, name)
+
+
+def _require_device(place: str) -> None:
+    if place != "auto":
+        try:
+            torch.empty(0, device=place)
+        except (RuntimeError, AssertionError) as error:
+            raise MechuqError(f"The device {place!r} is unknown or not available here.") from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error.__cause__, GatedRepoError):
+        return "it is gated, so accept its licence on huggingface.co and log in with `hf auth login`."
+    if isinstance(error, OSError):
+        return "it is neither a folder with a checkpoint nor a model that can be reached on the hub."
+    return str(error).strip().splitlines()[0].split(". ")[0].rstrip(".") + "."

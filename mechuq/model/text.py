@@ -1,0 +1,93 @@
+"""Between text and token ids, with the model's own tokenizer."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoTokenizer
+
+_PRIVATE_USE = 0x100000
+
+
+class Text:
+    """A tokenizer's conventions. Users' text never becomes a special token."""
+
+    def __init__(self, tokenizer: Any, adds_bos: bool) -> None:
+        self.tokenizer, self.adds_bos = tokenizer, adds_bos
+
+    @classmethod
+    def of_tokenizer(cls, tokenizer: Any) -> "Text":
+        return cls(tokenizer, tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+
+    @classmethod
+    def of_lens(cls, lens: Any) -> "Text":
+        """TransformerLens makes every tokenizer add BOS, so only the saved one knows whether it should."""
+        try:
+            saved = AutoTokenizer.from_pretrained(lens.tokenizer.name_or_path, local_files_only=True)
+        except (OSError, ValueError):  # it was built in memory
+            return cls(lens.tokenizer, lens.cfg.default_prepend_bos)
+        return cls(lens.tokenizer, cls.of_tokenizer(saved).adds_bos)
+
+    @property
+    def has_chat(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    @cached_property
+    def _stand_ins(self) -> dict[str, str]:
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        special = sorted({*added, *self.tokenizer.all_special_tokens}, key=lambda token: (-len(token), token))
+        return {token: chr(_PRIVATE_USE + index) for index, token in enumerate(special)}
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._stand_ins)) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        """Hide each special token behind one private character, which `encode` spells out as plain text."""
+        return self._special.sub(lambda match: self._stand_ins[match[0]], text)
+
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Token ids, with no BOS added, and the characters that each token covers."""
+        hidden = {character: token for token, character in self._stand_ins.items()}
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        for match in re.finditer("[\U00100000-\U0010ffff]|[^\U00100000-\U0010ffff]+", text):
+            piece = match[0]
+            if piece in hidden:
+                found = self.tokenizer(hidden[piece], add_special_tokens=False, split_special_tokens=True)
+                offsets += [match.span()] * len(found["input_ids"])
+            else:
+                found = self.tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+                offsets += [(match.start() + start, match.start() + end) for start, end in found["offset_mapping"]]
+            ids += found["input_ids"]
+        return ids, offsets
+
+    def encode_answer(self, answer: str) -> list[int]:
+        """An answer as the model would have written it after its prompt."""
+        answer = self.escape(answer.strip())
+        if self.has_chat or not answer:
+            return self.encode(answer)[0]
+        # Tokenizers differ on a leading space, so encode it in place.
+        return self.encode(f"Answer: {answer}")[0][len(self.encode("Answer:")[0]) :]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text of each token. A character that spans tokens goes to the one that completes it."""
+        pieces, done = [], 0
+        for count in range(1, len(ids) + 1):
+            text = self.decode(ids[:count])
+            text = text if count == len(ids) else text.rstrip("\ufffd")
+            pieces.append(text[done:])
+            done = max(done, len(text))
+        return pieces
+
+    def end_of_turn(self) -> set[int]:
+        """The special token with which the chat template closes a reply, if it has one."""
+        if not self.has_chat:
+            return set()
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
+        closing = self._special.search(self.tokenizer.apply_chat_template(chat, tokenize=False).rpartition("\0")[2])
+        return {self.tokenizer.convert_tokens_to_ids(closing[0])} if closing else set()

@@ -1,0 +1,6 @@
+"""Restoring every site of a corrupted pass: by the plain loop, by forking, or by the gradient."""
+
+from mechuq.patching.engine import patch, run_experiment
+from mechuq.patching.experiment import Experiment, Patch
+
+__all__ = ["Experiment", "Patch", "patch", "run_experiment"]

@@ -1,0 +1,196 @@
+import gc
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import mechuq
+from mechuq import MechuqError, Noise
+from mechuq.dud import Trace, trace_ids
+from mechuq.model import PrefixCache
+from tests import oracle, tiny
+
+PROMPT, ANSWER = tiny.random_ids(14), tiny.random_ids(3, seed=1)
+
+
+def noise_on(start, stop, length=14, level=0.3):
+    noise = torch.zeros(length, tiny.D_MODEL)
+    noise[start:stop] = level * torch.randn(stop - start, tiny.D_MODEL, generator=torch.Generator().manual_seed(2))
+    return noise
+
+
+def assert_logs_close(found, clean, corrupt, restored):
+    for probabilities, expected in ((found.p_clean, clean), (found.p_corrupt, corrupt), (found.p_restored, restored)):
+        assert_close(probabilities.log(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("restore", ["all", "answer"])
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_every_exact_path_equals_hugging_face_hooks(model_of, name, restore, monkeypatch):
+    model, noise = model_of(name), noise_on(8, 12)
+    expected = oracle.trace(tiny.hf_model(name), PROMPT, ANSWER, noise, restore)
+    assert (expected[2] - expected[1]).abs().mean() > 0.005, "restoring must matter, or this test shows nothing"
+    assert model.shortcuts.cache and model.shortcuts.fork
+    assert_logs_close(trace_ids(model, PROMPT, ANSWER, noise, restore, "reference"), *expected)
+    for fused in {model.fused, False}:
+        monkeypatch.setattr(model, "fused", fused)
+        for memory in (None, 1):
+            assert_logs_close(trace_ids(model, PROMPT, ANSWER, noise, restore, memory=memory), *expected)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.data())
+def test_exact_equals_reference_on_random_shapes(model_of, data):
+    model = model_of(data.draw(st.sampled_from(["llama", "mistral", "gpt2"])))
+    length = data.draw(st.integers(1, 50))
+    start = data.draw(st.integers(0, length))
+    noise = noise_on(start, data.draw(st.integers(start, length)), length)
+    arguments = model, tiny.random_ids(length), tiny.random_ids(data.draw(st.integers(1, 4)), 1), noise
+    restore, memory = data.draw(st.sampled_from(["all", "answer"])), data.draw(st.sampled_from([1, 400_000, None]))
+    plain = trace_ids(*arguments, restore, "reference")
+    fast = trace_ids(*arguments, restore, memory=memory)
+    assert_logs_close(fast, plain.p_clean.log(), plain.p_corrupt.log(), plain.p_restored.log())
+
+
+@pytest.mark.parametrize("restore", ["all", "answer"])
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_the_gradient_is_the_exact_effect_to_first_order(model_of, name, restore):
+    arguments = model_of(name), PROMPT, ANSWER, noise_on(8, 14, level=2e-3), restore
+    exact, linear = trace_ids(*arguments), trace_ids(*arguments, "gradient")
+    assert (linear.log_effects - exact.log_effects).norm() < 0.1 * exact.log_effects.norm()
+    assert linear.p_restored is linear.scores is linear.token_scores is None
+    assert_close(linear.position_effects.sum(-1), linear.log_effects)
+    assert not linear.position_effects[..., :8].any()
+    if not name.startswith("gemma2"):  # whose attention output passes through a norm
+        assert_close(linear.head_effects.sum(-1), linear.log_effects[0], atol=1e-5, rtol=1e-2)
+
+
+def test_the_gradient_leaves_none_on_the_weights_and_needs_none_there(folder_of):
+    model = mechuq.load(folder_of("llama"))
+    with torch.inference_mode():
+        first = trace_ids(model, PROMPT, ANSWER, noise_on(8, 12), method="gradient")
+    assert all(weight.grad is None for weight in model.lens.parameters())
+    model.lens.requires_grad_(False)
+    assert_close(trace_ids(model, PROMPT, ANSWER, noise_on(8, 12), method="gradient").log_effects, first.log_effects)
+
+
+@pytest.mark.parametrize(("clean", "denominator"), [([0.9, 0.5], 0.4), ([0.404, 0.2], 0.01), ([0.396, 0.2], -0.01)])
+def test_scores_divide_by_a_total_effect_of_at_least_a_hundredth(clean, denominator):
+    found = Trace(torch.tensor(clean), torch.tensor([0.4, 0.2]), torch.tensor([[[0.6, 0.1]]] * 2), torch.zeros(2, 1))
+    assert_close(found.token_scores[0, 0], torch.tensor([0.2, -0.1]) / denominator)
+    assert_close(found.scores[1, 0].item(), 0.05 / denominator, atol=1e-4, rtol=1e-4)
+    assert found.flagged == (denominator != 0.4)
+
+
+def test_zero_noise_changes_nothing_and_is_flagged(model):
+    found = trace_ids(model, PROMPT, ANSWER, Noise(0))
+    assert found.flagged
+    assert_close(found.p_restored, found.p_clean.expand_as(found.p_restored))
+    assert found.scores.abs().max() < 1e-3
+
+
+def test_an_empty_answer_has_zero_scores(model):
+    found = mechuq.trace(model, "Who?", answer=" ")
+    assert found.flagged and found.tokens == []
+    assert torch.equal(found.scores, torch.zeros(2, tiny.N_LAYERS))
+
+
+def test_draws_are_averaged(model):
+    noise = Noise(0.3, draws=3)
+    singles = [trace_ids(model, PROMPT, ANSWER, draw) for draw in noise.draw(model, torch.ones(14, dtype=torch.bool))]
+    assert not torch.allclose(singles[0].p_corrupt, singles[1].p_corrupt)
+    assert_close(trace_ids(model, PROMPT, ANSWER, noise).p_restored, sum(one.p_restored for one in singles) / 3)
+
+
+def test_relative_noise_follows_gemmas_scaled_embeddings(model_of):
+    model = model_of("gemma2")
+    assert model.embedding_spread == pytest.approx(0.2 * tiny.D_MODEL**0.5, rel=0.1)
+    assert trace_ids(model, PROMPT, ANSWER, Noise(3, relative=True)).noise_ratio == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "span"),
+    [({}, "query"), ({"preset": "paper"}, "prompt"), *(({"noise": Noise(span=s)}, s) for s in ("context", "question"))],
+)
+def test_trace_puts_noise_on_the_span(model, options, span):
+    prompt = mechuq.model.Prompter(model.text).prompt(mechuq.Example("", "Who?", "It was Ann."))
+    noise = Noise().draw(model, prompt.mask(span))[0]
+    assert torch.equal(noise.any(-1), prompt.mask(span))
+    assert noise[prompt.mask(span)].std() == pytest.approx(0.15, rel=0.2)
+    expected = oracle.trace(tiny.hf_model(), prompt.ids, torch.tensor(model.text.encode_answer("Ann")), noise)
+    assert_logs_close(mechuq.trace(model, "Who?", "It was Ann.", "Ann", **options), *expected)
+
+
+def test_a_prefix_cache_serves_different_prompts(model):
+    prefix, other = PrefixCache(model), torch.cat([PROMPT[:4], tiny.random_ids(10, seed=5)])
+    for prompt, start in ((PROMPT, 8), (other, 10), (PROMPT, 3), (PROMPT, 11)):
+        found = trace_ids(model, prompt, ANSWER, noise_on(start, 13), prefix=prefix)
+        assert_close(found.p_restored, trace_ids(model, prompt, ANSWER, noise_on(start, 13)).p_restored)
+
+
+def test_running_out_of_memory_shrinks_the_group(model, monkeypatch):
+    expected, states, refused = trace_ids(model, PROMPT, ANSWER), model.states, []
+
+    def at_most_one_layer(ids, hooks, *rest, **options):
+        if sum("resid_pre" in name for name, _ in hooks) > 2:
+            refused.append(1)
+            raise torch.OutOfMemoryError
+        return states(ids, hooks, *rest, **options)
+
+    monkeypatch.setattr(model, "states", at_most_one_layer)
+    assert_close(trace_ids(model, PROMPT, ANSWER).p_restored, expected.p_restored)
+    assert refused
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_gives_float32_results(folder_of, model, dtype):
+    half = mechuq.load(folder_of("llama"), dtype=dtype)
+    found, expected = (trace_ids(one, PROMPT, ANSWER, noise_on(8, 12)) for one in (half, model))
+    assert found.scores.dtype == torch.float32
+    assert_close(found.p_restored.log(), expected.p_restored.log(), atol=0.25, rtol=0)
+
+
+def test_values_that_are_not_finite_are_reported(model):
+    with pytest.raises(MechuqError, match="not finite"):
+        trace_ids(model, PROMPT, ANSWER, noise_on(8, 12) + torch.inf)
+
+
+@pytest.mark.filterwarnings("ignore")  # looking at every object wakes deprecated ones
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_traces_keep_no_tensors(model, method):
+    def tensors_after(count):
+        for _ in range(count):
+            trace_ids(model, PROMPT, ANSWER, method=method)
+        gc.collect()
+        return sum(type(found) is torch.Tensor for found in gc.get_objects())
+
+    assert tensors_after(1) == tensors_after(5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "fast"}, "Unknown tracing method"),
+        ({"restore": "some"}, "Unknown restore"),
+        ({"noise": torch.zeros(3, 3)}, r"shape \[14, 32\]"),
+        ({"noise": Noise(span="context")}, "pass a noise tensor"),
+        ({"prompt_ids": torch.tensor([5000])}, "outside the model's vocabulary"),
+        ({"prompt_ids": torch.ones(2, 3, dtype=torch.long)}, "one sequence"),
+        ({"prompt_ids": torch.ones(2000, dtype=torch.long)}, "more than the 1024"),
+    ],
+)
+def test_bad_input_is_named(model, options, message):
+    with pytest.raises(MechuqError, match=message):
+        trace_ids(model, **{"prompt_ids": PROMPT, "answer_ids": ANSWER} | options)
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_a_trace_shows_itself(model, method):
+    found = mechuq.trace(model, "Who?", answer="<b>$a$", method=method)
+    assert "".join(found.tokens) == found.answer == "<b>$a$"
+    assert found.to_frame().query("module == 'mlp'")["log_effect"].tolist() == found.log_effects[1].tolist()
+    shown = found._repr_mimebundle_()["application/vnd.plotly.v1+json"]
+    assert [drawn["type"] for drawn in shown["data"]] == ["scatter", "heatmap"] * 2
+    assert shown["layout"]["title"]["text"].startswith("&lt;b&gt;&#36;a&#36;")

@@ -1,0 +1,133 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoModelForCausalLM
+
+import mechuq
+from mechuq import MechuqError
+from mechuq.dud import trace_ids
+from mechuq.model import as_model
+from mechuq.model.lens import all_modules
+from tests import tiny
+
+PROMPT, ANSWER = tiny.random_ids(12), tiny.random_ids(3, seed=1)
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+@torch.no_grad()
+def test_logits_equal_hugging_faces_with_and_without_a_past(model_of, name):
+    model, expected = model_of(name), tiny.hf_model(name)(PROMPT[None]).logits
+    assert model.fused == (name in ("llama", "qwen2", "qwen3", "mistral"))
+    assert_close(model.readout(model.states(PROMPT)), expected, atol=1e-3, rtol=0)
+    past = model.advance(PROMPT[:10])[1].first(8)
+    for _ in range(2):  # using a past must not change it
+        assert_close(model.readout(model.states(PROMPT, past=past)), expected[:, 8:], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["phi3", "olmo", "stablelm", "gptj", "bloom"])
+def test_other_additive_architectures_work(tmp_path, architecture):
+    extra = {"gptj": {"rotary_dim": 4}, "bloom": {}}.get(architecture, {"num_key_value_heads": 2})
+    model = mechuq.load(tiny.save(tmp_path, architecture, **extra))
+    exact, plain = (trace_ids(model, PROMPT, ANSWER, method=method) for method in ("exact", "reference"))
+    logits = tiny.hf_model(architecture, **extra)(torch.cat([PROMPT, ANSWER])[None]).logits[0, 11:-1]
+    assert_close(exact.p_clean, logits.softmax(-1)[range(3), ANSWER], atol=1e-5, rtol=1e-3)
+    assert_close(exact.p_restored, plain.p_restored, atol=1e-5, rtol=1e-3)
+
+
+def test_a_post_norm_architecture_is_refused(tmp_path):
+    folder = tiny.save(tmp_path, "opt", do_layer_norm_before=False, ffn_dim=64, word_embed_proj_dim=32, pad_token_id=1)
+    with pytest.raises(MechuqError, match=r"resid_post is not resid_pre \+ attn_out \+ mlp_out"):
+        mechuq.load(folder)
+
+
+def test_a_model_without_shortcuts_gives_the_same_results(model, monkeypatch):
+    expected = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
+    monkeypatch.setattr(model, "shortcuts", type(model.shortcuts)(cache=False, fork=False, fused=False))
+    monkeypatch.setattr(model, "fused", False)
+    found = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
+    assert found.tokens == expected.tokens
+    assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
+
+
+def test_a_changed_block_is_not_fused(folder_of):
+    lens = TransformerBridge.boot_transformers(folder_of("llama"), device="cpu")
+    mlp = lens.blocks[1].mlp
+    forward = mlp.hook_out.forward
+    mlp.hook_out.forward = lambda x: forward(2 * x)
+    assert not as_model(lens).fused
+
+
+@pytest.fixture(params=["bridge", *["hooked"] * tiny.LENS_3])
+def own_lens(request, folder_of):
+    if request.param == "hooked":
+        return tiny.hooked_transformer("llama", folder_of("llama"))
+    return TransformerBridge.boot_transformers(folder_of("llama"), device="cpu")
+
+
+def test_a_users_lens_gives_the_same_results(own_lens, model):
+    found, expected = (mechuq.trace(one, "Who?", "Ann.", decoding=mechuq.Decoding(4)) for one in (own_lens, model))
+    assert found.answer == expected.answer != ""
+    assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
+
+
+def test_a_users_hooks_act_and_survive(own_lens):
+    unhooked = trace_ids(as_model(own_lens), PROMPT, ANSWER)
+
+    def steer(resid, hook):
+        return resid + torch.eye(resid.shape[1])[:, 2:3]
+
+    own_lens.add_hook("blocks.1.hook_resid_post", steer)
+    before, noise = own_lens(PROMPT[None]), torch.zeros(12, tiny.D_MODEL)
+    noise[8:] = 0.3
+    exact, plain = (trace_ids(own_lens, PROMPT, ANSWER, noise, method=method) for method in ("exact", "reference"))
+    assert_close(exact.p_restored, plain.p_restored, atol=1e-5, rtol=1e-3)
+    assert not torch.allclose(exact.p_clean, unhooked.p_clean, rtol=1e-3)
+    assert torch.equal(own_lens(PROMPT[None]), before)
+
+
+def test_a_lens_that_is_first_seen_with_a_steering_hook_is_accepted(own_lens):
+    own_lens.add_hook("blocks.1.hook_resid_post", lambda resid, hook: resid + 1)
+    before = own_lens(PROMPT[None])
+    assert as_model(own_lens).has_user_hooks
+    assert torch.equal(own_lens(PROMPT[None]), before)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
+def test_an_interrupted_pass_leaves_no_hook(own_lens, interruption):
+    def interrupt(activation, hook):
+        raise interruption
+
+    before = own_lens(PROMPT[None])
+    with pytest.raises(interruption):
+        mechuq.patch(own_lens, PROMPT, [("blocks.2.attn.hook_k", interrupt)], torch.mean)
+    assert not as_model(own_lens).has_user_hooks
+    assert torch.equal(own_lens(PROMPT[None]), before)
+
+
+def test_dropout_is_off_during_a_call_and_back_on_after(folder_of, model_of):
+    inner = AutoModelForCausalLM.from_pretrained(folder_of("gpt2"), attn_implementation="eager")
+    lens = TransformerBridge.boot_transformers(folder_of("gpt2"), hf_model=inner, device="cpu")
+    inner.train()
+    modes = [module.training for module in all_modules(lens)]
+    assert_close(trace_ids(lens, PROMPT, ANSWER).p_restored, trace_ids(model_of("gpt2"), PROMPT, ANSWER).p_restored)
+    assert [module.training for module in all_modules(lens)] == modes
+
+
+def test_the_fingerprint_follows_the_weights_alone(model, folder_of, tmp_path):
+    assert mechuq.load(folder_of("llama"), dtype="bfloat16").fingerprint == model.fingerprint
+    assert mechuq.load(tiny.save(tmp_path, seed=1)).fingerprint != model.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"device": "abacus"}, "device 'abacus'"), ({"dtype": "int3"}, "Unknown dtype"), ({}, "Cannot load the model")],
+)
+def test_bad_loads_are_named(tmp_path, options, message):
+    with pytest.raises(MechuqError, match=message):
+        mechuq.load(tmp_path, **options)
+
+
+def test_a_bare_hugging_face_model_is_refused():
+    with pytest.raises(MechuqError, match="not a LlamaForCausalLM"):
+        mechuq.trace(tiny.hf_model(), "Who?")

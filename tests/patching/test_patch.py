@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from transformer_lens import patching
+
+import mechuq
+from mechuq import MechuqError, hooks
+from tests import tiny
+
+CLEAN = tiny.random_ids(9)
+LLAMAS = [name for name in tiny.MODELS if name.startswith("llama")]
+
+
+def logit_difference(logits):
+    return logits[0, -1, 5] - logits[0, -1, 6]
+
+
+def lens_own_patching(lens, corrupt, site):
+    """TransformerLens's patching by layer, with every position restored."""
+
+    def whole(activation, index, clean):
+        return clean
+
+    cache = lens.run_with_cache(CLEAN[None])[1]
+    return patching.generic_activation_patch(lens, corrupt[None], cache, logit_difference, whole, site, ["layer"])
+
+
+@pytest.mark.parametrize("name", [*LLAMAS, "gpt2"])
+@torch.no_grad()
+def test_other_ids_equal_the_lens_own_patching(model_of, name):
+    lens, corrupt = model_of(name).lens, torch.cat([CLEAN[:4], tiny.random_ids(2, seed=1), CLEAN[6:]])
+    sites = ("attn_out", "mlp_out", "resid_pre", "resid_post")
+    expected = torch.stack([lens_own_patching(lens, corrupt, site) for site in sites])
+    for options in ({}, {"last": 1}, {"last": 2, "memory": 1}, {"method": "reference"}):
+        found = mechuq.patch(lens, CLEAN, corrupt=corrupt, metric=logit_difference, sites=sites, **options)
+        assert_close(found.restored, expected, atol=1e-4, rtol=0)
+    assert_close(found.clean, logit_difference(lens(CLEAN[None])), atol=1e-4, rtol=0)
+    assert_close(found.effects, expected - logit_difference(lens(corrupt[None])), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "point", ["hook_embed", "blocks.1.hook_resid_pre", "blocks.2.attn.hook_v", "blocks.3.hook_attn_out"]
+)
+@pytest.mark.parametrize("name", LLAMAS)
+@torch.no_grad()
+def test_hooks_written_for_one_row_corrupt_every_branch(model_of, name, point):
+    def ablate(activation, hook):
+        activation[0, [2, 8]] = 0
+
+    lens = model_of(name).lens
+    cache = lens.run_with_cache(CLEAN[None])[1]
+    plain = [
+        logit_difference(
+            lens.run_with_hooks(CLEAN[None], fwd_hooks=[(point, ablate), *hooks.restore(cache, layer, site)])
+        )
+        for site in hooks.MODULES
+        for layer in range(tiny.N_LAYERS)
+    ]
+    for memory in (None, 1):
+        found = mechuq.patch(lens, CLEAN, [(point, ablate)], logit_difference, last=1, memory=memory)
+        assert_close(found.restored.flatten(), torch.stack(plain), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_noise_hook_equals_the_lens_own_patching(model):
+    noise = hooks.noise(torch.randn(5, tiny.D_MODEL, generator=torch.Generator().manual_seed(0)))
+    cache = model.lens.run_with_cache(CLEAN[None])[1]
+    with model.lens.hooks(fwd_hooks=noise):
+        by_position = patching.get_act_patch_mlp_out(model.lens, CLEAN[None], cache, logit_difference)
+    found = mechuq.patch(model, CLEAN, noise, logit_difference, last=1, restore="last")
+    assert_close(found.restored[1], by_position[:, -1], atol=1e-4, rtol=0)
+
+
+def test_a_metric_may_be_any_tensor(model):
+    found = mechuq.patch(model, CLEAN, CLEAN.flip(0), lambda logits: logits[0, :, :3])
+    assert found.restored.shape == (2, tiny.N_LAYERS, 9, 3)
+    assert_close(found.clean, tiny.hf_model()(CLEAN[None]).logits[0, :, :3], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"corrupt": CLEAN[:3]}, "must match"),
+        ({"corrupt": [("blocks.9.hook_mlp_out", print)]}, "no hook point named"),
+        ({"sites": ["mlp"]}, "Unknown site"),
+        ({"last": 10}, "last 10 positions of 9"),
+    ],
+)
+def test_bad_input_is_named(model, options, message):
+    with pytest.raises(MechuqError, match=message):
+        mechuq.patch(model, CLEAN, **{"corrupt": CLEAN, "metric": logit_difference} | options)

@@ -1,0 +1,129 @@
+"""Tiny random models of many architectures, a tokenizer for them, and their TransformerLens forms."""
+
+import copy
+from functools import cache
+from importlib.metadata import version
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+LENS_3 = version("transformer-lens").startswith("3.")
+N_LAYERS, D_MODEL, VOCABULARY = 4, 32, 320
+
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}" + CHAT
+
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": D_MODEL,
+    "intermediate_size": 64,
+    "num_hidden_layers": N_LAYERS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    # Large weights, so that every module moves the output and a wrong patch cannot hide in the tolerance.
+    "initializer_range": 0.2,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+_GROUPED = {"num_key_value_heads": 2}
+SUPPORTED = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "gemma2": _GROUPED | {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 3.0},
+    "mistral": _GROUPED | {"sliding_window": 6},
+    "mixtral": _GROUPED | {"num_local_experts": 3},
+    "gpt2": {},
+    "gpt_neox": {},
+}
+# Every architecture as a bridge and, where TransformerLens has one, as a HookedTransformer.
+MODELS = [*SUPPORTED, *(f"{architecture}-hooked" for architecture in SUPPORTED if LENS_3)]
+
+
+def tokenizer(template=CHAT):
+    """A byte-level tokenizer, in which a character outside ASCII spans several tokens."""
+    tokenizer = copy.deepcopy(_trained_tokenizer())
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@cache
+def _trained_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "<|end|>", "<|start|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "Question: What is the capital of the country? Answer: Context: system user assistant answer question short"
+    core.train_from_iterator([text], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<|end|>")
+
+
+def hf_model(architecture="llama", seed=0, **overrides):
+    """A fresh Hugging Face model. Wrapping changes a model, so an oracle needs a copy of its own."""
+    architecture = architecture.removesuffix("-hooked")
+    config = transformers.AutoConfig.for_model(architecture, **_SHAPE | SUPPORTED.get(architecture, {}) | overrides)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start at one or zero, which would hide their being skipped
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.config.architectures = [type(model).__name__]
+    return model
+
+
+def save(folder, architecture="llama", template=CHAT, **overrides):
+    hf_model(architecture, **overrides).save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def random_ids(count, seed=0):
+    return torch.randint(3, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed))
+
+
+def hooked_transformer(architecture, folder):
+    """The same weights in TransformerLens 3's own implementation."""
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.pretrained import weight_conversions
+
+    source = hf_model(architecture)
+    rotary = {"positional_embedding_type": "rotary", "rotary_dim": 8}
+    llama = rotary | {"act_fn": "silu", "normalization_type": "RMS", "gated_mlp": True, "final_rms": True}
+    llama |= {"n_key_value_heads": 2, "eps": getattr(source.config, "rms_norm_eps", None)}
+    local = {"use_local_attn": True, "window_size": 6}
+    gemma = {"act_fn": "gelu_pytorch_tanh", "attn_types": ["local", "global"] * 2, "attn_scale": 16.0}
+    gemma |= {"attn_scores_soft_cap": 50.0, "output_logits_soft_cap": 3.0, "use_normalization_before_and_after": True}
+    converter, settings = {
+        "llama": ("llama", llama),
+        "qwen2": ("qwen2", llama),
+        "qwen3": ("qwen3", llama | {"d_head": 16, "rotary_dim": 16, "use_qk_norm": True}),
+        "gemma2": ("gemma", llama | local | gemma),
+        "mistral": ("mistral", llama | local | {"attn_types": ["local"] * N_LAYERS}),
+        "mixtral": (
+            "mixtral",
+            llama | {"num_experts": 3, "experts_per_token": 2, "norm_topk_prob": True, "rotary_base": 1000000},
+        ),
+        "gpt2": ("gpt2", {"act_fn": "gelu_new", "d_mlp": 4 * D_MODEL}),
+        "gpt_neox": ("neox", rotary | {"act_fn": "gelu", "rotary_dim": 2, "parallel_attn_mlp": True}),
+    }[architecture]
+    shape = {"n_layers": N_LAYERS, "d_model": D_MODEL, "n_heads": 4, "d_head": 8, "d_mlp": 64, "n_ctx": 1024}
+    config = HookedTransformerConfig(
+        **shape | settings, d_vocab=VOCABULARY, original_architecture=type(source).__name__, device="cpu"
+    )
+    lens = HookedTransformer(config, transformers.AutoTokenizer.from_pretrained(folder))
+    weights = getattr(weight_conversions, f"convert_{converter}_weights")(source, config)
+    lens.load_and_process_state_dict(
+        weights, fold_ln=False, center_writing_weights=False, center_unembed=False, fold_value_biases=False
+    )
+    return lens
