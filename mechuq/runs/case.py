@@ -1,0 +1,126 @@
+"""What a method is given: one example, and the work on it that all methods share."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from mechuq.baselines.sampling import Sample, draw_samples
+from mechuq.data import Example, seed_for
+from mechuq.model import Answer, Decoding, Model, PrefixCache, Prompt, Prompter, generation
+from mechuq.model.generation import Prefill, Reading
+from mechuq.runs.folder import Row
+from mechuq.runs.ledger import Ledger
+
+T = TypeVar("T")
+
+
+@dataclass
+class Session:
+    """What the examples of a run have in common, for as long as one process works on it.
+
+    Attributes:
+        pool: Every example that the run could take, in the order of the seeded sample.
+        answers: Those stored earlier, by id.
+    """
+
+    model: Model
+    prompter: Prompter
+    decoding: Decoding
+    seed: int
+    pool: Sequence[Example]
+    answers: Mapping[str, Row]
+    _kept: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def prefix(self, purpose: str = "answer") -> PrefixCache:
+        """Each kind of prompt has a prefix of its own."""
+        return self.once(("prefix", purpose), lambda: PrefixCache(self.model))
+
+    def clock(self) -> float:
+        if self.model.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+class Case:
+    """One example. Each property is computed when a method first asks for it, and its time is charged to all who do.
+
+    Attributes:
+        example: The question, with its context and references.
+        model: The `mechuq.Model`.
+        prepared: What the running method's `prepare` returned.
+    """
+
+    SAMPLES = 10
+
+    def __init__(self, session: Session, example: Example) -> None:
+        self.session, self.example, self.model = session, example, session.model
+        self.prepared: Any = None
+        self.ledger = Ledger(session.clock)
+        self.stored = session.answers.get(example.id)
+        if self.stored:
+            self.share("answer", self._stored_answer)
+            self.ledger.seconds |= {"prefill": self.stored["prompt_seconds"], "answer": self.stored["answer_seconds"]}
+            self.ledger.needs["answer"] = {"prefill"} if example.response is None else set()
+
+    def share(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Do `work` once for this example, however many methods ask for it under this key."""
+        return self.ledger.share(key, work)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Make something once for the whole run, such as a helper model. No method is charged for the time."""
+        return self.ledger.share(("once", key), lambda: self.session.once(key, make), charge=False)
+
+    def seed(self, purpose: str) -> int:
+        """A seed that depends on the run's seed and the example's id, and not on the order of the work."""
+        return seed_for(self.session.seed, purpose, self.example.id)
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.share("prompt", lambda: self.session.prompter.prompt(self.example))
+
+    @property
+    def prefill(self) -> Prefill:
+        """The prompt, read by the model."""
+
+        def work() -> Prefill:
+            ids = self.prompt.ids
+            return generation.prefill(self.model, ids, self.session.prefix().past(ids[: self.prompt.query_start]))
+
+        return self.share("prefill", work)
+
+    @property
+    def answer(self) -> Answer:
+        """The answer under judgement: its `text` and its `ids`."""
+
+        def work() -> Answer:
+            if self.example.response is not None:
+                return generation.given_answer(self.model, self.example.response)
+            return generation.greedy(self.model, self.prefill, self.session.decoding)
+
+        return self.share("answer", work)
+
+    @property
+    def clean(self) -> Reading:
+        """The clean pass over the answer: each token's `log_probs` and `entropy`, and every layer's `states`."""
+        return self.share(
+            "clean", lambda: generation.read(self.model, self.prompt.ids, self.answer.ids, self.prefill.past)
+        )
+
+    @property
+    def samples(self) -> list[Sample]:
+        """Ten other answers, sampled at temperature 1."""
+        decoding, seed = self.session.decoding, self.seed("samples")
+        return self.share("samples", lambda: draw_samples(self.model, self.prefill, decoding, seed, self.SAMPLES))
+
+    def _stored_answer(self) -> Answer:
+        assert self.stored
+        ids = torch.tensor(self.stored["answer_ids"], dtype=torch.long)
+        return Answer(self.stored["answer"], ids, self.stored["truncated"])

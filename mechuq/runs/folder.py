@@ -1,0 +1,160 @@
+"""A run folder on disk: a manifest, and shards that are written once and never change.
+
+    manifest.json            the format version, model, data, settings, shots and methods
+    answers/*.parquet        a row per example
+    results/*.parquet        a row per example and method
+    results/*.safetensors    the arrays of the rows in the Parquet file of the same name
+    labels/*.parquet         labels added afterwards
+
+Every file is written under a temporary name and renamed, so a killed process leaves no half of one.
+"""
+
+import json
+import os
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from mechuq.errors import MechuqError
+from mechuq.runs.schema import ANSWERS, FORMAT_VERSION, RESULTS
+
+Row = dict[str, Any]
+MANIFEST = "manifest.json"
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def require_ours(self) -> None:
+        """Refuse to write among files that mechuq did not make."""
+        if self.exists:
+            self.manifest()
+        elif self.path.exists() and (self.path.is_file() or any(self.path.glob("[!.]*"))):
+            raise MechuqError(f"{self.path} is not empty and is not a run folder: choose another place.")
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.exists:
+            raise MechuqError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            version, _ = manifest["format_version"], manifest["run_id"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise MechuqError(f"{self.path / MANIFEST} is damaged, or is not the manifest of a run.") from error
+        if version != FORMAT_VERSION:
+            raise MechuqError(f"{self.path} has format version {version}, which needs a newer mechuq.")
+        return manifest
+
+    @contextmanager
+    def editing(self, create: Callable[[], dict[str, Any]] | None = None) -> Iterator[dict[str, Any]]:
+        """The manifest, to change while no other process can. `create` gives its content if there is none yet."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / ".manifest.lock"):
+            if create and not self.exists:
+                manifest = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, **create()}
+            else:
+                manifest = self.manifest()
+            yield manifest
+            write_whole(self.path / MANIFEST, json.dumps(manifest, indent=2).encode())
+
+    def add_answers(self, rows: list[Row]) -> None:
+        if rows:
+            self.write_table(self.path / "answers" / f"{_shard_name()}.parquet", pa.Table.from_pylist(rows, ANSWERS))
+
+    def add_results(self, rows: list[Row]) -> None:
+        """Each row's `arrays` maps names to arrays. The Parquet file comes last: without it, a shard does not count."""
+        if not rows:
+            return
+        path = self.path / "results" / f"{_shard_name()}.parquet"
+        arrays = {f"{index}/{name}": array for index, row in enumerate(rows) for name, array in row["arrays"].items()}
+        if arrays:
+            write_whole(path.with_suffix(".safetensors"), safetensors.numpy.save(arrays, {"shard": path.stem}))
+        self.write_table(path, pa.Table.from_pylist([row | {"arrays": list(row["arrays"])} for row in rows], RESULTS))
+
+    def write_table(self, path: Path, table: pa.Table) -> None:
+        buffer = pa.BufferOutputStream()
+        stamped = table.replace_schema_metadata({"run_id": self.manifest()["run_id"]})
+        pq.write_table(stamped, buffer, write_page_checksum=True)
+        write_whole(path, buffer.getvalue().to_pybytes())
+
+    def tables(self, part: str, columns: list[str] | None = None) -> Iterator[tuple[Path, pa.Table]]:
+        run_id = self.manifest()["run_id"].encode()
+        for path in sorted((self.path / part).glob("[!.]*.parquet")):
+            try:
+                with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                    if (file.schema_arrow.metadata or {}).get(b"run_id") != run_id:
+                        raise MechuqError(f"{path} does not belong to this run: move it away.")
+                    table = file.read(columns)
+            except (pa.ArrowException, OSError) as error:
+                raise MechuqError(f"{path} is damaged: delete it, and running again will redo its part.") from error
+            yield path, table
+
+    def answers(self, columns: list[str] | None = None) -> dict[str, Row]:
+        """By id. The first answer stands, and replaces earlier failures."""
+        found: dict[str, Row] = {}
+        for _, table in self.tables("answers", columns and ["id", "error", *columns]):
+            for row in table.to_pylist():
+                if row["id"] not in found or found[row["id"]]["error"]:
+                    found[row["id"]] = row
+        return found
+
+    def results(self) -> dict[str, dict[str, Row]]:
+        """By method and id. Each row also says where its arrays are."""
+        found: dict[str, dict[str, Row]] = defaultdict(dict)
+        for path, table in self.tables("results"):
+            for index, row in enumerate(table.to_pylist()):
+                earlier = found[row["method"]].get(row["id"])
+                if earlier is None or not earlier["final"]:
+                    found[row["method"]][row["id"]] = row | {"shard": path, "row": index}
+        return found
+
+    def arrays(self, rows: Iterable[Row], name: str) -> Mapping[str, np.ndarray]:
+        """One array of each result that has it, by id."""
+        by_shard = defaultdict(list)
+        for row in rows:
+            if name in row["arrays"]:
+                by_shard[row["shard"]].append(row)
+        found: dict[str, np.ndarray] = {}
+        for shard, members in by_shard.items():
+            path = shard.with_suffix(".safetensors")
+            advice = f"delete it and {shard.name}, and running again will redo their part"
+            try:
+                with safe_open(path, framework="numpy") as file:
+                    if (file.metadata() or {}).get("shard") != shard.stem:
+                        raise MechuqError(f"{path} does not belong to this run: {advice}.")
+                    found |= {row["id"]: file.get_tensor(f"{row['row']}/{name}") for row in members}
+            except (SafetensorError, OSError) as error:
+                raise MechuqError(f"{path} is missing or damaged: {advice}.") from error
+        return found
+
+
+def _shard_name() -> str:
+    return f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,47 @@
+"""Work done once and shared, with the time that each user of it would have spent alone."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Ledger:
+    """Remembers results by key, how long each took by itself, and which others it asked for."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.seconds: dict[Hashable, float] = {}
+        self.needs: dict[Hashable, set[Hashable]] = defaultdict(set)
+        self._clock = clock
+        self._values: dict[Hashable, Any] = {}
+        self._open: list[Hashable] = []
+        self._inner: list[float] = []
+
+    def share(self, key: Hashable, work: Callable[[], T], charge: bool = True) -> T:
+        """The result of `work`, which runs only the first time. Without `charge`, its time counts for nobody."""
+        if self._open and charge:
+            self.needs[self._open[-1]].add(key)
+        if key not in self._values:
+            self._open.append(key)
+            self._inner.append(0.0)
+            start = self._clock()
+            try:
+                self._values[key] = work()
+            finally:
+                elapsed = self._clock() - start
+                self._open.pop()
+                self.seconds[key] = elapsed - self._inner.pop()
+                if self._inner:
+                    self._inner[-1] += elapsed
+        return self._values[key]
+
+    def cost(self, key: Hashable) -> float:
+        """The seconds of a piece of work and of all that it needs, each counted once."""
+        needed, waiting = set(), [key]
+        while waiting:
+            if (current := waiting.pop()) not in needed:
+                needed.add(current)
+                waiting += self.needs[current]
+        return sum(self.seconds.get(part, 0.0) for part in needed)

@@ -1,0 +1,190 @@
+"""Everything about a run that can be settled, or refused, before the model is loaded."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from importlib.metadata import version
+from typing import Any
+
+from mechuq.data import Example, choose_shots, sample_order
+from mechuq.errors import MechuqError, require_choice
+from mechuq.labels import check_rule
+from mechuq.model import Decoding, Model, PromptStyle
+from mechuq.runs.folder import Folder
+from mechuq.runs.registry import Function, Request, requests
+
+DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
+_SHOTS = 3
+_LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run's examples, shots, methods and settings, checked against each other and against its folder."""
+
+    folder: Folder
+    examples: Sequence[Example]
+    shots: Sequence[Example]
+    pool: Sequence[Example]
+    limit: int | None
+    requests: Sequence[Request]
+    style: PromptStyle
+    decoding: Decoding
+    seed: int
+    label: str | None
+    unanswerable: bool
+    first_shots: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the answers, and so cannot change within a folder."""
+        shots = {"shots": [shot.id for shot in self.shots], "first_shots": self.first_shots}
+        return {
+            "seed": self.seed,
+            "unanswerable": self.unanswerable,
+            **shots,
+            **asdict(self.style),
+            **asdict(self.decoding),
+        }
+
+    def new_manifest(self, model: Model) -> dict[str, Any]:
+        return {
+            "created": date.today().isoformat(),
+            "model": _describe(model),
+            "data": _describe_data(self.examples),
+            "settings": self.settings,
+            "shots": [asdict(shot) for shot in self.shots],
+            "label": self.label,
+            "methods": {},
+            "versions": {library: version(library) for library in _LIBRARIES},
+        }
+
+    def update(self, manifest: dict[str, Any], model: Model) -> None:
+        """Bring a stored manifest up to this plan, or refuse."""
+        self.require_match(manifest)
+        stored, given = manifest["model"], _describe(model)
+        for key in ("fingerprint", "tokenizer", "dtype"):
+            if stored[key] != given[key]:
+                what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else f"{key} differs"
+                raise self._refusal(f"another model ({stored['name']}, whose {what})")
+        manifest["data"] = _describe_data(self.examples)
+        manifest["label"] = self.label or manifest["label"]
+
+    def require_match(self, manifest: Mapping[str, Any]) -> None:
+        data = manifest["data"]
+        if _describe_data(self.examples[: data["count"]])["digest"] != data["digest"]:
+            raise self._refusal(
+                f"other data ({data['count']} examples of {data['name']}, which may be added to but not changed)"
+            )
+        for key, value in self.settings.items():
+            if (stored := manifest["settings"][key]) != value:
+                if key == "shots":
+                    raise self._refusal(f"other shots ({len(stored)} then, {len(value)} now)")
+                raise self._refusal(f"{key}={stored!r}, not {value!r}")
+        for request in self.requests:
+            if stored := manifest["methods"].get(request.name):
+                then, now = (
+                    {"method": stored["kind"], **stored["settings"]},
+                    {"method": request.kind, **request.settings},
+                )
+                for key in sorted(then.keys() | now.keys()):
+                    if then.get(key, request.method.defaults.get(key)) != now.get(key):
+                        raise MechuqError(
+                            f"{self.folder.path} holds {request.name} with {key}={then.get(key)!r}, not "
+                            f"{now.get(key)!r}: give the new one a name of its own, as in other={request.kind}."
+                        )
+
+    def _refusal(self, difference: str) -> MechuqError:
+        return MechuqError(f"{self.folder.path} was made with {difference}: use the same, or another folder.")
+
+
+def make_plan(
+    examples: Sequence[Example],
+    folder: Folder,
+    methods: str | Iterable[str | Function],
+    settings: Mapping[str, Mapping[str, Any]],
+    limit: int | None,
+    shots: int | Sequence[Example] | None,
+    seed: int,
+    preset: str,
+    style: PromptStyle | None,
+    decoding: Decoding | None,
+    label: str | None,
+    unanswerable: bool,
+    first_shots: bool | None,
+) -> Plan:
+    require_choice("preset", preset, ("default", "paper"))
+    wanted = requests(methods, settings, preset)
+    if label is not None:
+        check_rule(label)
+    for name, value, least in (("limit", limit, 1), ("seed", seed, 0), ("number of shots", shots, 0)):
+        if isinstance(value, int) and value < least:
+            raise MechuqError(f"The {name} must be at least {least}, not {value}.")
+    if repeated := [key for key, count in Counter(example.id for example in examples).items() if count > 1]:
+        raise MechuqError(f"Examples need ids of their own, but {repeated[0]!r} is repeated.")
+    folder.require_ours()
+    manifest = folder.manifest() if folder.exists else None
+
+    first_shots = preset == "paper" if first_shots is None else first_shots
+    if shots is None or isinstance(shots, int):
+        count = _default_shots(examples) if shots is None else shots
+        stored = [Example(**shot) for shot in manifest["shots"]] if manifest else []
+        # Shots are chosen once: data added later must not change them.
+        shots = stored if len(stored) == count else choose_shots(examples, count, seed, first_shots)
+    taken = {shot.group for shot in shots}
+    pool = [example for example in examples if example.group not in taken and (example.answerable or unanswerable)]
+    if not pool:
+        raise MechuqError(f"None of the {len(examples)} examples is left to answer after {len(shots)} shots.")
+    style = style or PromptStyle()
+    if style.shots_in_system is None:
+        style = replace(style, shots_in_system=preset == "paper")
+    if unanswerable and style.instruction is None:
+        style = replace(style, instruction=f'{style.instruction_for(pool[0])} If there is none, say "unanswerable".')
+    plan = Plan(
+        folder,
+        examples,
+        shots,
+        sample_order(pool, seed),
+        limit,
+        wanted,
+        style,
+        decoding or Decoding(),
+        seed,
+        label,
+        unanswerable,
+        first_shots,
+    )
+    if manifest:
+        plan.require_match(manifest)
+    return plan
+
+
+def _default_shots(examples: Sequence[Example]) -> int:
+    """None where the examples bring their own prompts or answers, or too few have references to spare three."""
+    if any(example.messages is not None or example.response is not None for example in examples):
+        return 0
+    return _SHOTS if len({example.group for example in examples if example.references}) > _SHOTS else 0
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    vocabulary = sorted(model.tokenizer.get_vocab().items())
+    return {
+        "name": model.name,
+        "fingerprint": model.fingerprint,
+        "tokenizer": _digest([vocabulary, model.tokenizer.chat_template, model.text.adds_bos, sorted(model.stop_ids)]),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "n_layers": model.n_layers,
+    }
+
+
+def _describe_data(examples: Sequence[Example]) -> dict[str, Any]:
+    """The digest ignores the order of the examples and the name of their file."""
+    digests = sorted(_digest(vars(example) | {"dataset": None}) for example in examples)
+    return {"name": examples[0].dataset if examples else "", "count": len(examples), "digest": _digest(digests)}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

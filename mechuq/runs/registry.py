@@ -1,0 +1,161 @@
+"""What a method is, and the table in which ours and users' are registered."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from mechuq.errors import MechuqError, require_choice
+from mechuq.probes import PROBES
+from mechuq.runs.schema import TABLE_COLUMNS
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Signals:
+    """All that a method may give for one answer. A bare number or vector will do where that is all.
+
+    Attributes:
+        score: Higher means more likely wrong.
+        features: For a probe to learn from. Where there are any, it is the probe's output that is evaluated.
+        arrays: Anything else worth keeping. `tokens` is a value for each answer token, and `token_features` has
+            the features of each token along its first axis. Both colour the answer in the report.
+        notes: Numbers, flags and short texts, which become columns of `run.results(name)`.
+    """
+
+    score: float | None = None
+    features: Any = None
+    arrays: Mapping[str, Any] = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
+
+
+class NoScore(Exception):
+    """Raised by a method that has nothing to say of an answer. That is recorded, and is not tried again."""
+
+
+@dataclass(frozen=True)
+class Method:
+    function: Function
+    probe: str
+    paper: Mapping[str, Any]
+    prepare: Function | None
+    probability: bool
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A method with its settings, under the name that it has in a run."""
+
+    name: str
+    kind: str
+    method: Method
+    settings: dict[str, Any]
+    probe: str
+    limit: int | None
+
+
+_METHODS: dict[str, Method] = {}
+_BUILT_IN = "mechuq.runs.methods"
+
+
+def method(
+    name: str | Function | None = None,
+    *,
+    probe: str = "linear",
+    paper: Mapping[str, Any] | None = None,
+    prepare: Function | None = None,
+    probability: bool = False,
+) -> Any:
+    """Register a function of a `Case` as a method, under its own name or the one given.
+
+    The function returns a number (higher means more likely wrong), a vector of features, or `Signals`.
+    Its keyword arguments with defaults are its settings.
+
+    Args:
+        name: Its name in `methods=[...]` and in the report.
+        probe: What learns from its features: one of `mechuq.probes.PROBES`.
+        paper: The settings that `preset="paper"` selects.
+        prepare: Called once for a run folder, with the `Session` and the settings, to choose something from the
+            data, or to refuse bad settings early. What it returns is stored as JSON, and is `case.prepared`.
+        probability: Whether its score already claims to be the chance of a wrong answer, and so is not calibrated.
+    """
+    require_choice("probe", probe, PROBES)
+
+    def register(function: Function) -> Function:
+        key = name if isinstance(name, str) else function.__name__
+        require_name(key)
+        if not function.__module__.startswith(_BUILT_IN) and key in built_in_names():
+            raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
+        _METHODS[key] = Method(function, probe, paper or {}, prepare, probability)
+        return function
+
+    return register(name) if callable(name) else register
+
+
+def _all_methods() -> dict[str, Method]:
+    import_module(_BUILT_IN)  # not at import, since it needs torch and reading a run does not
+    return _METHODS
+
+
+def built_in_names() -> list[str]:
+    return [name for name, found in _all_methods().items() if found.function.__module__.startswith(_BUILT_IN)]
+
+
+def require_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name) or name in (*TABLE_COLUMNS, "all"):
+        raise MechuqError(
+            f"{name!r} cannot name a method or label: start with a letter, go on with letters, digits, _ or -, "
+            "and avoid the columns of a run's table."
+        )
+
+
+def requests(
+    methods: str | Iterable[str | Function], settings: Mapping[str, Mapping[str, Any]], preset: str
+) -> list[Request]:
+    """Resolve names such as `dud`, `loud=dud` and `all`, or registered functions, with settings given by name."""
+    known = _all_methods()
+    kinds: dict[str, str] = {}
+    for entry in methods.split(",") if isinstance(methods, str) else methods:
+        if not isinstance(entry, str):
+            entry = next((name for name, found in known.items() if found.function is entry), repr(entry))
+        name, _, kind = (part.strip() for part in entry.partition("="))
+        if name == "all" and not kind:
+            kinds |= {name: name for name in known}
+        elif name or kind:
+            require_choice("method", kind or name, known)
+            require_name(name)
+            if kind and name in known and name != kind:
+                raise MechuqError(f"{name!r} is already a method: give this use of {kind} another name.")
+            kinds[name] = kind or name
+    for name in settings:
+        require_choice("method in the settings", name, kinds)
+    return [_request(name, kind, known[kind], dict(settings.get(name, {})), preset) for name, kind in kinds.items()]
+
+
+def _request(name: str, kind: str, found: Method, given: dict[str, Any], preset: str) -> Request:
+    defaults = found.defaults
+    for key, value in given.items():
+        require_choice(f"setting of {name}", key, [*defaults, "limit", "probe"])
+        default = {**defaults, "limit": 1}.get(key)
+        expected = (int, float) if isinstance(default, float) else type(default)
+        if default is not None and not isinstance(value, expected) and not isinstance(default, (list, tuple)):
+            raise MechuqError(f"The setting {name}.{key} takes a value like {default!r}, not {value!r}.")
+    chosen = {"probe": found.probe, **defaults, **(found.paper if preset == "paper" else {}), **given}
+    probe, limit = chosen.pop("probe"), chosen.pop("limit", None)
+    require_choice("probe", probe, PROBES)
+    if limit is not None and limit < 1:
+        raise MechuqError(f"The limit of {name} must be at least 1, not {limit}.")
+    try:
+        stored = json.loads(json.dumps(chosen))
+    except TypeError as error:
+        raise MechuqError(f"The settings of {name} are stored, so they must be numbers, texts or lists.") from error
+    return Request(name, kind, found, stored, probe, limit)

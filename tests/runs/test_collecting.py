@@ -1,0 +1,254 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+import mechuq
+from mechuq import Decoding, MechuqError, PromptStyle
+from mechuq.model import generation
+from mechuq.runs import collect
+from mechuq.runs.ledger import Ledger
+from tests import tiny
+
+
+def counting():
+    seen = []
+
+    @mechuq.method("counted")
+    def counted(case):
+        seen.append(case.example.id)
+        return 1.0
+
+    return seen
+
+
+def test_a_run_has_the_promised_table_and_features(run_in):
+    run = run_in(methods=None)
+    assert {"id", "group", "question", "answer", "correct", "perplexity", "length"} <= set(run.table)
+    assert len(run.table) == 4 and run.table["correct"].dtype == bool and "dud" not in run.table
+    assert run.features("dud").shape == (4, 2 * tiny.N_LAYERS)
+    assert run.table["length"].tolist() == run.answers["tokens"].map(len).tolist()
+    assert {path.suffix for path in run.path.rglob("[!.]*.*")} == {".json", ".parquet", ".safetensors"}
+
+
+def test_shots_leave_the_pool_with_their_groups(run_in):
+    run = run_in(limit=None)
+    assert len(run.shots) == 3 and len(run) == 24 - 6
+    assert not set(run.table["group"]) & {shot.group for shot in run.shots}
+
+
+def test_order_limits_and_resuming_change_nothing(run_in, examples):
+    methods = ["dud", "flue_mean", "ln_entropy", "mc_dropout"]
+    settings = {"flue_mean": {"epsilon": 1.0, "calibration_examples": 5}}
+    whole = run_in("whole", methods, limit=6, settings=settings)
+    run_in("parts", ["flue_mean"], limit=2, settings=settings, examples=examples[::-1])
+    parts = run_in("parts", methods, limit=6, settings=settings, examples=examples[::-1])
+    assert parts.table["answer"].tolist()[::-1] == whole.table["answer"].tolist()
+    np.testing.assert_allclose(parts.features("dud")[::-1], whole.features("dud"), atol=1e-4)
+    np.testing.assert_allclose(parts.table[methods[1:]][::-1], whole.table[methods[1:]], atol=1e-4)
+    assert parts.methods["flue_mean"].prepared["layers"] == whole.methods["flue_mean"].prepared["layers"]
+
+
+def test_running_again_computes_only_what_is_missing(run_in, monkeypatch):
+    seen = counting()
+    first = run_in(methods=["counted"], limit=3)
+    run_in(methods=["counted"], limit=5)
+    assert len(seen) == len(set(seen)) == 5 and set(seen[:3]) == set(first.table["id"])
+    monkeypatch.setattr(generation, "greedy", None)
+    assert run_in(methods=["counted", "length"], limit=5).table["length"].notna().all() and len(seen) == 5
+
+
+def test_one_folder_holds_a_method_at_two_settings(run_in):
+    run_in(methods=["dud"])
+    with pytest.raises(MechuqError, match=r"holds dud with noise=0\.15, not 0\.5"):
+        run_in(methods=["dud"], settings={"dud": {"noise": 0.5}})
+    run = run_in(methods=["dud", "loud=dud"], settings={"loud": {"noise": 0.5, "limit": 2}})
+    assert run.results("loud")["scored"].sum() == 2
+    assert np.nanmax(np.abs(run.features("loud") - run.features("dud"))) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"shots": 1}, "other shots"),
+        ({"seed": 1}, "seed=0, not 1"),
+        ({"style": PromptStyle("Guess.")}, "instruction=None, not 'Guess.'"),
+        ({"decoding": Decoding(4)}, "max_new_tokens=3, not 4"),
+    ],
+)
+def test_another_prompt_or_decoding_is_refused_before_the_model_loads(run_in, change, message):
+    run_in()
+    with pytest.raises(MechuqError, match=message):
+        run_in(model=lambda: pytest.fail("loaded"), **change)
+
+
+def test_another_model_is_refused(run_in, model_of, folder_of):
+    run_in()
+    with pytest.raises(MechuqError, match=r"another model .* fingerprint differs"):
+        run_in(model=model_of("gpt2"))
+    with pytest.raises(MechuqError, match="dtype is float32, not bfloat16"):
+        run_in(model=mechuq.load(folder_of("llama"), dtype="bfloat16"))
+
+
+def test_data_may_grow_but_not_change(run_in, examples):
+    shots = run_in(examples=examples[:12], limit=None).shots
+    with pytest.raises(MechuqError, match="other data"):
+        run_in(examples=[replace(examples[0], references=["changed"]), *examples[1:]])
+    for _ in range(2):
+        grown = run_in(limit=None)
+        assert grown.shots == shots and len(grown) == 18
+
+
+def test_the_paper_preset(run_in, examples):
+    run = run_in(methods=["dud", "flue"], preset="paper", limit=1, settings={"flue": {"layers": "2-3"}})
+    assert [shot.id for shot in run.shots] == ["e0", "e2", "e4"] and run.manifest["settings"]["shots_in_system"]
+    assert run.methods["dud"].settings["span"] == "prompt" and run.features("flue")[0].shape[1] == 1
+
+
+def test_users_add_scores_and_features_with_a_decorator(run_in):
+    @mechuq.method
+    def worst_token(case, power=1.0):
+        return (-case.clean.log_probs.min()) ** power
+
+    @mechuq.method("last_state", probe="mlp")
+    def state(case):
+        return case.clean.states[-1, -1]
+
+    run = run_in(methods=[worst_token, "last_state"], settings={"worst_token": {"power": 2}})
+    assert run.table["worst_token"].tolist() == pytest.approx([min(p) ** 2 for p in run.answers["log_probs"]])
+    assert run.features("last_state").shape == (4, tiny.D_MODEL) and run.methods["last_state"].probe == "mlp"
+    with pytest.raises(MechuqError, match="built-in"):
+        mechuq.method("dud")(state)
+
+
+def test_a_failure_is_recorded_and_tried_again_and_the_run_goes_on(run_in):
+    outcomes = iter([1.0, ZeroDivisionError("oh"), float("nan"), mechuq.NoScore("Nothing."), 2.0, 3.0])
+
+    @mechuq.method
+    def flaky(case):
+        if isinstance(outcome := next(outcomes), Exception):
+            raise outcome
+        return outcome
+
+    run = run_in(methods=[flaky, "length"])
+    assert set(run.results("flaky")["error"].dropna()) == {
+        "ZeroDivisionError: oh",
+        "A value is not finite (score).",
+        "Nothing.",
+    }
+    assert run.table["length"].notna().all() and "flaky failed on 3" in run.summary()
+    assert sorted(run_in(methods=[flaky]).table["flaky"].dropna()) == [1, 2, 3]
+
+
+def test_an_example_that_cannot_be_answered_is_recorded(run_in, monkeypatch):
+    greedy, calls = generation.greedy, iter(range(100))
+    monkeypatch.setattr(generation, "greedy", lambda *arguments: 1 / 0 if next(calls) == 1 else greedy(*arguments))
+    table = run_in().table
+    assert table["error"].notna().tolist() == table["correct"].isna().tolist() == table["perplexity"].isna().tolist()
+    assert table["error"].count() == 1 and run_in().table["error"].count() == 0
+
+
+def test_ten_failures_of_one_kind_in_a_row_stop_the_run_and_keep_its_work(run_in, tmp_path):
+    mechuq.method("broken")(lambda case: {}["key"])
+    with pytest.raises(MechuqError, match="10 failures in a row of broken: KeyError"):
+        run_in(methods=["length", "broken"], limit=15)
+    assert mechuq.open_run(tmp_path / "run").table["length"].count() == 10
+
+
+def test_ctrl_c_keeps_the_work_so_far(run_in, tmp_path):
+    calls = iter(range(100))
+
+    @mechuq.method
+    def impatient(case):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return 0.0
+
+    with pytest.raises(KeyboardInterrupt):
+        run_in(methods=[impatient])
+    assert mechuq.open_run(tmp_path / "run").table["impatient"].count() == 2
+    assert run_in(methods=[impatient]).table["impatient"].count() == 4 and next(calls) == 5
+
+
+def test_work_is_saved_as_it_goes(run_in, monkeypatch, tmp_path):
+    monkeypatch.setattr(collect, "SAVE_EVERY_SECONDS", 0)
+    mechuq.method("stored")(lambda case: len(mechuq.open_run(tmp_path / "run")))
+    assert sorted(run_in(methods=["stored"]).table["stored"]) == [0, 1, 2, 3]
+
+
+def test_a_second_process_is_turned_away(run_in):
+    with FileLock(run_in().path / ".collect.lock"), pytest.raises(MechuqError, match="already filling"):
+        run_in(limit=5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": ["dudd"]}, "Unknown method 'dudd'"),
+        ({"settings": {"perplexity": {"noise": 1}}}, "Unknown setting of perplexity"),
+        ({"settings": {"dud": {"noise": 1}}}, "Unknown method in the settings"),
+        ({"methods": ["dud"], "settings": {"dud": {"noise": "loud"}}}, "takes a value like 0.15"),
+        ({"methods": ["dud"], "settings": {"dud": {"span": "all"}}}, "Unknown noise span"),
+        ({"methods": ["answer=dud"]}, "cannot name a method"),
+        ({"limit": 0}, "at least 1"),
+        ({"label": "bleu"}, "Unknown label rule"),
+        ({"preset": "best"}, "Unknown preset"),
+        ({"examples": [mechuq.Example("long", "word " * 900)]}, "example 'long'.* more than the 1024"),
+        ({"examples": [mechuq.Example("same", "?")] * 2}, "'same' is repeated"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_stored(run_in, tmp_path, options, message):
+    with pytest.raises(MechuqError, match=message):
+        run_in(**options)
+    assert not list(tmp_path.rglob("[!.]*.*"))
+
+
+def test_a_folder_of_other_files_is_refused(run_in, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(MechuqError, match="not empty"):
+        run_in(".")
+
+
+@pytest.mark.parametrize("pattern", ["answers/*.parquet", "results/*.parquet", "results/*.safetensors"])
+def test_a_truncated_or_foreign_shard_is_named(run_in, pattern):
+    [shard], [foreign] = (run_in(name).path.glob(pattern) for name in ("run", "other"))
+    for damage in (lambda: shard.write_bytes(shard.read_bytes()[:-9]), lambda: shutil.copy(foreign, shard)):
+        damage()
+        with pytest.raises(MechuqError, match=shard.name):
+            mechuq.open_run(shard.parents[1]).arrays("perplexity", "tokens")
+
+
+def test_a_newer_format_is_refused(run_in):
+    run = run_in()
+    with run.folder.editing() as manifest:
+        manifest["format_version"] = 2
+    with pytest.raises(MechuqError, match="needs a newer mechuq"):
+        mechuq.open_run(run.path)
+
+
+def test_each_user_of_shared_work_is_charged_for_it_once():
+    now = [0.0]
+    ledger = Ledger(lambda: now[0])
+
+    def step(key, seconds, *needs, charge=True):
+        def work():
+            now[0] += seconds
+            return [need() for need in needs]
+
+        return lambda: ledger.share(key, work, charge)
+
+    answer = step("answer", 1)
+    samples = step("samples", 10, answer)
+    step("first", 100, answer, samples, step("load", 5000, charge=False))()
+    step("second", 200, samples)()
+    step("third", 300, answer)()
+    assert [ledger.cost(key) for key in ("first", "second", "third")] == [111, 211, 301]
+
+
+def test_a_method_added_later_is_charged_for_the_stored_answer(run_in):
+    run_in()
+    run = run_in(methods=["length"])
+    spent = run.answers["prompt_seconds"] + run.answers["answer_seconds"]
+    assert (run.results("length")["seconds"] >= spent).all() and (spent > 0).all()

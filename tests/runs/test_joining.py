@@ -1,0 +1,49 @@
+import pytest
+
+import mechuq
+from mechuq import MechuqError
+from mechuq.runs.joining import read_column
+from tests.synthetic import make_run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return make_run(tmp_path / "run", ["length"], wrong=[False, False, True, True])
+
+
+def test_a_run_is_relabelled_by_a_rule_without_changing(run):
+    assert run.relabel("exact_match").table["correct"].tolist() == [False, True, False, False]
+    assert run.table["correct"].tolist() == [True, True, False, False]
+    with pytest.raises(MechuqError, match="Unknown label rule"):
+        run.relabel("mine")
+
+
+def test_a_stored_rule_and_a_users_labels_are_there_when_the_run_is_next_opened(run):
+    assert mechuq.add_label(run, "rouge_l:0.9").label == "rouge_l_0_9"
+    mechuq.add_label(run, "mine", {"q3": "yes", "q0": 0, "elsewhere": 1})
+    assert mechuq.open_run(run.path, "rouge_l_0_9").table["correct"].tolist() == [False, True, False, False]
+    assert mechuq.open_run(run.path, "mine").table["correct"].dropna().to_dict() == {0: False, 3: True}
+
+
+def test_scores_join_by_id_from_a_file_as_people_save_it(run, tmp_path):
+    (tmp_path / "scores.csv").write_text("My scores\n\nID;Theirs\nq2;0.5\nq0;-1e3\nq1;\n")
+    joined = mechuq.add_scores(run, "theirs", read_column(tmp_path / "scores.csv", "theirs"))
+    assert joined.table["theirs"].dropna().to_dict() == {0: -1000, 2: 0.5}
+    with pytest.raises(MechuqError, match="exactly one column named 'other'"):
+        read_column(tmp_path / "scores.csv", "other")
+
+
+@pytest.mark.parametrize(
+    ("name", "scores", "message"),
+    [
+        ("length", {"q0": 1}, "already holds"),
+        ("theirs", {"x": 1}, "None of the ids"),
+        ("theirs", {"q0": "0,5"}, "must be a finite number"),
+        ("theirs", {"q0": 1, " q0": 2}, "more than once"),
+        ("../up", {"q0": 1}, "cannot name"),
+    ],
+)
+def test_bad_scores_are_refused(run, name, scores, message):
+    with pytest.raises(MechuqError, match=message):
+        mechuq.add_scores(run, name, scores)
+    assert list(mechuq.open_run(run.path).methods) == ["length"]

@@ -1,0 +1,129 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import mechuq
+from mechuq.data import seed_for
+from mechuq.model import Prompter, generation
+from mechuq.runs import case
+from mechuq.runs.registry import built_in_names
+from tests import oracle, tiny
+from tests.synthetic import PLAIN, TRAINED
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """Tiny random helper models, and a small sample for FLUE's block."""
+
+    def helper(*labels):
+        shape = {"vocab_size": tiny.VOCABULARY, "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+        config = transformers.BertConfig(**shape, intermediate_size=8, id2label=dict(enumerate(labels)))
+        folder, tokenizer = tmp_path_factory.mktemp("helper"), tiny.tokenizer()
+        tokenizer.pad_token = "<|end|>"
+        torch.manual_seed(0)
+        transformers.BertForSequenceClassification(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    nli, flue = (
+        {"nli_model": helper("neutral", "entailment", "contradiction")},
+        {"calibration_examples": 2, "epsilon": 1},
+    )
+    found = {"semantic_entropy": nli, "semantic_entropy_discrete": nli, "sep": nli, "flue": flue, "flue_mean": flue}
+    return found | {"sar": {"similarity_model": helper("score")}}
+
+
+def assert_all_scored(run):
+    for name in run.methods:
+        errors = run.results(name)["error"].dropna()
+        assert errors.empty or (name == "verbalized" and errors.str.contains("no number").all()), errors.iloc[0]
+        assert run.results(name)["tried"].all()
+
+
+def test_all_methods_share_one_answer_one_clean_pass_and_one_batch_of_samples(run_in, settings, monkeypatch):
+    run_in(methods=["p_true", "flue"], settings={"flue": settings["flue"]}, limit=1)  # these prepare on other examples
+    calls = []
+    for module, name in ((generation, "read"), (case, "draw_samples")):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, f=function: calls.append(f.__name__) or f(*args))
+    run = run_in(
+        methods=[name for name in built_in_names() if name != "flue_mean"],
+        limit=3,
+        settings={k: v for k, v in settings.items() if k != "flue_mean"},
+    )
+    assert sorted(calls) == ["draw_samples"] * 3 + ["read"] * 3
+    assert_all_scored(run)
+    assert {name: run.methods[name].probe for name in run.methods if run.has_array(name)} == TRAINED
+    assert set(built_in_names()) == {*PLAIN, *TRAINED}
+
+
+def test_given_answers_are_scored_as_given_by_every_method(run_in, examples, settings):
+    given = [
+        replace(example, response=text) for example, text in zip(examples, ["r0", "北京\nand more", " "], strict=False)
+    ]
+    run = run_in(methods="all", examples=given, settings=settings)
+    assert_all_scored(run)
+    assert run.table["answer"].tolist() == ["r0", "北京\nand more", ""] and run.given_answers
+    assert run.table["correct"].tolist() == [True, False, False] and run.table["empty"].tolist() == [False, False, True]
+    assert not run.features("dud")[2].any() and run.results("dud")["flagged"][2]
+    assert run.table["perplexity"][2] == pytest.approx(tiny.VOCABULARY)
+
+
+def test_a_proxy_scores_another_runs_answers_without_generating(run_in, model_of, monkeypatch):
+    first = run_in("first", model=model_of("gpt2"))
+    monkeypatch.setattr(generation, "write", None)
+    proxy = run_in("proxy", ["flue_mean"], examples=first, settings={"flue_mean": {"layers": [2, 3]}})
+    columns = ["id", "answer", "correct"]
+    assert proxy.table[columns].equals(first.table[columns]) and proxy.shots == first.shots
+    assert proxy.table["flue_mean"].notna().all()
+
+
+def test_stored_values_are_those_of_the_generated_ids(run_in, model, examples):
+    run = run_in(methods=["dud", "token_entropy", "linear_probe", "question_only", "saplma"], limit=1)
+    row = run.answers.iloc[0]
+    prompt = Prompter(model.text, shots=run.shots).prompt(examples[row["position"]])
+    answer = torch.tensor(row["answer_ids"])
+    noise = mechuq.Noise(seed=seed_for(0, "noise", row["id"])).draw(model, prompt.mask("query"))[0]
+    clean, corrupt, restored = (values.exp() for values in oracle.trace(tiny.hf_model(), prompt.ids, answer, noise))
+    np.testing.assert_allclose(np.exp(row["log_probs"]), clean, rtol=1e-3)
+    np.testing.assert_allclose(run.arrays("dud", "p_restored")[0], restored, rtol=1e-3)
+    effect = (clean - corrupt).mean().item()
+    expected = (restored - corrupt).mean(-1).flatten() / np.copysign(max(abs(effect), 0.01), effect)
+    np.testing.assert_allclose(run.features("dud")[0], expected, atol=1e-3)
+
+    with torch.no_grad():
+        states = torch.cat(
+            tiny.hf_model()(torch.cat([prompt.ids, answer])[None], output_hidden_states=True).hidden_states
+        )
+    np.testing.assert_allclose(run.features("linear_probe")[0, :3], states[1:4, -1], atol=1e-3)
+    np.testing.assert_allclose(run.features("question_only")[0, :3], states[1:4, len(prompt.ids) - 1], atol=1e-3)
+    np.testing.assert_allclose(run.features("saplma")[0], states[3, -1], atol=1e-3)
+
+
+@pytest.mark.parametrize("layers", ["1-3", "adaptive"])
+def test_flue_in_a_run_equals_flue_for_one_question(run_in, model, examples, layers):
+    run = run_in(
+        methods=["flue", "flue_mean"],
+        shots=0,
+        limit=1,
+        settings=dict.fromkeys(["flue", "flue_mean"], {"layers": layers, "calibration_examples": 1}),
+    )
+    example = examples[run.answers["position"][0]]
+    alone = mechuq.sample_layers(model, example.question, example.context, layers=layers, decoding=mechuq.Decoding(3))
+    np.testing.assert_allclose(run.features("flue")[0], torch.stack([*alone.measures.values()], dim=1), atol=1e-4)
+    assert run.table["flue_mean"][0] == pytest.approx(alone.token_uncertainty.mean().item(), abs=1e-4)
+    np.testing.assert_allclose(run.methods["flue"].prepared["similarity"], alone.similarity, atol=1e-4)
+
+
+def test_unanswerable_questions_are_left_out_unless_asked_for(run_in):
+    examples = [
+        mechuq.Example("a", "A?", references=["x"], response="x"),
+        mechuq.Example("b", "B?", answerable=False, response="Unanswerable."),
+        mechuq.Example("c", "C?", answerable=False, response="x"),
+        mechuq.Example("d", "D?", response="x", correct=False),
+    ]
+    assert run_in(examples=examples).table["id"].tolist() == ["a", "d"]
+    assert run_in("all", examples=examples, unanswerable=True).table["correct"].tolist() == [True, True, False, False]
