@@ -76,9 +76,9 @@ class DUDProbe(MLPProbe):
 
 
 class ICRProbe(MLPProbe):
-    """The ICR probe: the same network on raw features. It runs every epoch and keeps the best."""
+    """The ICR probe: the same network on raw features. It keeps the best epoch, and stops after 20 without one."""
 
-    paper_schedule = Schedule(learning_rate=1e-3, batch_size=16, epochs=100, patience=100, weight_decay=1e-5)
+    paper_schedule = Schedule(learning_rate=1e-3, batch_size=16, epochs=100, patience=20, weight_decay=1e-5)
 
 
 class SaplmaProbe(MLPProbe):
