@@ -1,0 +1,36 @@
+"""Analyses of runs. Each takes runs and returns a DataFrame, and none needs the language model."""
+
+from mechuq.evaluation.comparison import across_models, compare, evaluate
+from mechuq.evaluation.examples import example_table, token_values
+from mechuq.evaluation.heldout import fold_numbers, held_out
+from mechuq.evaluation.profiles import (
+    ablations,
+    layer_auroc,
+    peak_layers,
+    quadrant_summary,
+    quadrants,
+    restoration_curves,
+)
+from mechuq.evaluation.robustness import label_rules, transfer
+from mechuq.evaluation.tokens import sweeps, token_agreement, token_pairs
+
+__all__ = [
+    "ablations",
+    "across_models",
+    "compare",
+    "evaluate",
+    "example_table",
+    "fold_numbers",
+    "held_out",
+    "label_rules",
+    "layer_auroc",
+    "peak_layers",
+    "quadrant_summary",
+    "quadrants",
+    "restoration_curves",
+    "sweeps",
+    "token_agreement",
+    "token_pairs",
+    "token_values",
+    "transfer",
+]

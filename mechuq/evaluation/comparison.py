@@ -1,0 +1,147 @@
+"""Methods side by side: AUROC, ECE and PRR with intervals, and paired differences."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from tqdm.auto import tqdm
+
+from mechuq.errors import MechuqError
+from mechuq.evaluation.heldout import Mask, Values, held_out, labels, raw_scores, usable
+from mechuq.evaluation.intervals import interval, resample
+from mechuq.evaluation.metrics import auroc, ece, prr
+from mechuq.runs import Run
+
+METRICS = ("auroc", "ece", "prr")
+CONTROLS = ("length", "question_only")
+COLUMNS = [
+    *("model", "dataset", "method", "n"),
+    *(f"{metric}{end}" for metric in METRICS for end in ("", "_low", "_high")),
+    *("seconds_per_answer", "n_wrong", "failures", "subset", "given_answers", "label", "run", "note"),
+]
+
+
+def as_runs(runs: Run | Iterable[Run]) -> list[Run]:
+    found = [runs] if isinstance(runs, Run) else list(runs)
+    if not found or not all(isinstance(run, Run) for run in found):
+        raise MechuqError("Expected a run from mechuq.open_run, or a list of them.")
+    return found
+
+
+def run_names(runs: Sequence[Run]) -> list[str]:
+    """The shortest of a few kinds of name that tells the runs apart."""
+    short = [run.model.rstrip("/\\").replace("\\", "/").rpartition("/")[2] for run in runs]
+    datasets = [run.dataset + ", given answers" * run.given_answers for run in runs]
+    candidates = [datasets, [f"{dataset}, {model}" for dataset, model in zip(datasets, short, strict=True)]]
+    candidates += [[run.path.name for run in runs], [f"{number}. {name}" for number, name in enumerate(datasets, 1)]]
+    return next(names for names in candidates if len(set(names)) == len(runs))
+
+
+def compared_rows(run: Run, methods: Sequence[str] | None = None) -> dict[str, tuple[Mask, bool]]:
+    """For each method, the examples on which it is judged, and whether they are a subset of its own.
+
+    Methods are judged on the examples that all of them scored. One that was not tried on every example, or that
+    failed on most, would shrink that set for the rest: it is judged on those of them that it did score.
+    """
+    common, own = labels(run)[0].copy(), {}
+    for method in run.methods if methods is None else methods:
+        results = run.results(method)[labels(run)[0]]
+        own[method] = not results["tried"].all() or results["scored"].mean() < 0.5
+        if not own[method]:
+            common &= usable(run, method)
+    return {method: (common & usable(run, method), subset) for method, subset in own.items()}
+
+
+def evaluate(
+    runs: Run | Iterable[Run], methods: Sequence[str] | None = None, resamples: int = 1000, progress: bool = True
+) -> pd.DataFrame:
+    """A row per run and method: AUROC, ECE and PRR with 95% intervals, and the seconds that an answer costs.
+
+    What cannot be computed, for lack of right or wrong answers, is NaN. The `note` column and a warning say why.
+    """
+    found = as_runs(runs)
+    work = [
+        (run, name, method, rows, subset)
+        for run, name in zip(found, run_names(found), strict=True)
+        for method, (rows, subset) in compared_rows(run, methods).items()
+    ]
+    table = []
+    for run, name, method, rows, subset in tqdm(work, "Evaluating", unit="method", delay=2, disable=not progress):
+        results = run.results(method)
+        about = {"model": run.model, "dataset": run.dataset, "given_answers": run.given_answers, "run": name}
+        table.append(
+            about
+            | {"method": method, "n": rows.sum(), "n_wrong": labels(run)[1][rows].sum(), "subset": subset}
+            | {"seconds_per_answer": results["seconds"].mean(), "failures": results["error"].notna().sum()}
+            | {"label": label_name(run)}
+            | _measure(run, method, rows, resamples)
+        )
+    for note in dict.fromkeys(row["note"] for row in table if row["note"]):
+        warnings.warn(note, stacklevel=2)
+    return pd.DataFrame(table, columns=COLUMNS)
+
+
+def label_name(run: Run) -> str:
+    rules = run.answers["label_rule"].where(run.answers["correct"].isna(), "given")
+    return run.label or ", ".join(sorted(set(rules)))
+
+
+def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any]:
+    note = ""
+    try:
+        held_out(run, method)
+    except MechuqError as error:
+        note = str(error)
+    try:
+        values, resampled = _bootstrap(run, method, rows, resamples)
+    except MechuqError as error:
+        return {"note": note or str(error)}
+    return {"note": note} | {
+        f"{metric}{end}": number
+        for metric, value, draws in zip(METRICS, values, resampled.T, strict=True)
+        for end, number in zip(("", "_low", "_high"), (value, *interval(draws)), strict=True)
+    }
+
+
+def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> tuple[Values, Float[np.ndarray, "resample 3"]]:
+    """The three metrics, and their values on resamples of the groups. The same rows get the same resamples."""
+
+    def work() -> tuple[Values, Float[np.ndarray, "resample 3"]]:
+        wrong, score = labels(run)[1][rows], raw_scores(run, method)[rows]
+        try:
+            risk = held_out(run, method).risk[rows]
+        except MechuqError:  # too few examples to calibrate
+            risk = None
+
+        def metrics(chosen: np.ndarray) -> Values:
+            truth, error = wrong[chosen], np.nan if risk is None else ece(wrong[chosen], risk[chosen])
+            return np.array([auroc(truth, score[chosen]), error, prr(truth, score[chosen])])
+
+        if not len(wrong):
+            raise MechuqError("It has scored no labelled answer.")
+        groups = run.table["group"].to_numpy()[rows]
+        return metrics(np.arange(len(wrong))), resample(metrics, groups, run.seed, resamples)
+
+    return run.remember(("bootstrap", method, rows.tobytes(), resamples), work)
+
+
+def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.DataFrame:
+    """A row per metric: `method` minus `other`, on the examples on which both are judged, with a 95% interval."""
+    for name in (method, other):
+        run.results(name)  # refuses an unknown name
+    judged = compared_rows(run)
+    rows = judged[method][0] & judged[other][0]
+    (first, first_draws), (second, second_draws) = (_bootstrap(run, name, rows, resamples) for name in (method, other))
+    low, high = zip(*map(interval, (first_draws - second_draws).T), strict=True)
+    about = {"method": method, "other": other, "metric": METRICS, "n": rows.sum()}
+    return pd.DataFrame(about | {"difference": first - second, "low": low, "high": high})
+
+
+def across_models(runs: Iterable[Run], metric: str = "auroc") -> pd.DataFrame:
+    """One metric, with a row per method and a column per run, ordered by dataset and model."""
+    table = evaluate(runs, progress=False).sort_values(["dataset", "model"], kind="stable")
+    wide = table.pivot(index="method", columns="run", values=metric)
+    return wide.loc[table["method"].unique(), table["run"].unique()].rename_axis(columns=None).reset_index()

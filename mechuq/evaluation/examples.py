@@ -1,0 +1,42 @@
+"""A run's examples one by one, with their risks."""
+
+import numpy as np
+import pandas as pd
+
+from mechuq.errors import MechuqError
+from mechuq.evaluation.heldout import held_out, labels
+from mechuq.runs import Run
+
+CONFIDENT_ERROR, HESITANT_TRUTH = "confident error", "hesitant truth"
+
+
+def example_table(run: Run) -> pd.DataFrame:
+    """A row per example: its `kind`, and each method's out-of-fold risk in a column `risk_<method>`.
+
+    A confident error is a wrong answer with at least the median confidence of right ones. A hesitant truth is a
+    right answer with at most the median confidence of wrong ones.
+    """
+    table = run.table[["id", "question", "answer", "references", "correct", "confidence", "error"]]
+    (labelled, wrong), confidence = labels(run), table["confidence"]
+    right = labelled & ~wrong
+    kinds = {
+        "failed": table["error"].notna(),
+        CONFIDENT_ERROR: wrong & (confidence >= confidence[right].median()),
+        HESITANT_TRUTH: right & (confidence <= confidence[wrong].median()),
+        "wrong": wrong,
+        "right": right,
+    }
+    risks = {}
+    for method in run.methods:
+        try:
+            risks[f"risk_{method}"] = held_out(run, method).risk
+        except MechuqError:  # too few of one class, which `evaluate` reports
+            continue
+    return table.assign(kind=np.select(list(kinds.values()), list(kinds), "unlabelled"), **risks)
+
+
+def token_values(run: Run, method: str) -> tuple[str, list[np.ndarray | None]]:
+    """A value for every token of every answer, and its unit: a probe's out-of-fold "risk", or else a "score"."""
+    if run.has_array(method) and (risk := held_out(run, method).token_risk) is not None:
+        return "risk", risk
+    return "score", run.arrays(method, "tokens")

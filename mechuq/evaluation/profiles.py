@@ -1,0 +1,130 @@
+"""DUD's restoration profiles: their shape, and where in the network they tell wrong answers from right ones."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from tqdm.auto import tqdm
+
+from mechuq.errors import MechuqError
+from mechuq.evaluation.comparison import compared_rows
+from mechuq.evaluation.heldout import Mask, held_out, labels, splits, usable
+from mechuq.evaluation.intervals import interval, resample
+from mechuq.evaluation.metrics import auroc
+from mechuq.runs import Run
+
+DUD_KINDS = ("dud", "dud_answer", "dud_gradient")
+MODULES = ("attention", "mlp")
+QUADRANTS = ("Q1 neither", "Q2 attention", "Q3 MLP", "Q4 both")
+
+
+def dud_method(run: Run, method: str | None) -> str:
+    """The method named, or else the run's most exact kind of DUD."""
+    return run.first_of_kind(DUD_KINDS, method)
+
+
+def _profiles(run: Run, method: str) -> Float[np.ndarray, "n 2 layer"]:
+    return run.features(method).reshape(len(run), 2, -1)
+
+
+def _by_site(values: dict[str, Float[np.ndarray, "2 layer"]]) -> pd.DataFrame:
+    layers = range(next(iter(values.values())).shape[1])
+    index = pd.MultiIndex.from_product([MODULES, layers], names=["module", "layer"])
+    return pd.DataFrame({name: column.flatten() for name, column in values.items()}, index).reset_index()
+
+
+def restoration_curves(run: Run, method: str | None = None) -> pd.DataFrame:
+    """The mean, standard error and median of the score at each site, for right and for wrong answers."""
+    method = dud_method(run, method)
+    profiles, scored, (labelled, wrong) = _profiles(run, method), run.results(method)["scored"].to_numpy(), labels(run)
+    kinds = {"right": labelled & ~wrong, "wrong": wrong} if labelled.any() else {"all": scored}
+    frames = []
+    for kind, rows in kinds.items():
+        if len(chosen := profiles[rows & scored]):
+            error = chosen.std(0) / np.sqrt(max(1, len(chosen) - 1))
+            values = {"mean": chosen.mean(0), "error": error, "median": np.median(chosen, axis=0)}
+            frames.append(_by_site(values).assign(answers=kind, n=len(chosen)))
+    if not frames:
+        raise MechuqError(f"{method} has scored no labelled answer.")
+    return pd.concat(frames, ignore_index=True)
+
+
+def layer_auroc(run: Run, method: str | None = None) -> pd.DataFrame:
+    """Each site's AUROC alone: its mean and spread over the folds, with its sign chosen on the training fold."""
+    method = dud_method(run, method)
+    profiles, wrong = _profiles(run, method), labels(run)[1]
+
+    def each_site(rows: Mask) -> Float[np.ndarray, "2 layer"]:
+        return np.apply_along_axis(lambda scores: auroc(wrong[rows], scores), 0, profiles[rows])
+
+    by_fold = [
+        np.where(each_site(train) >= 0.5, tested := each_site(test), 1 - tested)
+        for train, test in splits(run, usable(run, method))
+        if len(np.unique(wrong[test])) == 2
+    ]
+    if not by_fold:
+        raise MechuqError("No fold has both right and wrong answers.")
+    return _by_site({"auroc": np.mean(by_fold, axis=0), "spread": np.std(by_fold, axis=0)})
+
+
+def peak_layers(run: Run, method: str | None = None) -> pd.DataFrame:
+    """Each module's best row of `layer_auroc`. As the best of many, its AUROC is too high to report as a result."""
+    table = layer_auroc(run, method)
+    return table.loc[table.groupby("module")["auroc"].idxmax()].reset_index(drop=True)
+
+
+def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> pd.DataFrame:
+    """A row per example, with its quadrant at a layer: by default, three quarters of the way up as in the paper.
+
+    A module deviates when its |score| passes the 75th percentile among the training fold's right answers.
+    """
+    method, layer = dud_method(run, method), run.n_layers * 3 // 4 if layer is None else layer
+    if layer not in range(run.n_layers):
+        raise MechuqError(f"The layer must be from 0 to {run.n_layers - 1}, not {layer}.")
+    sizes, wrong, rows = np.abs(_profiles(run, method)[:, :, layer]), labels(run)[1], usable(run, method)
+    number = np.zeros(len(run), dtype=int)
+    for train, test in splits(run, rows):
+        number[test] = (sizes[test] > np.percentile(sizes[train & ~wrong], 75, axis=0)) @ [1, 2]
+    quadrant = pd.Categorical.from_codes(number, QUADRANTS)
+    return run.table[["id", "confidence"]].assign(wrong=wrong, layer=layer, quadrant=quadrant)[rows]
+
+
+def quadrant_summary(run: Run, method: str | None = None, layer: int | None = None) -> pd.DataFrame:
+    """A row per quadrant: its error rate, and the mean confidence of its right and of its wrong answers."""
+    table = quadrants(run, method, layer)
+    table = table.assign(
+        right=table["confidence"].mask(table["wrong"]), erring=table["confidence"].where(table["wrong"])
+    )
+    return (
+        table.groupby("quadrant", observed=False)
+        .agg(
+            n=("id", "size"),
+            error_rate=("wrong", "mean"),
+            confidence_right=("right", "mean"),
+            confidence_wrong=("erring", "mean"),
+        )
+        .reset_index()
+    )
+
+
+def ablations(run: Run, method: str | None = None, resamples: int = 1000, progress: bool = True) -> pd.DataFrame:
+    """The probe's AUROC with one module alone, or without a third of the layers, and the paired change from all."""
+    method = dud_method(run, method)
+    sites = np.arange(2 * run.n_layers).reshape(2, -1)
+    thirds = zip(("early", "middle", "deep"), np.array_split(np.arange(run.n_layers), 3), strict=True)
+    kept = {"all": None, "attention only": sites[0].tolist(), "MLP only": sites[1].tolist()}
+    kept |= {f"without {name} layers": np.delete(sites, third, axis=1).flatten().tolist() for name, third in thirds}
+    rows = compared_rows(run)[method][0]
+    wrong = labels(run)[1][rows]
+    scores = [
+        held_out(run, method, c).score[rows] for c in tqdm(kept.values(), "Ablations", delay=2, disable=not progress)
+    ]
+
+    def aurocs(chosen: np.ndarray) -> np.ndarray:
+        return np.array([auroc(wrong[chosen], score[chosen]) for score in scores])
+
+    values = aurocs(np.arange(len(wrong)))
+    draws = resample(aurocs, run.table["group"].to_numpy()[rows], run.seed, resamples)
+    low, high = zip(*map(interval, (draws - draws[:, :1]).T), strict=True)
+    return pd.DataFrame(
+        {"features": list(kept), "auroc": values, "change": values - values[0], "low": low, "high": high}
+    )

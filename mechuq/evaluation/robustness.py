@@ -1,0 +1,76 @@
+"""Does a result hold on another dataset, or under another label rule?"""
+
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from mechuq.errors import MechuqError
+from mechuq.evaluation.comparison import as_runs, compared_rows, run_names
+from mechuq.evaluation.heldout import Task, labels, raw_scores, usable
+from mechuq.evaluation.metrics import auroc
+from mechuq.runs import Run
+
+LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match")
+
+
+def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress: bool = True) -> pd.DataFrame:
+    """The AUROC of each probe, trained on one run and tested on another. The diagonal is cross-validated.
+
+    The runs must be of one model. Questions and groups that the test run has are left out of the training.
+    """
+    found = as_runs(runs)
+    if len(found) < 2 or len({run.manifest["model"]["fingerprint"] for run in found}) > 1:
+        raise MechuqError("Transfer needs two or more runs of the same model.")
+    trained = [name for name in found[0].methods if found[0].has_array(name) and _alike(found, name)]
+    for name in methods or ():
+        if name not in trained:
+            raise MechuqError(f"{name} is not a trained method with the same settings in all of these runs.")
+    named, table = list(zip(run_names(found), found, strict=True)), []
+    work = list(product(methods or trained, named, named))
+    for method, (train_name, train), (test_name, test) in tqdm(work, "Transfer", delay=2, disable=not progress):
+        rows = compared_rows(test)[method][0]
+        value = _auroc(test, method, rows) if train is test else _transferred(train, test, method, rows)
+        table.append({"method": method, "train": train_name, "test": test_name, "n": rows.sum(), "auroc": value})
+    return pd.DataFrame(table, columns=["method", "train", "test", "n", "auroc"])
+
+
+def _alike(runs: Sequence[Run], method: str) -> bool:
+    if not all(method in run.methods and run.has_array(method) for run in runs):
+        return False
+    first, *others = ((stored.kind, stored.settings, stored.probe) for stored in (run.methods[method] for run in runs))
+    return all(other == first for other in others)
+
+
+def _transferred(train: Run, test: Run, method: str, rows: np.ndarray) -> float:
+    seen = train.table["question"].isin(test.table["question"]) | train.table["group"].isin(test.table["group"])
+    allowed = usable(train, method) & ~seen.to_numpy()
+    if len(np.unique(labels(train)[1][allowed])) < 2 or not rows.any():
+        return np.nan
+    probe = train.remember(("probe", method, allowed.tobytes()), lambda: Task.of(train, method).fit(allowed))
+    return auroc(labels(test)[1][rows], probe.decision_function(Task.of(test, method).features[rows]))
+
+
+def label_rules(
+    run: Run, rules: Sequence[str] | None = None, methods: Sequence[str] | None = None, progress: bool = True
+) -> pd.DataFrame:
+    """Each method's AUROC under other labels, with its probe trained anew: by default four rules and all stored."""
+    table = []
+    for rule in tqdm(rules or [*LABEL_RULES, *run.stored_labels()], "Label rules", delay=2, disable=not progress):
+        other = run.relabel(rule)
+        judged = compared_rows(other)
+        for method in methods or run.methods:
+            other.results(method)  # refuses an unknown name
+            rows = judged[method][0]
+            counts = {"n": rows.sum(), "n_wrong": labels(other)[1][rows].sum()}
+            table.append({"label": rule, "method": method, **counts, "auroc": _auroc(other, method, rows)})
+    return pd.DataFrame(table, columns=["label", "method", "n", "n_wrong", "auroc"])
+
+
+def _auroc(run: Run, method: str, rows: np.ndarray) -> float:
+    try:
+        return auroc(labels(run)[1][rows], raw_scores(run, method)[rows])
+    except MechuqError:  # too few of one class, which the table's counts show
+        return np.nan

@@ -1,0 +1,35 @@
+"""Figures. Each function takes a run or a result, and returns a plotly Figure."""
+
+from mechuq.plots.ablation import ablations
+from mechuq.plots.agreement import token_correlation
+from mechuq.plots.answer import coloured_answer, token_cases
+from mechuq.plots.calibration import reliability
+from mechuq.plots.cost import cost_against_auroc
+from mechuq.plots.crossing import transfer_maps
+from mechuq.plots.layers import layer_auroc
+from mechuq.plots.quadrant import quadrants
+from mechuq.plots.ranking import method_ranking
+from mechuq.plots.rejection import rejection_curves
+from mechuq.plots.restoration import restoration_curves
+from mechuq.plots.similarity import cosine_map, similarity_figure
+from mechuq.plots.sweep import sweeps
+from mechuq.plots.trace import trace_figure
+
+__all__ = [
+    "ablations",
+    "coloured_answer",
+    "cosine_map",
+    "cost_against_auroc",
+    "layer_auroc",
+    "method_ranking",
+    "quadrants",
+    "rejection_curves",
+    "reliability",
+    "restoration_curves",
+    "similarity_figure",
+    "sweeps",
+    "token_cases",
+    "token_correlation",
+    "trace_figure",
+    "transfer_maps",
+]

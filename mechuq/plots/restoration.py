@@ -1,0 +1,48 @@
+"""Restoration curves of right and wrong answers (DUD, Figures 2 and 6)."""
+
+import plotly.graph_objects as go
+
+from mechuq import evaluation
+from mechuq.errors import require_choice
+from mechuq.evaluation.profiles import dud_method
+from mechuq.plots.style import GREY, MODULE_COLOURS, MODULE_NAMES, band, styled
+from mechuq.runs import Run
+
+
+def restoration_curves(run: Run, method: str | None = None, statistic: str = "mean") -> go.Figure:
+    """The "mean" score at each layer with its standard error, or the "median". The inset enlarges the middle."""
+    require_choice("statistic", statistic, ("mean", "median"))
+    table, figure = evaluation.restoration_curves(run, method), go.Figure()
+    first, last = round(0.2 * (run.n_layers - 1)), round(0.7 * (run.n_layers - 1))
+    for (module, answers), curve in table.groupby(["module", "answers"]):
+        colour = MODULE_COLOURS[module]
+        name = f"{MODULE_NAMES[module]}, {answers}"
+        line = {"color": colour, "width": 1.8, "dash": "dot" if answers == "wrong" else "solid"}
+        common = {"mode": "lines", "line": line, "name": name, "legendgroup": name}
+        if statistic == "mean":
+            figure.add_trace(band(curve["layer"], curve["mean"], curve["error"], colour, legendgroup=name))
+        figure.add_scatter(x=curve["layer"], y=curve[statistic], **common)
+        middle = curve[curve["layer"].between(first, last)]
+        figure.add_scatter(x=middle["layer"], y=middle[statistic], xaxis="x2", yaxis="y2", showlegend=False, **common)
+
+    # The inset takes the upper right, so the axis leaves that corner free of curves.
+    error = table["error"] * (statistic == "mean")
+    low, high = (table[statistic] - error).min(), (table[statistic] + error).max()
+    under_inset = (table[statistic] + error)[table["layer"] >= 0.35 * (run.n_layers - 1)].max()
+    top = max(high, low + (under_inset - low) / 0.54)
+    margin = 0.03 * (top - low) or 1
+    inset = {"mirror": True, "linecolor": GREY, "tickfont": {"size": 11}, "nticks": 4, "showgrid": False, "ticklen": 2}
+    is_gradient = run.methods[dud_method(run, method)].kind == "dud_gradient"
+    return styled(
+        figure,
+        height=360,
+        legend={"tracegroupgap": 0},
+        xaxis={"title": "Layer", "range": [0, run.n_layers - 1], "showgrid": False},
+        yaxis={
+            "title": "Change in log-probability" if is_gradient else "Restoration score",
+            "range": [low - margin, top + margin],
+            "showgrid": False,
+        },
+        xaxis2={"domain": [0.5, 0.99], "anchor": "y2", **inset},
+        yaxis2={"domain": [0.66, 0.99], "anchor": "x2", **inset},
+    )

@@ -1,0 +1,38 @@
+"""The report's folder, in which mechuq replaces its own earlier files and nobody else's."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from mechuq.errors import MechuqError
+
+_LISTING = ".mechuq-report.json"
+_PLACES = ("index.html", "metrics.csv", "figures/*", "tables/*")
+
+
+def _listed(out: Path) -> set[str]:
+    listing = out / _LISTING
+    return set(json.loads(listing.read_bytes())) if listing.is_file() else set()
+
+
+def _present(out: Path) -> set[str]:
+    return {path.relative_to(out).as_posix() for place in _PLACES for path in out.glob(place)}
+
+
+def require_free(out: Path, names: Collection[str] = _PLACES[:2]) -> None:
+    if out.exists() and not out.is_dir():
+        raise MechuqError(f"{out} is a file: a report needs a folder.")
+    if foreign := sorted(_present(out).intersection(names) - _listed(out)):
+        raise MechuqError(
+            f"{out / foreign[0]} was not written by mechuq, and would be replaced: choose another folder."
+        )
+
+
+def claim(out: Path, names: Collection[str]) -> None:
+    """Clear away the last report, so that none of its figures passes for a new one, and list the files to come."""
+    require_free(out, names)
+    for name in _present(out) & _listed(out):
+        (out / name).unlink()
+    for folder in ("figures", "tables"):
+        (out / folder).mkdir(parents=True, exist_ok=True)
+    (out / _LISTING).write_text(json.dumps(sorted(names)), encoding="utf-8")

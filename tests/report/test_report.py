@@ -1,0 +1,160 @@
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+import mechuq
+from mechuq import MechuqError, plots
+from mechuq.report import export
+from mechuq.report.findings import cautions, findings
+from tests.synthetic import MARKUP, make_run
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+needs_browser = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+METHODS = ["dud", "flue_mean", "mc_dropout", "perplexity", "length"]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    names = ["first", "<i>second"]
+    return [make_run(tmp_path_factory.mktemp("run"), METHODS, 60, dataset=name, seed=len(name)) for name in names]
+
+
+@pytest.fixture(scope="module")
+def page(runs, tmp_path_factory):
+    return mechuq.write_report(runs, tmp_path_factory.mktemp("report"), formats=[])
+
+
+def test_the_report_has_the_metrics_and_every_table(runs, page):
+    stored = pd.read_csv(page.parent / "metrics.csv")
+    promised = [
+        "model",
+        "dataset",
+        "method",
+        "n",
+        "auroc",
+        "auroc_low",
+        "auroc_high",
+        "ece",
+        "prr",
+        "seconds_per_answer",
+    ]
+    pd.testing.assert_frame_equal(stored[promised], mechuq.evaluate(runs)[promised])
+    tables = {path.stem for path in page.parent.glob("tables/*.tex")}
+    own = ["metrics", "dud-peaks", "dud-quadrants", "dud-ablations", "flue-correlation", "flue-sweeps", "label-rules"]
+    assert tables >= {"auroc-by-run", "ece-by-run", "prr-by-run", "transfer-1", *(f"first-{name}" for name in own)}
+    assert "Not shown" not in page.read_text(encoding="utf-8")
+
+
+@needs_browser
+def test_the_page_works_offline_and_keeps_text_as_text(page):
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
+        errors, requests = [], []
+        tab.on("pageerror", lambda error: errors.append(error))
+        tab.on("request", lambda request: requests.append(request.url))
+        tab.goto(page.as_uri())
+        tab.wait_for_function(
+            "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('.trace, .hm'))"
+        )
+        assert tab.locator(".plot").count() == 4 + 2 * 12
+
+        examples = tab.locator(".examples").first
+
+        def column(number):
+            return examples.locator(f"tbody td:nth-child({number})").all_text_contents()
+
+        assert column(2)[0] == MARKUP and "wrong <b>one" in column(3)
+        assert tab.evaluate("window.attacked") is None and tab.locator("img, table b, h2 i").count() == 0
+        assert "<i>second" in tab.locator(".legendtext").all_text_contents()
+        assert examples.locator("td span[style*=background]").count() >= 50
+
+        examples.get_by_role("button", name="risk").click()
+        rising = [float(risk) for risk in column(7)]
+        examples.get_by_role("button", name="risk").click()
+        falling = [float(risk) for risk in column(7)]
+        assert rising == sorted(rising) and falling == sorted(falling, reverse=True) and falling[0] > rising[-1]
+        examples.get_by_role("button", name="Next").click()
+        assert examples.locator("output").text_content() == "26 to 50 of 60"
+        examples.locator("input").fill("QUESTION 17")
+        assert column(1) == ["q17"]
+        examples.locator("input").fill("")
+        examples.locator("[name=kind]").select_option("confident error")
+        assert set(column(5)) == {"confident error"}
+        assert not errors and [url for url in requests if not url.startswith(("file:", "data:", "blob:"))] == []
+
+
+@needs_browser
+def test_figures_export_in_three_formats(runs, tmp_path):
+    export.write_images({tmp_path / f"curves.{kind}": plots.restoration_curves(runs[0]) for kind in export.FORMATS})
+    assert [path.read_bytes()[:4] for path in sorted(tmp_path.iterdir())] == [b"%PDF", b"\x89PNG", b"<svg"]
+
+
+def test_without_a_browser_the_page_is_still_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-browser"))
+    with pytest.warns(UserWarning, match="install Chrome or Chromium"):
+        page = mechuq.write_report(make_run(tmp_path / "run", ["length"]), tmp_path / "report")
+    assert "Plotly.newPlot" in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("n_wrong", [0, 2, 20])
+def test_too_few_of_one_class_still_gives_the_rest(tmp_path, n_wrong):
+    run = make_run(tmp_path / "run", METHODS, wrong=np.arange(20) < n_wrong)
+    with pytest.warns(UserWarning, match="5 folds need"):
+        text = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
+    assert f"{20 - n_wrong} right and {n_wrong} wrong" in text and "<h3>Restoration curves" in text
+
+
+def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
+    first, second = (make_run(tmp_path / name, ["length"], dataset=name) for name in ("a", "b"))
+    out = mechuq.write_report(first, tmp_path / "report", []).parent
+    (out / "tables" / "mine.csv").write_text("mine")
+    mechuq.write_report(second, out, [])
+    assert {path.name.partition("-")[0] for path in out.glob("tables/*")} == {"b", "mine.csv"}
+    (tmp_path / "index.html").write_text("my site")
+    with pytest.raises(MechuqError, match="not written by mechuq"):
+        mechuq.write_report(first, tmp_path, [])
+
+
+def test_the_findings_say_who_leads_and_by_how_sure_a_margin(tmp_path):
+    run = make_run(tmp_path, ["perplexity", "length"], count=100)
+    run = mechuq.add_scores(run, "twin", run.table.set_index("id")["perplexity"])
+    metrics = mechuq.evaluate(run)
+    text = " ".join(findings(run, metrics))
+    assert "perplexity leads" in text and "cannot be told from the next best, twin" in text
+    assert "It beats the control length" in text and "lacks question_only" in text
+    assert cautions(run, metrics) == ["There are only 100 labelled examples, so the intervals are wide."]
+
+
+def test_the_cautions_name_weak_effects_and_cut_off_answers(tmp_path, monkeypatch):
+    run = make_run(tmp_path, ["dud_gradient"], wrong=np.arange(40) < 10)
+    metrics, results = mechuq.evaluate(run), run.results
+    run.table["truncated"] = np.arange(40) < 8
+    monkeypatch.setattr(run, "results", lambda name: results(name).assign(flagged=np.arange(40) < 20))
+    text = " ".join(cautions(run, metrics))
+    assert all(part in text for part in ("Only 10 answers are wrong", "For 50% of answers", "20% of answers were cut"))
+
+
+def test_text_stays_text_in_csv_and_latex():
+    table = pd.DataFrame({"a_b": ["=1+1", r"[x] \input{y} 5% & <z>"], "n": [-1.5, np.nan]})
+    assert export.to_csv(table).splitlines()[1] == "'=1+1,-1.5"
+    assert export.to_latex(table).splitlines()[2:6:3] == [
+        r"a\_b & n \\",
+        r"{[}x] \textbackslash{}input\{y\} 5\% \& \textless{}z\textgreater{} & -- \\",
+    ]
+
+
+def test_figures_draw_the_numbers_of_their_tables(runs):
+    run = runs[0]
+    curves = {drawn.name: drawn for drawn in plots.restoration_curves(run).data if drawn.name and drawn.xaxis != "x2"}
+    np.testing.assert_allclose(
+        curves["MLP, wrong"].y, run.features("dud")[~run.table["correct"], 6:].mean(0), rtol=1e-5
+    )
+    assert (curves["Attention, right"].line.color, curves["MLP, right"].line.color) == ("#D1350F", "#0072B2")
+    assert list(plots.layer_auroc(run).data[3].y) == mechuq.evaluation.layer_auroc(run)["auroc"][6:].tolist()
+    np.testing.assert_array_equal(plots.quadrants(run).data[0].y, mechuq.evaluation.quadrant_summary(run)["error_rate"])
+    box = plots.cosine_map(run).layout.shapes[0]
+    assert (box.x0, box.x1) == (3.5, 5.5)
