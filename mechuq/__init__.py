@@ -1,0 +1,56 @@
+"""How likely is a language model's answer to be wrong, and where in the network does that show?
+
+Names load on first use, so that importing the package does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mechuq import dud, evaluation, flue, hooks, labels, plots, probes
+    from mechuq.data import Example, read_examples
+    from mechuq.dud import Noise, Trace, trace
+    from mechuq.errors import MechuqError
+    from mechuq.evaluation import compare, evaluate
+    from mechuq.flue import LayerSample, sample_layers
+    from mechuq.model import Decoding, Model, PromptStyle, load
+    from mechuq.patching import Patch, patch
+    from mechuq.report import write_report
+    from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run
+    from mechuq.runs.case import Case
+    from mechuq.runs.start import run
+
+_PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
+_NAMES = {
+    "data": ("Example", "read_examples"),
+    "dud": ("Noise", "Trace", "trace"),
+    "errors": ("MechuqError",),
+    "evaluation": ("compare", "evaluate"),
+    "flue": ("LayerSample", "sample_layers"),
+    "model": ("Decoding", "Model", "PromptStyle", "load"),
+    "patching": ("Patch", "patch"),
+    "report": ("write_report",),
+    "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run"),
+    "runs.case": ("Case",),
+    "runs.start": ("run",),
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+
+__all__ = [
+    "Case", "Decoding", "Example", "LayerSample", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle",
+    "Run", "Signals", "Trace", "add_label", "add_scores", "compare", "dud", "evaluate", "evaluation", "flue", "hooks",
+    "labels", "load", "method", "open_run", "patch", "plots", "probes", "read_examples", "run", "sample_layers",
+    "trace", "write_report",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PARTS:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,43 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+LENS_3 := $(VENV)/transformer-lens-3
+# The models in tests are tiny, so a process for each core is faster than threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+.PHONY: install demo test lint format benchmarks
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# TransformerLens 3.9 lies beside the environment, and comes first on the path of its own tests.
+$(LENS_3)/.installed: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(LENS_3) "transformer-lens==3.9.*" better-abc
+	touch $@
+
+demo: install
+	$(BIN)/mechuq demo
+
+test: lint $(LENS_3)/.installed
+	$(PYTEST)
+	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/patching tests/dud tests/flue
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+benchmarks: install
+	$(BIN)/python -m benchmarks.tracing
+	$(BIN)/python -m benchmarks.flue_cost
+	$(BIN)/python -m benchmarks.evaluation

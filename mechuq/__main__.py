@@ -1,0 +1,3 @@
+from mechuq.cli import main
+
+main()

@@ -1,0 +1,16 @@
+"""A small study that needs nothing but this package: a small model, the bundled questions, and a report."""
+
+from functools import partial
+from pathlib import Path
+
+from mechuq.model import Decoding, load
+from mechuq.report import write_report
+from mechuq.runs.start import run
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def demo(out: Path, model: str = MODEL, limit: int | None = None) -> Path:
+    """Run DUD and the likelihood scores, and return the path of the report's page."""
+    finished = run(partial(load, model), "demo", out / "run", limit=limit, decoding=Decoding(12))
+    return write_report(finished, out / "report")

@@ -1,0 +1,84 @@
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import mechuq
+from mechuq import cli
+from mechuq.demo import demo
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Run the command line in a folder with a small CSV. Gives the exit status, or the error, and the output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli.signal, "signal", lambda *arguments: None)
+    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+    rows = [{"id": i, "Frage": f"Q{i}?", "answer": "yes", "response": ["yes", "no way"][i % 2]} for i in range(14)]
+    pd.DataFrame(rows).to_csv("quiz.csv", index=False)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["mechuq", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_from_a_file_to_a_report(command, folder_of, tmp_path):
+    start = f"run --model {folder_of('llama')} --columns question=Frage"
+    status, output = command(
+        f"{start} --data quiz.csv --out run --limit 12 --methods length,loud=dud --set loud.noise=0.3"
+    )
+    assert status == 0 and "holds 12 examples" in output
+    assert mechuq.open_run("run").methods["loud"].settings["noise"] == 0.3
+    assert command(f"{start} --data run --out proxy --methods perplexity")[0] == 0
+
+    pd.DataFrame({"id": range(14), "theirs": range(14), "early": [True] * 7 + [False] * 7}).to_csv("more.csv")
+    assert command("join run theirs --file more.csv") == (0, "theirs has scores for 12 of 12 examples.\n")
+    assert command("label run early --file more.csv")[0] == 0
+    status, output = command("report run --out report --label early --formats none")
+    assert status == 0 and output.strip() == str(tmp_path / "report" / "index.html")
+    assert pd.read_csv("report/metrics.csv").set_index("method").loc["theirs", "auroc"] == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --model . --data missing.csv --out run", "neither a file nor"),
+        ("run --model . --data quiz.csv --out run", "no question column"),
+        ("run --model . --data demo --out run --methods dudd", "Unknown method 'dudd'"),
+        ("run --model . --data demo --out run --set noise", "--set takes a name"),
+        ("run --model . --data demo --out run", "Cannot load the model"),
+        ("report . --out report", "not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_a_failing_status(command, line, message, tmp_path):
+    error, _ = command(line)
+    assert error.startswith("Error: ") and message in error and "\n" not in error
+    assert [path.name for path in tmp_path.iterdir()] == ["quiz.csv"]
+
+
+def test_an_unknown_option_fails(command):
+    assert command("report run --out report --colour red")[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore:5 folds need", "ignore:The page is written")
+def test_the_demo_ends_with_a_page(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-browser"))
+    assert "Restoration curves" in demo(tmp_path, folder_of("llama"), limit=3).read_text(encoding="utf-8")
+
+
+def test_importing_the_package_and_opening_runs_needs_no_torch():
+    program = "import sys, mechuq; assert 'pandas' not in sys.modules; mechuq.open_run, mechuq.plots; "
+    program += "print({'torch', 'transformers', 'transformer_lens'} & set(sys.modules))"
+    assert (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "set()\n"
+    )
+
+
+def test_every_public_name_loads():
+    assert all(getattr(mechuq, name) for name in mechuq.__all__)
+    assert set(mechuq.__all__) == {*mechuq._HOMES, *mechuq._PARTS}
