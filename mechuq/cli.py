@@ -22,6 +22,7 @@ def _option(text: str, *names: str, **details: Any) -> Any:
 
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Encoding = Annotated[str, _option("Of a text file.")]
+Column = Annotated[str | None, _option("The column of --file to read. [default: NAME]")]
 Label = Annotated[str | None, _option("What makes an answer right, such as rouge_l:0.3 or exact_match.")]
 
 
@@ -70,6 +71,7 @@ def run(
     dtype: Annotated[str | None, _option("float32, bfloat16 or float16.")] = None,
     revision: Annotated[str | None, _option("The model's branch, tag or commit.")] = None,
     trust_remote_code: Annotated[bool, _option("Run code that comes with the model.", "--trust-remote-code")] = False,
+    chat: Annotated[bool, _option("Use the model's chat template, if it has one.")] = True,
 ) -> None:
     """Answer questions with a model, apply methods, and store the results."""
     by_method: dict[str, dict[str, Any]] = {}
@@ -85,7 +87,7 @@ def run(
             data, context=context, pairs=pairs, split=split, columns=named, encoding=encoding
         )
     finished = mechuq.run(
-        partial(mechuq.load, model, device, dtype, revision, trust_remote_code),
+        partial(mechuq.load, model, device, dtype, revision, trust_remote_code, chat),
         examples,
         out,
         methods,
@@ -118,30 +120,34 @@ def report(
 @app.command("label")
 def add_label(
     folder: RunFolder,
-    name: Annotated[str, typer.Argument(help="A rule such as bertscore or nli, or the column of --file to read.")],
+    name: Annotated[str, typer.Argument(help="A rule such as bertscore or nli, or a name for the labels in --file.")],
     file: Annotated[Path | None, _option("Your own labels: an id column, and a column of true or false.")] = None,
+    column: Column = None,
     model: Annotated[str | None, _option("The helper model of bertscore or nli.")] = None,
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Store other labels in a run. `report --label NAME` then uses them."""
     from mechuq.runs.joining import read_column
 
-    relabelled = mechuq.add_label(mechuq.open_run(folder), name, file and read_column(file, name, encoding), model)
+    relabelled = mechuq.add_label(
+        mechuq.open_run(folder), name, file and read_column(file, column or name, encoding), model
+    )
     print(f"Stored the label {relabelled.label}. {relabelled.summary()}")
 
 
 @app.command()
 def join(
     folder: RunFolder,
-    name: Annotated[str, typer.Argument(help="The column to read, which becomes the method's name.")],
+    name: Annotated[str, typer.Argument(help="A name for the method.")],
     file: Annotated[Path, _option("An id column, and scores for which higher means more likely wrong.")],
+    column: Column = None,
     probability: Annotated[bool, _option("They are chances of a wrong answer already.", "--probability")] = False,
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Add another tool's scores to a run, by id."""
     from mechuq.runs.joining import read_column
 
-    joined = mechuq.add_scores(mechuq.open_run(folder), name, read_column(file, name, encoding), probability)
+    joined = mechuq.add_scores(mechuq.open_run(folder), name, read_column(file, column or name, encoding), probability)
     print(f"{name} has scores for {joined.results(name)['scored'].sum()} of {len(joined)} examples.")
 
 

@@ -37,11 +37,11 @@ def test_from_a_file_to_a_report(command, folder_of, tmp_path):
     assert command(f"{start} --data run --out proxy --methods perplexity")[0] == 0
 
     pd.DataFrame({"id": range(14), "theirs": range(14), "early": [True] * 7 + [False] * 7}).to_csv("more.csv")
-    assert command("join run theirs --file more.csv") == (0, "theirs has scores for 12 of 12 examples.\n")
+    assert command("join run tool --file more.csv --column theirs") == (0, "tool has scores for 12 of 12 examples.\n")
     assert command("label run early --file more.csv")[0] == 0
     status, output = command("report run --out report --label early --formats none")
     assert status == 0 and output.strip() == str(tmp_path / "report" / "index.html")
-    assert pd.read_csv("report/metrics.csv").set_index("method").loc["theirs", "auroc"] == 1
+    assert pd.read_csv("report/metrics.csv").set_index("method").loc["tool", "auroc"] == 1
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_an_unknown_option_fails(command):
 @pytest.mark.filterwarnings("ignore:5 folds need", "ignore:The page is written")
 def test_the_demo_ends_with_a_page(folder_of, tmp_path, monkeypatch):
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-browser"))
-    assert "Restoration curves" in demo(tmp_path, folder_of("llama"), limit=3).read_text(encoding="utf-8")
+    assert "<h3>Restoration curves" in demo(tmp_path, folder_of("llama"), limit=3).read_text(encoding="utf-8")
 
 
 def test_importing_the_package_and_opening_runs_needs_no_torch():

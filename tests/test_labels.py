@@ -119,6 +119,7 @@ def save_tiny_bert(folder, label_names):
     model = transformers.BertForSequenceClassification(config).eval()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    tokenizer.truncation_side = "left"  # an answer comes after its question, and must not be cut off
     return lambda pair: model(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits[0].detach()
 
 

@@ -56,7 +56,9 @@ def stated_confidence(
     """What the model writes when asked, after its answer, how sure it is. The reply's first words are given."""
     ids = prompter.chat_ids([*chat, message("assistant", answer), message("user", HOW_SURE)], CONFIDENCE)
     follow_up = generation.prefill(model, ids, start.past.first(common_length(start.ids, ids)))
-    return generation.greedy(model, follow_up, Decoding(max_new_tokens=6)).text
+    # Not `greedy`: a checkpoint's repetition penalty would count against the question's own 0 and 100.
+    [(reply, _)] = generation.write(model, follow_up, Decoding(max_new_tokens=6), lambda ids, logits: logits.argmax(-1))
+    return reply.text
 
 
 def parse_confidence(reply: str) -> float | None:

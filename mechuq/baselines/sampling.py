@@ -23,7 +23,7 @@ class Sample:
         text: The answer.
         ids: Its tokens, without the stop token.
         log_probs: Theirs, from the raw logits. For an empty answer, those of the choices that made it empty.
-        state: The middle layer's `resid_post` at its last token. Zero where it has no token.
+        state: The middle layer's `resid_post` at its last token before the stop or line end. Zero if there is none.
     """
 
     text: str

@@ -16,6 +16,8 @@ from mechuq.evaluation.metrics import auroc, ece, prr
 from mechuq.runs import Run
 
 METRICS = ("auroc", "ece", "prr")
+# Fewer groups have so few distinct resamples that an interval would mislead.
+_FEWEST_GROUPS = 5
 CONTROLS = ("length", "question_only")
 COLUMNS = [
     *("model", "dataset", "method", "n"),
@@ -43,13 +45,14 @@ def run_names(runs: Sequence[Run]) -> list[str]:
 def compared_rows(run: Run, methods: Sequence[str] | None = None) -> dict[str, tuple[Mask, bool]]:
     """For each method, the examples on which it is judged, and whether they are a subset of its own.
 
-    Methods are judged on the examples that all of them scored. One that was not tried on every example, or that
+    Methods are judged on the examples that all of them scored. One that was tried on fewer examples, or that
     failed on most, would shrink that set for the rest: it is judged on those of them that it did score.
     """
     common, own = labels(run)[0].copy(), {}
     for method in run.methods if methods is None else methods:
         results = run.results(method)[labels(run)[0]]
-        own[method] = not results["tried"].all() or results["scored"].mean() < 0.5
+        # An interrupted run leaves one answer short of some methods, which is no reason to set them apart.
+        own[method] = (~results["tried"]).sum() > max(1, len(results) // 50) or results["scored"].mean() < 0.5
         if not own[method]:
             common &= usable(run, method)
     return {method: (common & usable(run, method), subset) for method, subset in own.items()}
@@ -84,12 +87,19 @@ def evaluate(
     return pd.DataFrame(table, columns=COLUMNS)
 
 
+def on_the_same_examples(metrics: pd.DataFrame) -> pd.DataFrame:
+    """The rows of one run's metrics that can be ranked. A subset's figures are from other examples."""
+    return metrics if metrics["subset"].all() else metrics[~metrics["subset"]]
+
+
 def label_name(run: Run) -> str:
     rules = run.answers["label_rule"].where(run.answers["correct"].isna(), "given")
     return run.label or ", ".join(sorted(set(rules)))
 
 
 def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any]:
+    if not rows.any():
+        return {"note": "No labelled answer has a score."}
     note = ""
     try:
         held_out(run, method)
@@ -121,9 +131,11 @@ def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> tuple[Value
             return np.array([auroc(truth, score[chosen]), error, prr(truth, score[chosen])])
 
         if not len(wrong):
-            raise MechuqError("It has scored no labelled answer.")
+            raise MechuqError("No labelled answer has a score.")
         groups = run.table["group"].to_numpy()[rows]
-        return metrics(np.arange(len(wrong))), resample(metrics, groups, run.seed, resamples)
+        enough = len(np.unique(groups)) >= _FEWEST_GROUPS
+        draws = resample(metrics, groups, run.seed, resamples) if enough else np.full((1, len(METRICS)), np.nan)
+        return metrics(np.arange(len(wrong))), draws
 
     return run.remember(("bootstrap", method, rows.tobytes(), resamples), work)
 
@@ -143,5 +155,13 @@ def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.Data
 def across_models(runs: Iterable[Run], metric: str = "auroc") -> pd.DataFrame:
     """One metric, with a row per method and a column per run, ordered by dataset and model."""
     table = evaluate(runs, progress=False).sort_values(["dataset", "model"], kind="stable")
-    wide = table.pivot(index="method", columns="run", values=metric)
-    return wide.loc[table["method"].unique(), table["run"].unique()].rename_axis(columns=None).reset_index()
+    return by_method(table, "run", metric)
+
+
+def by_method(table: pd.DataFrame, column: str, metric: str) -> pd.DataFrame:
+    """A row per method, and a column for each value of `column`, in their first order. Subsets are marked."""
+    wide = table.pivot(index="method", columns=column, values=metric)
+    wide = wide.loc[table["method"].unique(), table[column].unique()].rename_axis(columns=None)
+    partial = table[table["subset"]].groupby("method")["n"].min().map("on a subset of {}".format)
+    marks = {"note": partial.reindex(wide.index, fill_value="")} if len(partial) else {}
+    return wide.assign(**marks).reset_index()

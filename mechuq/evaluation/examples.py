@@ -11,12 +11,12 @@ CONFIDENT_ERROR, HESITANT_TRUTH = "confident error", "hesitant truth"
 
 
 def example_table(run: Run) -> pd.DataFrame:
-    """A row per example: its `kind`, and each method's out-of-fold risk in a column `risk_<method>`.
+    """A row per example: its `kind`, the plain scores, and each method's out-of-fold risk as `risk_<method>`.
 
     A confident error is a wrong answer with at least the median confidence of right ones. A hesitant truth is a
     right answer with at most the median confidence of wrong ones.
     """
-    table = run.table[["id", "question", "answer", "references", "correct", "confidence", "error"]]
+    table = run.table
     (labelled, wrong), confidence = labels(run), table["confidence"]
     right = labelled & ~wrong
     kinds = {

@@ -143,7 +143,7 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
     token_risk: list[np.ndarray | None] = [None] * len(run)
     for probe, (train, test) in zip(probes, parts, strict=True):
         score[test] = probe.decision_function(task.features[test])
-        if task.probe in ("sep", "signed_column"):  # neither gives the log-odds of a wrong answer
+        if task.probe == "signed_column":  # it gives no log-odds
             risk[test] = _calibrate(probe.decision_function(task.features[train]), task.wrong[train], score[test])
         else:
             risk[test] = expit(score[test])
@@ -151,6 +151,9 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
             rows = np.flatnonzero(test)
             for row, values in zip(rows, _token_risk(probe, [by_token[row] for row in rows]), strict=True):
                 token_risk[row] = values
+    if task.probe == "sep":
+        # It predicts high entropy and not error. It never sees a label, so its out-of-fold scores leak none.
+        risk = calibrated(run, score)
     return HeldOut(score, risk, None if by_token is None else token_risk)
 
 

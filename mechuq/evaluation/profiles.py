@@ -33,9 +33,13 @@ def _by_site(values: dict[str, Float[np.ndarray, "2 layer"]]) -> pd.DataFrame:
 
 
 def restoration_curves(run: Run, method: str | None = None) -> pd.DataFrame:
-    """The mean, standard error and median of the score at each site, for right and for wrong answers."""
+    """The mean, standard error and median of the score at each site, for right and for wrong answers.
+
+    Empty answers, whose zeros are not measurements, are left out here and in `quadrants`.
+    """
     method = dud_method(run, method)
-    profiles, scored, (labelled, wrong) = _profiles(run, method), run.results(method)["scored"].to_numpy(), labels(run)
+    profiles, (labelled, wrong) = _profiles(run, method), labels(run)
+    scored = (run.results(method)["scored"] & ~run.table["empty"]).to_numpy()
     kinds = {"right": labelled & ~wrong, "wrong": wrong} if labelled.any() else {"all": scored}
     frames = []
     for kind, rows in kinds.items():
@@ -81,6 +85,7 @@ def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> 
     if layer not in range(run.n_layers):
         raise MechuqError(f"The layer must be from 0 to {run.n_layers - 1}, not {layer}.")
     sizes, wrong, rows = np.abs(_profiles(run, method)[:, :, layer]), labels(run)[1], usable(run, method)
+    rows &= ~run.table["empty"].to_numpy()
     number = np.zeros(len(run), dtype=int)
     for train, test in splits(run, rows):
         number[test] = (sizes[test] > np.percentile(sizes[train & ~wrong], 75, axis=0)) @ [1, 2]
@@ -123,7 +128,8 @@ def ablations(run: Run, method: str | None = None, resamples: int = 1000, progre
         return np.array([auroc(wrong[chosen], score[chosen]) for score in scores])
 
     values = aurocs(np.arange(len(wrong)))
-    draws = resample(aurocs, run.table["group"].to_numpy()[rows], run.seed, resamples)
+    groups = run.table["group"].to_numpy()[rows]
+    draws = run.remember(("ablations", method, resamples), lambda: resample(aurocs, groups, run.seed, resamples))
     low, high = zip(*map(interval, (draws - draws[:, :1]).T), strict=True)
     return pd.DataFrame(
         {"features": list(kept), "auroc": values, "change": values - values[0], "low": low, "high": high}

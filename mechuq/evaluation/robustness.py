@@ -19,7 +19,8 @@ LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match")
 def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress: bool = True) -> pd.DataFrame:
     """The AUROC of each probe, trained on one run and tested on another. The diagonal is cross-validated.
 
-    The runs must be of one model. Questions and groups that the test run has are left out of the training.
+    The runs must be of one model. Questions, contexts and groups that the test run has are left out of the
+    training. FLUE's probe goes with each run's own block of layers.
     """
     found = as_runs(runs)
     if len(found) < 2 or len({run.manifest["model"]["fingerprint"] for run in found}) > 1:
@@ -32,9 +33,16 @@ def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress
     work = list(product(methods or trained, named, named))
     for method, (train_name, train), (test_name, test) in tqdm(work, "Transfer", delay=2, disable=not progress):
         rows = compared_rows(test)[method][0]
-        value = _auroc(test, method, rows) if train is test else _transferred(train, test, method, rows)
-        table.append({"method": method, "train": train_name, "test": test_name, "n": rows.sum(), "auroc": value})
-    return pd.DataFrame(table, columns=["method", "train", "test", "n", "auroc"])
+        allowed = usable(train, method) & (True if train is test else ~_overlap(train, test))
+        value = _auroc(test, method, rows) if train is test else _transferred(train, test, method, allowed, rows)
+        table.append((method, train_name, test_name, allowed.sum(), rows.sum(), value))
+    return pd.DataFrame(table, columns=["method", "train", "test", "n_train", "n", "auroc"])
+
+
+def _overlap(train: Run, test: Run) -> np.ndarray:
+    """Group names are compared only within one dataset, since two files may both number theirs from 1."""
+    columns = ["question", "context", *["group"] * (train.dataset == test.dataset)]
+    return np.any([train.answers[name].isin(test.answers[name].dropna()) for name in columns], axis=0)
 
 
 def _alike(runs: Sequence[Run], method: str) -> bool:
@@ -44,9 +52,7 @@ def _alike(runs: Sequence[Run], method: str) -> bool:
     return all(other == first for other in others)
 
 
-def _transferred(train: Run, test: Run, method: str, rows: np.ndarray) -> float:
-    seen = train.table["question"].isin(test.table["question"]) | train.table["group"].isin(test.table["group"])
-    allowed = usable(train, method) & ~seen.to_numpy()
+def _transferred(train: Run, test: Run, method: str, allowed: np.ndarray, rows: np.ndarray) -> float:
     if len(np.unique(labels(train)[1][allowed])) < 2 or not rows.any():
         return np.nan
     probe = train.remember(("probe", method, allowed.tobytes()), lambda: Task.of(train, method).fit(allowed))
@@ -58,15 +64,17 @@ def label_rules(
 ) -> pd.DataFrame:
     """Each method's AUROC under other labels, with its probe trained anew: by default four rules and all stored."""
     table = []
-    for rule in tqdm(rules or [*LABEL_RULES, *run.stored_labels()], "Label rules", delay=2, disable=not progress):
+    for rule in tqdm(
+        dict.fromkeys(rules or [*LABEL_RULES, *run.stored_labels()]), "Label rules", delay=2, disable=not progress
+    ):
         other = run.relabel(rule)
         judged = compared_rows(other)
         for method in methods or run.methods:
             other.results(method)  # refuses an unknown name
-            rows = judged[method][0]
-            counts = {"n": rows.sum(), "n_wrong": labels(other)[1][rows].sum()}
+            rows, subset = judged[method]
+            counts = {"n": rows.sum(), "n_wrong": labels(other)[1][rows].sum(), "subset": subset}
             table.append({"label": rule, "method": method, **counts, "auroc": _auroc(other, method, rows)})
-    return pd.DataFrame(table, columns=["label", "method", "n", "n_wrong", "auroc"])
+    return pd.DataFrame(table, columns=["label", "method", "n", "n_wrong", "subset", "auroc"])
 
 
 def _auroc(run: Run, method: str, rows: np.ndarray) -> float:

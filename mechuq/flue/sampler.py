@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq import hooks
-from mechuq.flue.layers import States, choose_block, cosines
+from mechuq.flue.layers import Block, States, choose_block, cosines
 from mechuq.flue.result import LayerSample
 from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model, generation
 from mechuq.model.lens import Lens
@@ -62,12 +62,22 @@ def sample_layers(
         states = generation.read(wrapped, prompt.ids, found.ids).states
     similarity = cosines(states[: max(1, len(found.ids))]).mean(0)
     block = choose_block(layers, similarity, epsilon)
-    if block.note:
-        warnings.warn(block.note, stacklevel=2)
+    warn_of_doubts(wrapped, block)
     states = states[: len(found.ids)]
     used = block.used(states, beta)
     measures = dict(zip(hooks.MEASURES, measure_tokens(watch.mixer, states, used, found.ids).T, strict=True))
     return LayerSample(found.text, wrapped.text.pieces(found.ids.tolist()), measures, used, similarity, block.note)
+
+
+def warn_of_doubts(model: Model, block: Block) -> None:
+    if block.note:
+        warnings.warn(block.note, stacklevel=3)
+    if model.has_centred_logits:
+        warnings.warn(
+            "This model's unembedding is centred, which changes FLUE's mixtures of logits: "
+            "load it without weight processing to get the checkpoint's own values.",
+            stacklevel=3,
+        )
 
 
 def measure_tokens(

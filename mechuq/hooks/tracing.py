@@ -19,7 +19,7 @@ Activation = Float[Tensor, "batch pos ..."]
 def noise(tensor: Float[Tensor, "noised d_model"]) -> list[Hook]:
     """Add `tensor` to the first embeddings of every row. Positions past its end are left alone.
 
-    So is a pass over a single token, which is how `generate` feeds the tokens after the prompt.
+    A pass over one token is left alone too, unless the tensor has one row: `generate` feeds new tokens so.
     """
 
     def add(embeddings: Activation, hook: object) -> Activation:
@@ -39,7 +39,10 @@ def record(
     sites: Sequence[str] = MODULES,
     positions: slice = EVERYWHERE,
 ) -> list[Hook]:
-    """Copy activations into `store`, under their hook names as in a TransformerLens cache."""
+    """Copy activations into `store`, under their hook names as in a TransformerLens cache.
+
+    `positions` indexes the axis after the batch, which for attention patterns is the heads.
+    """
 
     def keep(activation: Activation, hook: object, name: str) -> None:
         store[name] = activation[:, positions].detach().clone()
@@ -57,7 +60,8 @@ def restore(
 ) -> list[Hook]:
     """Replace one site's activation by the one in `clean`, which `record` or `run_with_cache` filled.
 
-    The two passes are aligned at their last position, so this one may start after a cached prefix.
+    The two passes are aligned at their last position, so this one may start after a cached prefix. That
+    suits one pass, and not the many of `generate`.
     """
     name = hook_name(site, layer)
 

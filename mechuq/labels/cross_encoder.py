@@ -19,14 +19,14 @@ class CrossEncoder:
 
     def __init__(self, name: str, device: str | None = None) -> None:
         self.name = name
-        self._encoder = Pretrained("AutoModelForSequenceClassification", name, device)
+        self._encoder = Pretrained("AutoModelForSequenceClassification", name, device, truncation_side="left")
         if self._encoder.untrained_weights:
             raise MechuqError(f"{name!r} has no trained classifier: choose a cross-encoder such as {NLI_MODEL}.")
         id2label = self._encoder.model.config.id2label
         self.labels: list[str] = [id2label[index].lower() for index in sorted(id2label)]
 
     def logits(self, pairs: Pairs) -> np.ndarray:
-        """An array [pairs, labels]. A pair that is longer than the model's window is truncated."""
+        """An array [pairs, labels]. A pair too long for the model loses the starts of its texts: answers come last."""
         import torch
 
         pairs = [(first, second) for first, second in pairs]

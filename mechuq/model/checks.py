@@ -3,6 +3,7 @@
 An architecture that breaks an assumption of the methods is refused. One that only breaks a shortcut runs without it.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -39,7 +40,9 @@ def check(lens: Lens, device: torch.device) -> Shortcuts:
         with lenses.without_user_hooks(modules), lenses.without_dropout(modules):
             ids = torch.linspace(1, lens.cfg.d_vocab // 2, min(_TOKENS, lens.cfg.n_ctx), device=device).long()[None]
             _require_additive_stream(lens, ids)
-            _checked[lens] = _find_shortcuts(lens, ids)
+            _checked[lens] = found = _find_shortcuts(lens, ids)
+        if not (found.cache and found.fork):
+            warnings.warn(f"This model failed the trial of a shortcut, so it will run slower: {found}.", stacklevel=2)
     return _checked[lens]
 
 

@@ -20,6 +20,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    chat: bool = True,
 ) -> Model:
     """Load a causal language model by its hub name or from a folder.
 
@@ -30,6 +31,7 @@ def load(
         dtype: The checkpoint's own on CUDA, and otherwise float32.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Whether to run code that comes with the checkpoint.
+        chat: False gives plain-text prompts to a base model that ships a chat template, as Qwen's do.
     """
     name = str(name)
     place = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -57,6 +59,8 @@ def load(
         )
     except (OSError, ValueError) as error:
         raise MechuqError(f"Cannot load the model {name!r}: {_reason(error)}") from error
+    if not chat:
+        tokenizer.chat_template = None
     return Model(lens.eval(), tokenizer, name)
 
 

@@ -80,8 +80,9 @@ class Model:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         listed = getattr(self.generation_config, "eos_token_id", None)
-        stops = self.text.end_of_turn() if listed is None else set(listed if isinstance(listed, list) else [listed])
-        return frozenset((stops | {self.tokenizer.eos_token_id}) - {None})
+        stops = {*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id}
+        # Many chat checkpoints do not list the token with which they end a reply.
+        return frozenset((stops | self.text.end_of_turn()) - {None})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -104,6 +105,14 @@ class Model:
         with torch.no_grad(), lenses.without_user_hooks(self._modules):
             self.states(ids, hook_library.record(seen, [0], ["embed"]), last=1)
         return seen["hook_embed"].float().std().item()
+
+    @property
+    def has_centred_logits(self) -> bool:
+        """Whether TransformerLens has shifted the unembedding, so that logits average zero."""
+        states = torch.randn(1, 4, self.d_model, generator=torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            logits = self.readout(states.to(self.device, self.dtype))
+        return bool((logits.mean(-1).abs() < 1e-4 * logits.std(-1)).all())
 
     def has_site(self, site: str) -> bool:
         return hook_library.hook_name(site) in self.lens.hook_dict

@@ -60,6 +60,8 @@ def patch(
 
     experiment = Experiment(wrapped, ids, ids, measure, last, sites=sites, only_last=restore == "last")
     if isinstance(corrupt, Sequence) and all(isinstance(hook, tuple) for hook in corrupt):
+        if late := [name for name, _ in corrupt if str(name).startswith(("ln_final", "unembed", "hook_unembed"))]:
+            raise MechuqError(f"{late[0]} comes after every layer, so no restoration could undo a hook there.")
         return run_experiment(replace(experiment, hooks=corrupt), method, memory=memory)
     other = one_sequence(wrapped, corrupt, "corrupt")
     if len(other) != len(ids):

@@ -52,9 +52,9 @@ class Experiment:
             count = min(count, int(self.noise.any(dim=1).nonzero()[0]))
         return prefix.past(self.clean_ids[:count])
 
-    def corruption(self, past: Past) -> list[Hook]:
-        """The corrupting hooks, for a pass that starts after `past`."""
-        noise = [] if self.noise is None else hooks.noise(self.noise[past.length :])
+    def corruption(self, past: Past, stop: int | None = None) -> list[Hook]:
+        """The corrupting hooks, for a pass that starts after `past` and ends before `stop`."""
+        noise = [] if self.noise is None else hooks.noise(self.noise[past.length : stop])
         return noise + [(name, partial(_row_by_row, function=function)) for name, function in self.hooks]
 
     def states(

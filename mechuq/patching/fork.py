@@ -32,7 +32,7 @@ def patch_by_forking(experiment: Experiment, prefix: PrefixCache, memory: int | 
 
     untouched = len(ids) - experiment.last
     if experiment.only_last and past.length < untouched and not (experiment.hooks or model.has_user_hooks):
-        past = model.advance(ids[:untouched], experiment.corruption(past), past, last=1)[1]
+        past = model.advance(ids[:untouched], experiment.corruption(past, untouched), past, last=1)[1]
 
     size, done, branches = _layers_at_once(experiment, past, memory), 0, []
     corrupted: dict[int, Tensor] = {}
@@ -40,7 +40,7 @@ def patch_by_forking(experiment: Experiment, prefix: PrefixCache, memory: int | 
         group = experiment.layers[done : done + size]
         fork = hooks.fork(activations, group, experiment.sites, experiment.positions)
         try:
-            every_hook = _pick_up(corrupted, done) + experiment.corruption(past) + fork
+            every_hook = experiment.corruption(past) + _pick_up(corrupted, done) + fork
             if group.stop < model.n_layers:
                 every_hook += _put_down(corrupted, group.stop)
             branches.append(experiment.states(ids, every_hook, past, first_layer=done).clone())
@@ -56,13 +56,13 @@ def patch_by_forking(experiment: Experiment, prefix: PrefixCache, memory: int | 
 
 
 def _put_down(corrupted: dict[int, Tensor], layer: int) -> list[hooks.Hook]:
-    """Take the corrupted row out of the batch before `layer`, and keep it."""
+    """Take the corrupted row out of the batch as it enters `layer`, after any other hook there, and keep it."""
 
     def take(resid: Tensor, hook: object) -> Tensor:
         corrupted[layer] = resid[:1].clone()
         return resid[1:]
 
-    return [(hook_name("resid_post", layer - 1), take)]
+    return [(hook_name("resid_pre", layer), take)]
 
 
 def _pick_up(corrupted: dict[int, Tensor], layer: int) -> list[hooks.Hook]:

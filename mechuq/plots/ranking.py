@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation import evaluate
-from mechuq.evaluation.comparison import METRICS
+from mechuq.evaluation.comparison import METRICS, on_the_same_examples
 from mechuq.plots.style import GREY, all_plain, plain, series, styled, whiskers
 from mechuq.runs import Run
 
@@ -47,9 +47,7 @@ def leading_methods(run: Run, methods: Iterable[str] | None, count: int = 5) -> 
     """The methods named, or else the best few by AUROC, since more curves than that cannot be told apart."""
     if methods is not None:
         return list(methods)
-    table = (
-        evaluate(run, progress=False).dropna(subset="auroc").sort_values(["subset", "auroc"], ascending=[True, False])
-    )
+    table = evaluate(run, progress=False).dropna(subset="auroc")
     if table.empty:
         raise MechuqError("No method has an AUROC: that needs both right and wrong answers.")
-    return table["method"].head(count).tolist()
+    return on_the_same_examples(table).nlargest(count, "auroc")["method"].tolist()

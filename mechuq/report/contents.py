@@ -10,13 +10,13 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation, plots
-from mechuq.evaluation.comparison import METRICS, run_names
+from mechuq.evaluation.comparison import METRICS, by_method, run_names
 from mechuq.evaluation.profiles import DUD_KINDS
 from mechuq.evaluation.tokens import FLUE_KINDS
 from mechuq.runs import Run
 
-# Each label rule trains every probe again, so only the DUD paper's four and the linear rival take part.
-_RETRAINED = ("dud", "icr", "saplma", "sep", "linear_probe")
+# Each label rule trains every probe again, so these, which the DUD paper's tables do not have, are spared that.
+_NOT_RETRAINED = ("dud_answer", "dud_gradient", "flue")
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,8 @@ def overall_items(runs: Sequence[Run]) -> Iterator[Item]:
     for run in runs:
         by_model[run.manifest["model"]["fingerprint"]].append(run)
     for number, alike in enumerate((found for found in by_model.values() if len(found) > 1), 1):
-        caption = (
-            f"Probes for {alike[0].model}, trained on one run and tested on another. The diagonal is cross-validated."
-        )
+        caption = f"Probes for {alike[0].model}, trained on one run and tested on another, less any questions that "
+        caption += "the two share. The diagonal is cross-validated."
         yield Item(f"transfer-{number}", "Transfer", caption, partial(plots.transfer_maps, alike))
         yield Item(f"transfer-{number}", "Transfer", caption, partial(evaluation.transfer, alike, progress=False))
 
@@ -78,7 +77,10 @@ def run_items(run: Run) -> Iterator[Item]:
     for method in run.of_kind("dud", "dud_answer", "flue", "token_entropy")[:1]:
         caption = f"The value that {method} gives each token of the most confident errors and most hesitant truths."
         yield Item("cases", "Token by token", caption, partial(plots.token_cases, run, method))
-    caption = "AUROC under other definitions of a right answer, with the probes trained again."
+    caption = "AUROC under other definitions of a right answer, with the probes trained again. "
+    if spared := run.of_kind(*_NOT_RETRAINED):
+        caption += f"To save time, it leaves out {', '.join(spared)}. "
+    caption += "Labels stored by `mechuq label`, such as bertscore and nli, join it."
     yield Item("label-rules", "Other label rules", caption, partial(_label_rules, run))
 
 
@@ -101,7 +103,7 @@ def _dud_items(run: Run, method: str, main: bool) -> Iterator[Item]:
     caption = "The best site of each module. As the best of many, its AUROC is too high to report as a result."
     yield item("peaks", "Peak layers", caption, evaluation.peak_layers)
     yield item("quadrants", "Quadrants", "Confidence is the mean token probability.", evaluation.quadrant_summary)
-    yield item("ablations", "Ablations", ablated, evaluation.ablations)
+    yield item("ablations", "Ablations", ablated, partial(evaluation.ablations, progress=False))
 
 
 def _flue_items(run: Run, method: str) -> Iterator[Item]:
@@ -124,7 +126,5 @@ def _flue_items(run: Run, method: str) -> Iterator[Item]:
 
 
 def _label_rules(run: Run) -> pd.DataFrame:
-    methods = [name for name, stored in run.methods.items() if stored.kind in _RETRAINED or not run.has_array(name)]
-    table = evaluation.label_rules(run, methods=methods)
-    wide = table.pivot(index="method", columns="label", values="auroc")
-    return wide.loc[table["method"].unique(), table["label"].unique()].rename_axis(columns=None).reset_index()
+    methods = [name for name in run.methods if name not in run.of_kind(*_NOT_RETRAINED)]
+    return by_method(evaluation.label_rules(run, methods=methods, progress=False), "label", "auroc")

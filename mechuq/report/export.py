@@ -44,7 +44,7 @@ def to_latex(table: pd.DataFrame) -> str:
 def write_images(figures: Mapping[Path, go.Figure]) -> None:
     """Draw each figure in the format of its path's suffix. Without a browser, warn and draw none."""
     import kaleido
-    from kaleido.errors import BrowserFailedError, ChromeNotFoundError
+    from kaleido.errors import BrowserClosedError, BrowserFailedError, ChromeNotFoundError, KaleidoError
 
     jobs = [
         {
@@ -68,3 +68,5 @@ def write_images(figures: Mapping[Path, go.Figure]) -> None:
             "install Chrome or Chromium, or run `plotly_get_chrome`.",
             stacklevel=3,
         )
+    except (BrowserClosedError, KaleidoError, TimeoutError) as error:
+        warnings.warn(f"The page is written, but the browser failed to export every figure: {error!r}", stacklevel=3)

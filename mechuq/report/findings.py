@@ -2,66 +2,66 @@
 
 import pandas as pd
 
+from mechuq.errors import MechuqError
 from mechuq.evaluation import compare
-from mechuq.evaluation.comparison import CONTROLS, label_name
+from mechuq.evaluation.comparison import CONTROLS, label_name, on_the_same_examples
 from mechuq.evaluation.heldout import labels
 from mechuq.evaluation.profiles import DUD_KINDS
 from mechuq.runs import Run
 
 FEW_EXAMPLES = 200
 FEW_OF_A_CLASS = 30
-MANY = 0.1
+MANY_WEAK_EFFECTS = 0.1
+MANY_CUT_OFF = 0.05
 
 
 def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
     labelled, wrong = labels(run)
+    if not labelled.any():
+        return ["No answer has a label, so the methods cannot be compared. Their scores are with the examples."]
     sentences = [f"Of {labelled.sum()} labelled answers, {wrong.sum()} are wrong by {label_name(run)}."]
     ranked = metrics.dropna(subset="auroc").sort_values("auroc", ascending=False)
     is_control = ranked["method"].isin(run.of_kind(*CONTROLS))
-    rivals, controls = ranked[~is_control], ranked["method"][is_control]
-    # A subset's AUROC is on other examples, so it cannot be ranked with the rest.
-    whole = rivals if rivals["subset"].all() else rivals[~rivals["subset"]]
-    if whole.empty:
-        return [*sentences, "No method has an AUROC."]
-    best = whole.iloc[0]
-    leader = best["method"]
+    rivals = on_the_same_examples(ranked[~is_control])
+    if rivals.empty:
+        return [*sentences, f"No method{' but the controls' * bool(is_control.any())} has an AUROC."]
+    best = rivals.iloc[0]
+    leader, lead = best["method"], f"{best['method']} leads with an AUROC of {best['auroc']:.3f}"
+    if best["n"] < labelled.sum():
+        sentences.append(f"Methods are compared on the {best['n']} that all of them scored.")
+    if pd.isna(best["auroc_low"]):
+        return [*sentences, f"{lead}, but there are too few groups for an interval."]
     chance = "" if best["auroc_low"] > 0.5 else ", which is not clearly above chance"
-    sentences.append(
-        f"{leader} leads with an AUROC of {best['auroc']:.3f} "
-        f"(95% interval {best['auroc_low']:.3f} to {best['auroc_high']:.3f}){chance}."
-    )
-    sentences += [_against(run, leader, name, f"the next best, {name}") for name in whole["method"].iloc[1:2]]
-    higher = rivals[rivals["auroc"] > best["auroc"]].head(1)
-    sentences += [
-        _against(run, leader, row.method, f"{row.method} on its {row.n} examples") for row in higher.itertuples()
-    ]
-    sentences += [_against(run, leader, name, f"the control {name}") for name in controls]
+    sentences.append(f"{lead} (95% interval {best['auroc_low']:.3f} to {best['auroc_high']:.3f}){chance}.")
+
+    others = {name: f"the next best, {name}" for name in rivals["method"].iloc[1:2]}
+    others |= {name: f"the control {name}" for name in ranked["method"][is_control]}
+    sentences += [_against(run, leader, name, called)[0] for name, called in others.items()]
+    # Of the methods with a subset of their own, only those that do better there are news.
+    for row in ranked[~is_control].drop(rivals.index).itertuples():
+        sentence, difference = _against(run, leader, row.method, f"{row.method} on its {row.n} examples")
+        sentences += [sentence] * (difference < 0)
     if missing := [name for name in CONTROLS if not run.of_kind(name)]:
         sentences.append(f"The run lacks {' and '.join(missing)}, which would show how much of that is trivial.")
     return sentences
 
 
-def _against(run: Run, leader: str, other: str, called: str) -> str:
-    paired = compare(run, leader, other).iloc[0]
-    verdict = "It beats" if paired["low"] > 0 else "It loses to" if paired["high"] < 0 else "It cannot be told from"
-    return (
-        f"{verdict} {called}: the paired difference is {paired['difference']:+.3f} "
-        f"({paired['low']:+.3f} to {paired['high']:+.3f})."
-    )
+def _against(run: Run, leader: str, other: str, called: str) -> tuple[str, float]:
+    try:
+        difference, low, high = compare(run, leader, other).loc[0, ["difference", "low", "high"]].tolist()
+    except MechuqError:
+        return f"It shares no example with {called}.", 0.0
+    verdict = "It beats" if low > 0 else "It loses to" if high < 0 else "It cannot be told from"
+    return f"{verdict} {called}: the paired difference is {difference:+.3f} ({low:+.3f} to {high:+.3f}).", difference
 
 
 def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
-    table, (labelled, wrong) = run.table, labels(run)
-    found = [note for note in metrics["note"].unique() if note]
-    if labelled.sum() < FEW_EXAMPLES:
-        found.append(f"There are only {labelled.sum()} labelled examples, so the intervals are wide.")
-    for kind, count in (("wrong", wrong.sum()), ("right", (labelled & ~wrong).sum())):
-        if count < FEW_OF_A_CLASS:
-            found.append(f"Only {count} answers are {kind}, which is too few to train a probe or to rank methods.")
+    table, labelled = run.table, labels(run)[0]
+    found = _of_the_comparison(metrics) if labelled.any() and len(metrics) else []
     for method in run.of_kind(*DUD_KINDS):
-        if (share := run.results(method).get("flagged", pd.Series()).astype(float).mean()) > MANY:
+        if (share := run.results(method).get("flagged", pd.Series()).astype(float).mean()) > MANY_WEAK_EFFECTS:
             found.append(f"For {share:.0%} of answers, the total effect in {method} is near or below zero.")
-    if (share := table["truncated"].mean()) > MANY / 2:
+    if (share := table["truncated"].mean()) > MANY_CUT_OFF:
         found.append(f"{share:.0%} of answers were cut off at the limit on new tokens.")
     counts = {
         "could not be answered": table["error"].notna().sum(),
@@ -70,8 +70,19 @@ def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
     }
     found += [f"{count} of {len(table)} examples {what}." for what, count in counts.items() if count]
     found += [f"{row.method} failed on {row.failures} examples." for row in metrics.itertuples() if row.failures]
-    if not (limited := metrics[metrics["subset"]]).empty:
-        names = ", ".join(f"{row.method} ({row.n})" for row in limited.itertuples())
-        found.append(f"These methods are judged on a subset of their own: {names}.")
     notes = (stored.prepared.get("note") for stored in run.methods.values() if isinstance(stored.prepared, dict))
     return found + list(dict.fromkeys(filter(None, notes)))
+
+
+def _of_the_comparison(metrics: pd.DataFrame) -> list[str]:
+    by_note = metrics[metrics["note"] != ""].groupby("note")["method"].agg(", ".join)
+    found = [f"{methods}: {note}" for note, methods in by_note.items()]
+    compared, wrong = on_the_same_examples(metrics).nlargest(1, "n").iloc[0][["n", "n_wrong"]]
+    if compared < FEW_EXAMPLES:
+        found.append(f"Only {compared} examples are compared, so the intervals are wide.")
+    for kind, count in (("wrong", wrong), ("right", compared - wrong)):
+        if count < FEW_OF_A_CLASS:
+            found.append(f"Only {count} answers are {kind}, which is too few to train a probe or to rank methods.")
+    if names := [f"{row.method} ({row.n})" for row in metrics.itertuples() if row.subset]:
+        found.append(f"These methods are judged on a subset of their own: {', '.join(names)}.")
+    return found

@@ -51,7 +51,7 @@ def readable_metrics(metrics: pd.DataFrame) -> pd.DataFrame:
 
     def with_interval(metric: str) -> list[str]:
         rows = ranked[[metric, f"{metric}_low", f"{metric}_high"]].itertuples(index=False)
-        return ["–" if np.isnan(row[0]) else "{:.3f} ({:.2f} to {:.2f})".format(*row) for row in rows]
+        return [cell_text(value) + f" ({low:.2f} to {high:.2f})" * (low <= high) for value, low, high in rows]
 
     measured = {metric.upper(): with_interval(metric) for metric in METRICS}
     costs = {"seconds": ranked["seconds_per_answer"], "failures": ranked["failures"]}
@@ -67,7 +67,12 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
             unit, values = evaluation.token_values(run, method)
             colours[f"{method} {unit}"] = _shades(values, 1.0 if unit == "risk" else None)
     colours["entropy"] = _shades(run.answers["entropy"], None)
-    ranked = [name for name in metrics.sort_values("auroc", ascending=False)["method"] if f"risk_{name}" in table]
+    risks = {}
+    for name in metrics.sort_values("auroc", ascending=False)["method"]:
+        if f"risk_{name}" in table and table[f"risk_{name}"].notna().any():
+            risks[name] = _rounded(table[f"risk_{name}"])
+        elif name in table:  # too few labels to calibrate it
+            risks[f"{name} (raw score)"] = _rounded(table[name])
     return {
         **{name: table[name].tolist() for name in ("id", "question", "kind")},
         "answer": table["answer"].fillna(table["error"]).tolist(),
@@ -77,7 +82,7 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
         ],
         "tokens": [tokens or [] for tokens in run.answers["tokens"]],
         "confidence": _rounded(table["confidence"]),
-        "risks": {name: _rounded(table[f"risk_{name}"]) for name in ranked},
+        "risks": risks,
         "colours": colours,
     }
 

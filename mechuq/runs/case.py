@@ -45,7 +45,7 @@ class Session:
 
     def clock(self) -> float:
         if self.model.device.type == "cuda":
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self.model.device)
         return time.perf_counter()
 
 

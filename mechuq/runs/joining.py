@@ -13,6 +13,7 @@ from mechuq.data.columns import folded, listing
 from mechuq.data.files import read_file
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
+from mechuq.labels.rules import RULES
 from mechuq.runs.labelling import by_rule, store_labels
 from mechuq.runs.registry import require_name
 from mechuq.runs.run import Run, StoredMethod, open_run
@@ -37,6 +38,8 @@ def add_label(run: Run, name: str, correct: ById | None = None, model: str | Non
         source, name = " with ".join(filter(None, [name, model])), name.replace(":", "_").replace(".", "_")
     else:
         require_name(name)
+        if name in RULES:
+            raise MechuqError(f"{name} is the name of a rule: give your own labels another.")
         source, labels = "given", {key: _truth(key, value) for key, value in _matched(run, correct).items()}
     store_labels(run.folder, name, labels, source)
     return open_run(run.path, name)

@@ -75,7 +75,9 @@ class Plan:
 
     def require_match(self, manifest: Mapping[str, Any]) -> None:
         data = manifest["data"]
-        if _describe_data(self.examples[: data["count"]])["digest"] != data["digest"]:
+        # A file grows at its end, and another run's answers grow in the order of the sample.
+        orders = (self.examples, sample_order(self.examples, self.seed))
+        if all(_describe_data(order[: data["count"]])["digest"] != data["digest"] for order in orders):
             raise self._refusal(
                 f"other data ({data['count']} examples of {data['name']}, which may be added to but not changed)"
             )

@@ -64,6 +64,7 @@ class Request:
 
 
 _METHODS: dict[str, Method] = {}
+_ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
 _BUILT_IN = "mechuq.runs.methods"
 
 
@@ -146,9 +147,10 @@ def _request(name: str, kind: str, found: Method, given: dict[str, Any], preset:
     for key, value in given.items():
         require_choice(f"setting of {name}", key, [*defaults, "limit", "probe"])
         default = {**defaults, "limit": 1}.get(key)
-        expected = (int, float) if isinstance(default, float) else type(default)
-        if default is not None and not isinstance(value, expected) and not isinstance(default, (list, tuple)):
-            raise MechuqError(f"The setting {name}.{key} takes a value like {default!r}, not {value!r}.")
+        if default is not None and not isinstance(value, _ALIKE.get(type(default), type(default))):
+            raise MechuqError(
+                f"The setting {name}.{key} takes a value like {json.dumps(default, default=str)}, not {value!r}."
+            )
     chosen = {"probe": found.probe, **defaults, **(found.paper if preset == "paper" else {}), **given}
     probe, limit = chosen.pop("probe"), chosen.pop("limit", None)
     require_choice("probe", probe, PROBES)

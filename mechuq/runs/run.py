@@ -128,9 +128,10 @@ class Run:
         )
         notes = pd.DataFrame([json.loads(row["notes"]) if row and row["notes"] else {} for row in rows])
         tried = np.array([row is not None for row in rows], dtype=bool)
-        frame = frame.astype({"score": float, "seconds": float}).assign(
-            tried=tried, scored=tried & frame["error"].isna()
-        )
+        # A method that gives features for some answers cannot be judged on a bare score for the others.
+        trained = self.has_array(method)
+        scored = [bool(row) and ("features" in row["arrays"] if trained else row["score"] is not None) for row in rows]
+        frame = frame.astype({"score": float, "seconds": float}).assign(tried=tried, scored=np.array(scored, bool))
         return pd.concat([frame, notes.rename(columns=lambda name: name + "_note" * (name in frame))], axis=1)
 
     def has_array(self, method: str, name: str = "features") -> bool:

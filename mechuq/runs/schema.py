@@ -60,6 +60,7 @@ TABLE_COLUMNS = (
     "empty",
     "truncated",
     "error",
+    "kind",  # in the report's table of examples
 )
 
 

@@ -39,7 +39,7 @@ def run(
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer. A function that loads one is called
             only once everything else has been checked.
         examples: A list of examples, or anything that `read_examples` reads. Given a `Run`, this model scores
-            that run's answers as a proxy, after the same shots.
+            that run's answers as a proxy, by default with its shots, prompt and label rule.
         out: The run folder.
         methods: Names, or "all". `"loud=dud"` runs `dud` under another name, to give it other settings.
             The default is `dud`, the three likelihood scores and `length`.
@@ -57,7 +57,11 @@ def run(
         progress: Show a progress bar.
     """
     if isinstance(examples, Run):
-        shots = examples.shots if shots is None else shots
+        source = examples.manifest["settings"]
+        shots, unanswerable = examples.shots if shots is None else shots, unanswerable or source["unanswerable"]
+        if style in (None, PromptStyle()):
+            style = PromptStyle(source["instruction"], source["query"], source["shots_in_system"])
+        label = label or examples.manifest["label"]
         examples = examples.examples()
     elif not (isinstance(examples, (list, tuple)) and all(isinstance(example, Example) for example in examples)):
         examples = read_examples(examples)

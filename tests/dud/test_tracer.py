@@ -84,6 +84,13 @@ def test_scores_divide_by_a_total_effect_of_at_least_a_hundredth(clean, denomina
     assert found.flagged == (denominator != 0.4)
 
 
+@pytest.mark.parametrize("start", [12, 13])
+def test_noise_on_the_last_prompt_tokens_alone_is_not_lost(model, start):
+    noise = noise_on(start, 14)
+    expected = oracle.trace(tiny.hf_model(), PROMPT, ANSWER, noise, "answer")
+    assert_logs_close(trace_ids(model, PROMPT, ANSWER, noise, "answer"), *expected)
+
+
 def test_zero_noise_changes_nothing_and_is_flagged(model):
     found = trace_ids(model, PROMPT, ANSWER, Noise(0))
     assert found.flagged
@@ -150,6 +157,7 @@ def test_half_precision_gives_float32_results(folder_of, model, dtype):
     found, expected = (trace_ids(one, PROMPT, ANSWER, noise_on(8, 12)) for one in (half, model))
     assert found.scores.dtype == torch.float32
     assert_close(found.p_restored.log(), expected.p_restored.log(), atol=0.25, rtol=0)
+    assert (found.log_effects - expected.log_effects).norm() < 0.3 * expected.log_effects.norm()
 
 
 def test_values_that_are_not_finite_are_reported(model):

@@ -23,6 +23,7 @@ def test_layer_auroc_finds_the_planted_sites_whatever_their_sign(tmp_path, signa
     run = make_run(tmp_path, ["dud"], count=160, signal=signal)
     table = evaluation.layer_auroc(run)
     assert table[table["auroc"] > 0.8][["module", "layer"]].to_numpy().tolist() == [["mlp", 4], ["mlp", 5]]
+    assert table["auroc"][:10].mean() < 0.55, "choosing the sign on the test fold would give noise about 0.58"
     assert evaluation.peak_layers(run).set_index("module").loc["mlp", "auroc"] == table["auroc"].max()
 
 
@@ -54,9 +55,19 @@ def test_transfer_trains_on_one_run_and_tests_on_another(tmp_path):
         evaluation.transfer(runs[:1])
 
 
-def test_transfer_never_trains_on_the_test_runs_questions(tmp_path):
-    table = evaluation.transfer([make_run(tmp_path / name, ["llm_check"]) for name in "ab"])
-    assert table["auroc"].isna().tolist() == [False, True, True, False]
+@pytest.mark.parametrize(("column", "dataset"), [("question", "b"), ("context", "b"), ("group", "a")])
+def test_transfer_never_trains_on_what_the_test_run_has(tmp_path, column, dataset):
+    first, second = (make_run(tmp_path / name, ["llm_check"], dataset=name) for name in "ab")
+    second.manifest["data"]["name"] = dataset
+    for run in (first, second):
+        run.answers.loc[:29, column] = "shared"
+    assert evaluation.transfer([first, second])["n_train"].tolist() == [80, 50, 50, 80]
+
+
+def test_empty_answers_stay_out_of_the_curves_and_quadrants(tmp_path):
+    run = make_run(tmp_path, ["dud"], wrong=np.arange(40) < 20)
+    run.table["empty"] = np.arange(40) < 4
+    assert set(evaluation.restoration_curves(run)["n"]) == {16, 20} and len(evaluation.quadrants(run)) == 36
 
 
 def test_other_label_rules_relabel_the_same_scores(run):
@@ -85,7 +96,7 @@ def test_sweeps_score_each_setting(run):
 def test_examples_have_kinds_and_a_risk_for_every_token(run):
     table = evaluation.example_table(run)
     errors, truths = (table[table["kind"] == kind] for kind in ("confident error", "hesitant truth"))
-    assert not errors["correct"].any() and truths["correct"].all()
+    assert set(errors["correct"]) == {False} and set(truths["correct"]) == {True}
     assert errors["confidence"].min() >= table["confidence"][table["correct"]].median()
     unit, risks = evaluation.token_values(run, "dud")
     assert unit == "risk" and [len(risk) for risk in risks] == run.answers["tokens"].map(len).tolist()

@@ -87,6 +87,17 @@ def test_too_few_of_one_class_gives_the_counts_and_what_can_be_computed(tmp_path
     assert table["auroc"].notna().tolist() == [n_wrong == 3, False] and table["ece"].isna().all()
 
 
+def test_a_method_one_answer_short_is_still_ranked_with_the_rest(tmp_path):
+    table = mechuq.evaluate(make_run(tmp_path, ["perplexity", "sar"], limits={"sar": 79}))
+    assert table["n"].tolist() == [79, 79] and not table["subset"].any()
+
+
+def test_a_bare_score_among_features_does_not_count_as_scored(tmp_path):
+    run = make_run(tmp_path, ["llm_check"], limits={"llm_check": 79})
+    run.folder.add_results([{"id": "q79", "method": "llm_check", "score": 0.0, "arrays": {}, "final": True}])
+    assert mechuq.evaluate(mechuq.open_run(tmp_path))["n"].item() == 79
+
+
 def test_runs_are_compared_side_by_side(run, tmp_path):
     other = make_run(tmp_path, ["perplexity"], dataset="other", seed=1)
     wide = evaluation.across_models([run, other]).set_index("method")

@@ -71,19 +71,43 @@ def test_a_users_lens_gives_the_same_results(own_lens, model):
     assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
 
 
-def test_a_users_hooks_act_and_survive(own_lens):
+@pytest.mark.parametrize("site", ["resid_pre", "resid_post"])
+def test_a_users_hooks_act_and_survive(own_lens, site):
     unhooked = trace_ids(as_model(own_lens), PROMPT, ANSWER)
 
     def steer(resid, hook):
         return resid + torch.eye(resid.shape[1])[:, 2:3]
 
-    own_lens.add_hook("blocks.1.hook_resid_post", steer)
+    own_lens.add_hook(f"blocks.1.hook_{site}", steer)
     before, noise = own_lens(PROMPT[None]), torch.zeros(12, tiny.D_MODEL)
     noise[8:] = 0.3
-    exact, plain = (trace_ids(own_lens, PROMPT, ANSWER, noise, method=method) for method in ("exact", "reference"))
+    exact, plain = (
+        trace_ids(own_lens, PROMPT, ANSWER, noise, method=method, memory=1) for method in ("exact", "reference")
+    )
     assert_close(exact.p_restored, plain.p_restored, atol=1e-5, rtol=1e-3)
     assert not torch.allclose(exact.p_clean, unhooked.p_clean, rtol=1e-3)
     assert torch.equal(own_lens(PROMPT[None]), before)
+
+
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_processed_weights_give_the_same_trace_and_a_warning_in_flue(own_lens, model, seen_before):
+    if seen_before:
+        assert not as_model(own_lens).has_centred_logits
+    if hasattr(own_lens, "enable_compatibility_mode"):
+        own_lens.enable_compatibility_mode(disable_warnings=True)
+    else:
+        own_lens.process_weights_(fold_value_biases=False)
+    found, expected = (trace_ids(one, PROMPT, ANSWER) for one in (own_lens, model))
+    assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
+    with pytest.warns(UserWarning, match="unembedding is centred"):
+        mechuq.sample_layers(own_lens, "Who?", answer="Ann", layers=[2, 3])
+
+
+def test_the_templates_end_of_turn_stops_an_answer_even_if_the_checkpoint_does_not_list_it(tmp_path):
+    folder = tiny.save(tmp_path, template=tiny.CHAT.replace("<|end|>", "<|start|>"))
+    assert mechuq.load(folder).stop_ids == {1, 2}
+    plain = mechuq.load(folder, chat=False)
+    assert plain.stop_ids == {1} and not plain.text.has_chat
 
 
 def test_a_lens_that_is_first_seen_with_a_steering_hook_is_accepted(own_lens):

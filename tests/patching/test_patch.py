@@ -82,6 +82,7 @@ def test_a_metric_may_be_any_tensor(model):
     [
         ({"corrupt": CLEAN[:3]}, "must match"),
         ({"corrupt": [("blocks.9.hook_mlp_out", print)]}, "no hook point named"),
+        ({"corrupt": [("ln_final.hook_scale", print)]}, "after every layer"),
         ({"sites": ["mlp"]}, "Unknown site"),
         ({"last": 10}, "last 10 positions of 9"),
     ],

@@ -108,6 +108,25 @@ def test_too_few_of_one_class_still_gives_the_rest(tmp_path, n_wrong):
     assert f"{20 - n_wrong} right and {n_wrong} wrong" in text and "<h3>Restoration curves" in text
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("change", "sentence"),
+    [
+        ({"references": []}, "No answer has a label"),
+        ({"group": "one document"}, "too few groups for an interval"),
+        ({"error": "Out of memory.", "answer": None, "tokens": None, "entropy": None}, "20 of 20 examples could not"),
+    ],
+)
+def test_odd_runs_get_a_page_that_says_what_is_odd(tmp_path, change, sentence):
+    run = make_run(tmp_path / "run", METHODS, count=20)
+    rows = [row | change for row in run.folder.answers().values()]
+    shutil.rmtree(run.path / "answers")
+    run.folder.add_answers(rows)
+    run = mechuq.add_label(mechuq.open_run(run.path), "exact_match")
+    text = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
+    assert sentence in text and "perplexity (raw score)" in text
+
+
 def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
     first, second = (make_run(tmp_path / name, ["length"], dataset=name) for name in ("a", "b"))
     out = mechuq.write_report(first, tmp_path / "report", []).parent
@@ -126,7 +145,7 @@ def test_the_findings_say_who_leads_and_by_how_sure_a_margin(tmp_path):
     text = " ".join(findings(run, metrics))
     assert "perplexity leads" in text and "cannot be told from the next best, twin" in text
     assert "It beats the control length" in text and "lacks question_only" in text
-    assert cautions(run, metrics) == ["There are only 100 labelled examples, so the intervals are wide."]
+    assert cautions(run, metrics) == ["Only 100 examples are compared, so the intervals are wide."]
 
 
 def test_the_cautions_name_weak_effects_and_cut_off_answers(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import mechuq
+from mechuq.baselines import asking
 from mechuq.data import seed_for
 from mechuq.model import Prompter, generation
 from mechuq.runs import case
@@ -73,11 +74,14 @@ def test_given_answers_are_scored_as_given_by_every_method(run_in, examples, set
 
 
 def test_a_proxy_scores_another_runs_answers_without_generating(run_in, model_of, monkeypatch):
-    first = run_in("first", model=model_of("gpt2"))
+    settings = {"model": model_of("gpt2"), "label": "f1", "style": mechuq.PromptStyle("Guess.")}
+    run_in("proxy", ["length"], examples=run_in("first", limit=2, **settings))
+    first = run_in("first", **settings)
     monkeypatch.setattr(generation, "write", None)
     proxy = run_in("proxy", ["flue_mean"], examples=first, settings={"flue_mean": {"layers": [2, 3]}})
     columns = ["id", "answer", "correct"]
-    assert proxy.table[columns].equals(first.table[columns]) and proxy.shots == first.shots
+    assert sorted(proxy.table[columns].to_numpy().tolist()) == sorted(first.table[columns].to_numpy().tolist())
+    assert (proxy.shots, proxy.label, proxy.manifest["settings"]["instruction"]) == (first.shots, "f1", "Guess.")
     assert proxy.table["flue_mean"].notna().all()
 
 
@@ -116,6 +120,14 @@ def test_flue_in_a_run_equals_flue_for_one_question(run_in, model, examples, lay
     np.testing.assert_allclose(run.features("flue")[0], torch.stack([*alone.measures.values()], dim=1), atol=1e-4)
     assert run.table["flue_mean"][0] == pytest.approx(alone.token_uncertainty.mean().item(), abs=1e-4)
     np.testing.assert_allclose(run.methods["flue"].prepared["similarity"], alone.similarity, atol=1e-4)
+
+
+def test_asking_methods_score_the_chance_of_being_wrong(run_in, monkeypatch):
+    monkeypatch.setattr(asking, "p_true", lambda *arguments: 0.7)
+    monkeypatch.setattr(asking, "stated_confidence", lambda *arguments: "90%.")
+    run = run_in(methods=["p_true", "verbalized"], limit=1, shots=2)
+    assert run.table.loc[0, ["p_true", "verbalized"]].tolist() == pytest.approx([0.3, 0.1])
+    assert [worked["question"] for worked in run.methods["p_true"].prepared] == [shot.question for shot in run.shots]
 
 
 def test_unanswerable_questions_are_left_out_unless_asked_for(run_in):

@@ -1,7 +1,6 @@
 """FLUE as methods of a run, and MC dropout, which it claims to approximate."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from mechuq.baselines.dropout import SPANS, dropout_measures
 from mechuq.errors import MechuqError, require_choice
 from mechuq.flue.layers import Block, choose_block, cosines
-from mechuq.flue.sampler import measure_tokens
+from mechuq.flue.sampler import measure_tokens, warn_of_doubts
 from mechuq.flue.sweeps import block_sizes, sweep
 from mechuq.hooks import MEASURES, Mixer
 from mechuq.runs.case import Case, Session
@@ -37,8 +36,7 @@ def _choose_layers(
     choose_block(layers, torch.eye(session.model.n_layers), epsilon)
     similarity = session.once(("similarity", calibration_examples), lambda: _similarity(session, calibration_examples))
     block = choose_block(layers, similarity, epsilon)
-    if block.note:
-        warnings.warn(block.note, stacklevel=1)
+    warn_of_doubts(session.model, block)
     sizes = block.layers and block_sizes(block.layers)
     return {"layers": block.layers, "note": block.note, "sweep_sizes": sizes, "similarity": similarity.tolist()}
 
