@@ -141,7 +141,7 @@ def test_running_out_of_memory_shrinks_the_group(model, monkeypatch):
     expected, states, refused = trace_ids(model, PROMPT, ANSWER), model.states, []
 
     def at_most_one_layer(ids, hooks, *rest, **options):
-        if sum("resid_pre" in name for name, _ in hooks) > 2:
+        if sum("resid_pre" in name for name, _ in hooks) > 3:  # a branching, and the way in and out
             refused.append(1)
             raise torch.OutOfMemoryError
         return states(ids, hooks, *rest, **options)
