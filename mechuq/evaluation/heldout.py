@@ -19,8 +19,8 @@ from mechuq.runs import Run
 Mask = Bool[np.ndarray, " n"]
 Values = Float[np.ndarray, " n"]
 
-# Below this many examples, starting worker processes takes longer than the fits.
-_WORTH_PROCESSES = 2000
+# With fewer examples and feature values than these, starting worker processes takes longer than the fits.
+_MANY_EXAMPLES, _MANY_VALUES = 2000, 500_000
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Task:
 
 def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> HeldOut:
     task, parts = Task.of(run, method, columns), splits(run, usable(run, method))
-    workers = Parallel(n_jobs=-1 if len(run) >= _WORTH_PROCESSES else 1)
+    workers = Parallel(n_jobs=-1 if len(run) >= _MANY_EXAMPLES or task.features.size >= _MANY_VALUES else 1)
     probes = workers(delayed(task.fit)(train) for train, _ in parts)
     by_token = None
     if task.probe == "transition":

@@ -80,7 +80,7 @@ def run_items(run: Run) -> Iterator[Item]:
     caption = "AUROC under other definitions of a right answer, with the probes trained again. "
     if spared := run.of_kind(*_NOT_RETRAINED):
         caption += f"To save time, it leaves out {', '.join(spared)}. "
-    caption += "Labels stored by `mechuq label`, such as bertscore and nli, join it."
+    caption += "Store bertscore or nli with the command mechuq label to add it here."
     yield Item("label-rules", "Other label rules", caption, partial(_label_rules, run))
 
 

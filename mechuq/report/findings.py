@@ -61,6 +61,8 @@ def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
     for method in run.of_kind(*DUD_KINDS):
         if (share := run.results(method).get("flagged", pd.Series()).astype(float).mean()) > MANY_WEAK_EFFECTS:
             found.append(f"For {share:.0%} of answers, the total effect in {method} is near or below zero.")
+    if (metrics["method"].isin(run.of_kind("length")) & (metrics["auroc_low"] > 0.5)).any():
+        found.append("Length alone predicts the label. Right but wordy answers may count as wrong: try the nli label.")
     if (share := table["truncated"].mean()) > MANY_CUT_OFF:
         found.append(f"{share:.0%} of answers were cut off at the limit on new tokens.")
     counts = {

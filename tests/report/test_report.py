@@ -149,12 +149,14 @@ def test_the_findings_say_who_leads_and_by_how_sure_a_margin(tmp_path):
 
 
 def test_the_cautions_name_weak_effects_and_cut_off_answers(tmp_path, monkeypatch):
-    run = make_run(tmp_path, ["dud_gradient"], wrong=np.arange(40) < 10)
+    run = make_run(tmp_path, ["dud_gradient", "length"], wrong=np.arange(40) < 10)
     metrics, results = mechuq.evaluate(run), run.results
+    metrics.loc[1, "auroc_low"] = 0.6
     run.table["truncated"] = np.arange(40) < 8
     monkeypatch.setattr(run, "results", lambda name: results(name).assign(flagged=np.arange(40) < 20))
     text = " ".join(cautions(run, metrics))
     assert all(part in text for part in ("Only 10 answers are wrong", "For 50% of answers", "20% of answers were cut"))
+    assert "Length alone predicts" in text
 
 
 def test_text_stays_text_in_csv_and_latex():
