@@ -130,7 +130,9 @@ class Run:
         tried = np.array([row is not None for row in rows], dtype=bool)
         # A method that gives features for some answers cannot be judged on a bare score for the others.
         trained = self.has_array(method)
-        scored = [bool(row) and ("features" in row["arrays"] if trained else row["score"] is not None) for row in rows]
+        scored = (
+            [row is not None and "features" in row["arrays"] for row in rows] if trained else frame["score"].notna()
+        )
         frame = frame.astype({"score": float, "seconds": float}).assign(tried=tried, scored=np.array(scored, bool))
         return pd.concat([frame, notes.rename(columns=lambda name: name + "_note" * (name in frame))], axis=1)
 

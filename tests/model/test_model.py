@@ -96,7 +96,7 @@ def test_processed_weights_give_the_same_trace_and_a_warning_in_flue(own_lens, m
     if hasattr(own_lens, "enable_compatibility_mode"):
         own_lens.enable_compatibility_mode(disable_warnings=True)
     else:
-        own_lens.process_weights_(fold_value_biases=False)
+        own_lens.process_weights_()
     found, expected = (trace_ids(one, PROMPT, ANSWER) for one in (own_lens, model))
     assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
     with pytest.warns(UserWarning, match="unembedding is centred"):
