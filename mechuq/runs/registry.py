@@ -94,7 +94,7 @@ def method(
     def register(function: Function) -> Function:
         key = name if isinstance(name, str) else function.__name__
         require_name(key)
-        if not function.__module__.startswith(_BUILT_IN) and key in built_in_names():
+        if not _is_built_in(function) and key in built_in_names():
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
         _METHODS[key] = Method(function, probe, paper or {}, prepare, probability)
         return function
@@ -107,8 +107,12 @@ def _all_methods() -> dict[str, Method]:
     return _METHODS
 
 
+def _is_built_in(function: Function) -> bool:
+    return str(function.__module__).startswith(_BUILT_IN)
+
+
 def built_in_names() -> list[str]:
-    return [name for name, found in _all_methods().items() if found.function.__module__.startswith(_BUILT_IN)]
+    return [name for name, found in _all_methods().items() if _is_built_in(found.function)]
 
 
 def require_name(name: str) -> None:
