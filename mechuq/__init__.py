@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mechuq.report import write_report
     from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run
     from mechuq.runs.case import Case
-    from mechuq.runs.start import run
+    from mechuq.runs.start import dry_run, run
 
 _PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
 _NAMES = {
@@ -32,15 +32,15 @@ _NAMES = {
     "report": ("write_report",),
     "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run"),
     "runs.case": ("Case",),
-    "runs.start": ("run",),
+    "runs.start": ("dry_run", "run"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
     "Case", "Decoding", "Example", "LayerSample", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle",
-    "Run", "Signals", "Trace", "add_label", "add_scores", "compare", "dud", "evaluate", "evaluation", "flue", "hooks",
-    "labels", "load", "method", "open_run", "patch", "plots", "probes", "read_examples", "run", "sample_layers",
-    "trace", "write_report",
+    "Run", "Signals", "Trace", "add_label", "add_scores", "compare", "dry_run", "dud", "evaluate", "evaluation",
+    "flue", "hooks", "labels", "load", "method", "open_run", "patch", "plots", "probes", "read_examples", "run",
+    "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -13,6 +13,7 @@ import typer
 import mechuq
 from mechuq.errors import MechuqError
 
+SHARDS = 4
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
@@ -72,8 +73,17 @@ def run(
     revision: Annotated[str | None, _option("The model's branch, tag or commit.")] = None,
     trust_remote_code: Annotated[bool, _option("Run code that comes with the model.", "--trust-remote-code")] = False,
     chat: Annotated[bool, _option("Use the model's chat template, if it has one.")] = True,
+    batch_size: Annotated[int, _option("The most answers to write at once.")] = 8,
+    dry_run: Annotated[bool, _option("Only print the time, memory and disk that it needs.", "--dry-run")] = False,
+    shard: Annotated[str | None, _option("Do only this share of the examples.", metavar="I/N")] = None,
+    slurm: Annotated[bool, _option("Submit the shards as a Slurm job array.", "--slurm")] = False,
+    shards: Annotated[int | None, _option(f"How many to submit. [default: {SHARDS}]")] = None,
+    sbatch: Annotated[list[str] | None, _option("Such as gpus=1 or time=2:00:00.", metavar="OPTION=VALUE")] = None,
 ) -> None:
     """Answer questions with a model, apply methods, and store the results."""
+    given = dict(locals())
+    if (slurm and shard) or (not slurm and (shards is not None or sbatch)):
+        raise MechuqError("Give either --shard I/N, or --slurm with --shards and --sbatch.")
     by_method: dict[str, dict[str, Any]] = {}
     for target, value in _assignments("--set", settings).items():
         name, _, key = target.partition(".")
@@ -86,23 +96,47 @@ def run(
         examples = mechuq.read_examples(
             data, context=context, pairs=pairs, split=split, columns=named, encoding=encoding
         )
-    finished = mechuq.run(
-        partial(mechuq.load, model, device, dtype, revision, trust_remote_code, chat),
-        examples,
-        out,
-        methods,
-        settings=by_method,
-        limit=limit,
-        shots=shots,
-        seed=seed,
-        preset=preset,
-        style=mechuq.PromptStyle(instruction, query, shots_in_system),
-        decoding=mechuq.Decoding(max_new_tokens, multiline),
-        label=label,
-        unanswerable=unanswerable,
-        first_shots=first_shots,
+    arguments = partial(mechuq.load, model, device, dtype, revision, trust_remote_code, chat), examples, out, methods
+    options: dict[str, Any] = {
+        "settings": by_method,
+        "limit": limit,
+        "shots": shots,
+        "seed": seed,
+        "preset": preset,
+        "style": mechuq.PromptStyle(instruction, query, shots_in_system),
+        "decoding": mechuq.Decoding(max_new_tokens, multiline),
+        "label": label,
+        "unanswerable": unanswerable,
+        "first_shots": first_shots,
+        "shard": shard,
+        "batch_size": batch_size,
+    }
+    if dry_run:
+        print(mechuq.dry_run(*arguments, **options))
+    elif slurm:
+        from mechuq.runs.start import plan_run
+
+        _submit(given, plan_run(*arguments, **options).helper_models)
+    else:
+        print(mechuq.run(*arguments, **options).summary())
+
+
+def _submit(given: dict[str, Any], helper_models: list[str]) -> None:
+    """Queue the `run` command that was `given`, once for each shard."""
+    from mechuq.hub import require_model
+    from mechuq.runs.slurm import submit
+
+    require_model(given["model"], given["revision"])
+    for name in helper_models:
+        require_model(name)
+    out = given["out"].expanduser().resolve()
+    logs, work = (
+        out.with_name(f"{out.name}-slurm"),
+        partial(run, **given | {"slurm": False, "shards": None, "sbatch": None}),
     )
-    print(finished.summary())
+    shards = SHARDS if given["shards"] is None else given["shards"]
+    jobs = submit(work, shards, logs, _assignments("--sbatch", given["sbatch"]))
+    print(f"Submitted job {jobs[0].job_id.partition('_')[0]}, in {len(jobs)} shards. Its logs go to {logs}.")
 
 
 @app.command()

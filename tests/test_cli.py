@@ -1,8 +1,10 @@
+import os
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
+from submitit.core.utils import DelayedSubmission
 
 import mechuq
 from mechuq import cli
@@ -52,6 +54,8 @@ def test_from_a_file_to_a_report(command, folder_of, tmp_path):
         ("run --model . --data demo --out run --methods dudd", "Unknown method 'dudd'"),
         ("run --model . --data demo --out run --set noise", "--set takes a name"),
         ("run --model . --data demo --out run", "Cannot load the model"),
+        ("run --model . --data demo --out run --shards 2", "Give either --shard"),
+        ("run --model . --data demo --out run --slurm", "Cannot load the model"),
         ("report . --out report", "not a run folder"),
     ],
 )
@@ -59,6 +63,33 @@ def test_bad_input_gets_one_line_and_a_failing_status(command, line, message, tm
     error, _ = command(line)
     assert error.startswith("Error: ") and message in error and "\n" not in error
     assert [path.name for path in tmp_path.iterdir()] == ["quiz.csv"]
+
+
+def test_a_dry_run_prints_its_estimate_and_stores_nothing(command, folder_of, tmp_path):
+    line = f"run --model {folder_of('llama')} --columns question=Frage --data quiz.csv --out run --dry-run"
+    status, output = command(line)
+    assert status == 0 and all(word in output for word in ("14 to do", "Time:", "Memory:", "Disk:"))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Slurm's commands are stood in for by shell scripts")
+def test_slurm_gets_one_array_whose_tasks_fill_the_run(command, folder_of, tmp_path, monkeypatch):
+    line = f"run --model {folder_of('llama')} --columns question=Frage --data quiz.csv --out run --methods length"
+    line += " --instruction $(attack) --slurm --shards 3 --sbatch partition=a;b --sbatch time=2:00:00"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "Slurm's commands are not on this machine" in command(line)[0]
+    for name in ("sbatch", "srun"):
+        (tmp_path / name).write_text("#!/bin/sh\necho Submitted batch job 7\n")
+        (tmp_path / name).chmod(0o755)
+    assert command(line)[1].startswith("Submitted job 7, in 3 shards.")
+
+    script = (tmp_path / "run-slurm" / "7_submission.sh").read_text()
+    assert all(f"#SBATCH --{flag}" in script for flag in ("array=0-2", "requeue", "partition='a;b'", "time=2:00:00"))
+    assert "attack" not in script and script.count("--time") == 1
+    for task in (tmp_path / "run-slurm").glob("*_submitted.pkl"):
+        DelayedSubmission.load(task).result()
+    run = mechuq.open_run("run")
+    assert len(run) == 14 and run.manifest["settings"]["instruction"] == "$(attack)"
 
 
 def test_an_unknown_option_fails(command):

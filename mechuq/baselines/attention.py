@@ -12,6 +12,7 @@ from mechuq.baselines.sampling import log_volume
 from mechuq.errors import MechuqError
 from mechuq.hooks import hook_name
 from mechuq.model import Model
+from mechuq.model.devices import stack_on_cpu
 from mechuq.model.model import NO_PAST
 from mechuq.model.past import Past
 
@@ -45,17 +46,17 @@ def inspect(model: Model, ids: Int[Tensor, " pos"], last: int, before: Inspectio
 
     def summarise(pattern: Float[Tensor, "1 head query key"], hook: object, layer: int) -> None:
         diagonal = pattern[0].diagonal(past.length, -2, -1).float()
-        own[layer] = diagonal.clamp_min(torch.finfo().tiny).log().sum(0).cpu()
-        rows[layer] = pattern[0, :, pattern.shape[2] - last :].float().mean(0).cpu()
+        own[layer] = diagonal.clamp_min(torch.finfo().tiny).log().sum(0)
+        rows[layer] = pattern[0, :, pattern.shape[2] - last :].float().mean(0)
 
     watch = hooks.record(seen, [0], ["resid_pre"]) + hooks.record(seen, layers, ["resid_post"])
     watch += [(hook_name("pattern", layer), partial(summarise, layer=layer)) for layer in layers]
     _, after = model.advance(ids, watch, past)
-    states, self_attention = torch.cat([state.cpu() for state in seen.values()]).float(), torch.stack([*own.values()])
+    states, self_attention = stack_on_cpu(seen.values())[:, 0], stack_on_cpu(own.values())
     if before is not None and past.length:
         states = torch.cat([before.states, states], dim=1)
         self_attention = torch.cat([before.self_attention, self_attention], dim=1)
-    return Inspection(states, self_attention, torch.stack([*rows.values()]), after)
+    return Inspection(states, self_attention, stack_on_cpu(rows.values()), after)
 
 
 def llm_check(

@@ -38,22 +38,22 @@ def draw_samples(
     """Sample from the whole vocabulary, in one batch that shares the prompt's keys and values."""
     generator = torch.Generator().manual_seed(seed)
     seen: dict[str, Tensor] = {}
-    states = torch.zeros(count, model.d_model)
+    states = torch.zeros(count, model.d_model, device=model.device)
 
     def choose(ids: Tensor, logits: Float[Tensor, "row vocab"]) -> Int[Tensor, " row"]:
         # One uniform number a row, drawn on the CPU, gives the same samples on every device.
         cumulative = (logits / temperature).softmax(-1).cumsum(-1)
         uniform = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-        return torch.searchsorted(cumulative, uniform * cumulative[:, -1:])[:, 0]
+        return torch.searchsorted(cumulative, uniform * cumulative[:, -1:])[:, 0].clamp_max(logits.shape[1] - 1)
 
     def keep_states(rows: list[int]) -> None:
-        states[rows] = seen.popitem()[1][:, -1].float().cpu()
+        states[rows] = seen.popitem()[1][:, -1].to(states)
 
     record = hooks.record(seen, [(model.n_layers - 1) // 2], ["resid_post"], positions=slice(-1, None))
     written = generation.write(model, start, decoding, choose, count, record, keep_states)
     return [
         Sample(answer.text, answer.ids, log_probs[: len(answer.ids) or None], state)
-        for (answer, log_probs), state in zip(written, states, strict=True)
+        for (answer, log_probs), state in zip(written, states.cpu(), strict=True)
     ]
 
 

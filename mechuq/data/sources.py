@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mechuq.data.columns import refuse_repeats
 from mechuq.data.files import read_file
 from mechuq.errors import MechuqError, require_choice
+from mechuq.hub import GATED
 
 
 class HubDataset(NamedTuple):
@@ -80,7 +81,7 @@ def _download(dataset: HubDataset, split: str | None) -> list[Any]:
     try:
         return datasets.load_dataset(dataset.repository, dataset.config, split=split or dataset.split).to_list()
     except Exception as error:  # the hub client's network errors share no narrower base
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = GATED if "gated" in str(error) else str(error).partition("\n")[0].rstrip(".")
         raise MechuqError(
             f"{dataset.repository} could not be loaded from the hub ({reason}); a local copy can be passed by its path."
         ) from error

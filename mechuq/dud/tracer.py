@@ -16,13 +16,17 @@ from torch import Tensor
 from mechuq.dud.noise import Noise
 from mechuq.dud.result import Trace
 from mechuq.errors import MechuqError, require_choice
+from mechuq.hooks import MODULES
 from mechuq.model import Decoding, Model, PrefixCache, Prompter, PromptStyle, as_model, generation
+from mechuq.model.generation import Prefill, Reading
 from mechuq.model.lens import Lens
 from mechuq.model.prompts import Message, lone_example
-from mechuq.patching import Experiment, run_experiment
+from mechuq.patching import CleanPass, Experiment, run_experiment
 from mechuq.patching.engine import METHODS, one_sequence
 
 RESTORE = ("all", "answer")
+# What each method needs of the clean pass, where that of generation can serve.
+CLEAN_SITES = {"exact": MODULES, "gradient": (*MODULES, "z")}
 
 
 def trace(
@@ -61,16 +65,34 @@ def trace(
     prompt = Prompter(wrapped.text, style).prompt(lone_example(question, context))
     wrapped.require_fit(len(prompt.ids))
     drawn, prefix = noise.draw(wrapped, prompt.mask(noise.span)), PrefixCache(wrapped)
+    clean = None
     if answer is None:
-        start = generation.prefill(wrapped, prompt.ids, prefix.past(prompt.ids[: prompt.query_start]))
+        wanted = () if noise.span == "prompt" else CLEAN_SITES.get(method, ())
+        sites = [site for site in wanted if wrapped.has_site(site)]
+        start = generation.prefill(wrapped, prompt.ids, prefix.past(prompt.ids[: prompt.query_start]), sites=sites)
         found = generation.greedy(wrapped, start, decoding or Decoding())
+        if sites:
+            clean = clean_pass(wrapped, start, generation.read(wrapped, prompt.ids, found.ids, start.past, sites))
     else:
         found = generation.given_answer(wrapped, answer)
-    result = trace_ids(wrapped, prompt.ids, found.ids, drawn, restore, method, memory=memory, prefix=prefix)
+    result = trace_ids(
+        wrapped, prompt.ids, found.ids, drawn, restore, method, memory=memory, prefix=prefix, clean=clean
+    )
     prompt_tokens = wrapped.text.pieces(prompt.ids.tolist()) if method == "gradient" else []
     return replace(
         result, answer=found.text, tokens=wrapped.text.pieces(found.ids.tolist()), prompt_tokens=prompt_tokens
     )
+
+
+def clean_pass(model: Model, start: Prefill, reading: Reading) -> CleanPass | None:
+    """The passes that wrote an answer, joined into one. A user's hook may act otherwise on a sequence in parts."""
+    if model.has_user_hooks:
+        return None
+    joined = {
+        name: torch.cat([before[:, :-1], reading.activations[name][:, :-1]], dim=1)
+        for name, before in start.activations.items()
+    }
+    return CleanPass(reading.log_probs, joined, start.skipped)
 
 
 @torch.inference_mode(False)  # in which the gradient method could not work
@@ -84,12 +106,13 @@ def trace_ids(
     *,
     memory: int | None = None,
     prefix: PrefixCache | None = None,
+    clean: CleanPass | None = None,
 ) -> Trace:
     """As `trace`, on token ids.
 
     Bare ids have no spans, so a `Noise` covers the whole prompt. For anything else, pass the tensor to add at
     `hook_embed`: its leading rows of zeros are the prefix that all passes share. Give several calls one `prefix`
-    to compute that only once.
+    to compute that only once. A `clean` pass over the same prompt and answer, from `clean_pass`, saves another.
     """
     wrapped = as_model(model)
     require_choice("restore", restore, RESTORE)
@@ -102,7 +125,7 @@ def trace_ids(
 
     ids, prefix = torch.cat([prompt, answer[:-1]]), prefix or PrefixCache(wrapped)
     measure = partial(wrapped.log_probs, tokens=answer)
-    experiment = Experiment(wrapped, ids, ids, measure, len(answer), only_last=restore == "answer")
+    experiment = Experiment(wrapped, ids, ids, measure, len(answer), only_last=restore == "answer", clean=clean)
     patches = [run_experiment(replace(experiment, noise=draw), method, prefix, memory) for draw in draws]
 
     def stacked(name: str) -> Tensor:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,12 @@ COLUMNS = [
     *(f"{metric}{end}" for metric in METRICS for end in ("", "_low", "_high")),
     *("seconds_per_answer", "n_wrong", "failures", "subset", "given_answers", "label", "run", "note"),
 ]
+
+
+class _Bootstrap(NamedTuple):
+    values: Values
+    draws: Float[np.ndarray, "resample 3"]
+    note: str
 
 
 def as_runs(runs: Run | Iterable[Run]) -> list[Run]:
@@ -98,17 +104,10 @@ def label_name(run: Run) -> str:
 
 
 def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any]:
-    if not rows.any():
-        return {"note": "No labelled answer has a score."}
-    note = ""
     try:
-        held_out(run, method)
+        values, resampled, note = _bootstrap(run, method, rows, resamples)
     except MechuqError as error:
-        note = str(error)
-    try:
-        values, resampled = _bootstrap(run, method, rows, resamples)
-    except MechuqError as error:
-        return {"note": note or str(error)}
+        return {"note": str(error)}
     return {"note": note} | {
         f"{metric}{end}": number
         for metric, value, draws in zip(METRICS, values, resampled.T, strict=True)
@@ -116,26 +115,26 @@ def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any
     }
 
 
-def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> tuple[Values, Float[np.ndarray, "resample 3"]]:
+def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> _Bootstrap:
     """The three metrics, and their values on resamples of the groups. The same rows get the same resamples."""
 
-    def work() -> tuple[Values, Float[np.ndarray, "resample 3"]]:
-        wrong, score = labels(run)[1][rows], raw_scores(run, method)[rows]
+    def work() -> _Bootstrap:
+        if not rows.any():
+            raise MechuqError("No labelled answer has a score.")
+        wrong, score, note = labels(run)[1][rows], raw_scores(run, method)[rows], ""
         try:
             risk = held_out(run, method).risk[rows]
-        except MechuqError:  # too few examples to calibrate
-            risk = None
+        except MechuqError as error:  # too few examples to calibrate
+            risk, note = None, str(error)
 
         def metrics(chosen: np.ndarray) -> Values:
             truth, error = wrong[chosen], np.nan if risk is None else ece(wrong[chosen], risk[chosen])
             return np.array([auroc(truth, score[chosen]), error, prr(truth, score[chosen])])
 
-        if not len(wrong):
-            raise MechuqError("No labelled answer has a score.")
         groups = run.table["group"].to_numpy()[rows]
         enough = len(np.unique(groups)) >= _FEWEST_GROUPS
         draws = resample(metrics, groups, run.seed, resamples) if enough else np.full((1, len(METRICS)), np.nan)
-        return metrics(np.arange(len(wrong))), draws
+        return _Bootstrap(metrics(np.arange(len(wrong))), draws, note)
 
     return run.remember(("bootstrap", method, rows.tobytes(), resamples), work)
 
@@ -146,10 +145,10 @@ def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.Data
         run.results(name)  # refuses an unknown name
     judged = compared_rows(run)
     rows = judged[method][0] & judged[other][0]
-    (first, first_draws), (second, second_draws) = (_bootstrap(run, name, rows, resamples) for name in (method, other))
-    low, high = zip(*map(interval, (first_draws - second_draws).T), strict=True)
+    first, second = (_bootstrap(run, name, rows, resamples) for name in (method, other))
+    low, high = zip(*map(interval, (first.draws - second.draws).T), strict=True)
     about = {"method": method, "other": other, "metric": METRICS, "n": rows.sum()}
-    return pd.DataFrame(about | {"difference": first - second, "low": low, "high": high})
+    return pd.DataFrame(about | {"difference": first.values - second.values, "low": low, "high": high})
 
 
 def across_models(runs: Iterable[Run], metric: str = "auroc") -> pd.DataFrame:

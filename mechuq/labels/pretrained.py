@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from mechuq.errors import MechuqError
+from mechuq.hub import why_not
 
 T = TypeVar("T", str, tuple[str, str])
 BATCH_SIZE = 32
@@ -26,8 +27,7 @@ class Pretrained:
                 name, trust_remote_code=False, **tokenizer_options
             )
         except (OSError, ValueError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise MechuqError(f"The helper model {name!r} could not be loaded ({reason}).") from error
+            raise MechuqError(f"The helper model {name!r} could not be loaded: {why_not(error)}.") from error
         finally:
             transformers.logging.set_verbosity(verbosity)
         self.model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()

@@ -16,7 +16,7 @@ from torch import Tensor
 from mechuq import hooks
 from mechuq.errors import MechuqError
 from mechuq.model import lens as lenses
-from mechuq.model.fused import Fused
+from mechuq.model.fused import Fused, late_fork
 from mechuq.model.lens import Lens
 from mechuq.model.past import Continuation, Past
 
@@ -80,21 +80,20 @@ def _find_shortcuts(lens: Lens, ids: Int[Tensor, "1 pos"]) -> Shortcuts:
     def forks() -> bool:
         return _close(_states(lens, ids, fork)[[0, 2]], torch.cat([plain, restored]))
 
-    def continues(run: Callable[..., Tensor], extra: list[hooks.Hook]) -> bool:
-        half = ids.shape[1] // 2
+    def second_half(run: Callable[..., Tensor], extra: list[hooks.Hook]) -> Tensor:
         first = Continuation(Past(), keep=True)
         run(ids[:, :half], [], first)
-        rest = run(ids[:, half:], extra, Continuation(first.result(half), keep=False))
-        return _close(rest[:1], plain[:, half:])
+        return run(ids[:, half:], extra, Continuation(first.result(half), keep=False))
 
+    def fuses() -> bool:
+        fused = Fused(lens)
+        forked = second_half(partial(fused.final_states, last=ids.shape[1]), late_fork(other, layers, slice(None)))
+        return _close(forked, second_half(bridge, fork)) and _close(fused.readout(plain), lenses.readout(lens, plain))
+
+    half, bridge = ids.shape[1] // 2, partial(lenses.final_states, lens)
     can_fork = _holds(forks)
-    can_cache = _holds(lambda: continues(partial(lenses.final_states, lens), fork if can_fork else []))
-    can_fuse = (
-        can_cache
-        and Fused.suits(lens)
-        and _holds(lambda: continues(partial(Fused(lens).final_states, last=ids.shape[1]), fork))
-    )
-    return Shortcuts(can_cache, can_fork, can_fuse)
+    can_cache = _holds(lambda: _close(second_half(bridge, fork if can_fork else [])[:1], plain[:, half:]))
+    return Shortcuts(can_cache, can_fork, can_cache and Fused.suits(lens) and _holds(fuses))
 
 
 def _holds(trial: Callable[[], bool]) -> bool:

@@ -6,18 +6,18 @@ bridge's result on this very model, and the user has no hook of their own on it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 
-from mechuq.hooks import Hook, hook_name
+from mechuq.hooks import MODULES, Hook, hook_name
 from mechuq.model.lens import Lens, Resid, hugging_face_model
 from mechuq.model.past import Continuation, Heads, KeysValues, join
 
@@ -25,8 +25,14 @@ ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 _SITES = ("embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post")
 # Up to this many queries a row, copying the shared keys and values for each row costs more than attending to them.
 _FEW_QUERIES = 32
+# Queries go in blocks, which skip the keys after their last query and keep the mask small.
+_CPU_BLOCK, _GPU_BLOCK = 256, 1024
+# For so many rows, a CPU multiplies up to twice as fast with the weights on the left.
+_FEW_ROWS = range(4, 65)
 
-Mask = Float[Tensor, "query key"]
+# Query heads that share a key head lie end to end. With `enable_gqa` and a mask, CUDA would store the whole pattern.
+Mask = Float[Tensor, "#batch 1 group*query key"]
+Mixed = Float[Tensor, "batch pos head d_head"]
 
 
 class Fused:
@@ -34,6 +40,8 @@ class Fused:
         inner = hugging_face_model(lens)
         self.embed, self.rotary = _bare(inner.model.embed_tokens), _bare(inner.model.rotary_emb)
         self.blocks = [_Block(layer, inner.config) for layer in inner.model.layers]
+        self.final_norm, self.unembed = _bare(inner.model.norm), _Projection(inner.lm_head)
+        self.group = inner.config.num_attention_heads // inner.config.num_key_value_heads
         self.hook_names = {hook_name(site, layer) for layer in range(len(self.blocks)) for site in _SITES}
 
     @staticmethod
@@ -61,20 +69,59 @@ class Fused:
             return value
 
         resid = fire("embed", 0, self.embed(ids))
-        positions = torch.arange(past.past.length + ids.shape[1], device=resid.device)
-        cos, sin = self.rotary(resid, positions[None, past.past.length :])
-        mask_for = cache(lambda window, device: _mask(positions.to(device), ids.shape[1], window, cos.dtype))
+        real = past.past.real(ids.shape[1], resid.device)
+        cos, sin = self.rotary(resid, real.cumsum(-1)[:, past.past.length :] - 1)
+        mask_for = cache(lambda window, device, count: _mask(real.to(device), count, self.group, window, cos.dtype))
         for layer, block in enumerate(self.blocks[first_layer:], first_layer):
             resid = fire("resid_pre", layer, resid.to(block.device))
+            cos, sin = cos.to(block.device), sin.to(block.device)
             wanted = last if block is self.blocks[-1] else ids.shape[1]
-            queries, keys, values = block.project(resid, cos.to(block.device), sin.to(block.device))
-            shared, own = past.split(layer, (keys, values))
-            mask = mask_for(block.window, block.device)[-wanted:]
-            z = fire("z", layer, _attend(queries[:, :, -wanted:], shared, own, mask, block.scale))
-            resid = resid[:, -wanted:] + fire("attn_out", layer, block.out(z.flatten(2)))
-            resid = resid + fire("mlp_out", layer, block.mlp(resid))
+            queries, keys, values = block.project(resid, cos, sin, wanted)
+            masks = partial(mask_for, block.window, block.device)
+            z = fire("z", layer, _attend(queries, *past.split(layer, (keys, values)), masks, block.scale))
+            resid = _add(resid[:, -wanted:], fire("attn_out", layer, block.out(z.flatten(2))))
+            resid = _add(resid, fire("mlp_out", layer, block.mlp(resid)))
             resid = fire("resid_post", layer, resid)
         return resid
+
+    def readout(self, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
+        return self.unembed(self.final_norm(resid.to(self.final_norm.weight.device)))
+
+
+def late_fork(clean: Mapping[str, Tensor], layers: Iterable[int], positions: slice) -> list[Hook]:
+    """As `hooks.fork` of attention and the MLP, for this pass alone.
+
+    A branch joins after the module that it restores, and so does not compute what would be overwritten.
+    """
+
+    def branch(output: Resid, hook: Any) -> Resid:
+        forked = torch.cat([output, output[:1]])
+        forked[-1, positions] = clean[hook.name][0, -output.shape[1] :][positions].to(output)
+        return forked
+
+    return [(hook_name(site, layer), branch) for layer in layers for site in MODULES]
+
+
+def _add(resid: Resid, output: Resid) -> Resid:
+    """A row that `late_fork` has added continues from row 0."""
+    return (resid if len(output) == len(resid) else torch.cat([resid, resid[:1]])) + output
+
+
+class _Projection:
+    """A linear layer. Its weights stay out of autograd's graph, which then need not keep the inputs."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = _bare(module)
+
+    def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+        if type(self.module) is not nn.Linear or "forward" in vars(self.module):  # quantised, adapted or dispatched
+            return self.module(x)
+        weight, bias = self.module.weight.detach(), self.module.bias
+        rows = x.to(weight.device).flatten(0, -2)
+        if rows.is_cpu and len(rows) in _FEW_ROWS:
+            product = (weight @ rows.T).T.contiguous()
+            return (product if bias is None else product + bias).unflatten(0, x.shape[:-1])
+        return linear(rows, weight, bias).unflatten(0, x.shape[:-1])
 
 
 class _Block:
@@ -84,9 +131,9 @@ class _Block:
         layer = _bare(layer)
         attention, mlp = _bare(layer.self_attn), _bare(layer.mlp)
         self.attention_norm, self.mlp_norm = _bare(layer.input_layernorm), _bare(layer.post_attention_layernorm)
-        self.query, self.key, self.value, self.out = (_bare(getattr(attention, f"{name}_proj")) for name in "qkvo")
+        self.query, self.key, self.value, self.out = (_Projection(getattr(attention, f"{x}_proj")) for x in "qkvo")
         self.query_norm, self.key_norm = (_bare(getattr(attention, f"{name}_norm", nn.Identity())) for name in "qk")
-        self.gate, self.up, self.down = _bare(mlp.gate_proj), _bare(mlp.up_proj), _bare(mlp.down_proj)
+        self.gate, self.up, self.down = map(_Projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
         self.activation, self.d_head, self.scale = mlp.act_fn, attention.head_dim, attention.scaling
         self.window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
 
@@ -94,12 +141,12 @@ class _Block:
     def device(self) -> torch.device:
         return self.attention_norm.weight.device
 
-    def project(self, resid: Resid, cos: Tensor, sin: Tensor) -> tuple[Heads, ...]:
-        normed = self.attention_norm(resid)
-        queries, keys, values = (
-            projection(normed).unflatten(-1, (-1, self.d_head)) for projection in (self.query, self.key, self.value)
-        )
-        queries, keys = (_rotate(x, cos, sin) for x in (self.query_norm(queries), self.key_norm(keys)))
+    def project(self, resid: Resid, cos: Tensor, sin: Tensor, last: int) -> tuple[Heads, ...]:
+        """The queries of the `last` positions, and all keys and values."""
+        normed, heads = self.attention_norm(resid), (-1, self.d_head)
+        queries = self.query_norm(self.query(normed[:, -last:]).unflatten(-1, heads))
+        keys, values = self.key_norm(self.key(normed).unflatten(-1, heads)), self.value(normed).unflatten(-1, heads)
+        queries, keys = _rotate(queries, cos[:, -last:], sin[:, -last:]), _rotate(keys, cos, sin)
         return queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
 
     def mlp(self, resid: Resid) -> Resid:
@@ -113,36 +160,49 @@ def _bare(module: Any) -> Any:
 
 def _rotate(x: Float[Tensor, "batch pos head d_head"], cos: Tensor, sin: Tensor) -> Tensor:
     half = x.shape[-1] // 2
+    if x.requires_grad:  # autograd would copy the whole tensor for each write to a part of it
+        return x * cos[:, :, None] + torch.cat([-x[..., half:], x[..., :half]], dim=-1) * sin[:, :, None]
     rotated = x * cos[:, :, None]
     rotated[..., :half].addcmul_(x[..., half:], sin[:, :, None, :half], value=-1)
     rotated[..., half:].addcmul_(x[..., :half], sin[:, :, None, half:])
     return rotated
 
 
-def _mask(positions: Int[Tensor, " key"], queries: int, window: int | None, dtype: torch.dtype) -> Mask:
-    distance = positions[-queries:, None] - positions
-    hidden = (distance < 0) | (distance >= (window or len(positions)))
-    return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def _mask(real: Bool[Tensor, "#batch key"], queries: int, group: int, window: int | None, dtype: torch.dtype) -> Mask:
+    """For the last `queries` positions. Without padding, its last columns serve any earlier block of that size."""
+    positions = real.cumsum(-1, dtype=torch.int32)
+    distance = positions[:, -queries:, None] - positions[:, None]
+    hidden = (distance < 0) | (distance >= (window or real.shape[1])) | ~real[:, None]
+    return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat(1, group, 1)[:, None]
 
 
 def _attend(
-    queries: Heads, shared: KeysValues | None, own: KeysValues, mask: Mask, scale: float
-) -> Float[Tensor, "batch pos head d_head"]:
-    if shared is not None and queries.shape[2] <= _FEW_QUERIES:
-        return _attend_in_place(queries, shared, own, mask, scale)
-    z = scaled_dot_product_attention(queries, *join(shared, own), attn_mask=mask, scale=scale, enable_gqa=True)
-    return z.transpose(1, 2)
+    queries: Heads, shared: KeysValues | None, own: KeysValues, masks: Callable[[int], Mask], scale: float
+) -> Mixed:
+    count, key_heads = queries.shape[2], own[0].shape[1]
+
+    def folded(block: Heads) -> Heads:
+        return rearrange(block, "b (h g) q d -> b h (g q) d", h=key_heads)
+
+    def unfolded(z: Heads) -> Mixed:
+        return rearrange(z, "b h (g q) d -> b q (h g) d", g=queries.shape[1] // key_heads)
+
+    if shared is not None and count <= _FEW_QUERIES:
+        return unfolded(_attend_in_place(folded(queries) * scale, shared, own, masks(count)))
+    keys, values = join(shared, own)
+    seen, blocks = keys.shape[2] - count, []
+    for block in queries.split(_CPU_BLOCK if queries.is_cpu else _GPU_BLOCK, dim=2):
+        seen += block.shape[2]
+        mask = masks(block.shape[2])[..., -seen:].contiguous()
+        z = scaled_dot_product_attention(folded(block), keys[:, :, :seen], values[:, :, :seen], mask, scale=scale)
+        blocks.append(unfolded(z))
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
-def _attend_in_place(
-    queries: Heads, shared: KeysValues, own: KeysValues, mask: Mask, scale: float
-) -> Float[Tensor, "batch pos head d_head"]:
+def _attend_in_place(queries: Heads, shared: KeysValues, own: KeysValues, mask: Mask) -> Heads:
     """Attention that reads the shared keys and values where they lie, for all rows in one product."""
     (shared_keys, shared_values), (own_keys, own_values) = shared, own
-    queries = (queries * scale).unflatten(1, (own_keys.shape[1], -1))  # batch, key head, its query heads, pos, d
-    to_shared = torch.einsum("bhgqd,hkd->bhgqk", queries, shared_keys[0])
-    to_own = torch.einsum("bhgqd,bhkd->bhgqk", queries, own_keys)
-    pattern = (torch.cat([to_shared, to_own], dim=-1) + mask).softmax(-1, dtype=torch.float32).to(queries.dtype)
+    to_shared, to_own = torch.einsum("bhqd,hkd->bhqk", queries, shared_keys[0]), queries @ own_keys.mT
+    pattern = torch.cat([to_shared, to_own], dim=-1).add_(mask).softmax(-1, dtype=torch.float32).to(queries.dtype)
     on_shared, on_own = pattern.split([to_shared.shape[-1], to_own.shape[-1]], dim=-1)
-    z = torch.einsum("bhgqk,hkd->bhgqd", on_shared, shared_values[0])
-    return rearrange(z + torch.einsum("bhgqk,bhkd->bhgqd", on_own, own_values), "b h g q d -> b q (h g) d")
+    return torch.einsum("bhqk,hkd->bhqd", on_shared, shared_values[0]) + on_own @ own_values

@@ -1,7 +1,7 @@
 """Writing answers, greedily or by sampling, and reading the model's own view of one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Float, Int
@@ -14,6 +14,7 @@ from mechuq.hooks import Hook, hook_name
 from mechuq.hooks.mixing import entropy
 from mechuq.model.model import NO_PAST, Model
 from mechuq.model.past import Past
+from mechuq.model.prefix import common_length
 
 Choose = Callable[[Int[Tensor, "row pos"], Float[Tensor, "row vocab"]], Int[Tensor, " row"]]
 
@@ -41,11 +42,17 @@ class Answer:
 
 @dataclass(frozen=True)
 class Prefill:
-    """A prompt that the model has read, from which any number of answers can start."""
+    """A prompt that the model has read, from which any number of answers can start.
 
-    ids: Int[Tensor, " pos"]
-    state: Float[Tensor, "1 1 d_model"]
+    Attributes:
+        activations: Those that were asked for, by hook name. They leave out the `skipped` tokens of a cached prefix.
+    """
+
+    ids: Int[Tensor, "*row pos"]
+    state: Float[Tensor, "row 1 d_model"]
     past: Past
+    activations: dict[str, Tensor] = field(default_factory=dict)
+    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,18 @@ class Reading:
     log_probs: Float[Tensor, " token"]
     entropy: Float[Tensor, " token"]
     states: Float[Tensor, "token+1 layer d_model"]
+    activations: dict[str, Float[Tensor, "1 token+1 ..."]] = field(default_factory=dict)
 
 
 @torch.no_grad()
-def prefill(model: Model, ids: Int[Tensor, " pos"], past: Past = NO_PAST, hooks: Sequence[Hook] = ()) -> Prefill:
+def prefill(
+    model: Model, ids: Int[Tensor, " pos"], past: Past = NO_PAST, hooks: Sequence[Hook] = (), sites: Sequence[str] = ()
+) -> Prefill:
+    """Read a prompt, keeping every layer's activations at `sites`."""
     model.require_fit(len(ids))
-    return Prefill(ids, *model.advance(ids, hooks, past.first(len(ids) - 1), last=1))
+    seen: dict[str, Tensor] = {}
+    past, record = past.first(len(ids) - 1), hook_library.record(seen, range(model.n_layers), sites)
+    return Prefill(ids, *model.advance(ids, [*hooks, *record], past, last=1), seen, past.length)
 
 
 def given_answer(model: Model, text: str) -> Answer:
@@ -70,8 +83,25 @@ def given_answer(model: Model, text: str) -> Answer:
 
 def greedy(model: Model, start: Prefill, decoding: Decoding, hooks: Sequence[Hook] = ()) -> Answer:
     """The answer of Hugging Face's `generate(do_sample=False)`, which keeps a checkpoint's repetition penalty."""
+    return write(model, start, decoding, _likeliest(model), hooks=hooks)[0][0]
+
+
+def greedy_batch(model: Model, starts: Sequence[Prefill], decoding: Decoding) -> list[Answer]:
+    """The `greedy` answer to each prompt. On the fused path, one pass writes a token of them all."""
+    length = max(len(start.ids) for start in starts)
+    if len(starts) == 1 or not model.takes_fused_path() or length + decoding.max_new_tokens > model.window:
+        return [greedy(model, start, decoding) for start in starts]
+    common = min(common_length(starts[0].ids, start.ids) for start in starts)
+    # Only the repetition penalty reads these ids, and a prompt's own first token adds nothing to it.
+    ids = torch.stack([torch.cat([start.ids[:1].expand(length - len(start.ids)), start.ids]) for start in starts])
+    past = Past.stack([start.past for start in starts], common)
+    together = Prefill(ids, torch.cat([start.state for start in starts]), past)
+    return [answer for answer, _ in write(model, together, decoding, _likeliest(model), len(starts))]
+
+
+def _likeliest(model: Model) -> Choose:
     penalty = RepetitionPenaltyLogitsProcessor(float(getattr(model.generation_config, "repetition_penalty", 1) or 1))
-    return write(model, start, decoding, lambda ids, logits: penalty(ids, logits).argmax(-1), hooks=hooks)[0][0]
+    return lambda ids, logits: penalty(ids, logits).argmax(-1)
 
 
 @torch.no_grad()
@@ -93,12 +123,14 @@ def write(
     ended = [False] * count
     active, ids = list(range(count)), start.ids.expand(count, -1)
     state, past = start.state, start.past
-    for _ in range(min(decoding.max_new_tokens, model.window - len(start.ids))):
+    for _ in range(min(decoding.max_new_tokens, model.window - ids.shape[1])):
         logits = model.readout(state)[:, 0].expand(len(active), -1)
-        if logits.isnan().any():
-            raise MechuqError(f"The model's logits are not finite in {model.dtype}: try a wider dtype.")
         tokens = choose(ids.to(logits.device), logits)
         chosen = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+        tokens, chosen = torch.stack([tokens.float(), chosen]).cpu()  # the step's one wait for a GPU
+        if chosen.isnan().any():
+            raise MechuqError(f"The model's logits are not finite in {model.dtype}: try a wider dtype.")
+        tokens = tokens.long()
         going = []
         for index, (row, token, log_prob) in enumerate(zip(active, tokens.tolist(), chosen.tolist(), strict=True)):
             log_probs[row].append(log_prob)
@@ -107,7 +139,7 @@ def write(
             going += [index] * (not ended[row])
         if not going:
             break
-        active, ids = [active[index] for index in going], torch.cat([ids, tokens[:, None].cpu()], dim=1)[going]
+        active, ids = [active[index] for index in going], torch.cat([ids, tokens[:, None]], dim=1)[going]
         state, past = model.advance(ids, hooks, past if len(going) == len(tokens) else past.rows(going), last=1)
         after_pass(active)
     return [
@@ -131,11 +163,15 @@ def _answer(model: Model, ids: list[int], decoding: Decoding, truncated: bool) -
 
 @torch.no_grad()
 def read(
-    model: Model, prompt_ids: Int[Tensor, " pos"], answer_ids: Int[Tensor, " token"], past: Past = NO_PAST
+    model: Model,
+    prompt_ids: Int[Tensor, " pos"],
+    answer_ids: Int[Tensor, " token"],
+    past: Past = NO_PAST,
+    sites: Sequence[str] = (),
 ) -> Reading:
     seen: dict[str, Tensor] = {}
     count, layers = len(answer_ids) + 1, range(model.n_layers)
-    record = hook_library.record(seen, layers, ["resid_post"], positions=slice(-count, None))
+    record = hook_library.record(seen, layers, ["resid_post", *sites], positions=slice(-count, None))
     final = model.states(torch.cat([prompt_ids, answer_ids]), record, past.first(len(prompt_ids) - 1), last=count)
     log_probs, entropies = [torch.zeros(0)], [torch.zeros(0)]
     for first in range(0, len(answer_ids), model.readout_chunk):
@@ -144,4 +180,5 @@ def read(
         log_probs.append(every.gather(-1, tokens[:, None].to(every.device))[:, 0].cpu())
         entropies.append(entropy(every).cpu())
     states = torch.stack([seen[hook_name("resid_post", layer)][0].to(final.device) for layer in layers], dim=1)
-    return Reading(torch.cat(log_probs), torch.cat(entropies), states)
+    kept = {name: seen[name] for layer in layers for name in (hook_name(site, layer) for site in sites)}
+    return Reading(torch.cat(log_probs), torch.cat(entropies), states, kept)

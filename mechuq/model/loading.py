@@ -4,11 +4,11 @@ import copy
 from pathlib import Path
 
 import torch
-from huggingface_hub.errors import GatedRepoError
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mechuq.errors import MechuqError, require_choice
+from mechuq.hub import why_not
 from mechuq.model.model import Model
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -58,7 +58,7 @@ def load(
             **source,
         )
     except (OSError, ValueError) as error:
-        raise MechuqError(f"Cannot load the model {name!r}: {_reason(error)}") from error
+        raise MechuqError(f"Cannot load the model {name!r}: {why_not(error)}.") from error
     if not chat:
         tokenizer.chat_template = None
     return Model(lens.eval(), tokenizer, name)
@@ -70,11 +70,3 @@ def _require_device(place: str) -> None:
             torch.empty(0, device=place)
         except (RuntimeError, AssertionError) as error:
             raise MechuqError(f"The device {place!r} is unknown or not available here.") from error
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error.__cause__, GatedRepoError):
-        return "it is gated, so accept its licence on huggingface.co and log in with `hf auth login`."
-    if isinstance(error, OSError):
-        return "it is neither a folder with a checkpoint nor a model that can be reached on the hub."
-    return str(error).strip().splitlines()[0].split(". ")[0].rstrip(".") + "."

@@ -174,11 +174,11 @@ class Model:
 
     def readout(self, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
         """Logits from any layer's `resid_post`: the final norm, the unembedding and the soft cap."""
-        return lenses.readout(self.lens, resid).float()
+        return (self._fused.readout(resid) if self.takes_fused_path() else lenses.readout(self.lens, resid)).float()
 
     def log_probs(self, resid: Resid, tokens: Int[Tensor, " pos"]) -> Float[Tensor, "batch pos"]:
         """The log-probability of one token at each position, without holding all the logits at once."""
-        flat, wanted = resid.flatten(0, 1), tokens.long().repeat(len(resid))
+        flat, wanted = resid.flatten(0, 1), tokens.long().to(resid.device).repeat(len(resid))
         found = []
         for states, ids in zip(flat.split(self.readout_chunk), wanted.split(self.readout_chunk), strict=True):
             log_probs = self.readout(states[None])[0].log_softmax(-1)

@@ -77,10 +77,12 @@ def run_experiment(
     require_choice("tracing method", method, METHODS)
     prefix = prefix or PrefixCache(experiment.model)
     if method == "gradient":
-        return patch_by_gradient(experiment, prefix)
-    if method == "exact" and experiment.model.shortcuts.fork:
-        return patch_by_forking(experiment, prefix, memory)
-    return patch_one_by_one(experiment)
+        found = patch_by_gradient(experiment, prefix)
+    elif method == "exact" and experiment.model.shortcuts.fork:
+        found = patch_by_forking(experiment, prefix, memory)
+    else:
+        found = patch_one_by_one(experiment)
+    return replace(found, sites=tuple(experiment.sites))
 
 
 def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:

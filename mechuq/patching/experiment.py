@@ -1,6 +1,6 @@
 """What a patching experiment asks, and what it finds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,11 +18,21 @@ Measure = Callable[[Float[Tensor, "row last d_model"]], Float[Tensor, "row ..."]
 
 
 @dataclass(frozen=True)
+class CleanPass:
+    """The measure of a clean pass, and its activations after the first `skipped` tokens."""
+
+    metric: Float[Tensor, "..."]
+    activations: Mapping[str, Tensor]
+    skipped: int
+
+
+@dataclass(frozen=True)
 class Experiment:
     """A clean pass, a corrupted one, and a measure of the final states at the `last` positions.
 
     The corrupted pass reads `corrupt_ids`, with `noise` on its first embeddings and with `hooks`.
     A site is restored at every position, or with `only_last` at the measured ones alone.
+    A `clean` pass that was made for another purpose is used if it holds all that is needed.
     """
 
     model: Model
@@ -34,6 +44,7 @@ class Experiment:
     hooks: Sequence[Hook] = ()
     sites: Sequence[str] = MODULES
     only_last: bool = False
+    clean: CleanPass | None = None
 
     @property
     def layers(self) -> range:
@@ -51,6 +62,13 @@ class Experiment:
         if self.noise is not None and self.noise.any():
             count = min(count, int(self.noise.any(dim=1).nonzero()[0]))
         return prefix.past(self.clean_ids[:count])
+
+    def clean_pass(self, sites: Sequence[str], past: Past) -> CleanPass:
+        activations: dict[str, Tensor] = {}
+        record, known = hooks.record(activations, self.layers, sites), self.clean
+        if known and known.skipped <= past.length and all(name in known.activations for name, _ in record):
+            return known
+        return CleanPass(self.measure(self.states(self.clean_ids, record, past))[0], activations, past.length)
 
     def corruption(self, past: Past, stop: int | None = None) -> list[Hook]:
         """The corrupting hooks, for a pass that starts after `past` and ends before `stop`."""
@@ -82,6 +100,7 @@ class Patch:
         effects: Restored minus corrupted. The gradient method estimates it, for the metric's mean.
         position_effects: The gradient method's effects, split by the position restored.
         head_effects: The gradient method's effects of attention, split by head.
+        sites: The names along the first axis of the effects.
     """
 
     clean: Float[Tensor, "..."]
@@ -90,6 +109,7 @@ class Patch:
     effects: Float[Tensor, "site layer ..."]
     position_effects: Float[Tensor, "site layer pos"] | None = None
     head_effects: Float[Tensor, "layer head"] | None = None
+    sites: Sequence[str] = MODULES
 
     @classmethod
     def from_passes(cls, clean: Tensor, corrupt: Tensor, restored: Float[Tensor, "site layer ..."]) -> "Patch":

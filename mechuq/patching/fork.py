@@ -1,7 +1,7 @@
 """Exact patching in few passes.
 
 1. Compute the keys and values of the prefix that all passes share.
-2. Run the rest of the clean sequence, and record its activations.
+2. Record the activations of the rest of the clean sequence, unless the pass that wrote the answer has them.
 3. If only the last positions are restored, all branches also share the corrupted pass before them: run that once.
 4. Fork the corrupted pass at each layer (`hooks.fork`), taking a group of layers at a time. The corrupted row
    leaves a group's pass once its branches have left it, and the next group's pass picks it up there.
@@ -12,10 +12,11 @@ from einops import rearrange
 from torch import Tensor
 
 from mechuq import hooks
-from mechuq.hooks import hook_name
+from mechuq.hooks import MODULES, hook_name
 from mechuq.model import PrefixCache
+from mechuq.model.fused import late_fork
 from mechuq.model.past import Past
-from mechuq.patching.experiment import Experiment, Patch
+from mechuq.patching.experiment import CleanPass, Experiment, Patch
 
 _CPU_BUDGET = 2**30
 # On a CPU, enough for matrix products to run at full speed, and few enough for their results to stay in cache.
@@ -26,9 +27,7 @@ _CPU_TOKENS = 1536
 def patch_by_forking(experiment: Experiment, prefix: PrefixCache, memory: int | None = None) -> Patch:
     model, ids = experiment.model, experiment.corrupt_ids
     past = experiment.shared_past(prefix)
-    activations: dict[str, Tensor] = {}
-    record = hooks.record(activations, experiment.layers, experiment.sites)
-    clean = experiment.measure(experiment.states(experiment.clean_ids, record, past))[0]
+    clean = experiment.clean_pass(experiment.sites, past)
 
     untouched = len(ids) - experiment.last
     if experiment.only_last and past.length < untouched and not (experiment.hooks or model.has_user_hooks):
@@ -38,9 +37,8 @@ def patch_by_forking(experiment: Experiment, prefix: PrefixCache, memory: int | 
     corrupted: dict[int, Tensor] = {}
     while done < model.n_layers:
         group = experiment.layers[done : done + size]
-        fork = hooks.fork(activations, group, experiment.sites, experiment.positions)
         try:
-            every_hook = experiment.corruption(past) + _pick_up(corrupted, done) + fork
+            every_hook = experiment.corruption(past) + _pick_up(corrupted, done) + _fork(experiment, clean, group)
             if group.stop < model.n_layers:
                 every_hook += _put_down(corrupted, group.stop)
             branches.append(experiment.states(ids, every_hook, past, first_layer=done).clone())
@@ -52,7 +50,13 @@ def patch_by_forking(experiment: Experiment, prefix: PrefixCache, memory: int | 
     # Only the last group still has the corrupted row, as its first.
     values = experiment.measure(torch.cat([branches[-1][:1], *branches[:-1], branches[-1][1:]]))
     restored = rearrange(values[1:], "(layer site) ... -> site layer ...", site=len(experiment.sites))
-    return Patch.from_passes(clean, values[0], restored)
+    return Patch.from_passes(clean.metric, values[0], restored)
+
+
+def _fork(experiment: Experiment, clean: CleanPass, layers: range) -> list[hooks.Hook]:
+    if tuple(experiment.sites) == MODULES and experiment.model.takes_fused_path(experiment.hooks):
+        return late_fork(clean.activations, layers, experiment.positions)
+    return hooks.fork(clean.activations, layers, experiment.sites, experiment.positions)
 
 
 def _put_down(corrupted: dict[int, Tensor], layer: int) -> list[hooks.Hook]:

@@ -6,12 +6,14 @@ Two forward passes and one backward pass give every site, and split each by posi
 from functools import partial
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mechuq import hooks
 from mechuq.hooks import hook_name
 from mechuq.model import PrefixCache
+from mechuq.model.devices import stack_on_cpu
 from mechuq.patching.experiment import Experiment, Patch
 
 
@@ -21,11 +23,7 @@ def patch_by_gradient(experiment: Experiment, prefix: PrefixCache) -> Patch:
     by_head = "attn_out" in sites and experiment.model.has_site("z")
     watched = sites + ["z"] * by_head
     past = experiment.shared_past(prefix)
-    activations: dict[str, Tensor] = {}
-    clean = experiment.measure(
-        experiment.states(experiment.clean_ids, hooks.record(activations, layers, watched), past)
-    )
-
+    clean = experiment.clean_pass(watched, past)
     corrupted: dict[str, Tensor] = {}
 
     def watch(activation: Tensor, hook: object, name: str) -> Tensor:
@@ -33,24 +31,22 @@ def patch_by_gradient(experiment: Experiment, prefix: PrefixCache) -> Patch:
         corrupted[name] = activation.view_as(activation) if activation.requires_grad else activation.clone()
         return corrupted[name].requires_grad_()
 
-    watching: list[hooks.Hook] = [(name, partial(watch, name=name)) for name in activations]
+    names = dict.fromkeys(hook_name(site, layer) for layer in layers for site in watched)
+    watching: list[hooks.Hook] = [(name, partial(watch, name=name)) for name in names]
     with torch.enable_grad():
         corrupt = experiment.measure(
             experiment.states(experiment.corrupt_ids, experiment.corruption(past) + watching, past)
         )
-        gradients = torch.autograd.grad(corrupt.mean(), list(corrupted.values()))
+        gradients = dict(zip(corrupted, torch.autograd.grad(corrupt.mean(), [*corrupted.values()]), strict=True))
 
-    # Each is [position] or [position, head], for as many last positions as are restored.
-    effects = {
-        name: ((activations[name] - value).float() * gradient.float())[0, experiment.positions].sum(-1).cpu()
-        for (name, value), gradient in zip(corrupted.items(), gradients, strict=True)
-    }
+    def effect(site: str, layer: int) -> Float[Tensor, "restored ..."]:
+        name = hook_name(site, layer)
+        change = clean.activations[name][0, -corrupted[name].shape[1] :].float() - corrupted[name][0]
+        return (change * gradients[name][0])[experiment.positions].sum(-1)
 
-    def at(site: str) -> list[Tensor]:
-        return [effects[hook_name(site, layer)] for layer in layers]
-
-    by_position = torch.stack([torch.stack([pad(e, (total - len(e), 0)) for e in at(site)]) for site in sites])
-    heads = torch.stack([effect.sum(0) for effect in at("z")]) if by_head else None
+    effects = (effect(site, layer) for site in sites for layer in layers)
+    by_position = stack_on_cpu(pad(e, (total - len(e), 0)) for e in effects).unflatten(0, (len(sites), -1))
+    heads = stack_on_cpu(effect("z", layer).sum(0) for layer in layers) if by_head else None
     return Patch(
-        clean[0].float().cpu(), corrupt[0].detach().float().cpu(), None, by_position.sum(-1), by_position, heads
+        clean.metric.float().cpu(), corrupt[0].detach().float().cpu(), None, by_position.sum(-1), by_position, heads
     )

@@ -6,6 +6,7 @@ from mechuq.plots.answer import coloured_answer, token_cases
 from mechuq.plots.calibration import reliability
 from mechuq.plots.cost import cost_against_auroc
 from mechuq.plots.crossing import transfer_maps
+from mechuq.plots.effects import head_map, position_map
 from mechuq.plots.layers import layer_auroc
 from mechuq.plots.quadrant import quadrants
 from mechuq.plots.ranking import method_ranking
@@ -20,8 +21,10 @@ __all__ = [
     "coloured_answer",
     "cosine_map",
     "cost_against_auroc",
+    "head_map",
     "layer_auroc",
     "method_ranking",
+    "position_map",
     "quadrants",
     "rejection_curves",
     "reliability",

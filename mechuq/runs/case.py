@@ -9,6 +9,7 @@ import torch
 
 from mechuq.baselines.sampling import Sample, draw_samples
 from mechuq.data import Example, seed_for
+from mechuq.labels import CrossEncoder
 from mechuq.model import Answer, Decoding, Model, PrefixCache, Prompt, Prompter, generation
 from mechuq.model.generation import Prefill, Reading
 from mechuq.runs.folder import Row
@@ -24,6 +25,8 @@ class Session:
     Attributes:
         pool: Every example that the run could take, in the order of the seeded sample.
         answers: Those stored earlier, by id.
+        sites: The activations that the passes over a prompt and its answer keep, for methods that trace.
+        batch_size: The most answers to write at once.
     """
 
     model: Model
@@ -32,6 +35,8 @@ class Session:
     seed: int
     pool: Sequence[Example]
     answers: Mapping[str, Row]
+    sites: Sequence[str] = ()
+    batch_size: int = 1
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -42,6 +47,9 @@ class Session:
     def prefix(self, purpose: str = "answer") -> PrefixCache:
         """Each kind of prompt has a prefix of its own."""
         return self.once(("prefix", purpose), lambda: PrefixCache(self.model))
+
+    def helper(self, name: str) -> CrossEncoder:
+        return self.once(("helper", name), lambda: CrossEncoder(name, str(self.model.device)))
 
     def clock(self) -> float:
         if self.model.device.type == "cuda":
@@ -66,9 +74,11 @@ class Case:
         self.ledger = Ledger(session.clock)
         self.stored = session.answers.get(example.id)
         if self.stored:
-            self.share("answer", self._stored_answer)
-            self.ledger.seconds |= {"prefill": self.stored["prompt_seconds"], "answer": self.stored["answer_seconds"]}
-            self.ledger.needs["answer"] = {"prefill"} if example.response is None else set()
+            ids = torch.tensor(self.stored["answer_ids"], dtype=torch.long)
+            answer = Answer(self.stored["answer"], ids, self.stored["truncated"])
+            needs: set[Hashable] = {"prefill"} if example.response is None else set()
+            self.ledger.enter("answer", answer, self.stored["answer_seconds"], needs)
+            self.ledger.seconds["prefill"] = self.stored["prompt_seconds"]
 
     def share(self, key: Hashable, work: Callable[[], T]) -> T:
         """Do `work` once for this example, however many methods ask for it under this key."""
@@ -91,8 +101,8 @@ class Case:
         """The prompt, read by the model."""
 
         def work() -> Prefill:
-            ids = self.prompt.ids
-            return generation.prefill(self.model, ids, self.session.prefix().past(ids[: self.prompt.query_start]))
+            past = self.session.prefix().past(self.prompt.ids[: self.prompt.query_start])
+            return generation.prefill(self.model, self.prompt.ids, past, sites=self.session.sites)
 
         return self.share("prefill", work)
 
@@ -110,17 +120,14 @@ class Case:
     @property
     def clean(self) -> Reading:
         """The clean pass over the answer: each token's `log_probs` and `entropy`, and every layer's `states`."""
-        return self.share(
-            "clean", lambda: generation.read(self.model, self.prompt.ids, self.answer.ids, self.prefill.past)
-        )
+
+        def work() -> Reading:
+            return generation.read(self.model, self.prompt.ids, self.answer.ids, self.prefill.past, self.session.sites)
+
+        return self.share("clean", work)
 
     @property
     def samples(self) -> list[Sample]:
         """Ten other answers, sampled at temperature 1."""
         decoding, seed = self.session.decoding, self.seed("samples")
         return self.share("samples", lambda: draw_samples(self.model, self.prefill, decoding, seed, self.SAMPLES))
-
-    def _stored_answer(self) -> Answer:
-        assert self.stored
-        ids = torch.tensor(self.stored["answer_ids"], dtype=torch.long)
-        return Answer(self.stored["answer"], ids, self.stored["truncated"])

@@ -37,6 +37,10 @@ class Ledger:
                     self._inner[-1] += elapsed
         return self._values[key]
 
+    def enter(self, key: Hashable, value: Any, seconds: float, needs: set[Hashable]) -> None:
+        """Take in work that was done elsewhere: in a batch, or by an earlier process."""
+        self._values[key], self.seconds[key], self.needs[key] = value, seconds, needs
+
     def cost(self, key: Hashable) -> float:
         """The seconds of a piece of work and of all that it needs, each counted once."""
         needed, waiting = set(), [key]

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from mechuq.data import Example, choose_shots, sample_order
 from mechuq.errors import MechuqError, require_choice
@@ -15,10 +16,19 @@ from mechuq.labels import check_rule
 from mechuq.model import Decoding, Model, PromptStyle
 from mechuq.runs.folder import Folder
 from mechuq.runs.registry import Function, Request, requests
+from mechuq.runs.shards import Shard
 
 DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
 _SHOTS = 3
 _LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")
+
+
+class Job(NamedTuple):
+    """An example, its place in the seeded sample, and the methods that it still lacks."""
+
+    rank: int
+    example: Example
+    requests: list[Request]
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,24 @@ class Plan:
     label: str | None
     unanswerable: bool
     first_shots: bool
+    shard: Shard
+    batch_size: int
+
+    @property
+    def helper_models(self) -> list[str]:
+        return list(dict.fromkeys(name for request in self.requests for name in request.helper_models))
+
+    def missing(self) -> list[Job]:
+        """The work of this shard that the folder does not hold yet."""
+        results, answers = (self.folder.results(), self.folder.answers(["answer"])) if self.folder.exists else ({}, {})
+        done = {(name, key) for name, rows in results.items() for key, row in rows.items() if row["final"]}
+        answered = {key for key, row in answers.items() if not row["error"]}
+        jobs = []
+        for rank, example in self.shard.of(list(enumerate(self.pool[: self.limit]))):
+            lacking = [r for r in self.requests if rank < (r.limit or math.inf) and (r.name, example.id) not in done]
+            if lacking or example.id not in answered:
+                jobs.append(Job(rank, example, lacking))
+        return jobs
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -106,8 +134,8 @@ class Plan:
 def make_plan(
     examples: Sequence[Example],
     folder: Folder,
-    methods: str | Iterable[str | Function],
-    settings: Mapping[str, Mapping[str, Any]],
+    methods: str | Iterable[str | Function] | None,
+    settings: Mapping[str, Mapping[str, Any]] | None,
     limit: int | None,
     shots: int | Sequence[Example] | None,
     seed: int,
@@ -117,12 +145,15 @@ def make_plan(
     label: str | None,
     unanswerable: bool,
     first_shots: bool | None,
+    shard: str | None,
+    batch_size: int,
 ) -> Plan:
     require_choice("preset", preset, ("default", "paper"))
-    wanted = requests(methods, settings, preset)
+    wanted = requests(DEFAULT_METHODS if methods is None else methods, settings or {}, preset)
     if label is not None:
         check_rule(label)
-    for name, value, least in (("limit", limit, 1), ("seed", seed, 0), ("number of shots", shots, 0)):
+    counts = (("limit", limit, 1), ("seed", seed, 0), ("number of shots", shots, 0), ("batch size", batch_size, 1))
+    for name, value, least in counts:
         if isinstance(value, int) and value < least:
             raise MechuqError(f"The {name} must be at least {least}, not {value}.")
     if repeated := [key for key, count in Counter(example.id for example in examples).items() if count > 1]:
@@ -158,6 +189,8 @@ def make_plan(
         label,
         unanswerable,
         first_shots,
+        Shard.parse(shard),
+        batch_size,
     )
     if manifest:
         plan.require_match(manifest)

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -44,6 +44,8 @@ class Method:
     paper: Mapping[str, Any]
     prepare: Function | None
     probability: bool
+    sites: Sequence[str]
+    helpers: Sequence[str]
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -62,6 +64,10 @@ class Request:
     probe: str
     limit: int | None
 
+    @property
+    def helper_models(self) -> list[str]:
+        return [self.settings[key] for key in self.method.helpers]
+
 
 _METHODS: dict[str, Method] = {}
 _ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
@@ -75,6 +81,8 @@ def method(
     paper: Mapping[str, Any] | None = None,
     prepare: Function | None = None,
     probability: bool = False,
+    sites: Sequence[str] = (),
+    helpers: Sequence[str] = (),
 ) -> Any:
     """Register a function of a `Case` as a method, under its own name or the one given.
 
@@ -88,6 +96,8 @@ def method(
         prepare: Called once for a run folder, with the `Session` and the settings, to choose something from the
             data, or to refuse bad settings early. What it returns is stored as JSON, and is `case.prepared`.
         probability: Whether its score already claims to be the chance of a wrong answer, and so is not calibrated.
+        sites: Activations, such as "mlp_out", for `case.prefill` and `case.clean` to keep of every layer.
+        helpers: Which of its settings name a cross-encoder. `case.session.helper(name)` gives it, already loaded.
     """
     require_choice("probe", probe, PROBES)
 
@@ -96,7 +106,7 @@ def method(
         require_name(key)
         if not _is_built_in(function) and key in built_in_names():
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
-        _METHODS[key] = Method(function, probe, paper or {}, prepare, probability)
+        _METHODS[key] = Method(function, probe, paper or {}, prepare, probability, sites, helpers)
         return function
 
     return register(name) if callable(name) else register

@@ -1,6 +1,8 @@
-"""`mechuq.run`: from a model and examples to a run folder."""
+"""`mechuq.run` and its dry run: from a model and examples to a run folder."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ from mechuq.errors import MechuqError
 from mechuq.model import Decoding, Model, PromptStyle, as_model
 from mechuq.model.lens import Lens, is_lens
 from mechuq.runs.collect import collect
+from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.folder import Folder
-from mechuq.runs.plan import DEFAULT_METHODS, make_plan
+from mechuq.runs.plan import Plan, make_plan
 from mechuq.runs.registry import Function
 from mechuq.runs.run import Run, open_run
 
@@ -32,6 +35,8 @@ def run(
     unanswerable: bool = False,
     first_shots: bool | None = None,
     progress: bool = True,
+    shard: str | None = None,
+    batch_size: int = 8,
 ) -> Run:
     """Answer the examples, apply the methods, and store it all in `out`. Running again computes only what is missing.
 
@@ -55,33 +60,55 @@ def run(
         unanswerable: Keep questions that have no answer, for which a refusal is right.
         first_shots: Take the first examples as shots, as the paper preset does, and not a seeded choice.
         progress: Show a progress bar.
+        shard: Such as "2/8": do only that share of the examples. Other processes can do the rest at the same time.
+        batch_size: The most answers to write at once.
     """
+    plan = _plan(**locals())
+    collect(_loaded(model), plan, progress)
+    return open_run(out)
+
+
+def dry_run(model: Model | Lens | Callable[[], Model], *arguments: Any, **options: Any) -> Estimate:
+    """Take what `run` takes, time a few examples, and say what the rest would cost. Nothing is stored.
+
+    It fetches every model and dataset that the run needs, which then works offline.
+    """
+    return estimate(partial(_loaded, model), plan_run(model, *arguments, **options))
+
+
+def plan_run(*arguments: Any, **options: Any) -> Plan:
+    """Take what `run` takes, and make the checks that need no model."""
+    given = inspect.signature(run).bind(*arguments, **options)
+    given.apply_defaults()
+    return _plan(**given.arguments)
+
+
+def _plan(model: object, examples: Any, out: str | Path, progress: bool, **options: Any) -> Plan:
     if isinstance(examples, Run):
-        source = examples.manifest["settings"]
-        shots, unanswerable = examples.shots if shots is None else shots, unanswerable or source["unanswerable"]
-        if style in (None, PromptStyle()):
-            style = PromptStyle(source["instruction"], source["query"], source["shots_in_system"])
-        label = label or examples.manifest["label"]
+        options |= _as_in(examples, **options)
         examples = examples.examples()
     elif not (isinstance(examples, (list, tuple)) and all(isinstance(example, Example) for example in examples)):
         examples = read_examples(examples)
     if not examples:
         raise MechuqError("There are no examples to run.")
-    plan = make_plan(
-        examples,
-        Folder(out),
-        methods=DEFAULT_METHODS if methods is None else methods,
-        settings=settings or {},
-        limit=limit,
-        shots=shots,
-        seed=seed,
-        preset=preset,
-        style=style,
-        decoding=decoding,
-        label=label,
-        unanswerable=unanswerable,
-        first_shots=first_shots,
-    )
+    return make_plan(examples, Folder(out), **options)
+
+
+def _as_in(
+    source: Run, shots: Any, style: PromptStyle | None, label: str | None, unanswerable: bool, **others: Any
+) -> dict[str, Any]:
+    """The options of a run whose answers are to be scored, where the caller has given none."""
+    settings = source.manifest["settings"]
+    if style in (None, PromptStyle()):
+        style = PromptStyle(settings["instruction"], settings["query"], settings["shots_in_system"])
+    return {
+        "shots": source.shots if shots is None else shots,
+        "style": style,
+        "label": label or source.manifest["label"],
+        "unanswerable": unanswerable or settings["unanswerable"],
+    }
+
+
+def _loaded(model: Any) -> Model:
     is_loader = callable(model) and not is_lens(model) and not hasattr(model, "forward")
-    collect(as_model(model() if is_loader else model), plan, progress)  # type: ignore[operator]
-    return open_run(out)
+    return as_model(model() if is_loader else model)

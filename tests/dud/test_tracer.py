@@ -1,4 +1,7 @@
 import gc
+import itertools
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from torch.testing import assert_close
 
 import mechuq
 from mechuq import MechuqError, Noise
-from mechuq.dud import Trace, trace_ids
+from mechuq.dud import Trace, trace_ids, tracer
 from mechuq.model import PrefixCache
 from tests import oracle, tiny
 
@@ -130,6 +133,35 @@ def test_trace_puts_noise_on_the_span(model, options, span):
     assert_logs_close(mechuq.trace(model, "Who?", "It was Ann.", "Ann", **options), *expected)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"restore": "answer"}, {"method": "gradient"}, {"noise": Noise(span="question")}]
+)
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
+def test_the_passes_that_wrote_an_answer_serve_as_the_clean_one(model_of, name, options, monkeypatch):
+    def traced():
+        passes = mock.Mock(wraps=type(model).states)
+        with mock.patch.object(model, "states", partial(passes, model)):
+            found = mechuq.trace(model, "Who?", "It was Ann.", decoding=mechuq.Decoding(4), **options)
+        return found, passes.call_count
+
+    model = model_of(name)
+    assert model.embedding_spread  # its one pass is not to be counted
+    reused, fewer = traced()
+    monkeypatch.setattr(tracer, "clean_pass", lambda *arguments: None)
+    anew, more = traced()
+    assert fewer == more - 1 and len(anew.p_clean) > 1
+    for field in ("p_clean", "p_restored", "log_effects", "position_effects", "head_effects"):
+        assert_close(getattr(reused, field), getattr(anew, field), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_prompts_of_several_attention_blocks_equal_hugging_face(model_of, name):
+    prompt, noise = tiny.random_ids(600), noise_on(30, 600, 600)
+    assert_logs_close(
+        trace_ids(model_of(name), prompt, ANSWER, noise), *oracle.trace(tiny.hf_model(name), prompt, ANSWER, noise)
+    )
+
+
 def test_a_prefix_cache_serves_different_prompts(model):
     prefix, other = PrefixCache(model), torch.cat([PROMPT[:4], tiny.random_ids(10, seed=5)])
     for prompt, start in ((PROMPT, 8), (other, 10), (PROMPT, 3), (PROMPT, 11)):
@@ -137,11 +169,14 @@ def test_a_prefix_cache_serves_different_prompts(model):
         assert_close(found.p_restored, trace_ids(model, prompt, ANSWER, noise_on(start, 13)).p_restored)
 
 
-def test_running_out_of_memory_shrinks_the_group(model, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_running_out_of_memory_shrinks_the_group(model_of, name, monkeypatch):
+    model = model_of(name)
     expected, states, refused = trace_ids(model, PROMPT, ANSWER), model.states, []
+    calls = itertools.count()  # the first is the clean pass
 
     def at_most_one_layer(ids, hooks, *rest, **options):
-        if sum("resid_pre" in name for name, _ in hooks) > 3:  # a branching, and the way in and out
+        if sum("mlp_out" in name for name, _ in hooks) > 1 and next(calls):
             refused.append(1)
             raise torch.OutOfMemoryError
         return states(ids, hooks, *rest, **options)
@@ -202,3 +237,19 @@ def test_a_trace_shows_itself(model, method):
     shown = found._repr_mimebundle_()["application/vnd.plotly.v1+json"]
     assert [drawn["type"] for drawn in shown["data"]] == ["scatter", "heatmap"] * 2
     assert shown["layout"]["title"]["text"].startswith("&lt;b&gt;&#36;a&#36;")
+
+
+def test_effects_by_head_and_position_have_maps(model):
+    found = mechuq.trace(model, "Who is <b>?", answer="Ann", method="gradient")
+    assert_close(torch.tensor(mechuq.plots.head_map(found).data[0].z), found.head_effects.T)
+    assert "&lt;" in mechuq.plots.position_map(found).layout.yaxis.ticktext
+
+    other = torch.cat([PROMPT[:5], PROMPT[5:].flip(0)])
+    sites = ["resid_pre", "mlp_out", "attn_out"]
+    patch = mechuq.patch(model, PROMPT, other, lambda logits: logits[0, -1, 7], method="gradient", sites=sites)
+    figure = mechuq.plots.position_map(patch, list("abcdefghijklmn"))
+    assert [title.text for title in figure.layout.annotations] == ["resid_pre", "MLP", "Attention"]
+    assert figure.layout.yaxis.ticktext[0] == "f"
+    assert_close(torch.tensor(figure.data[1].z), patch.position_effects[1, :, 5:].T)
+    with pytest.raises(MechuqError, match='method="gradient" gives them'):
+        mechuq.plots.head_map(mechuq.trace(model, "Who?", answer="Ann"))

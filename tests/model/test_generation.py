@@ -36,6 +36,25 @@ def test_the_checkpoints_stop_ids_and_repetition_penalty_are_kept(tmp_path):
     assert answer.ids.tolist() == free[: free.index(free[-2])] and not answer.truncated
 
 
+@pytest.mark.parametrize("common", [0, 5])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt2"])
+def test_prompts_of_any_length_answer_in_a_batch_as_if_alone(model_of, name, common, monkeypatch):
+    model, source = model_of(name), tiny.hf_model(name)
+    monkeypatch.setattr(model.generation_config, "repetition_penalty", 1.3)
+    prompts = [torch.cat([PROMPT[:common], tiny.random_ids(length, seed=length)]) for length in (3, 40, 1, 12)]
+    free = [hugging_face_answer(source, ids, [1], 12, repetition_penalty=1.3) for ids in prompts]
+    monkeypatch.setattr(model, "stop_ids", frozenset({1, free[0][2], free[1][6]}))
+    expected = [hugging_face_answer(source, ids, model.stop_ids, 12, repetition_penalty=1.3) for ids in prompts]
+    assert len({len(answer) for answer in expected}) > 1
+    answers = generation.greedy_batch(model, [generation.prefill(model, ids) for ids in prompts], FREE)
+    assert [answer.text for answer in answers] == [model.text.decode(ids).strip() for ids in expected]
+
+
+def test_a_prompt_near_the_window_does_not_cut_the_others_of_its_batch(model):
+    starts = [generation.prefill(model, ids) for ids in (tiny.random_ids(model.window - 2), PROMPT)]
+    assert [len(answer.ids) for answer in generation.greedy_batch(model, starts, FREE)] == [2, 12]
+
+
 def scripted(model, scripts, decoding):
     """Write given token ids, a script for each row."""
     step, rows = iter(range(100)), list(range(len(scripts)))

@@ -51,6 +51,17 @@ def test_order_limits_and_resuming_change_nothing(run_in, examples):
     assert parts.methods["flue_mean"].prepared["layers"] == whole.methods["flue_mean"].prepared["layers"]
 
 
+def test_batching_changes_nothing(run_in, examples, monkeypatch):
+    uneven = [replace(example, question=example.question * (1 + i % 5)) for i, example in enumerate(examples)]
+    options = {"methods": ["dud", "perplexity"], "examples": uneven, "limit": 7}
+    alone = run_in("alone", batch_size=1, **options)
+    monkeypatch.setattr(generation, "greedy", None)
+    together = run_in("together", batch_size=4, **options)
+    assert together.answers["answer_ids"].tolist() == alone.answers["answer_ids"].tolist()
+    np.testing.assert_allclose(together.features("dud"), alone.features("dud"), atol=1e-4)
+    assert (together.results("perplexity")["seconds"] > together.answers["answer_seconds"]).all()
+
+
 def test_running_again_computes_only_what_is_missing(run_in, monkeypatch):
     seen = counting()
     first = run_in(methods=["counted"], limit=3)
@@ -145,6 +156,7 @@ def test_a_failure_is_recorded_and_tried_again_and_the_run_goes_on(run_in):
 def test_an_example_that_cannot_be_answered_is_recorded(run_in, monkeypatch):
     greedy, calls = generation.greedy, iter(range(100))
     monkeypatch.setattr(generation, "greedy", lambda *arguments: 1 / 0 if next(calls) == 1 else greedy(*arguments))
+    monkeypatch.setattr(generation, "greedy_batch", lambda *arguments: 1 / 0)
     table = run_in().table
     assert table["error"].notna().tolist() == table["correct"].isna().tolist() == table["perplexity"].isna().tolist()
     assert table["error"].count() == 1 and run_in().table["error"].count() == 0

@@ -44,7 +44,7 @@ def question_only(case: Case, layers: Any = None) -> Signals:
     return Signals(features=case.clean.states[0, case.prepared])
 
 
-@method(probe="sep", prepare=_candidate_layers)
+@method(probe="sep", prepare=_candidate_layers, helpers=["nli_model"])
 def sep(case: Case, layers: Any = None, nli_model: str = NLI_MODEL) -> Signals:
     # The entropy is only the training target. Scoring a new answer needs no samples, so they are not its cost.
     clusters = case.ledger.share(("sep target", nli_model), lambda: sampling.clusters(case, nli_model), charge=False)

@@ -13,6 +13,7 @@ from mechuq.flue.layers import Block, choose_block, cosines
 from mechuq.flue.sampler import measure_tokens, warn_of_doubts
 from mechuq.flue.sweeps import block_sizes, sweep
 from mechuq.hooks import MEASURES, Mixer
+from mechuq.runs.batching import answered_cases
 from mechuq.runs.case import Case, Session
 from mechuq.runs.methods.likelihood import or_uniform
 from mechuq.runs.registry import Signals, method
@@ -44,8 +45,7 @@ def _choose_layers(
 def _similarity(session: Session, count: int) -> Tensor:
     """The mean cosine map over the first examples of the seeded sample, whatever the run's limit."""
     maps = []
-    for example in session.pool[: max(1, count)]:
-        case = Case(session, example)
+    for case in answered_cases(session, session.pool[: max(1, count)]):
         try:
             maps.append(cosines(case.clean.states[: max(1, len(case.answer.ids))]).mean(0))
         except MechuqError:  # the run records it, if its limit reaches this example

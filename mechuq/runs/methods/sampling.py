@@ -9,28 +9,24 @@ from mechuq.baselines import sampling as sampled
 from mechuq.baselines.sampling import Sample
 from mechuq.baselines.sar import sar as sar_score
 from mechuq.errors import MechuqError
-from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL, CrossEncoder, judge
+from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL, judge
 from mechuq.model import Prompter
 from mechuq.runs.case import Case, Session
 from mechuq.runs.registry import NoScore, Signals, method
 
 
-def _helper(session: Session, name: str) -> CrossEncoder:
-    return session.once(("helper", name), lambda: CrossEncoder(name, str(session.model.device)))
-
-
 def check(session: Session, nli_model: str = "", similarity_model: str = "", samples: int = 1, **others: Any) -> None:
-    """Load and try the helper models before the first example."""
+    """Refuse a helper model of the wrong kind before the first example."""
     if not 1 <= samples <= Case.SAMPLES:
         raise MechuqError(f"A method can use from 1 to {Case.SAMPLES} samples, not {samples}.")
     if nli_model:
-        _helper(session, nli_model).relations([("a", "a")])
+        session.helper(nli_model).relations([("a", "a")])
     if similarity_model:
-        _helper(session, similarity_model).similarity([("a", "a")])
+        session.helper(similarity_model).similarity([("a", "a")])
 
 
 def clusters(case: Case, nli_model: str) -> list[int]:
-    nli = case.once(("loaded", nli_model), lambda: _helper(case.session, nli_model))
+    nli = case.session.helper(nli_model)
     return case.share(
         ("clusters", nli_model),
         lambda: semantic.cluster(case.example.question, [sample.text for sample in case.samples], nli.relations),
@@ -47,20 +43,20 @@ def ln_entropy(case: Case) -> Signals:
     return Signals(sampled.ln_entropy(_log_probs(case.samples)), notes={"samples": texts})
 
 
-@method(prepare=check)
+@method(prepare=check, helpers=["nli_model"])
 def semantic_entropy(case: Case, nli_model: str = NLI_MODEL) -> Signals:
     found = clusters(case, nli_model)
     return Signals(semantic.weighted_entropy(found, _log_probs(case.samples)), notes={"clusters": found})
 
 
-@method(prepare=check)
+@method(prepare=check, helpers=["nli_model"])
 def semantic_entropy_discrete(case: Case, nli_model: str = NLI_MODEL) -> float:
     return semantic.discrete_entropy(clusters(case, nli_model))
 
 
-@method(prepare=check)
+@method(prepare=check, helpers=["similarity_model"])
 def sar(case: Case, similarity_model: str = SIMILARITY_MODEL, samples: int = 5) -> float:
-    encoder = case.once(("loaded", similarity_model), lambda: _helper(case.session, similarity_model))
+    encoder = case.session.helper(similarity_model)
     return sar_score(case.example.question, case.samples[:samples], case.model.text.decode, encoder.similarity)
 
 

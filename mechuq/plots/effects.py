@@ -1,0 +1,70 @@
+"""The gradient method's effects, by attention head and by position."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+from plotly.subplots import make_subplots
+
+from mechuq.errors import MechuqError
+from mechuq.plots.style import COLUMN, MODULE_NAMES, PAGE, all_plain, styled
+
+if TYPE_CHECKING:
+    from mechuq.dud import Trace
+    from mechuq.patching import Patch
+
+_MAX_TICKS = 48
+_SITE_NAMES = {"attn_out": MODULE_NAMES["attention"], "mlp_out": MODULE_NAMES["mlp"]}
+
+
+def signed_colours(**bar: Any) -> dict[str, Any]:
+    return {"colorscale": "PuOr_r", "cmid": 0, "colorbar": {"thickness": 12, **bar}}
+
+
+def add_token_map(
+    figure: go.Figure, cells: Float[np.ndarray, "layer pos"], texts: Sequence[str], first: int, row: int, col: int
+) -> int:
+    """Draw the positions from `first` on, named in the first column alone. Returns the number of ticks."""
+    positions = np.arange(first, cells.shape[-1])
+    shown = all_plain(texts[position] if texts else position for position in positions)
+    tokens, step = [[token] * len(cells) for token in shown], 1 + len(positions) // _MAX_TICKS
+    figure.add_heatmap(z=cells[:, first:].T, y=positions, text=tokens, coloraxis="coloraxis", name="", row=row, col=col)
+    ticks = {"tickvals": positions[::step], "ticktext": shown[::step], "showticklabels": col == 1}
+    figure.update_yaxes(ticks, autorange="reversed", showgrid=False, zeroline=False, row=row, col=col)
+    figure.update_xaxes(title="Layer", zeroline=False)
+    return len(positions[::step])
+
+
+def first_effect(cells: Float[np.ndarray, "site layer pos"]) -> int:
+    """Before the first corrupted position, there is nothing but rounding."""
+    return int((np.abs(cells) > 1e-4 * np.abs(cells).max()).any((0, 1)).argmax()) if cells.size else 0
+
+
+def position_map(result: "Trace | Patch", tokens: Sequence[str] | None = None) -> go.Figure:
+    """The effect of restoring each site at one position. A trace knows its `tokens`; give a patch a text for each."""
+    cells = _of_the_gradient(result.position_effects, "position")
+    texts = [*getattr(result, "prompt_tokens", ()), *getattr(result, "tokens", ())] if tokens is None else tokens
+    if texts and len(texts) < cells.shape[-1]:
+        raise MechuqError(f"There are {cells.shape[-1]} positions, and only {len(texts)} tokens to name them.")
+    titles = [_SITE_NAMES.get(site, site) for site in getattr(result, "sites", _SITE_NAMES)]
+    figure = make_subplots(1, len(cells), subplot_titles=titles, horizontal_spacing=0.03)
+    for column, panel in enumerate(cells, 1):
+        ticks = add_token_map(figure, panel, texts, first_effect(cells), 1, column)
+    return styled(figure, PAGE, max(260, 90 + 17 * ticks), coloraxis=signed_colours(title="Effect"))
+
+
+def head_map(result: "Trace | Patch") -> go.Figure:
+    """The effect of restoring each attention head."""
+    effects = _of_the_gradient(result.head_effects, "head")
+    hover = "Layer %{x}, head %{y}: %{z:.3g}<extra></extra>"
+    figure = go.Figure(go.Heatmap(z=effects.T, coloraxis="coloraxis", hovertemplate=hover))
+    figure.update_xaxes(title="Layer", zeroline=False).update_yaxes(title="Head", zeroline=False, showgrid=False)
+    return styled(figure, COLUMN, coloraxis=signed_colours(title="Effect"))
+
+
+def _of_the_gradient(effects: Any, kind: str) -> np.ndarray:
+    if effects is None:
+        raise MechuqError(f'This result has no effects by {kind}: method="gradient" gives them.')
+    return effects.numpy()

@@ -1,0 +1,134 @@
+"""What a run would cost, from a few of its examples done in a scratch folder."""
+
+import shutil
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+import numpy as np
+import psutil
+import torch
+from tqdm.auto import tqdm
+
+from mechuq.model import Model
+from mechuq.runs.collect import Collector, open_session, prompt_lengths, register
+from mechuq.runs.folder import MANIFEST, Folder
+from mechuq.runs.plan import Job, Plan
+
+# Where an example takes longer than so many seconds, only so many are timed, and not a whole batch.
+_SLOW, _FEW = 5, 3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The cost of what a run folder, or one shard of it, still lacks.
+
+    Attributes:
+        examples: How many are left to do.
+        timed: How many were timed.
+        seconds: For all that are left.
+        start_seconds: What a process spends before the first one.
+        memory: The process's peak, in bytes.
+        gpu_memory: The peak of each GPU that was used.
+        disk: What the folder grows by.
+        failures: The first reason of each method that failed in the trial.
+    """
+
+    examples: int
+    timed: int
+    seconds: float
+    start_seconds: float
+    memory: int
+    gpu_memory: dict[str, int]
+    disk: int
+    failures: dict[str, str]
+
+    def __str__(self) -> str:
+        if not self.examples:
+            return "Nothing is left to do."
+        memory = [_size(self.memory), *(f"{_size(size)} on {name}" for name, size in self.gpu_memory.items())]
+        lines = [
+            f"Examples: {self.examples} to do, of which {self.timed} were timed. Nothing was stored.",
+            f"Time: about {tqdm.format_interval(self.seconds)} ({self.seconds / self.examples:.2g} s each), "
+            f"after {self.start_seconds:.0f} s to start.",
+            f"Memory: {', and '.join(memory)}.",
+            f"Disk: about {_size(self.disk)}.",
+        ]
+        return "\n".join(lines + [f"{name} failed in the trial: {why}" for name, why in self.failures.items()])
+
+
+@torch.no_grad()
+def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
+    with PeakMemory() as peak, TemporaryDirectory() as scratch:
+        began, jobs, trial = time.perf_counter(), plan.missing(), replace(plan, folder=Folder(scratch))
+        session = open_session(load(), plan)
+        by_length = [jobs[index] for index in np.argsort(prompt_lengths(session, jobs), kind="stable")]
+        if plan.folder.exists:
+            shutil.copy(plan.folder.path / MANIFEST, scratch)
+        collector = Collector(trial, session, register(trial, session))
+        start_seconds = time.perf_counter() - began
+
+        def cost(some: Sequence[Job]) -> np.ndarray:
+            before = np.array([session.clock(), _bytes(trial.folder.path)])
+            collector.fill(some, progress=False)
+            return np.array([session.clock(), _bytes(trial.folder.path)]) - before
+
+        # Examples differ in what they lack, after a method's own limit or an earlier run.
+        kinds = defaultdict(list)
+        for job in by_length:
+            kinds[job.example.id in session.answers, *(request.name for request in job.requests)].append(job)
+        total, timed = np.zeros(2), 0
+        for members in kinds.values():
+            longest, _ = cost(members[-1:])  # sets the peak of memory, and fills the caches that later ones find
+            count = min(len(members), _FEW if longest > _SLOW else max(_FEW, plan.batch_size))
+            middles = [members[int((part + 0.5) * len(members) / count)] for part in range(count)]
+            total, timed = total + cost(middles) * len(members) / count, timed + count
+        failures = _failures(trial.folder)
+    return Estimate(len(jobs), timed, float(total[0]), start_seconds, peak.process, peak.gpus, int(total[1]), failures)
+
+
+def _failures(folder: Folder) -> dict[str, str]:
+    parts = {"Answering": folder.answers(), **folder.results()}
+    reasons = {name: [row["error"] for row in rows.values() if row["error"]] for name, rows in parts.items()}
+    return {name: found[0] for name, found in reasons.items() if found}
+
+
+def _bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*/*"))
+
+
+def _size(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")
+
+
+class PeakMemory:
+    """The most bytes that this process holds, and its tensors on each GPU, while inside."""
+
+    def __enter__(self) -> Self:
+        self.process, self._done = 0, threading.Event()
+        self.gpus: dict[str, int] = {}
+        for index in self._devices():
+            torch.cuda.reset_peak_memory_stats(index)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._watcher.join()
+        peaks = {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in self._devices()}
+        self.gpus = {name: size for name, size in peaks.items() if size}
+
+    def _watch(self) -> None:
+        process = psutil.Process()
+        while not self._done.wait(0.02):
+            self.process = max(self.process, process.memory_info().rss)
+
+    @staticmethod
+    def _devices() -> range:
+        return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
