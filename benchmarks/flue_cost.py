@@ -1,15 +1,12 @@
 """What FLUE adds to generation: time against the same generation without it and Hugging Face's, and memory."""
 
-import itertools
-
 import pandas as pd
 import torch
 import typer
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM
 
 import mechuq
-from benchmarks.timing import LARGER, SMALL, hardware, side_by_side
+from benchmarks.timing import LARGER, SMALL, hardware, peak_megabytes, side_by_side
 from mechuq import hooks
 from mechuq.model import Prompter, generation
 
@@ -62,23 +59,20 @@ def time_ratios(name, tokens, repeats):
     return model
 
 
-def peak_megabytes(model, tokens):
-    """The most memory that tensors take while the measures of an answer are computed, on the CPU."""
+def mixing_megabytes(model, tokens):
+    """The most memory that tensors take while the measures of an answer are computed."""
     states, ids = torch.randn(tokens, BLOCK, model.d_model).to(model.device, model.dtype), torch.zeros(tokens).long()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        hooks.Mixer(model.readout).measure(states, range(BLOCK), ids)
-    events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
+    return peak_megabytes(lambda: hooks.Mixer(model.readout).measure(states, range(BLOCK), ids))
 
 
 def main(names: list[str] = [SMALL, LARGER], tokens: int = 32, repeats: int = 5):  # noqa: B006 (typer reads it)
     print(f"{hardware()}; a block of {BLOCK} layers, 10 samples")
     for name in names:
         model = time_ratios(name, tokens, repeats)
-        if name == names[0] and model.device.type == "cpu":
+        if name == names[0]:
             print(
                 "Peak memory of the mixing:",
-                ", ".join(f"{peak_megabytes(model, n):.0f} MB at {n} tokens" for n in (32, 256)),
+                ", ".join(f"{mixing_megabytes(model, n):.0f} MB at {n} tokens" for n in (32, 256)),
             )
 
 

@@ -1,11 +1,13 @@
 """What the benchmarks share."""
 
+import itertools
 import os
 import platform
 import time
 
 import pandas as pd
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -24,6 +26,35 @@ def side_by_side(contenders, repeats):
         return now() - start
 
     return pd.DataFrame([{name: timed(work) for name, work in contenders.items()} for _ in range(repeats)])
+
+
+def against_the_loop(work, contenders, repeats, scales=None):
+    """The seconds of each round, and a summary. A plain pass is timed before and after the others, and scaled up."""
+    seconds = side_by_side({"before": work.plain_pass, **contenders, "after": work.plain_pass}, repeats)
+    seconds.insert(0, "plain loop", (seconds.pop("before") + seconds.pop("after")) / 2 * work.passes)
+    for label, scale in (scales or {}).items():
+        seconds[label] *= scale
+    ratios = seconds.rdiv(seconds["plain loop"], axis=0)
+    summary = {
+        "seconds": seconds.median(),
+        "times faster": ratios.median(),
+        "least": ratios.min(),
+        "most": ratios.max(),
+    }
+    return seconds, pd.DataFrame(summary).round(2)
+
+
+def peak_megabytes(work):
+    """The most that tensors take during `work`, beyond those that were there before."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        work()
+    events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
 
 
 def hardware():

@@ -1,54 +1,53 @@
-"""The tracers against the plain loop, on the shape of a three-shot SQuAD example whose prefix is already cached."""
+"""The tracers against the plain loop, and the exact one's share of the machine's matrix-product rate."""
 
 from functools import partial
 
-import pandas as pd
 import torch
 import typer
+from torch.utils.flop_counter import FlopCounterMode
 
 import mechuq
-from benchmarks.timing import SMALL, hardware, side_by_side
-from mechuq import hooks
-from mechuq.dud import trace_ids
-from mechuq.model import PrefixCache
+from benchmarks.shapes import LLAMA_8B, random_llama
+from benchmarks.timing import SMALL, against_the_loop, hardware
+from benchmarks.workload import NOISED, SHARED, TRACERS, Workload
+
+PRODUCT = "matrix product"
+
+
+def operations(work):
+    """Those of matrix products and attention."""
+
+    def attention(queries, keys, *others, **options):
+        return 4 * queries.numel() * keys[2]
+
+    with FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    ) as counter:
+        work()
+    return counter.get_total_flops()
 
 
 @torch.no_grad()
-def main(name: str = SMALL, shared: int = 415, noised: int = 125, answer: int = 6, repeats: int = 3):
-    model, generator = mechuq.load(name), torch.Generator().manual_seed(0)
-    ids = torch.randint(100, model.lens.cfg.d_vocab, (shared + noised + answer,), generator=generator)
-    noise = mechuq.Noise().draw(model, torch.arange(shared + noised) >= shared)[0]
-    prefix, clean = PrefixCache(model), {}
-    prefix.past(ids[:shared])
-    model.lens.run_with_hooks(ids[None].to(model.device), fwd_hooks=hooks.record(clean, [0]))
-    traces = {}
-
-    def one_plain_pass():
-        restoring = hooks.noise(noise) + hooks.restore(clean, 0, "mlp_out")
-        model.lens.run_with_hooks(ids[None].to(model.device), fwd_hooks=restoring)
-
-    def tracer(label, fused=True, **options):
-        model.fused = fused and model.shortcuts.fused
-        traces[label] = trace_ids(model, ids[:-answer], ids[-answer:], noise, prefix=prefix, **options)
-
-    options = {
-        "exact": {},
-        "exact, through TransformerLens alone": {"fused": False},
-        'exact, restore="answer"': {"restore": "answer"},
-        "gradient": {"method": "gradient"},
-    }
-    contenders = {label: partial(tracer, label, **chosen) for label, chosen in options.items()}
-    contenders["gradient"]()  # warms up
-    # The loop is 2L + 2 equal passes. One is timed before and one after the tracers, in every round.
-    seconds = side_by_side({"before": one_plain_pass, **contenders, "after": one_plain_pass}, repeats)
-    seconds.insert(0, "plain loop", (seconds.pop("before") + seconds.pop("after")) * (model.n_layers + 1))
-    ratios = seconds.rdiv(seconds["plain loop"], axis=0)
-    table = pd.DataFrame(
-        {"seconds": seconds.median(), "times faster": ratios.median(), "least": ratios.min(), "most": ratios.max()}
+def main(name: str = SMALL, dtype: str | None = None, shared: int = SHARED, noised: int = NOISED, repeats: int = 5):
+    """NAME may be 8b, for random weights in the shape of Llama-3.1-8B on a GPU."""
+    model = (
+        random_llama(**LLAMA_8B, device="cuda", dtype=getattr(torch, dtype or "bfloat16"))
+        if name == "8b"
+        else mechuq.load(name, dtype=dtype)
     )
-    first, second, *_ = (trace.p_restored for trace in map(traces.get, options))
-    print(f"{name}, {model.dtype}, {hardware()}\n{table.round(1).to_string()}")
-    print(f"The two exact paths differ by at most {(first.log() - second.log()).abs().max():.0e} in log-probability.")
+    work = Workload(model, shared, noised)
+    square = torch.randn(2 * [4096 if model.device.type == "cpu" else 16384], dtype=model.dtype, device=model.device)
+    contenders = {PRODUCT: lambda: square @ square}
+    contenders |= {f"{label}, in a run": partial(work.in_a_run, **options) for label, options in TRACERS.items()}
+    contenders |= {f"{label}, alone": partial(work.alone, **options) for label, options in TRACERS.items()}
+    contenders["dud_gradient, in a run"]()  # warms up
+    count = operations(work.in_a_run)
+
+    seconds, table = against_the_loop(work, contenders, repeats)
+    print(f"{model.name}, {model.dtype}, {hardware()}\n{table.drop(PRODUCT).to_string()}")
+    best, reached = 2 * len(square) ** 3 / seconds[PRODUCT], count / seconds["dud, in a run"]
+    rates = f"{reached.median() / 1e9:.0f} GFLOPS, and a large matrix product {best.median() / 1e9:.0f}"
+    print(f"The exact tracer does {rates}: a median share of {(reached / best).median():.0%}.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,14 @@ from functools import cache
 import pytest
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     from tests import tiny

@@ -1,8 +1,10 @@
 import threading
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 import mechuq
 from mechuq import MechuqError
@@ -10,38 +12,56 @@ from mechuq.hub import require_model
 from mechuq.labels import CrossEncoder
 
 
-class Gate(BaseHTTPRequestHandler):
+class Hub(BaseHTTPRequestHandler):
+    """Serves a folder as the model lab/open. Every other model is gated."""
+
     def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo")
+        self.server.asked.append(self.path)
+        file = self.server.folder / self.path.rpartition("/")[2]
+        body = file.read_bytes() if file.is_file() else b""
+        status, error = (
+            (401, "GatedRepo") if "lab/open" not in self.path else (200, "") if body else (404, "EntryNotFound")
+        )
+        self.send_response(status)
+        headers = {
+            "X-Error-Code": error,
+            "X-Repo-Commit": "0" * 40,
+            "ETag": sha1(body).hexdigest(),
+            "Content-Length": len(body),
+        }
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
 
     do_GET = do_HEAD
 
 
 @pytest.fixture
-def gated_hub(monkeypatch, tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Gate) as server:
+def hub(monkeypatch, tmp_path, folder_of):
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.asked = Path(folder_of("llama")), []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield
+        yield server
         server.shutdown()
 
 
-@pytest.mark.usefixtures("gated_hub")
+@pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize("load", [mechuq.load, require_model, CrossEncoder])
 def test_a_gated_model_gets_advice_on_licence_and_login(load):
     with pytest.raises(MechuqError, match=r"accept its licence .* log in"):
         load("lab/model")
 
 
-@pytest.mark.usefixtures("gated_hub")
+@pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize("options", [{"methods": ["length", "sar"]}, {"methods": ["length"], "label": "nli"}])
 def test_helper_models_are_reached_before_the_first_example(model, tmp_path, options):
     with pytest.raises(MechuqError, match="gated"):
@@ -55,10 +75,10 @@ def test_a_model_missing_offline_points_to_the_dry_run(monkeypatch):
         mechuq.load("lab/model")
 
 
-@pytest.mark.hub
-def test_after_a_dry_run_the_same_run_works_offline(monkeypatch, tmp_path):
-    arguments = lambda: mechuq.load("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu"), "demo", tmp_path, ["length"]
+def test_after_a_dry_run_the_same_run_works_offline(hub, monkeypatch, tmp_path):
+    arguments = lambda: mechuq.load("lab/open", "cpu"), "demo", tmp_path / "run", ["length"]
     options = {"limit": 1, "shots": 0, "decoding": mechuq.Decoding(2)}
-    assert mechuq.dry_run(*arguments, **options).examples == 1
+    assert mechuq.dry_run(*arguments, **options).examples == 1 and hub.asked
+    hub.asked.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert mechuq.run(*arguments, **options).table["length"].tolist() == [2]
+    assert mechuq.run(*arguments, **options).table["length"].tolist() == [2] and not hub.asked

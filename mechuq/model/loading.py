@@ -16,7 +16,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 def load(
     name: str | Path,
-    device: str | torch.device | None = None,
+    device: str | torch.device | dict[str, int | str] | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -26,7 +26,8 @@ def load(
 
     Args:
         name: Such as "HuggingFaceTB/SmolLM2-360M-Instruct".
-        device: CUDA where there is one, and otherwise the CPU. "auto" spreads the model over all GPUs.
+        device: CUDA where there is one, and otherwise the CPU. "auto" spreads the model over all GPUs,
+            and a dict is a `device_map` of Hugging Face's.
             Apple's MPS has given silently wrong results, so it is used only when named.
         dtype: The checkpoint's own on CUDA, and otherwise float32.
         revision: A branch, tag or commit on the hub.
@@ -34,7 +35,8 @@ def load(
         chat: False gives plain-text prompts to a base model that ships a chat template, as Qwen's do.
     """
     name = str(name)
-    place = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device_map = device if isinstance(device, dict) else None
+    place = "auto" if device_map else str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     _require_device(place)
     if isinstance(dtype, str):
         require_choice("dtype", dtype, _DTYPES)
@@ -45,7 +47,7 @@ def load(
         inner = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype or ("auto" if on_gpu else torch.float32),
-            device_map=place,
+            device_map=device_map or place,
             attn_implementation="eager",  # the bridge computes it so in any case, and needs the masks to match
             **source,
         )
