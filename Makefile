@@ -2,17 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Compiling every module of torch and the rest takes minutes, so each is compiled when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+TRACE := $(BIN)/mechuq run --model HuggingFaceTB/SmolLM2-135M-Instruct --limit 200
+TRACED = runs/shortcuts-$(notdir $(DATA))
 LENS_3 := $(VENV)/transformer-lens-3
 # The models in tests are tiny, so a process for each core is faster than threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: install demo test lint format benchmarks
+.PHONY: install demo test lint format drills benchmarks
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(PIP) --editable ".[dev]"
 	touch $@
 
 # TransformerLens 3.9 lies beside the environment, and comes first on the path of its own tests.
@@ -37,7 +42,19 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+drills: install
+	$(BIN)/pytest -q drills
+
+# With DATA=<a question file>, it also runs the model on that, to show what each shortcut loses.
 benchmarks: install
+	$(PIP) --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks.tracing
+	$(BIN)/python -m benchmarks.tracing_rivals
+	$(BIN)/python -m benchmarks.tracing_scale
 	$(BIN)/python -m benchmarks.flue_cost
 	$(BIN)/python -m benchmarks.evaluation
+ifdef DATA
+	$(TRACE) --data "$(DATA)" --out "$(TRACED)" --dtype float32 --methods dud,dud_answer,dud_gradient
+	$(TRACE) --data "$(TRACED)" --out "$(TRACED)-half" --dtype bfloat16 --methods dud
+	$(BIN)/python -m benchmarks.shortcuts "$(TRACED)" --half "$(TRACED)-half"
+endif

@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 import typer
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
@@ -14,17 +15,18 @@ from benchmarks.workload import NOISED, SHARED, TRACERS, Workload
 PRODUCT = "matrix product"
 
 
-def operations(work):
-    """Those of matrix products and attention."""
+class Operations(TorchDispatchMode):
+    """Counts those of matrix products and attention. `FlopCounterMode` has hooks, which turn the fused path off."""
 
-    def attention(queries, keys, *others, **options):
-        return 4 * queries.numel() * keys[2]
+    count = 0
 
-    with FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
-    ) as counter:
-        work()
-    return counter.get_total_flops()
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result, kind = function(*args, **kwargs or {}), function.overloadpacket
+        if kind is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+            self.count += 4 * args[0].numel() * args[1].shape[2]
+        elif kind in flop_registry:
+            self.count += flop_registry[kind](*args, **kwargs or {}, out_val=result)
+        return result
 
 
 @torch.no_grad()
@@ -41,11 +43,12 @@ def main(name: str = SMALL, dtype: str | None = None, shared: int = SHARED, nois
     contenders |= {f"{label}, in a run": partial(work.in_a_run, **options) for label, options in TRACERS.items()}
     contenders |= {f"{label}, alone": partial(work.alone, **options) for label, options in TRACERS.items()}
     contenders["dud_gradient, in a run"]()  # warms up
-    count = operations(work.in_a_run)
+    with Operations() as operations:
+        work.in_a_run()
 
     seconds, table = against_the_loop(work, contenders, repeats)
     print(f"{model.name}, {model.dtype}, {hardware()}\n{table.drop(PRODUCT).to_string()}")
-    best, reached = 2 * len(square) ** 3 / seconds[PRODUCT], count / seconds["dud, in a run"]
+    best, reached = 2 * len(square) ** 3 / seconds[PRODUCT], operations.count / seconds["dud, in a run"]
     rates = f"{reached.median() / 1e9:.0f} GFLOPS, and a large matrix product {best.median() / 1e9:.0f}"
     print(f"The exact tracer does {rates}: a median share of {(reached / best).median():.0%}.")
 

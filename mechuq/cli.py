@@ -116,7 +116,7 @@ def run(
     elif slurm:
         from mechuq.runs.start import plan_run
 
-        _submit(given, plan_run(*arguments, **options).helper_models)
+        _submit(given, plan_run(*arguments, **options).hub_models)
     else:
         print(mechuq.run(*arguments, **options).summary())
 

@@ -9,11 +9,13 @@ GATED = "it is gated, so accept its licence on huggingface.co and log in with `h
 
 def require_model(name: str, revision: str | None = None) -> None:
     """Refuse a model that could not be loaded, without fetching its weights."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, is_offline_mode
 
     if not (Path(name) / "config.json").is_file():
         try:
-            hf_hub_download(name, "config.json", revision=revision)
+            cached = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+            if is_offline_mode() and not any(file.suffix in (".safetensors", ".bin") for file in cached.iterdir()):
+                raise FileNotFoundError(name)
         except (OSError, ValueError) as error:
             raise MechuqError(f"Cannot load the model {name!r}: {why_not(error, unreachable=True)}.") from error
 

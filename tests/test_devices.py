@@ -5,7 +5,6 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from torch.testing import assert_close
 
 import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
@@ -25,6 +24,7 @@ TWO_GPUS |= {f"model.layers.{layer}": layer // 2 for layer in range(tiny.N_LAYER
 @pytest.fixture
 def pretended(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: {})
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
 
     def load(folder, device_map=None):
@@ -105,7 +105,7 @@ def test_bfloat16_on_cuda_is_near_float32(folder_of, model, options):
     half = mechuq.load(folder_of("llama"), "cuda", "bfloat16")
     found, expected = (trace_ids(one, PROMPT, ANSWER, **options).log_effects for one in (half, model))
     assert half.fused
-    assert_close(found, expected, atol=0.3 * expected.norm().item(), rtol=0)
+    assert (found - expected).norm() < 0.3 * expected.norm()
 
 
 @pytest.mark.gpu

@@ -75,6 +75,14 @@ def test_a_model_missing_offline_points_to_the_dry_run(monkeypatch):
         mechuq.load("lab/model")
 
 
+@pytest.mark.usefixtures("hub")
+def test_a_cached_configuration_does_not_pass_for_the_weights_offline(monkeypatch):
+    require_model("lab/open")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(MechuqError, match="first do a --dry-run"):
+        require_model("lab/open")
+
+
 def test_after_a_dry_run_the_same_run_works_offline(hub, monkeypatch, tmp_path):
     arguments = lambda: mechuq.load("lab/open", "cpu"), "demo", tmp_path / "run", ["length"]
     options = {"limit": 1, "shots": 0, "decoding": mechuq.Decoding(2)}
@@ -82,3 +90,4 @@ def test_after_a_dry_run_the_same_run_works_offline(hub, monkeypatch, tmp_path):
     hub.asked.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert mechuq.run(*arguments, **options).table["length"].tolist() == [2] and not hub.asked
+    require_model("lab/open")

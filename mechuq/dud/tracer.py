@@ -16,7 +16,7 @@ from torch import Tensor
 from mechuq.dud.noise import Noise
 from mechuq.dud.result import Trace
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks import MODULES
+from mechuq.hooks import MODULES, hook_name
 from mechuq.model import Decoding, Model, PrefixCache, Prompter, PromptStyle, as_model, generation
 from mechuq.model.generation import Prefill, Reading
 from mechuq.model.lens import Lens
@@ -88,9 +88,12 @@ def clean_pass(model: Model, start: Prefill, reading: Reading) -> CleanPass | No
     """The passes that wrote an answer, joined into one. A user's hook may act otherwise on a sequence in parts."""
     if model.has_user_hooks:
         return None
+    # Other methods of a run may have kept other sites.
+    names = (hook_name(site, layer) for site in CLEAN_SITES["gradient"] for layer in range(model.n_layers))
     joined = {
-        name: torch.cat([before[:, :-1], reading.activations[name][:, :-1]], dim=1)
-        for name, before in start.activations.items()
+        name: torch.cat([start.activations[name][:, :-1], reading.activations[name][:, :-1]], dim=1)
+        for name in names
+        if name in start.activations
     }
     return CleanPass(reading.log_probs, joined, start.skipped)
 

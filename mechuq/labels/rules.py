@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.labels.bertscore import bertscore
+from mechuq.labels.bertscore import BERTSCORE_MODEL, bertscore
 from mechuq.labels.cross_encoder import NLI_MODEL, CrossEncoder
 from mechuq.labels.lexical import exact_match, f1, numeric, rouge_l
 
@@ -23,6 +23,11 @@ ROUNDING = 1e-9  # short answers often score the threshold exactly
 def check_rule(rule: str) -> None:
     """Refuse a rule that `judge` would refuse, without loading anything."""
     _parse(rule)
+
+
+def helper_of(rule: str) -> str | None:
+    """The model that a rule loads by default."""
+    return {"bertscore": BERTSCORE_MODEL, "nli": NLI_MODEL}.get(_parse(rule)[0])
 
 
 def judge(

@@ -62,8 +62,8 @@ def _require_additive_stream(lens: Lens, ids: Int[Tensor, "1 pos"]) -> None:
         raise MechuqError(f"{refusal}: it lacks a hook on attention or the MLP in some layer.") from error
     for layer in layers:
         *parts, post = (seen.get(hooks.hook_name(site, layer)) for site in sites)
-        terms = [part.flatten() for part in parts if part is not None]
-        if post is None or len(terms) < 3 or not _close(sum(terms).view_as(post), post):  # type: ignore[union-attr]
+        terms = [part.flatten().to(ids.device) for part in parts if part is not None]
+        if post is None or len(terms) < 3 or not _close(torch.stack(terms).sum(0).view_as(post), post):
             raise MechuqError(f"{refusal}: in layer {layer}, resid_post is not resid_pre + attn_out + mlp_out.")
 
 

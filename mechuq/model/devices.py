@@ -1,10 +1,15 @@
-"""Getting results off a GPU, for which every transfer is a wait."""
+"""A GPU's memory, and getting results off it, for which every transfer is a wait."""
 
 from collections.abc import Iterable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+
+def free_memory(gpu: torch.device) -> int:
+    """The driver counts as used what torch has freed but keeps for later."""
+    return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 
 def stack_on_cpu(tensors: Iterable[Float[Tensor, "..."]]) -> Float[Tensor, "count ..."]:

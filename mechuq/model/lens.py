@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from mechuq.model.past import Continuation, Heads, KeysValues
 
 Lens = Any  # the two classes cannot be imported side by side
 Resid = Float[Tensor, "batch pos d_model"]
+_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hook_tables = attrgetter(*_TABLES)
 
 
 def is_lens(candidate: object) -> bool:
@@ -112,29 +115,30 @@ def all_modules(lens: Lens) -> list[nn.Module]:
     return list(dict.fromkeys([*lens.modules(), *(inner.modules() if inner is not None else ())]))
 
 
-def hooked_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """The modules that carry a hook of the user's, whether added through TransformerLens or through torch."""
+def has_user_hooks(modules: Sequence[nn.Module]) -> bool:
+    """Forward or backward, added through TransformerLens or through torch, on these modules or on all."""
+    return any(getattr(nn.modules.module, f"_global{table}") for table in _TABLES) or bool(_hooked(modules))
+
+
+def _hooked(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return [
         module
         for module in modules
-        if (module._forward_hooks or module._forward_pre_hooks)
+        if any(_hook_tables(module))
         and not all(_is_built_in(module, hook) for hooks in _hook_tables(module) for hook in hooks.values())
     ]
 
 
 @contextmanager
 def without_user_hooks(modules: Sequence[nn.Module]) -> Iterator[None]:
-    saved = {module: _hook_tables(module) for module in hooked_modules(modules)}
+    saved = [(module, table, getattr(module, table)) for module in _hooked(modules) for table in _TABLES]
     try:
-        for module, tables in saved.items():
-            module._forward_hooks, module._forward_pre_hooks = (
-                OrderedDict((key, hook) for key, hook in hooks.items() if _is_built_in(module, hook))
-                for hooks in tables
-            )
+        for module, table, hooks in saved:
+            setattr(module, table, OrderedDict(item for item in hooks.items() if _is_built_in(module, item[1])))
         yield
     finally:
-        for module, tables in saved.items():
-            module._forward_hooks, module._forward_pre_hooks = tables
+        for module, table, hooks in saved:
+            setattr(module, table, hooks)
 
 
 @contextmanager
@@ -148,10 +152,6 @@ def without_dropout(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _hook_tables(module: nn.Module) -> tuple[Any, Any]:
-    return module._forward_hooks, module._forward_pre_hooks
 
 
 def _is_built_in(module: nn.Module, hook: object) -> bool:

@@ -59,7 +59,7 @@ class Model:
 
     @property
     def has_user_hooks(self) -> bool:
-        return bool(lenses.hooked_modules(self._modules))
+        return lenses.has_user_hooks(self._modules)
 
     @cached_property
     def text(self) -> Text:

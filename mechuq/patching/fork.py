@@ -14,6 +14,7 @@ from torch import Tensor
 from mechuq import hooks
 from mechuq.hooks import MODULES, hook_name
 from mechuq.model import PrefixCache
+from mechuq.model.devices import free_memory
 from mechuq.model.fused import late_fork
 from mechuq.model.past import Past
 from mechuq.patching.experiment import CleanPass, Experiment, Patch
@@ -78,7 +79,7 @@ def _layers_at_once(experiment: Experiment, past: Past, memory: int | None) -> i
     model, total = experiment.model, len(experiment.corrupt_ids)
     cfg, fused = model.lens.cfg, model.takes_fused_path(experiment.hooks)
     if memory is None:
-        memory = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else _CPU_BUDGET
+        memory = free_memory(model.device) // 2 if model.device.type == "cuda" else _CPU_BUDGET
     per_token = 8 * cfg.d_model + 3 * (cfg.d_mlp or 4 * cfg.d_model)
     if not fused:
         per_token += 3 * cfg.n_heads * total  # eager attention: scores, masked scores and pattern

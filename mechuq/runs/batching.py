@@ -6,17 +6,18 @@ from mechuq.data import Example
 from mechuq.model import generation
 from mechuq.runs.case import Case, Session
 
-# Every prompt of a batch keeps its keys, values and activations until its methods have run.
-_TOKENS_AT_ONCE = 8192
+# Every prompt of a batch keeps its keys and values until its methods have run, and for tracing its activations too.
+_TOKENS_AT_ONCE, _TRACED_TOKENS_AT_ONCE = 8192, 4096
 
 
 def answered_cases(session: Session, examples: Iterable[Example]) -> Iterator[Case]:
     """A case for each example, in order. Each is let go of as it is handed out, so that its tensors can be freed."""
     size = session.batch_size if session.model.takes_fused_path() else 1
+    tokens = _TRACED_TOKENS_AT_ONCE if session.sites else _TOKENS_AT_ONCE
     batch: list[Case] = []
     for example in examples:
         case = Case(session, example)
-        if batch and (len(batch) == size or sum(map(_tokens, [*batch, case])) > _TOKENS_AT_ONCE):
+        if batch and (len(batch) == size or sum(map(_tokens, [*batch, case])) > tokens):
             yield from _answer(batch)
         batch.append(case)
     yield from _answer(batch)

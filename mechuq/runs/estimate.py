@@ -16,6 +16,7 @@ import torch
 from tqdm.auto import tqdm
 
 from mechuq.model import Model
+from mechuq.runs.batching import answered_cases
 from mechuq.runs.collect import Collector, open_session, prompt_lengths, register
 from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan
@@ -84,7 +85,11 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
             kinds[job.example.id in session.answers, *(request.name for request in job.requests)].append(job)
         total, timed = np.zeros(2), 0
         for members in kinds.values():
-            longest, _ = cost(members[-1:])  # sets the peak of memory, and fills the caches that later ones find
+            # The peak of memory comes while a batch of the longest prompts waits for its methods.
+            waiting = answered_cases(session, (job.example for job in members[-plan.batch_size :]))
+            next(waiting)
+            longest, _ = cost(members[-1:])  # also fills the caches that later ones find
+            del waiting
             count = min(len(members), _FEW if longest > _SLOW else max(_FEW, plan.batch_size))
             middles = [members[int((part + 0.5) * len(members) / count)] for part in range(count)]
             total, timed = total + cost(middles) * len(members) / count, timed + count

@@ -43,9 +43,10 @@ class Folder:
 
     def require_ours(self) -> None:
         """Refuse to write among files that mechuq did not make."""
+        occupied = self.path.is_file() or any(self.path.glob("[!.]*"))  # first: another shard may be starting the run
         if self.exists:
             self.manifest()
-        elif self.path.exists() and (self.path.is_file() or any(self.path.glob("[!.]*"))):
+        elif occupied:
             raise MechuqError(f"{self.path} is not empty and is not a run folder: choose another place.")
 
     def manifest(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from mechuq.data import Example, choose_shots, sample_order
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
+from mechuq.labels.rules import helper_of
 from mechuq.model import Decoding, Model, PromptStyle
 from mechuq.runs.folder import Folder
 from mechuq.runs.registry import Function, Request, requests
@@ -53,6 +54,11 @@ class Plan:
     @property
     def helper_models(self) -> list[str]:
         return list(dict.fromkeys(name for request in self.requests for name in request.helper_models))
+
+    @property
+    def hub_models(self) -> list[str]:
+        """The helper models of the methods and of the label rule."""
+        return [*self.helper_models, *filter(None, [self.label and helper_of(self.label)])]
 
     def missing(self) -> list[Job]:
         """The work of this shard that the folder does not hold yet."""

@@ -97,9 +97,12 @@ def method(
             data, or to refuse bad settings early. What it returns is stored as JSON, and is `case.prepared`.
         probability: Whether its score already claims to be the chance of a wrong answer, and so is not calibrated.
         sites: Activations, such as "mlp_out", for `case.prefill` and `case.clean` to keep of every layer.
+            In the last layer, `case.prefill` may have only the last position.
         helpers: Which of its settings name a cross-encoder. `case.session.helper(name)` gives it, already loaded.
     """
     require_choice("probe", probe, PROBES)
+    if {"pattern", "attn_scores"} & {*sites}:
+        raise MechuqError("Attention patterns cannot be kept by position: read them with `case.model.lens`.")
 
     def register(function: Function) -> Function:
         key = name if isinstance(name, str) else function.__name__

@@ -117,6 +117,18 @@ def test_a_lens_that_is_first_seen_with_a_steering_hook_is_accepted(own_lens):
     assert torch.equal(own_lens(PROMPT[None]), before)
 
 
+@pytest.mark.parametrize("kind", ["backward", "global"])
+def test_the_fused_path_bypasses_no_kind_of_hook(model, kind):
+    seen, mlp = [], model.lens.original_model.model.layers[2].mlp.original_component
+    add = (
+        mlp.register_full_backward_hook if kind == "backward" else torch.nn.modules.module.register_module_forward_hook
+    )
+    with add(lambda module, *others: seen.append(module)):
+        assert not model.takes_fused_path()
+        trace_ids(model, PROMPT, ANSWER, method="gradient")
+    assert seen and model.takes_fused_path()
+
+
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
 def test_an_interrupted_pass_leaves_no_hook(own_lens, interruption):
     def interrupt(activation, hook):
