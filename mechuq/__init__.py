@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mechuq import dud, evaluation, flue, hooks, labels, plots, probes
     from mechuq.data import Example, read_examples
+    from mechuq.detector import Detector, Verdict
     from mechuq.dud import Noise, Trace, trace
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
@@ -16,13 +17,14 @@ if TYPE_CHECKING:
     from mechuq.model import Decoding, Model, PromptStyle, load
     from mechuq.patching import Patch, patch
     from mechuq.report import write_report
-    from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run
+    from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label
     from mechuq.runs.case import Case
     from mechuq.runs.start import dry_run, run
 
 _PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
 _NAMES = {
     "data": ("Example", "read_examples"),
+    "detector": ("Detector", "Verdict"),
     "dud": ("Noise", "Trace", "trace"),
     "errors": ("MechuqError",),
     "evaluation": ("compare", "evaluate"),
@@ -30,17 +32,17 @@ _NAMES = {
     "model": ("Decoding", "Model", "PromptStyle", "load"),
     "patching": ("Patch", "patch"),
     "report": ("write_report",),
-    "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run"),
+    "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run", "rows_to_label"),
     "runs.case": ("Case",),
     "runs.start": ("dry_run", "run"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
-    "Case", "Decoding", "Example", "LayerSample", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle",
-    "Run", "Signals", "Trace", "add_label", "add_scores", "compare", "dry_run", "dud", "evaluate", "evaluation",
-    "flue", "hooks", "labels", "load", "method", "open_run", "patch", "plots", "probes", "read_examples", "run",
-    "sample_layers", "trace", "write_report",
+    "Case", "Decoding", "Detector", "Example", "LayerSample", "MechuqError", "Model", "NoScore", "Noise", "Patch",
+    "PromptStyle", "Run", "Signals", "Trace", "Verdict", "add_label", "add_scores", "compare", "dry_run", "dud",
+    "evaluate", "evaluation", "flue", "hooks", "labels", "load", "method", "open_run", "patch", "plots", "probes",
+    "read_examples", "rows_to_label", "run", "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

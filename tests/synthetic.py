@@ -37,6 +37,7 @@ def make_run(
         for name in methods
     }
     manifest = {"model": {"name": "made/up", "fingerprint": "0", "n_layers": layers}, "data": {"name": dataset}}
+    manifest["created"] = "2026-01-01"
     folder = Folder(path)
     with folder.editing(lambda: manifest | {"settings": {"seed": 0}, "shots": [], "label": None, "methods": stored}):
         pass

@@ -46,6 +46,31 @@ def test_from_a_file_to_a_report(command, folder_of, tmp_path):
     assert pd.read_csv("report/metrics.csv").set_index("method").loc["tool", "auroc"] == 1
 
 
+@pytest.mark.filterwarnings("ignore:.* is not clearly better")
+def test_from_a_log_to_the_scores_of_new_questions_in_another_process(command, folder_of, tmp_path):
+    chats = [[{"role": "user", "content": f"Q{i}?"}] for i in range(30)]
+    log = pd.DataFrame({"id": [f"-{i}" for i in range(30)], "messages": chats, "response": ["yes", "no way"] * 15})
+    log.to_json("log.jsonl", orient="records", lines=True)
+    assert command(f"run --model {folder_of('llama')} --data log.jsonl --out run --methods linear_probe")[0] == 0
+    assert "no labelled answer" in command("fit run --method linear_probe --out detector")[0]
+    then = command("sample run --count 20 --out mine.csv")[1].splitlines()[-1]
+    pd.read_csv("mine.csv").eval("correct = response == 'yes'").to_csv("mine.csv", index=False)
+    assert "may hold your labels" in command("sample run --out mine.csv")[0]
+    assert command(then.removeprefix("mechuq "))[0] == 0
+    assert "on 20 answers" in command("fit run --label mine --method linear_probe --out detector")[1]
+
+    assert command("score detector --data run --out scores.csv")[0] == 0
+    stored = pd.read_csv("scores.csv")
+    assert (stored["risk"] > 0.5).tolist() == [False, True] * 15
+    assert "would be replaced" in command("score detector --data run --out mine.csv")[0]
+
+    line = "score detector --data quiz.csv --columns question=Frage --out scores.csv"
+    subprocess.run([sys.executable, "-m", "mechuq", *line.split()], check=True)
+    expected = mechuq.Detector.load("detector").score(mechuq.load(folder_of("llama")), "Q1?", answer="no way")
+    assert pd.read_csv("scores.csv")["risk"][1] == pytest.approx(expected.risk, abs=1e-4)
+    assert [path.name for path in tmp_path.glob("scores*")] == ["scores.csv"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -56,6 +81,7 @@ def test_from_a_file_to_a_report(command, folder_of, tmp_path):
         ("run --model . --data demo --out run", "Cannot load the model"),
         ("run --model . --data demo --out run --shards 2", "Give either --shard"),
         ("run --model . --data demo --out run --slurm", "Cannot load the model"),
+        ("score . --data quiz.csv --out scores.csv", "is not a detector"),
         ("report . --out report", "not a run folder"),
     ],
 )

@@ -26,10 +26,32 @@ COLUMNS = [
 ]
 
 
-class _Bootstrap(NamedTuple):
+class Bootstrap(NamedTuple):
+    """The three metrics, and their values on resamples of the groups. The same rows get the same resamples."""
+
     values: Values
     draws: Float[np.ndarray, "resample 3"]
-    note: str
+    note: str = ""
+
+    @classmethod
+    def of(cls, run: Run, rows: Mask, score: Values, risk: Values | None, resamples: int = 1000) -> "Bootstrap":
+        wrong, groups, score = labels(run)[1][rows], run.table["group"].to_numpy()[rows], score[rows]
+        risk = None if risk is None else risk[rows]
+
+        def metrics(chosen: np.ndarray) -> Values:
+            truth, error = wrong[chosen], np.nan if risk is None else ece(wrong[chosen], risk[chosen])
+            return np.array([auroc(truth, score[chosen]), error, prr(truth, score[chosen])])
+
+        enough = len(np.unique(groups)) >= _FEWEST_GROUPS
+        draws = resample(metrics, groups, run.seed, resamples) if enough else np.full((1, len(METRICS)), np.nan)
+        return cls(metrics(np.arange(len(wrong))), draws)
+
+    def named(self) -> dict[str, float]:
+        return {
+            f"{metric}{end}": float(number)
+            for metric, value, draws in zip(METRICS, self.values, self.draws.T, strict=True)
+            for end, number in zip(("", "_low", "_high"), (value, *interval(draws)), strict=True)
+        }
 
 
 def as_runs(runs: Run | Iterable[Run]) -> list[Run]:
@@ -105,36 +127,22 @@ def label_name(run: Run) -> str:
 
 def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any]:
     try:
-        values, resampled, note = _bootstrap(run, method, rows, resamples)
+        found = _bootstrap(run, method, rows, resamples)
     except MechuqError as error:
         return {"note": str(error)}
-    return {"note": note} | {
-        f"{metric}{end}": number
-        for metric, value, draws in zip(METRICS, values, resampled.T, strict=True)
-        for end, number in zip(("", "_low", "_high"), (value, *interval(draws)), strict=True)
-    }
+    return {"note": found.note} | found.named()
 
 
-def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> _Bootstrap:
-    """The three metrics, and their values on resamples of the groups. The same rows get the same resamples."""
-
-    def work() -> _Bootstrap:
+def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> Bootstrap:
+    def work() -> Bootstrap:
         if not rows.any():
             raise MechuqError("No labelled answer has a score.")
-        wrong, score, note = labels(run)[1][rows], raw_scores(run, method)[rows], ""
+        score, note = raw_scores(run, method), ""
         try:
-            risk = held_out(run, method).risk[rows]
+            risk = held_out(run, method).risk
         except MechuqError as error:  # too few examples to calibrate
             risk, note = None, str(error)
-
-        def metrics(chosen: np.ndarray) -> Values:
-            truth, error = wrong[chosen], np.nan if risk is None else ece(wrong[chosen], risk[chosen])
-            return np.array([auroc(truth, score[chosen]), error, prr(truth, score[chosen])])
-
-        groups = run.table["group"].to_numpy()[rows]
-        enough = len(np.unique(groups)) >= _FEWEST_GROUPS
-        draws = resample(metrics, groups, run.seed, resamples) if enough else np.full((1, len(METRICS)), np.nan)
-        return _Bootstrap(metrics(np.arange(len(wrong))), draws, note)
+        return Bootstrap.of(run, rows, score, risk, resamples)._replace(note=note)
 
     return run.remember(("bootstrap", method, rows.tobytes(), resamples), work)
 

@@ -1,23 +1,20 @@
 """Out-of-fold scores. Everything that is learnt, calibration included, is learnt without the fold it is used on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import QuantileTransformer
 from sklearn.utils.parallel import Parallel, delayed
 
 from mechuq.errors import MechuqError
+from mechuq.evaluation.calibration import Calibration, Values
 from mechuq.probes import folds, make_probe
 from mechuq.runs import Run
 
 Mask = Bool[np.ndarray, " n"]
-Values = Float[np.ndarray, " n"]
 
 # With fewer examples and feature values than these, starting worker processes takes longer than the fits.
 _MANY_EXAMPLES, _MANY_VALUES = 2000, 500_000
@@ -89,18 +86,17 @@ def raw_scores(run: Run, method: str) -> Values:
     return np.where(usable(run, method), run.results(method)["score"], np.nan)
 
 
-def calibrated(run: Run, score: Values) -> Values:
+def calibrated(run: Run, score: Values, fit: Callable[[Values, Mask], Calibration] = Calibration.fit) -> Values:
     risk, wrong = np.full(len(run), np.nan), labels(run)[1]
     for train, test in splits(run, labels(run)[0] & ~np.isnan(score)):
-        risk[test] = _calibrate(score[train], wrong[train], score[test])
+        risk[test] = fit(score[train], wrong[train])(score[test])
     return risk
 
 
-def _calibrate(seen: Values, wrong: Mask, unseen: Values) -> Values:
-    """Logistic regression on a score's rank, so that a few huge perplexities do not flatten the curve."""
-    ranks = QuantileTransformer(n_quantiles=min(len(seen), 1000), subsample=None)
-    model = make_pipeline(ranks, LogisticRegression(C=10)).fit(seen[:, None], wrong)
-    return model.predict_proba(unseen[:, None])[:, 1]
+def probe_input(probe: str, features: np.ndarray) -> np.ndarray:
+    """Features, [N, ...], in the shape that a probe takes."""
+    is_flat = probe in ("mlp", "icr", "saplma") or (probe == "linear" and features.ndim > 3)
+    return features.reshape(len(features), -1) if is_flat else features
 
 
 @dataclass(frozen=True)
@@ -116,9 +112,8 @@ class Task:
 
     @classmethod
     def of(cls, run: Run, method: str, columns: Sequence[int] | None = None) -> "Task":
-        probe, features, wrong = run.methods[method].probe, run.features(method), labels(run)[1]
-        if probe in ("mlp", "icr", "saplma") or (probe == "linear" and features.ndim > 3):
-            features = features.reshape(len(features), -1)
+        probe, wrong = run.methods[method].probe, labels(run)[1]
+        features = probe_input(probe, run.features(method))
         if probe == "sep" and "target" not in run.results(method):
             raise MechuqError(f"The sep probe learns from a note named target, which {method} does not store.")
         target = run.results(method)["target"].to_numpy(dtype=float) if probe == "sep" else wrong
@@ -144,7 +139,7 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
     for probe, (train, test) in zip(probes, parts, strict=True):
         score[test] = probe.decision_function(task.features[test])
         if task.probe == "signed_column":  # it gives no log-odds
-            risk[test] = _calibrate(probe.decision_function(task.features[train]), task.wrong[train], score[test])
+            risk[test] = Calibration.fit(probe.decision_function(task.features[train]), task.wrong[train])(score[test])
         else:
             risk[test] = expit(score[test])
         if by_token is not None:

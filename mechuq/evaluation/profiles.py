@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
@@ -26,7 +26,7 @@ def _profiles(run: Run, method: str) -> Float[np.ndarray, "n 2 layer"]:
     return run.features(method).reshape(len(run), 2, -1)
 
 
-def _by_site(values: dict[str, Float[np.ndarray, "2 layer"]]) -> pd.DataFrame:
+def by_site(values: dict[str, Float[np.ndarray, "2 layer"]]) -> pd.DataFrame:
     layers = range(next(iter(values.values())).shape[1])
     index = pd.MultiIndex.from_product([MODULES, layers], names=["module", "layer"])
     return pd.DataFrame({name: column.flatten() for name, column in values.items()}, index).reset_index()
@@ -46,7 +46,7 @@ def restoration_curves(run: Run, method: str | None = None) -> pd.DataFrame:
         if len(chosen := profiles[rows & scored]):
             error = chosen.std(0) / np.sqrt(max(1, len(chosen) - 1))
             values = {"mean": chosen.mean(0), "error": error, "median": np.median(chosen, axis=0)}
-            frames.append(_by_site(values).assign(answers=kind, n=len(chosen)))
+            frames.append(by_site(values).assign(answers=kind, n=len(chosen)))
     if not frames:
         raise MechuqError(f"{method} has scored no labelled answer.")
     return pd.concat(frames, ignore_index=True)
@@ -67,7 +67,7 @@ def layer_auroc(run: Run, method: str | None = None) -> pd.DataFrame:
     ]
     if not by_fold:
         raise MechuqError("No fold has both right and wrong answers.")
-    return _by_site({"auroc": np.mean(by_fold, axis=0), "spread": np.std(by_fold, axis=0)})
+    return by_site({"auroc": np.mean(by_fold, axis=0), "spread": np.std(by_fold, axis=0)})
 
 
 def peak_layers(run: Run, method: str | None = None) -> pd.DataFrame:
@@ -76,19 +76,30 @@ def peak_layers(run: Run, method: str | None = None) -> pd.DataFrame:
     return table.loc[table.groupby("module")["auroc"].idxmax()].reset_index(drop=True)
 
 
-def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> pd.DataFrame:
-    """A row per example, with its quadrant at a layer: by default, three quarters of the way up as in the paper.
+def quadrant_layer(n_layers: int) -> int:
+    """Three quarters of the way up, as in the paper."""
+    return n_layers * 3 // 4
 
-    A module deviates when its |score| passes the 75th percentile among the training fold's right answers.
-    """
-    method, layer = dud_method(run, method), run.n_layers * 3 // 4 if layer is None else layer
+
+def quadrant_limits(right: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, " 2"]:
+    """A module deviates when its |score| passes the 75th percentile among right answers."""
+    return np.percentile(np.abs(right), 75, axis=0)
+
+
+def quadrant_numbers(scores: Float[np.ndarray, "*n 2"], limits: Float[np.ndarray, " 2"]) -> Int[np.ndarray, " *n"]:
+    return (np.abs(scores) > limits) @ [1, 2]
+
+
+def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> pd.DataFrame:
+    """A row per example, with its quadrant at a layer, by the limits of the training fold's right answers."""
+    method, layer = dud_method(run, method), quadrant_layer(run.n_layers) if layer is None else layer
     if layer not in range(run.n_layers):
         raise MechuqError(f"The layer must be from 0 to {run.n_layers - 1}, not {layer}.")
-    sizes, wrong, rows = np.abs(_profiles(run, method)[:, :, layer]), labels(run)[1], usable(run, method)
+    scores, wrong, rows = _profiles(run, method)[:, :, layer], labels(run)[1], usable(run, method)
     rows &= ~run.table["empty"].to_numpy()
     number = np.zeros(len(run), dtype=int)
     for train, test in splits(run, rows):
-        number[test] = (sizes[test] > np.percentile(sizes[train & ~wrong], 75, axis=0)) @ [1, 2]
+        number[test] = quadrant_numbers(scores[test], quadrant_limits(scores[train & ~wrong]))
     quadrant = pd.Categorical.from_codes(number, QUADRANTS)
     return run.table[["id", "confidence"]].assign(wrong=wrong, layer=layer, quadrant=quadrant)[rows]
 

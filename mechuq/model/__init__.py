@@ -1,6 +1,6 @@
 """Loading, prompts, generation and read-out. This is the only part that knows TransformerLens versions."""
 
-from mechuq.model.generation import Answer, Decoding
+from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.loading import load
 from mechuq.model.model import Model, as_model
 from mechuq.model.prefix import PrefixCache

@@ -1,6 +1,6 @@
 """Writing answers, greedily or by sampling, and reading the model's own view of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,32 +12,12 @@ from mechuq import hooks as hook_library
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
 from mechuq.hooks.mixing import entropy
+from mechuq.model.decoding import Answer, Decoding, Draft
 from mechuq.model.model import NO_PAST, Model
 from mechuq.model.past import Past
 from mechuq.model.prefix import common_length
 
 Choose = Callable[[Int[Tensor, "row pos"], Float[Tensor, "row vocab"]], Int[Tensor, " row"]]
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """An answer ends at a stop token, after `max_new_tokens`, or at a line end unless `multiline`."""
-
-    max_new_tokens: int = 32
-    multiline: bool = False
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise MechuqError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
-
-
-@dataclass(frozen=True)
-class Answer:
-    """An answer's text, and the ids that are scored. The stop token is not among them; a blank answer has none."""
-
-    text: str
-    ids: Int[Tensor, " token"]
-    truncated: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +63,7 @@ def given_answer(model: Model, text: str) -> Answer:
 
 def greedy(model: Model, start: Prefill, decoding: Decoding, hooks: Sequence[Hook] = ()) -> Answer:
     """The answer of Hugging Face's `generate(do_sample=False)`, which keeps a checkpoint's repetition penalty."""
-    return write(model, start, decoding, _likeliest(model), hooks=hooks)[0][0]
+    return write(model, start, decoding, likeliest(model), hooks=hooks)[0][0]
 
 
 def greedy_batch(model: Model, starts: Sequence[Prefill], decoding: Decoding) -> list[Answer]:
@@ -96,15 +76,14 @@ def greedy_batch(model: Model, starts: Sequence[Prefill], decoding: Decoding) ->
     ids = torch.stack([torch.cat([start.ids[:1].expand(length - len(start.ids)), start.ids]) for start in starts])
     past = Past.stack([start.past for start in starts], common)
     together = Prefill(ids, torch.cat([start.state for start in starts]), past)
-    return [answer for answer, _ in write(model, together, decoding, _likeliest(model), len(starts))]
+    return [answer for answer, _ in write(model, together, decoding, likeliest(model), len(starts))]
 
 
-def _likeliest(model: Model) -> Choose:
+def likeliest(model: Model) -> Choose:
     penalty = RepetitionPenaltyLogitsProcessor(float(getattr(model.generation_config, "repetition_penalty", 1) or 1))
     return lambda ids, logits: penalty(ids, logits).argmax(-1)
 
 
-@torch.no_grad()
 def write(
     model: Model,
     start: Prefill,
@@ -118,12 +97,20 @@ def write(
 
     A row leaves the batch when it ends, so `after_pass` is told which rows the hooks have just seen.
     """
-    written: list[list[int]] = [[] for _ in range(count)]
-    log_probs: list[list[float]] = [[] for _ in range(count)]
-    ended = [False] * count
-    active, ids = list(range(count)), start.ids.expand(count, -1)
+    drafts = [Draft(model, decoding) for _ in range(count)]
+    for rows in steps(model, start, drafts, choose, hooks):
+        after_pass(rows)
+    return [(draft.answer(), torch.tensor(draft.log_probs)) for draft in drafts]
+
+
+@torch.no_grad()
+def steps(
+    model: Model, start: Prefill, drafts: Sequence[Draft], choose: Choose, hooks: Sequence[Hook] = ()
+) -> Iterator[list[int]]:
+    """Add a token to each open draft and read it, until all have ended. Yields the rows of each pass."""
+    active, ids = list(range(len(drafts))), start.ids.expand(len(drafts), -1)
     state, past = start.state, start.past
-    for _ in range(min(decoding.max_new_tokens, model.window - ids.shape[1])):
+    for _ in range(min(drafts[0].decoding.max_new_tokens, model.window - ids.shape[1])):
         logits = model.readout(state)[:, 0].expand(len(active), -1)
         tokens = choose(ids.to(logits.device), logits)
         chosen = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
@@ -131,34 +118,13 @@ def write(
         if chosen.isnan().any():
             raise MechuqError(f"The model's logits are not finite in {model.dtype}: try a wider dtype.")
         tokens = tokens.long()
-        going = []
-        for index, (row, token, log_prob) in enumerate(zip(active, tokens.tolist(), chosen.tolist(), strict=True)):
-            log_probs[row].append(log_prob)
-            kept, ended[row] = _judge(model, token, decoding)
-            written[row] += [token] * kept
-            going += [index] * (not ended[row])
-        if not going:
+        for row, token, log_prob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
+            drafts[row].add(token, log_prob)
+        if not (going := [index for index, row in enumerate(active) if not drafts[row].ended]):
             break
         active, ids = [active[index] for index in going], torch.cat([ids, tokens[:, None]], dim=1)[going]
         state, past = model.advance(ids, hooks, past if len(going) == len(tokens) else past.rows(going), last=1)
-        after_pass(active)
-    return [
-        (_answer(model, written[row], decoding, not ended[row]), torch.tensor(log_probs[row])) for row in range(count)
-    ]
-
-
-def _judge(model: Model, token: int, decoding: Decoding) -> tuple[bool, bool]:
-    """Whether a token is part of the answer, and whether it ends it. One like ".\\n" does both."""
-    if token in model.stop_ids:
-        return False, True
-    before, line_end, _ = model.text.decode([token]).partition("\n")
-    return (bool(before.strip()), True) if line_end and not decoding.multiline else (True, False)
-
-
-def _answer(model: Model, ids: list[int], decoding: Decoding, truncated: bool) -> Answer:
-    text = model.text.decode(ids)
-    text = (text if decoding.multiline else text.partition("\n")[0]).strip()
-    return Answer(text, torch.tensor(ids if text else [], dtype=torch.long), truncated)
+        yield active
 
 
 @torch.no_grad()

@@ -32,11 +32,13 @@ class PromptStyle:
         query: A format with `{question}`, and `{context}` if wanted. It serves the shots too.
         shots_in_system: Put the shots in the system message, as the DUD paper does, and not in turns of their own.
             The default follows the run's preset.
+        thinking: Let the model reason before it answers, where its chat template has a switch for that.
     """
 
     instruction: str | None = None
     query: str | None = None
     shots_in_system: bool | None = None
+    thinking: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -91,12 +93,15 @@ class Prompter:
         self.text, self.style, self.shots, self.today = text, style or PromptStyle(), shots, today or date.today()
 
     def prompt(self, example: Example) -> Prompt:
-        rendered = self.render(self.messages(example), labelled=example.messages is not None)
+        def render(version: Example) -> str:
+            return self.render(self.messages(version), example.messages is not None, self.style.thinking)
+
+        rendered = render(example)
         ids, offsets = self._encode(rendered)
 
         def tokens_of(marked: Example) -> range:
             """Find a text by where a mark in its place ends up, whatever the template does around it."""
-            before, mark, after = self.render(self.messages(marked), example.messages is not None).partition(_MARK)
+            before, mark, after = render(marked).partition(_MARK)
             start, stop = len(before), len(rendered) - len(after)
             inside = [i for i, (first, last) in enumerate(offsets) if mark and first < stop and last > start]
             return range(inside[0], inside[-1] + 1) if inside else range(0)
@@ -124,7 +129,7 @@ class Prompter:
         system = [message("system", instruction)] if instruction else []
         return [*system, *turns, message("user", style.query_for(example))]
 
-    def render(self, messages: Sequence[Message], labelled: bool = False) -> str:
+    def render(self, messages: Sequence[Message], labelled: bool = False, thinking: bool = False) -> str:
         """The text of a chat. For a base model, `labelled` writes out who speaks."""
         messages = [{**turn, "content": self.text.escape(turn["content"])} for turn in messages]
         if not self.text.has_chat:
@@ -133,16 +138,16 @@ class Prompter:
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         try:
-            return self._apply_template(messages)
+            return self._apply_template(messages, thinking)
         except TemplateError as error:
             raise MechuqError(f"The model's chat template refuses this chat: {error}") from error
 
-    def _apply_template(self, messages: Sequence[Message]) -> str:
+    def _apply_template(self, messages: Sequence[Message], thinking: bool = False) -> str:
         return self.text.tokenizer.apply_chat_template(
             messages,
             tokenize=False,
             add_generation_prompt=True,
-            enable_thinking=False,
+            enable_thinking=thinking,
             chat_template=self._template,
         )
 

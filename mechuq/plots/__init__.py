@@ -15,6 +15,7 @@ from mechuq.plots.restoration import restoration_curves
 from mechuq.plots.similarity import cosine_map, similarity_figure
 from mechuq.plots.sweep import sweeps
 from mechuq.plots.trace import trace_figure
+from mechuq.plots.verdict import verdict_html, verdict_profile
 
 __all__ = [
     "ablations",
@@ -35,4 +36,6 @@ __all__ = [
     "token_correlation",
     "trace_figure",
     "transfer_maps",
+    "verdict_html",
+    "verdict_profile",
 ]

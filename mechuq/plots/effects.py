@@ -28,7 +28,7 @@ def add_token_map(
 ) -> int:
     """Draw the positions from `first` on, named in the first column alone. Returns the number of ticks."""
     positions = np.arange(first, cells.shape[-1])
-    shown = all_plain(texts[position] if texts else position for position in positions)
+    shown = all_plain(texts[position] if texts else position for position in positions.tolist())
     tokens, step = [[token] * len(cells) for token in shown], 1 + len(positions) // _MAX_TICKS
     figure.add_heatmap(z=cells[:, first:].T, y=positions, text=tokens, coloraxis="coloraxis", name="", row=row, col=col)
     ticks = {"tickvals": positions[::step], "ticktext": shown[::step], "showticklabels": col == 1}

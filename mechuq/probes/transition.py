@@ -73,13 +73,13 @@ class TransitionModel(LogOddsMixin, Classifier):
 
     def decision_function(self, X: Iterable[ArrayLike]) -> Float[np.ndarray, " n"]:
         """The log-odds after the last token."""
-        return np.array([tokens[-1] if len(tokens) else logit(self.empty_risk_) for tokens in self._token_log_odds(X)])
+        return np.array([tokens[-1] if len(tokens) else logit(self.empty_risk_) for tokens in self.token_log_odds(X)])
 
     def token_risk(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " time"]]:
         """For each answer, the risk after every token. No later token changes it."""
-        return [expit(tokens) for tokens in self._token_log_odds(X)]
+        return [expit(tokens) for tokens in self.token_log_odds(X)]
 
-    def _token_log_odds(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " time"]]:
+    def token_log_odds(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " time"]]:
         check_is_fitted(self)
         answers, network = _answers(X, len(self.mean_)), restore(self._network, self.weights_)
         results = [np.empty(0) for _ in answers]

@@ -1,11 +1,13 @@
 """What a method is given: one example, and the work on it that all methods share."""
 
+import json
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from mechuq.baselines.sampling import Sample, draw_samples
 from mechuq.data import Example, seed_for
@@ -27,6 +29,7 @@ class Session:
         answers: Those stored earlier, by id.
         sites: The activations that the passes over a prompt and its answer keep, for methods that trace.
         batch_size: The most answers to write at once.
+        scoring: Whether a detector is at work. Methods then skip what serves only training and figures.
     """
 
     model: Model
@@ -37,6 +40,7 @@ class Session:
     answers: Mapping[str, Row]
     sites: Sequence[str] = ()
     batch_size: int = 1
+    scoring: bool = False
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -72,6 +76,7 @@ class Case:
         self.session, self.example, self.model = session, example, session.model
         self.prepared: Any = None
         self.ledger = Ledger(session.clock)
+        self._by_token: dict[Hashable, Tensor] = {}
         self.stored = session.answers.get(example.id)
         if self.stored:
             ids = torch.tensor(self.stored["answer_ids"], dtype=torch.long)
@@ -89,8 +94,31 @@ class Case:
         return self.ledger.share(("once", key), lambda: self.session.once(key, make), charge=False)
 
     def seed(self, purpose: str) -> int:
-        """A seed that depends on the run's seed and the example's id, and not on the order of the work."""
-        return seed_for(self.session.seed, purpose, self.example.id)
+        """A seed that depends on the run's seed and the example's id, and not on the order of the work.
+
+        A detector goes by the prompt and not the id, so that a question has one risk, alone or in any file.
+        """
+        name = json.dumps(self.prompt.ids.tolist()) if self.session.scoring else self.example.id
+        return seed_for(self.session.seed, purpose, name)
+
+    def by_token(self, key: Hashable, work: Callable[[slice], Tensor]) -> Tensor:
+        """As `share`, for values that later tokens do not change. In a stream, `work` gets only the new tokens."""
+
+        def extend() -> Tensor:
+            known = self._by_token.get(key)
+            new = work(slice(0 if known is None else len(known), len(self.answer.ids)))
+            self._by_token[key] = new if known is None else torch.cat([known, new])
+            return self._by_token[key]
+
+        return self.share(key, extend)
+
+    def so_far(self, answer: Answer, clean: Reading) -> "Case":
+        """This example with more of its answer written, and the values of `by_token` up to here."""
+        part = Case(self.session, self.example)
+        part.prepared, part._by_token = self.prepared, dict(self._by_token)
+        for key, value in {"prompt": self.prompt, "prefill": self.prefill, "answer": answer, "clean": clean}.items():
+            part.ledger.enter(key, value, 0.0, set())
+        return part
 
     @property
     def prompt(self) -> Prompt:

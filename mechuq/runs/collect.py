@@ -17,7 +17,7 @@ from mechuq.runs.batching import answered_cases
 from mechuq.runs.case import Case, Session
 from mechuq.runs.folder import Row
 from mechuq.runs.plan import Job, Plan
-from mechuq.runs.registry import NoScore
+from mechuq.runs.registry import NoScore, Request
 from mechuq.runs.rows import answer_row, reason, result_row
 from mechuq.runs.schema import example_to_row
 
@@ -37,18 +37,19 @@ def collect(model: Model, plan: Plan, progress: bool = True) -> None:
 
 def open_session(model: Model, plan: Plan) -> Session:
     """With its helper models loaded, so that a missing one stops the run before the first example."""
-    today = date.fromisoformat(plan.folder.manifest()["created"]) if plan.folder.exists else date.today()
-    prompter = Prompter(model.text, plan.style, plan.shots, today)
-    wanted = dict.fromkeys(site for request in plan.requests for site in request.method.sites)
-    sites = [site for site in wanted if model.has_site(site)]
-    session = Session(
-        model, prompter, plan.decoding, plan.seed, plan.pool, _stored_answers(plan), sites, plan.batch_size
-    )
+    prompter, scoring = Prompter(model.text, plan.style, plan.shots, plan.created), plan.recipe is not None
+    answers, sites = _stored_answers(plan), sites_for(model, plan.requests)
+    session = Session(model, prompter, plan.decoding, plan.seed, plan.pool, answers, sites, plan.batch_size, scoring)
     for name in plan.helper_models:
         session.helper(name)
     if plan.label:
         judge(plan.label, ["a"], [["b"]], ["?"])  # some rules have a model too
     return session
+
+
+def sites_for(model: Model, requests: Sequence[Request]) -> list[str]:
+    wanted = dict.fromkeys(site for request in requests for site in request.method.sites)
+    return [site for site in wanted if model.has_site(site)]
 
 
 def _stored_answers(plan: Plan) -> dict[str, Row]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from mechuq.data import cells
+from mechuq.data import cells, seed_for
 from mechuq.data.columns import folded, listing
 from mechuq.data.files import read_file
 from mechuq.errors import MechuqError
@@ -63,6 +63,16 @@ def add_scores(run: Run, name: str, scores: ById, probability: bool = False) -> 
     return open_run(run.path, run.label)
 
 
+def rows_to_label(run: Run, count: int) -> pd.DataFrame:
+    """A seeded random sample of the answers, with an empty `correct` column. A larger one contains a smaller one."""
+    if count < 1:
+        raise MechuqError(f"The number of rows must be at least 1, not {count}.")
+    chosen = sorted(run.examples(), key=lambda example: seed_for(run.seed, "to label", example.id))[:count]
+    rows = [(example.id, example.context, example.question, example.response, None) for example in chosen]
+    table = pd.DataFrame(rows, columns=["id", "context", "question", "response", "correct"])
+    return table if table["context"].notna().any() else table.drop(columns="context")
+
+
 def read_column(path: str | Path, column: str, encoding: str = "utf-8-sig") -> pd.Series:
     """One column of a CSV, TSV, JSON, JSONL or Parquet file, by the file's `id` column."""
     try:
@@ -77,11 +87,13 @@ def read_column(path: str | Path, column: str, encoding: str = "utf-8-sig") -> p
 
 
 def _matched(run: Run, values: ById) -> dict[str, Any]:
-    pairs = [(cells.text(key), None if pd.isna(value) else value) for key, value in values.items()]
+    known = set(run.answers["id"])
+    defused = {f"'{key}": key for key in known if f"'{key}" not in known}  # as in the CSV files that mechuq writes
+    texts = [(cells.text(key), None if pd.isna(value) else value) for key, value in values.items()]
+    pairs = [(defused.get(key, key), value) for key, value in texts]
     ids = pd.Index([key for key, _ in pairs if key])
     if ids.has_duplicates:
         raise MechuqError(f"The id {ids[ids.duplicated()][0]!r} is given more than once.")
-    known = set(run.answers["id"])
     if known.isdisjoint(ids):
         raise MechuqError(f"None of the ids is in {run.path}, whose own look like {min(known, default='')!r}.")
     return {key: value for key, value in pairs if key in known}

@@ -3,12 +3,11 @@
 import hashlib
 import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import date
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mechuq.data import Example, choose_shots, sample_order
 from mechuq.errors import MechuqError, require_choice
@@ -16,10 +15,13 @@ from mechuq.labels import check_rule
 from mechuq.labels.rules import helper_of
 from mechuq.model import Decoding, Model, PromptStyle
 from mechuq.runs.folder import Folder
+from mechuq.runs.recipe import Recipe
 from mechuq.runs.registry import Function, Request, requests
+from mechuq.runs.schema import other_model
 from mechuq.runs.shards import Shard
 
 DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
+T = TypeVar("T", PromptStyle, Decoding)
 _SHOTS = 3
 _LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")
 
@@ -50,6 +52,7 @@ class Plan:
     first_shots: bool
     shard: Shard
     batch_size: int
+    recipe: Recipe | None = None  # a detector's, whose choices stand in place of any made from this data
 
     @property
     def helper_models(self) -> list[str]:
@@ -84,26 +87,30 @@ class Plan:
             **asdict(self.decoding),
         }
 
+    @property
+    def created(self) -> date:
+        """The date that prompts show, where a chat template writes one."""
+        if self.folder.exists:
+            return date.fromisoformat(self.folder.manifest()["created"])
+        return date.fromisoformat(self.recipe.created) if self.recipe else date.today()
+
     def new_manifest(self, model: Model) -> dict[str, Any]:
         return {
-            "created": date.today().isoformat(),
-            "model": _describe(model),
+            "created": self.created.isoformat(),
+            "model": describe_model(model),
             "data": _describe_data(self.examples),
             "settings": self.settings,
             "shots": [asdict(shot) for shot in self.shots],
             "label": self.label,
-            "methods": {},
+            "methods": {self.recipe.name: dict(self.recipe.method)} if self.recipe else {},
             "versions": {library: version(library) for library in _LIBRARIES},
         }
 
     def update(self, manifest: dict[str, Any], model: Model) -> None:
         """Bring a stored manifest up to this plan, or refuse."""
         self.require_match(manifest)
-        stored, given = manifest["model"], _describe(model)
-        for key in ("fingerprint", "tokenizer", "dtype"):
-            if stored[key] != given[key]:
-                what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else f"{key} differs"
-                raise self._refusal(f"another model ({stored['name']}, whose {what})")
+        if difference := other_model(manifest["model"], describe_model(model)):
+            raise self._refusal(difference)
         manifest["data"] = _describe_data(self.examples)
         manifest["label"] = self.label or manifest["label"]
 
@@ -115,11 +122,14 @@ class Plan:
             raise self._refusal(
                 f"other data ({data['count']} examples of {data['name']}, which may be added to but not changed)"
             )
+        settings = asdict(PromptStyle()) | asdict(Decoding()) | manifest["settings"]  # an older one may lack some
         for key, value in self.settings.items():
-            if (stored := manifest["settings"][key]) != value:
+            if (stored := settings[key]) != value:
                 if key == "shots":
                     raise self._refusal(f"other shots ({len(stored)} then, {len(value)} now)")
                 raise self._refusal(f"{key}={stored!r}, not {value!r}")
+        if self.recipe and not self.recipe.is_like(manifest["methods"].get(self.recipe.name)):
+            raise self._refusal("another detector")
         for request in self.requests:
             if stored := manifest["methods"].get(request.name):
                 then, now = (
@@ -162,8 +172,6 @@ def make_plan(
     for name, value, least in counts:
         if isinstance(value, int) and value < least:
             raise MechuqError(f"The {name} must be at least {least}, not {value}.")
-    if repeated := [key for key, count in Counter(example.id for example in examples).items() if count > 1]:
-        raise MechuqError(f"Examples need ids of their own, but {repeated[0]!r} is repeated.")
     folder.require_ours()
     manifest = folder.manifest() if folder.exists else None
 
@@ -210,7 +218,12 @@ def _default_shots(examples: Sequence[Example]) -> int:
     return _SHOTS if len({example.group for example in examples if example.references}) > _SHOTS else 0
 
 
-def _describe(model: Model) -> dict[str, Any]:
+def from_settings(kind: type[T], settings: Mapping[str, Any]) -> T:
+    """The style or the decoding in a manifest's settings."""
+    return kind(**{field.name: settings[field.name] for field in fields(kind) if field.name in settings})
+
+
+def describe_model(model: Model) -> dict[str, Any]:
     vocabulary = sorted(model.tokenizer.get_vocab().items())
     return {
         "name": model.name,
@@ -218,6 +231,7 @@ def _describe(model: Model) -> dict[str, Any]:
         "tokenizer": _digest([vocabulary, model.tokenizer.chat_template, model.text.adds_bos, sorted(model.stop_ids)]),
         "dtype": str(model.dtype).removeprefix("torch."),
         "n_layers": model.n_layers,
+        "chat": model.text.has_chat,
     }
 
 

@@ -46,6 +46,7 @@ class Method:
     probability: bool
     sites: Sequence[str]
     helpers: Sequence[str]
+    streams: bool
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -83,6 +84,7 @@ def method(
     probability: bool = False,
     sites: Sequence[str] = (),
     helpers: Sequence[str] = (),
+    streams: bool = False,
 ) -> Any:
     """Register a function of a `Case` as a method, under its own name or the one given.
 
@@ -99,6 +101,7 @@ def method(
         sites: Activations, such as "mlp_out", for `case.prefill` and `case.clean` to keep of every layer.
             In the last layer, `case.prefill` may have only the last position.
         helpers: Which of its settings name a cross-encoder. `case.session.helper(name)` gives it, already loaded.
+        streams: Whether it is cheap enough for `Detector.stream` to call on the answer so far, after every token.
     """
     require_choice("probe", probe, PROBES)
     if {"pattern", "attn_scores"} & {*sites}:
@@ -109,7 +112,7 @@ def method(
         require_name(key)
         if not _is_built_in(function) and key in built_in_names():
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
-        _METHODS[key] = Method(function, probe, paper or {}, prepare, probability, sites, helpers)
+        _METHODS[key] = Method(function, probe, paper or {}, prepare, probability, sites, helpers, streams)
         return function
 
     return register(name) if callable(name) else register

@@ -172,6 +172,12 @@ class Run:
         _ = other.table  # refuses an unknown label now
         return other
 
+    def labelled_only(self, rows: np.ndarray) -> "Run":
+        """The same run, with the labels of all other rows hidden."""
+        other = copy.copy(self)
+        other.table = self.table.assign(correct=self.table["correct"].astype("boolean").where(rows))
+        return other
+
     def remember(self, key: Hashable, analyse: Callable[[], T]) -> T:
         """Keep the result of an analysis for as long as this object, under the labels that it has now."""
         full_key = (key, self.table["correct"].astype(float).to_numpy().tobytes())

@@ -1,6 +1,7 @@
 """The layout of a run folder's tables. A change here needs a new `FORMAT_VERSION` and a migration."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -71,3 +72,12 @@ def example_to_row(example: Example) -> dict[str, Any]:
 def example_from_row(row: dict[str, Any]) -> Example:
     values = {field.name: row[field.name] for field in fields(Example)}
     return Example(**values | {"messages": json.loads(row["messages"])})
+
+
+def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
+    """How the stored description of a model differs from the given one, if it does."""
+    for key in ("fingerprint", "tokenizer", *["dtype"] * (not any_dtype)):
+        if stored.get(key) != given.get(key):
+            what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else f"{key} differs"
+            return f"another model ({stored['name']}, whose {what})"
+    return None

@@ -1,7 +1,9 @@
 """`mechuq.run` and its dry run: from a model and examples to a run folder."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from mechuq.model.lens import Lens, is_lens
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.folder import Folder
-from mechuq.runs.plan import Plan, make_plan
+from mechuq.runs.plan import Plan, from_settings, make_plan
 from mechuq.runs.registry import Function
 from mechuq.runs.run import Run, open_run
 
@@ -64,7 +66,7 @@ def run(
         batch_size: The most answers to write at once.
     """
     plan = _plan(**locals())
-    collect(_loaded(model), plan, progress)
+    collect(loaded(model), plan, progress)
     return open_run(out)
 
 
@@ -73,7 +75,7 @@ def dry_run(model: Model | Lens | Callable[[], Model], *arguments: Any, **option
 
     It fetches every model and dataset that the run needs, which then works offline.
     """
-    return estimate(partial(_loaded, model), plan_run(model, *arguments, **options))
+    return estimate(partial(loaded, model), plan_run(model, *arguments, **options))
 
 
 def plan_run(*arguments: Any, **options: Any) -> Plan:
@@ -87,11 +89,18 @@ def _plan(model: object, examples: Any, out: str | Path, progress: bool, **optio
     if isinstance(examples, Run):
         options |= _as_in(examples, **options)
         examples = examples.examples()
-    elif not (isinstance(examples, (list, tuple)) and all(isinstance(example, Example) for example in examples)):
-        examples = read_examples(examples)
+    return make_plan(as_examples(examples), Folder(out), **options)
+
+
+def as_examples(source: Any) -> Sequence[Example]:
+    """A list of examples as it is, or what `read_examples` reads."""
+    is_list = isinstance(source, (list, tuple)) and all(isinstance(example, Example) for example in source)
+    examples = source if is_list else read_examples(source)
     if not examples:
         raise MechuqError("There are no examples to run.")
-    return make_plan(examples, Folder(out), **options)
+    if repeated := [key for key, count in Counter(example.id for example in examples).items() if count > 1]:
+        raise MechuqError(f"Examples need ids of their own, but {repeated[0]!r} is repeated.")
+    return examples
 
 
 def _as_in(
@@ -100,7 +109,7 @@ def _as_in(
     """The options of a run whose answers are to be scored, where the caller has given none."""
     settings = source.manifest["settings"]
     if style in (None, PromptStyle()):
-        style = PromptStyle(settings["instruction"], settings["query"], settings["shots_in_system"])
+        style = replace(from_settings(PromptStyle, settings), thinking=False)  # the answers come without reasoning
     return {
         "shots": source.shots if shots is None else shots,
         "style": style,
@@ -109,6 +118,7 @@ def _as_in(
     }
 
 
-def _loaded(model: Any) -> Model:
+def loaded(model: Any) -> Model:
+    """From a model, or from a function that loads one."""
     is_loader = callable(model) and not is_lens(model) and not hasattr(model, "forward")
     return as_model(model() if is_loader else model)

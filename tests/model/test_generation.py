@@ -1,3 +1,5 @@
+from itertools import takewhile
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -5,6 +7,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Decoding
 from mechuq.model import Prompter, generation
+from mechuq.model.decoding import Draft
 from tests import tiny
 
 PROMPT = tiny.random_ids(9)
@@ -124,3 +127,19 @@ def test_a_real_model_answers_as_in_hugging_face():
     expected = hugging_face_answer(source, torch.tensor(ids), model.stop_ids, 12)
     found = mechuq.sample_layers(model, example.question, decoding=FREE)
     assert found.answer == model.text.decode(expected).strip() and "Paris" in found.answer
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "scored"),
+    [
+        ("a\nb</think>\n\nParis\nmore", "Paris", "a\nb</think>\n\nParis"),
+        ("No need\nto think<|end|>more", "No need\nto think", "No need\nto think"),
+        ("Cut\noff", "", ""),
+    ],
+)
+def test_the_answer_follows_the_reasoning(model, written, text, scored):
+    draft = Draft(model, mechuq.Decoding(answer_after="</think>"))
+    for token in takewhile(lambda token: not draft.ended, model.tokenizer.encode(written)):
+        draft.add(token, 0.0)
+    answer = draft.answer()
+    assert (answer.text, model.text.decode(answer.ids.tolist()), answer.truncated) == (text, scored, not text)

@@ -32,21 +32,23 @@ def _after_answer(case: Case) -> Float[Tensor, "layer d_model"]:
     return case.clean.states[-1, case.prepared]
 
 
-@method(prepare=_candidate_layers)
+@method(prepare=_candidate_layers, streams=True)
 def linear_probe(case: Case, layers: Any = None) -> Signals:
     """The state at the answer's last token."""
     return Signals(features=_after_answer(case))
 
 
-@method(prepare=_candidate_layers)
+@method(prepare=_candidate_layers, streams=True)
 def question_only(case: Case, layers: Any = None) -> Signals:
     """A control: the state at the prompt's last token, which has not seen the answer."""
     return Signals(features=case.clean.states[0, case.prepared])
 
 
-@method(probe="sep", prepare=_candidate_layers, helpers=["nli_model"])
+@method(probe="sep", prepare=_candidate_layers, helpers=["nli_model"], streams=True)
 def sep(case: Case, layers: Any = None, nli_model: str = NLI_MODEL) -> Signals:
     # The entropy is only the training target. Scoring a new answer needs no samples, so they are not its cost.
+    if case.session.scoring:
+        return Signals(features=_after_answer(case))
     clusters = case.ledger.share(("sep target", nli_model), lambda: sampling.clusters(case, nli_model), charge=False)
     return Signals(features=_after_answer(case), notes={"target": semantic.discrete_entropy(clusters)})
 
@@ -56,7 +58,7 @@ def _saplma_layer(session: Session, layer: int | None) -> int:
     return int(count * 0.55) if layer is None else parse_layers(layer, count)[0]
 
 
-@method(probe="saplma", prepare=_saplma_layer)
+@method(probe="saplma", prepare=_saplma_layer, streams=True)
 def saplma(case: Case, layer: int | None = None) -> Signals:
     return Signals(features=_after_answer(case))
 
@@ -76,7 +78,7 @@ def _inspection(case: Case) -> Inspection:
     return case.share("inspection", work)
 
 
-@method(probe="signed_column")
+@method(probe="signed_column", streams=True)
 def llm_check(case: Case, answer_only: bool = False) -> Signals:
     found = _inspection(case)
     first = -max(1, len(case.answer.ids)) if answer_only else 0
@@ -88,7 +90,7 @@ def _check_icr(session: Session, top_k: int) -> None:
         raise MechuqError(f"ICR compares at least two positions, so top_k cannot be {top_k}.")
 
 
-@method(probe="icr", prepare=_check_icr)
+@method(probe="icr", prepare=_check_icr, streams=True)
 def icr(case: Case, top_k: int = 20) -> Signals:
     found = _inspection(case)
     scores = attention.icr(found.states, found.last_attention, top_k)

@@ -62,16 +62,16 @@ def _mixer(case: Case, samples: int, alpha: float) -> Mixer:
 def _measures(case: Case, beta: float, samples: int, alpha: float) -> Tensor:
     layers = case.prepared["layers"]
 
-    def work() -> Tensor:
-        states = case.clean.states[:-1]
-        return measure_tokens(_mixer(case, samples, alpha), states, Block(layers).used(states, beta), case.answer.ids)
+    def work(tokens: slice) -> Tensor:
+        states, ids = case.clean.states[tokens], case.answer.ids[tokens]
+        return measure_tokens(_mixer(case, samples, alpha), states, Block(layers).used(states, beta), ids)
 
-    return case.share(("flue", json.dumps(layers), beta, samples, alpha), work)
+    return case.by_token(("flue", json.dumps(layers), beta, samples, alpha), work)
 
 
 def _arrays(case: Case, values: Tensor, samples: int, alpha: float, sweeps: bool) -> dict[str, Tensor]:
     arrays = {"tokens": values[:, 0], "measures": values}
-    if sweeps and (layers := case.prepared["layers"]):
+    if sweeps and not case.session.scoring and (layers := case.prepared["layers"]):
         mixer, states = _mixer(case, samples, alpha), case.clean.states[:-1]
         key = ("flue sweeps", json.dumps(layers), samples, alpha)
         # They serve a figure and not the score, so they are no part of the method's cost.
@@ -81,7 +81,7 @@ def _arrays(case: Case, values: Tensor, samples: int, alpha: float, sweeps: bool
     return arrays
 
 
-@method(probe="transition", paper=_PAPER | {"measures": MEASURES[:1]}, prepare=_choose_layers)
+@method(probe="transition", paper=_PAPER | {"measures": MEASURES[:1]}, prepare=_choose_layers, streams=True)
 def flue(
     case: Case,
     layers: Any = None,
@@ -98,7 +98,7 @@ def flue(
     return Signals(features=features, arrays=_arrays(case, values, samples, alpha, sweeps))
 
 
-@method(paper=_PAPER, prepare=_choose_layers)
+@method(paper=_PAPER, prepare=_choose_layers, streams=True)
 def flue_mean(
     case: Case,
     layers: Any = None,

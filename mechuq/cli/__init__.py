@@ -1,0 +1,43 @@
+"""The command line. It parses arguments, and imports the rest only once they are known to be sound."""
+
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mechuq.cli.detecting import fit, score
+from mechuq.cli.options import option
+from mechuq.cli.results import add_label, join, report, sample
+from mechuq.cli.running import run
+from mechuq.errors import MechuqError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def mechuq_command() -> None:
+    """How likely is a language model's answer to be wrong, and where in the network does that show?"""
+
+
+@app.command()
+def demo(out: Annotated[Path, option("Where to put the run and its report.")] = Path("mechuq-demo")) -> None:
+    """Run a small model on the bundled questions, and write a report."""
+    from mechuq.demo import demo
+
+    print(demo(out).resolve())
+
+
+for command in (run, report, add_label, join, sample, fit, score):
+    app.command("label" if command is add_label else None)(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run saves its work, as on Ctrl-C
+    warnings.formatwarning = lambda message, *where, **details: f"Warning: {message}\n"
+    try:
+        app(prog_name="mechuq")
+    except (MechuqError, OSError) as error:
+        sys.exit(f"Error: {error}")

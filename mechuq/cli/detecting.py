@@ -1,0 +1,102 @@
+"""`mechuq fit` and `mechuq score`."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import mechuq
+from mechuq.cli.options import (
+    BatchSize,
+    Columns,
+    Context,
+    Device,
+    Dtype,
+    Encoding,
+    Label,
+    Pairs,
+    Revision,
+    RunFolder,
+    Split,
+    TrustRemoteCode,
+    option,
+    read_data,
+)
+from mechuq.errors import MechuqError
+
+
+def fit(
+    folder: RunFolder,
+    out: Annotated[Path, option("The detector's folder.")],
+    method: Annotated[str, option("One that the run holds.")] = "dud",
+    label: Label = None,
+    max_error: Annotated[float | None, option("The share of wrong answers to tolerate among those kept.")] = None,
+    confidence: Annotated[float, option("The chance that this promise holds.")] = 0.9,
+    hold_out: Annotated[float, option("The share of the labels that choose the threshold.")] = 0.5,
+) -> None:
+    """Fit a detector on the labelled answers of a run."""
+    from mechuq.detector.storage import require_free
+
+    require_free(out)
+    run = mechuq.open_run(folder, label)
+    detector = mechuq.Detector.fit(run, method, max_error=max_error, confidence=confidence, hold_out=hold_out)
+    detector.save(out)
+    print(detector.summary())
+
+
+def score(
+    folder: Annotated[Path, typer.Argument(metavar="DETECTOR", help="From `mechuq fit`.")],
+    data: Annotated[str, option("A file, a dataset's name, or a run folder that holds the features.")],
+    out: Annotated[Path, option("A CSV file. Until it is written, the work so far lies beside it.")],
+    model: Annotated[str | None, option("Where the detector's model is now. [default: where it was]")] = None,
+    context: Context = None,
+    pairs: Pairs = False,
+    split: Split = None,
+    columns: Columns = None,
+    encoding: Encoding = "utf-8-sig",
+    max_new_tokens: Annotated[int | None, option("The longest answer. [default: as in training]")] = None,
+    multiline: Annotated[bool | None, option("Go on past a line end. [default: as in training]")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    batch_size: BatchSize = 8,
+) -> None:
+    """Give each answer its risk of being wrong. If it is stopped, the same command goes on."""
+    from mechuq.report.export import to_csv
+    from mechuq.runs.folder import write_whole
+
+    detector, work = mechuq.Detector.load(folder), out.with_name(f"{out.name}.unfinished")
+    _require_ours(out)
+    examples = read_data(data, context, pairs, split, columns, encoding)
+    if isinstance(examples, mechuq.Run):
+        table = detector.score_run(examples)
+    else:
+        fitted = detector.recipe.model
+        changes: dict[str, Any] = {"max_new_tokens": max_new_tokens, "multiline": multiline}
+        source = model or fitted["name"], device, dtype or fitted["dtype"], revision, trust_remote_code
+        decoding = replace(detector.decoding, **{key: value for key, value in changes.items() if value is not None})
+        load = partial(mechuq.load, *source, chat=fitted.get("chat", True))
+        table = detector.score_file(load, examples, work, decoding=decoding, batch_size=batch_size)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(out, to_csv(table).encode())
+    failures = table["error"].dropna()
+    print(f"Scored {table['risk'].notna().sum()} of {len(table)} answers, in {out}.")
+    if len(failures):
+        print(f"{len(failures)} failed, the first with: {failures.iloc[0]}")
+    elif not isinstance(examples, mechuq.Run):
+        shutil.rmtree(work)
+
+
+def _require_ours(out: Path) -> None:
+    """Earlier scores are replaced, but not once a column has been added to them."""
+    from mechuq.detector.detector import SCORE_COLUMNS
+
+    if out.exists():
+        with out.open("rb") as file:
+            header = file.readline(200).decode(errors="replace").strip().split(",")
+        if header[:4] != SCORE_COLUMNS[:4] or not {*header} <= {*SCORE_COLUMNS}:
+            raise MechuqError(f"{out} was not written by `mechuq score`, and would be replaced: choose another file.")

@@ -1,0 +1,72 @@
+"""The commands that work on finished runs, and need no language model."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import mechuq
+from mechuq.cli.options import Encoding, Label, RunFolder, option
+from mechuq.errors import MechuqError
+
+Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
+    out: Annotated[Path, option("The report's folder.")],
+    label: Label = None,
+    formats: Annotated[str, option("Of the exported figures, or none.")] = "pdf,svg,png",
+) -> None:
+    """Write index.html, metrics.csv, figures/ and tables/ for one or more runs."""
+    opened = [mechuq.open_run(path, label) for path in runs]
+    print(mechuq.write_report(opened, out, [] if formats == "none" else formats.split(",")).resolve())
+
+
+def add_label(
+    folder: RunFolder,
+    name: Annotated[str, typer.Argument(help="A rule such as bertscore or nli, or a name for the labels in --file.")],
+    file: Annotated[Path | None, option("Your own labels: an id column, and a column of true or false.")] = None,
+    column: Column = None,
+    model: Annotated[str | None, option("The helper model of bertscore or nli.")] = None,
+    encoding: Encoding = "utf-8-sig",
+) -> None:
+    """Store other labels in a run. `report --label NAME` then uses them."""
+    from mechuq.runs.joining import read_column
+
+    relabelled = mechuq.add_label(
+        mechuq.open_run(folder), name, file and read_column(file, column or name, encoding), model
+    )
+    print(f"Stored the label {relabelled.label}. {relabelled.summary()}")
+
+
+def join(
+    folder: RunFolder,
+    name: Annotated[str, typer.Argument(help="A name for the method.")],
+    file: Annotated[Path, option("An id column, and scores for which higher means more likely wrong.")],
+    column: Column = None,
+    probability: Annotated[bool, option("They are chances of a wrong answer already.", "--probability")] = False,
+    encoding: Encoding = "utf-8-sig",
+) -> None:
+    """Add another tool's scores to a run, by id."""
+    from mechuq.runs.joining import read_column
+
+    joined = mechuq.add_scores(mechuq.open_run(folder), name, read_column(file, column or name, encoding), probability)
+    print(f"{name} has scores for {joined.results(name)['scored'].sum()} of {len(joined)} examples.")
+
+
+def sample(
+    folder: RunFolder,
+    out: Annotated[Path, option("A new CSV file.")],
+    count: Annotated[int, option("How many answers.")] = 300,
+) -> None:
+    """Write a random sample of a run's answers for you to label."""
+    from mechuq.report.export import to_csv
+
+    if out.exists():
+        raise MechuqError(f"{out} exists, and may hold your labels: choose another file.")
+    rows = mechuq.rows_to_label(mechuq.open_run(folder), count)
+    out.write_text(to_csv(rows), encoding="utf-8-sig", newline="")
+    then = shlex.join(["mechuq", "label", str(folder), "mine", "--file", str(out), "--column", "correct"])
+    print(f"Write yes or no under `correct` for the {len(rows)} answers in {out}, and then run:\n{then}")

@@ -1,0 +1,116 @@
+"""`mechuq run`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import mechuq
+from mechuq.cli.options import (
+    BatchSize,
+    Columns,
+    Context,
+    Device,
+    Dtype,
+    Encoding,
+    Label,
+    Pairs,
+    Revision,
+    Split,
+    TrustRemoteCode,
+    assignments,
+    literal,
+    option,
+    read_data,
+)
+from mechuq.errors import MechuqError
+
+SHARDS = 4
+
+
+def run(
+    model: Annotated[str, option("A hub name or a folder.")],
+    data: Annotated[str, option("A file, a dataset's name, or a run folder whose answers are to be scored.")],
+    out: Annotated[Path, option("The run folder. Running again computes only what it lacks.")],
+    limit: Annotated[int | None, option("Take a seeded sample of this size.")] = None,
+    methods: Annotated[str | None, option("Names with commas between, or all. NAME=METHOD renames one.")] = None,
+    settings: Annotated[
+        list[str] | None, option("Such as dud.noise=0.3 or sar.limit=50.", "--set", metavar="NAME.KEY=VALUE")
+    ] = None,
+    shots: Annotated[int | None, option("Worked examples in the prompt. [default: 3]")] = None,
+    seed: Annotated[int, option("Fixes the sample, the shots and all randomness.")] = 0,
+    preset: Annotated[str, option("default, or paper for the papers' settings.")] = "default",
+    label: Label = None,
+    context: Context = None,
+    pairs: Pairs = False,
+    unanswerable: Annotated[bool, option("Keep questions that have no answer.", "--unanswerable")] = False,
+    split: Split = None,
+    columns: Columns = None,
+    encoding: Encoding = "utf-8-sig",
+    instruction: Annotated[str | None, option("Your own system message.")] = None,
+    query: Annotated[str | None, option("Your own format, with {question} and perhaps {context}.")] = None,
+    shots_in_system: Annotated[bool | None, option("Put the shots in the system message. [default: by preset]")] = None,
+    first_shots: Annotated[bool | None, option("Take the first examples as shots. [default: by preset]")] = None,
+    max_new_tokens: Annotated[int, option("The longest answer.")] = 32,
+    multiline: Annotated[bool, option("Do not end an answer at a line end.", "--multiline")] = False,
+    thinking: Annotated[bool, option("Turn on the chat template's switch for reasoning.", "--thinking")] = False,
+    answer_after: Annotated[str | None, option("The text that ends the reasoning, such as </think>.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    chat: Annotated[bool, option("Use the model's chat template, if it has one.")] = True,
+    batch_size: BatchSize = 8,
+    dry_run: Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")] = False,
+    shard: Annotated[str | None, option("Do only this share of the examples.", metavar="I/N")] = None,
+    slurm: Annotated[bool, option("Submit the shards as a Slurm job array.", "--slurm")] = False,
+    shards: Annotated[int | None, option(f"How many to submit. [default: {SHARDS}]")] = None,
+    sbatch: Annotated[list[str] | None, option("Such as gpus=1 or time=2:00:00.", metavar="OPTION=VALUE")] = None,
+) -> None:
+    """Answer questions with a model, apply methods, and store the results."""
+    given = dict(locals())
+    if (slurm and shard) or (not slurm and (shards is not None or sbatch)):
+        raise MechuqError("Give either --shard I/N, or --slurm with --shards and --sbatch.")
+    by_method: dict[str, dict[str, Any]] = {}
+    for target, value in assignments("--set", settings).items():
+        name, _, key = target.partition(".")
+        by_method.setdefault(name, {})[key] = literal(value)
+    examples = read_data(data, context, pairs, split, columns, encoding)
+    arguments = partial(mechuq.load, model, device, dtype, revision, trust_remote_code, chat), examples, out, methods
+    options: dict[str, Any] = {
+        "settings": by_method,
+        "limit": limit,
+        "shots": shots,
+        "seed": seed,
+        "preset": preset,
+        "style": mechuq.PromptStyle(instruction, query, shots_in_system, thinking),
+        "decoding": mechuq.Decoding(max_new_tokens, multiline, answer_after),
+        "label": label,
+        "unanswerable": unanswerable,
+        "first_shots": first_shots,
+        "shard": shard,
+        "batch_size": batch_size,
+    }
+    if dry_run:
+        print(mechuq.dry_run(*arguments, **options))
+    elif slurm:
+        from mechuq.runs.start import plan_run
+
+        _submit(given, plan_run(*arguments, **options).hub_models)
+    else:
+        print(mechuq.run(*arguments, **options).summary())
+
+
+def _submit(given: dict[str, Any], helper_models: list[str]) -> None:
+    """Queue the `run` command that was `given`, once for each shard."""
+    from mechuq.hub import require_model
+    from mechuq.runs.slurm import submit
+
+    require_model(given["model"], given["revision"])
+    for name in helper_models:
+        require_model(name)
+    out = given["out"].expanduser().resolve()
+    logs = out.with_name(f"{out.name}-slurm")
+    work = partial(partial(run, **given), slurm=False, shards=None, sbatch=None)
+    shards = SHARDS if given["shards"] is None else given["shards"]
+    jobs = submit(work, shards, logs, assignments("--sbatch", given["sbatch"]))
+    print(f"Submitted job {jobs[0].job_id.partition('_')[0]}, in {len(jobs)} shards. Its logs go to {logs}.")

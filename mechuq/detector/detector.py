@@ -1,0 +1,242 @@
+"""A method, fitted once on a run, that scores new answers."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mechuq.data import seed_for
+from mechuq.detector import storage
+from mechuq.detector.abstention import Abstention, choose_threshold
+from mechuq.detector.scorer import Scorer
+from mechuq.detector.typical import Lengths, RightProfile
+from mechuq.detector.verdict import Verdict, sentence_spans
+from mechuq.errors import MechuqError
+from mechuq.evaluation.comparison import label_name
+from mechuq.evaluation.heldout import Mask, held_out, labels, usable
+from mechuq.runs import Run, open_run
+from mechuq.runs.recipe import Recipe
+
+if TYPE_CHECKING:
+    from mechuq.model import Decoding, Model
+    from mechuq.model.lens import Lens
+    from mechuq.model.prompts import Message
+    from mechuq.runs.applying import Applied, Applier
+
+SCORE_COLUMNS = ["id", "question", "answer", "risk", "keep", "quadrant", "warnings", "error"]
+
+
+class Step(NamedTuple):
+    """A token's text, and the risk of the answer up to it."""
+
+    token: str
+    risk: float
+
+
+@dataclass(repr=False, eq=False)
+class Detector:
+    """Made by `Detector.fit` or `Detector.load`.
+
+    Attributes:
+        recipe: The model, prompt, decoding and method settings of the run, which scoring repeats.
+        metrics: Out of fold on the training answers: `n`, `n_wrong`, and `auroc`, `ece` and `prr` with intervals.
+        abstention: The threshold and its promise, if there was a `max_error`.
+    """
+
+    recipe: Recipe
+    scorer: Scorer
+    metrics: dict[str, Any]
+    lengths: Lengths
+    profile: RightProfile | None = None
+    abstention: Abstention | None = None
+
+    @classmethod
+    def fit(
+        cls,
+        run: Run | str | Path,
+        method: str = "dud",
+        *,
+        max_error: float | None = None,
+        confidence: float = 0.9,
+        hold_out: float = 0.5,
+    ) -> "Detector":
+        """Learn from the labelled answers of a run.
+
+        Args:
+            run: From `open_run` or `add_label`, or its folder.
+            method: One that the run holds.
+            max_error: The share of wrong answers to tolerate among those kept. With it, verdicts say what to keep.
+            confidence: The chance that the promise about `max_error` holds.
+            hold_out: With `max_error`, the share of the groups that choose the threshold, and do not train.
+        """
+        run = run if isinstance(run, Run) else open_run(run)
+        for name, share in {"max_error": max_error, "confidence": confidence, "hold_out": hold_out}.items():
+            if share is not None and not 0 < share < 1:
+                raise MechuqError(f"{name} must lie between 0 and 1, as in 0.1, not {share}.")
+        if not usable(run, method).any():
+            raise MechuqError(f"{run.path} has no labelled answer that {method} scored: add some with `mechuq label`.")
+        reserved = _reserved(run, hold_out if max_error else 0)
+        training = run.labelled_only(~reserved)
+        scorer, metrics = Scorer.fit(training, method)
+        if not metrics["auroc_low"] > 0.5:
+            warnings.warn(f"{method} is not clearly better than chance on these answers.", stacklevel=2)
+        about: dict[str, Any] = {"dataset": run.dataset, "label": label_name(run)}
+        typical = Lengths.of(training, method), RightProfile.of(training, method)
+        detector = cls(Recipe.of(run, method), scorer, about | metrics, *typical)
+        if max_error:
+            seen = scorer.calibrate(held_out(training, method).score[usable(training, method)])
+            rows = _one_of_each_group(run, reserved & usable(run, method))
+            inputs = detector._stored_inputs(run, method)
+            risk = scorer.risk([inputs[row] for row in rows])
+            detector.abstention = choose_threshold(seen, risk, labels(run)[1][rows], max_error, confidence)
+        return detector
+
+    @property
+    def method(self) -> str:
+        return self.recipe.name
+
+    @property
+    def decoding(self) -> "Decoding":
+        """That of the run."""
+        return self._applier.decoding
+
+    def score(
+        self,
+        model: "Model | Lens",
+        question: "str | Sequence[Message]",
+        context: str | None = None,
+        answer: str | None = None,
+        *,
+        decoding: "Decoding | None" = None,
+    ) -> Verdict:
+        """Judge the model's answer to a question or a chat, or a given answer. `decoding` replaces the run's."""
+        return self._verdict(self._applier.apply(model, question, context, answer, decoding))
+
+    def stream(
+        self,
+        model: "Model | Lens",
+        question: "str | Sequence[Message]",
+        context: str | None = None,
+        *,
+        decoding: "Decoding | None" = None,
+    ) -> Iterator[Step]:
+        """Each token as it is written. The last risk is that of `score`. An empty answer has one empty token."""
+        steps = self._applier.stream(model, question, context, decoding)
+        return (Step(token, self._risk(applied)) for token, applied in steps)
+
+    def score_file(
+        self,
+        model: Any,
+        examples: Any,
+        work: str | Path | None = None,
+        *,
+        decoding: "Decoding | None" = None,
+        batch_size: int = 8,
+        progress: bool = True,
+    ) -> pd.DataFrame:
+        """A row per example. `model` and `examples` are as for `mechuq.run`; given a `work` folder, it resumes too."""
+        with TemporaryDirectory() as scratch:
+            run = self._applier.run(model, examples, work or scratch, decoding, batch_size, progress)
+            return self._table(run, self.method)
+
+    def score_run(self, run: Run | str | Path) -> pd.DataFrame:
+        """As `score_file`, from the features that a run has stored. No model is needed."""
+        run = run if isinstance(run, Run) else open_run(run)
+        return self._table(run, self.recipe.find_in(run))
+
+    def save(self, folder: str | Path) -> None:
+        plain = {"recipe": self.recipe, "lengths": self.lengths, "profile": self.profile, "abstention": self.abstention}
+        content = {name: part and asdict(part) for name, part in plain.items()}  # type: ignore[call-overload]
+        storage.write(Path(folder).expanduser(), {"metrics": self.metrics, **content, "scorer": self.scorer.to_dict()})
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Detector":
+        stored = storage.read(Path(folder).expanduser())
+        try:
+            return cls(
+                Recipe(**stored["recipe"]),
+                Scorer.from_dict(stored["scorer"]),
+                {key: np.nan if value is None else value for key, value in stored["metrics"].items()},
+                Lengths(**stored["lengths"]),
+                stored["profile"] and RightProfile(**stored["profile"]),
+                stored["abstention"] and Abstention(**stored["abstention"]),
+            )
+        except (AttributeError, KeyError, TypeError) as error:
+            raise MechuqError(f"{Path(folder) / storage.DESCRIPTION} is damaged ({error}).") from error
+
+    def __repr__(self) -> str:
+        return f"<Detector {self.method} for {self.recipe.model['name']}: AUROC {self.metrics['auroc']:.2f}>"
+
+    def summary(self) -> str:
+        facts = (
+            "on {n} answers to {dataset}, {n_wrong} of them wrong. "
+            "Out of fold, AUROC is {auroc:.2f} ({auroc_low:.2f} to {auroc_high:.2f}) and ECE is {ece:.2f}."
+        )
+        return f"Fitted {self.method} {facts.format(**self.metrics)}\n{self.abstention or ''}".strip()
+
+    @cached_property
+    def _applier(self) -> "Applier":
+        from mechuq.runs.applying import Applier  # only now, since it needs torch
+
+        return Applier(self.recipe)
+
+    def _risk(self, applied: "Applied") -> float:
+        value = applied.arrays.get("features") if self.scorer.probe_name else applied.score
+        if value is None:
+            raise MechuqError(f"{self.method} has no score for the answer {applied.answer.text!r}.")
+        return float(self.scorer.risk([value])[0])
+
+    def _verdict(self, applied: "Applied") -> Verdict:
+        risk, tokens, features = self._risk(applied), applied.tokens, applied.arrays.get("features")
+        spans = sentence_spans(tokens)
+        found: dict[str, Any] = {"sentences": ["".join(tokens[span]).strip() for span in spans]}
+        found["warnings"] = self.lengths.warnings(applied.example, len(tokens), applied.answer.truncated)
+        by_token = features if self.scorer.is_causal else applied.arrays.get("token_features")
+        if self.scorer.probe_name and by_token is not None:
+            found["token_risk"] = self.scorer.token_risk(by_token)
+            found["sentence_risk"] = self.scorer.span_risk(by_token, spans)
+        if self.profile and features is not None and tokens:
+            found |= {"quadrant": self.profile.quadrant(features), "deviations": self.profile.deviations(features)}
+        if self.abstention:
+            found["keep"] = bool(self.abstention.keeps(risk))
+        return Verdict(applied.answer.text, risk, self.method, tokens, **found)
+
+    def _stored_inputs(self, run: Run, method: str) -> list[Any]:
+        """What the scorer takes for each example, or None."""
+        if self.scorer.probe_name:
+            return run.arrays(method, "features") if run.has_array(method) else [None] * len(run)
+        return [None if np.isnan(score) else score for score in run.results(method)["score"]]
+
+    def _table(self, run: Run, method: str) -> pd.DataFrame:
+        inputs, examples = self._stored_inputs(run, method), {example.id: example for example in run.examples()}
+        scored = run.answers[[value is not None for value in inputs]]
+        inputs = [value for value in inputs if value is not None]
+        found = pd.DataFrame({"risk": self.scorer.risk(inputs)}, scored.index)
+        found["warnings"] = [
+            " ".join(self.lengths.warnings(examples[row.id], len(row.tokens), bool(row.truncated)))
+            for row in scored.itertuples()
+        ]
+        if profile := self.profile:
+            found["quadrant"] = pd.Series(map(profile.quadrant, inputs), scored.index).mask(scored["answer"] == "")
+        table = run.answers.join(found)
+        table["error"] = table["error"].combine_first(run.results(method)["error"])
+        if self.abstention:
+            table["keep"] = self.abstention.keeps(table["risk"].to_numpy())
+        return table[[column for column in SCORE_COLUMNS if column in table]]
+
+
+def _reserved(run: Run, share: float) -> Mask:
+    """Whole groups, by their names and never their labels."""
+    return np.array([seed_for(run.seed, "hold out", group) / 2**63 < share for group in run.table["group"]], bool)
+
+
+def _one_of_each_group(run: Run, rows: Mask) -> list[int]:
+    """The guarantee needs independent answers, and questions on one paragraph are not."""
+    shuffled = run.table[rows].sort_values("id", key=lambda ids: ids.map(lambda key: seed_for(run.seed, "test", key)))
+    return shuffled.drop_duplicates("group").index.tolist()

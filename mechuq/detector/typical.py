@@ -1,0 +1,75 @@
+"""What the training answers were like, to set a new one against."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.stats import iqr
+
+from mechuq.data import Example
+from mechuq.evaluation.heldout import labels, usable
+from mechuq.evaluation.profiles import DUD_KINDS, QUADRANTS, by_site, quadrant_layer, quadrant_limits, quadrant_numbers
+from mechuq.runs import Run
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The shortest and the longest in training: of the input in characters, and of the answer in tokens."""
+
+    input: list[int]
+    answer: list[int]
+
+    @classmethod
+    def of(cls, run: Run, method: str) -> "Lengths":
+        seen = run.answers[usable(run, method)]
+        tokens = dict(zip(seen["id"], map(len, seen["tokens"]), strict=True))
+        characters = [_characters(example) for example in run.examples() if example.id in tokens]
+        return cls([min(characters), max(characters)], [min(tokens.values()), max(tokens.values())])
+
+    def warnings(self, example: Example, tokens: int, truncated: bool) -> list[str]:
+        measured = [
+            ("input", _characters(example), "characters", self.input),
+            ("answer", tokens, "tokens", self.answer),
+        ]
+        return [
+            f"The {part} has {size} {unit}, and those in training had {least} to {most}."
+            for part, size, unit, (least, most) in measured
+            if not least <= size <= most
+        ] + ["The answer was cut off."] * truncated
+
+
+def _characters(example: Example) -> int:
+    texts = [turn["content"] for turn in example.messages or []] or [example.question, example.context or ""]
+    return sum(map(len, texts))
+
+
+@dataclass(frozen=True)
+class RightProfile:
+    """DUD's scores for right answers. They have heavy tails, so this takes medians and quartiles."""
+
+    median: Float[np.ndarray, "2 layer"]
+    spread: Float[np.ndarray, "2 layer"]
+    limits: Float[np.ndarray, " 2"]
+
+    @classmethod
+    def of(cls, run: Run, method: str) -> "RightProfile | None":
+        rows = usable(run, method) & ~labels(run)[1] & ~run.table["empty"].to_numpy()
+        if run.methods[method].kind not in DUD_KINDS or not rows.any():
+            return None
+        right = run.features(method)[rows].reshape(rows.sum(), 2, -1)
+        spread = iqr(right, axis=0, scale="normal")
+        # A site that hardly varied must not stand out for a difference that is all but rounding.
+        spread = spread.clip(max(1e-6, 0.01 * np.median(spread)))
+        return cls(np.median(right, axis=0), spread, quadrant_limits(right[:, :, quadrant_layer(run.n_layers)]))
+
+    def quadrant(self, features: Float[np.ndarray, " site"]) -> str:
+        scores = features.reshape(2, -1)
+        return QUADRANTS[quadrant_numbers(scores[:, quadrant_layer(scores.shape[1])], self.limits)]
+
+    def deviations(self, features: Float[np.ndarray, " site"]) -> pd.DataFrame:
+        scores = features.reshape(2, -1)
+        columns: dict[str, Any] = {"score": scores, "typical": self.median, "spread": self.spread}
+        table = by_site(columns | {"deviation": (scores - self.median) / self.spread})
+        return table.sort_values("deviation", key=abs, ascending=False, ignore_index=True)

@@ -1,0 +1,65 @@
+"""A detector's verdict: the coloured answer, over its profile."""
+
+import html
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.colors import hex_to_rgb
+
+from mechuq.errors import MechuqError
+from mechuq.plots.answer import coloured_answer
+from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, band, styled
+
+if TYPE_CHECKING:
+    from mechuq.detector import Verdict
+
+_DARKEST, _FURTHEST = 4, 3
+
+
+def verdict_profile(verdict: "Verdict") -> go.Figure:
+    """DUD's score at each layer, over the median and spread of right answers."""
+    if verdict.deviations is None:
+        raise MechuqError("Only DUD's verdict on an answer that is not empty has a profile.")
+    figure = go.Figure()
+    for module, sites in verdict.deviations.sort_values("layer").groupby("module"):
+        colour, name, layers = MODULE_COLOURS[module], MODULE_NAMES[module], sites["layer"]
+        figure.add_trace(band(layers, sites["typical"], sites["spread"], colour))
+        figure.add_scatter(x=layers, y=sites["score"], name=name, mode="lines", line_color=colour)
+        dotted = {"color": colour, "dash": "dot", "width": 1.2}
+        figure.add_scatter(x=layers, y=sites["typical"], name=f"{name}, right answers", mode="lines", line=dotted)
+    return styled(figure, height=340, xaxis_title="Layer", yaxis_title="Score")
+
+
+def verdict_html(verdict: "Verdict") -> str:
+    """It has no script, so it shows offline."""
+    decision = "" if verdict.keep is None else ": keep" if verdict.keep else ": abstain"
+    parts = [f"<p><b>Risk {verdict.risk:.2f}{decision}</b> ({html.escape(verdict.method)})</p>"]
+    if verdict.token_risk is None:
+        parts.append(coloured_answer([verdict.answer or "(empty answer)"], [verdict.risk], "The answer's risk"))
+    else:
+        parts.append(coloured_answer(verdict.tokens, verdict.token_risk.tolist(), "The risk at each token"))
+    if verdict.deviations is not None:
+        furthest = ", ".join(
+            f"{MODULE_NAMES[site.module]} {site.layer} ({site.deviation:+.1f})"
+            for site in verdict.deviations.head(_FURTHEST).itertuples()
+        )
+        caption = f"{verdict.quadrant}. Furthest from right answers, in units of their spread: {furthest}"
+        parts.append(f"{_strip(verdict.deviations)}<small>{caption}</small>")
+    parts += [f"<p>Warning: {html.escape(warning)}</p>" for warning in verdict.warnings]
+    return "".join(parts)
+
+
+def _strip(deviations: pd.DataFrame) -> str:
+    """A row per module and a cell per layer, darker where the score is further from those of right answers."""
+    rows = []
+    for module, sites in deviations.sort_values("layer").groupby("module"):
+        colour = ",".join(map(str, hex_to_rgb(MODULE_COLOURS[module])))
+        cells = "".join(
+            f'<span title="{site.score:.3f}, against {site.typical:.3f}" style="flex:1;text-align:center;'
+            f'background:rgba({colour},{0.8 * min(1, abs(site.deviation) / _DARKEST):.2f})">{site.layer}</span>'
+            for site in sites.itertuples()
+        )
+        label = f'<span style="width:5em">{MODULE_NAMES[module]}</span>'
+        rows.append(f'<div style="display:flex;gap:1px;line-height:2">{label}{cells}</div>')
+    return f'<div style="max-width:70em;margin-top:1em;font-size:0.8em">{"".join(rows)}</div>'

@@ -1,0 +1,154 @@
+"""Applying a recipe to new questions: one, one as it is written, or a file of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mechuq.data import Example
+from mechuq.errors import MechuqError
+from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
+from mechuq.model.decoding import Draft
+from mechuq.model.lens import Lens
+from mechuq.model.prompts import Message, lone_example
+from mechuq.model.streaming import read_along
+from mechuq.runs.case import Case, Session
+from mechuq.runs.collect import collect, sites_for
+from mechuq.runs.folder import Folder
+from mechuq.runs.joining import EXTERNAL
+from mechuq.runs.plan import Plan, describe_model, from_settings
+from mechuq.runs.recipe import Recipe
+from mechuq.runs.registry import NoScore, requests
+from mechuq.runs.rows import result_row
+from mechuq.runs.run import Run, open_run
+from mechuq.runs.shards import Shard
+from mechuq.runs.start import as_examples, loaded
+
+Question = str | Sequence[Message]
+
+
+@dataclass(frozen=True)
+class Applied:
+    """What the method gave for an answer, as a run would store it."""
+
+    example: Example
+    answer: Answer
+    tokens: list[str]
+    score: float | None
+    arrays: dict[str, np.ndarray]
+
+
+class Applier:
+    """Keeps the last model that it was given, with its cached shots and helper models."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, name, kind = recipe, recipe.name, recipe.method["kind"]
+        if kind == EXTERNAL:
+            raise MechuqError(f"{name} came from another tool, so this detector can score only a run that holds it.")
+        try:
+            [self.request] = requests([f"{name}={kind}"], {name: recipe.method["settings"]}, "default")
+        except MechuqError as error:
+            raise MechuqError(f"{error} If {kind} is your own method, define it before scoring.") from error
+        self.style = from_settings(PromptStyle, recipe.settings)
+        self.decoding = from_settings(Decoding, recipe.settings)
+        self.shots = [Example(**shot) for shot in recipe.shots]
+        self._session: Session | None = None
+
+    @torch.no_grad()
+    def apply(
+        self,
+        model: Model | Lens,
+        question: Question,
+        context: str | None,
+        answer: str | None,
+        decoding: Decoding | None,
+    ) -> Applied:
+        case = self._case(model, lone_example(question, context, answer), decoding)
+        return self._applied(case, case.model.text.pieces(case.answer.ids.tolist()))
+
+    def stream(
+        self, model: Model | Lens, question: Question, context: str | None, decoding: Decoding | None
+    ) -> Iterator[tuple[str, Applied]]:
+        if not self.request.method.streams:
+            raise MechuqError(
+                f"{self.recipe.name} needs passes beyond the answer's own, so it cannot stream: use score."
+            )
+        return self._steps(self._case(model, lone_example(question, context), decoding))
+
+    @torch.no_grad()
+    def _steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
+        """The last token is judged on the finished answer, just as by `apply`."""
+        draft, decode, shown = Draft(case.model, case.session.decoding), case.model.text.decode, ""
+        for part in _all_but_the_last(case, draft):
+            # A character that spans tokens goes to the one that completes it.
+            token = decode(part.answer.ids.tolist()).rstrip("\ufffd")[len(shown) :]
+            shown += token
+            yield token, self._applied(part, [])
+        case.share("answer", draft.answer)
+        yield decode(draft.ids)[len(shown) :], self._applied(case, [])
+
+    def run(
+        self, model: Any, examples: Any, out: str | Path, decoding: Decoding | None, batch_size: int, progress: bool
+    ) -> Run:
+        """A run folder in which nothing is chosen from the data: it starts with the recipe's choices."""
+        examples, recipe, folder = as_examples(examples), self.recipe, Folder(out)
+        plan = Plan(
+            folder,
+            examples,
+            self.shots,
+            pool=examples,
+            limit=None,
+            requests=[self.request],
+            style=self.style,
+            decoding=decoding or self.decoding,
+            seed=recipe.settings["seed"],
+            label=None,
+            unanswerable=True,
+            first_shots=False,
+            shard=Shard(),
+            batch_size=batch_size,
+            recipe=recipe,
+        )
+        folder.require_ours()
+        if folder.exists:
+            plan.require_match(folder.manifest())
+        wrapped = loaded(model)
+        recipe.require_model(describe_model(wrapped))
+        collect(wrapped, plan, progress)
+        return open_run(out)
+
+    def _case(self, model: Model | Lens, example: Example, decoding: Decoding | None) -> Case:
+        if self._session is None or model not in (self._session.model, self._session.model.lens):
+            wrapped = as_model(model)
+            self.recipe.require_model(describe_model(wrapped))
+            prompter = Prompter(wrapped.text, self.style, self.shots, date.fromisoformat(self.recipe.created))
+            seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.request])
+            self._session = Session(wrapped, prompter, self.decoding, seed, [], {}, sites, scoring=True)
+        case = Case(replace(self._session, decoding=decoding or self.decoding), example)
+        case.prepared = self.recipe.method["prepared"]
+        case.model.require_fit(len(case.prompt.ids) + 1, "The prompt, with the detector's shots,")
+        return case
+
+    def _applied(self, case: Case, tokens: list[str]) -> Applied:
+        try:
+            row = result_row(case, self.request)
+        except NoScore as error:
+            raise MechuqError(
+                f"{self.recipe.name} has no score for the answer {case.answer.text!r}. {error}"
+            ) from error
+        return Applied(case.example, case.answer, tokens, row["score"], row["arrays"])
+
+
+def _all_but_the_last(case: Case, draft: Draft) -> Iterator[Case]:
+    """Write the draft, and yield the case up to each token once another has followed it."""
+    part = None
+    for answer, reading in read_along(case.model, case.prefill, draft):
+        if part:
+            yield part
+        part = (part or case).so_far(answer, reading)
+    if part and len(part.answer.ids) < len(draft.ids):  # the last one also ended the line, and was never read
+        yield part

@@ -1,0 +1,61 @@
+"""How a run applied a method: all that it takes to apply it in the same way to other examples."""
+
+import warnings
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mechuq.errors import MechuqError
+from mechuq.runs.run import Run
+from mechuq.runs.schema import other_model
+
+# What a method's `prepare` measured for the report, and its features do not depend on.
+_DESCRIPTIVE = ("similarity", "noise_ratio", "note")
+_PROMPT = ("instruction", "query", "shots_in_system", "shots")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The parts of a run's manifest, with one of its methods and that one's `name`."""
+
+    name: str
+    method: dict[str, Any]
+    model: dict[str, Any]
+    settings: dict[str, Any]
+    shots: list[dict[str, Any]]
+    created: str
+
+    @classmethod
+    def of(cls, run: Run, name: str) -> "Recipe":
+        parts = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
+        return cls(name, asdict(run.methods[name]), *parts)
+
+    def require_model(self, description: dict[str, Any]) -> None:
+        if difference := other_model(self.model, description, any_dtype=True):
+            raise MechuqError(f"This detector was fitted for {difference}, and not for {description['name']}.")
+        if (then := self.model.get("dtype")) != (now := description.get("dtype")):
+            warnings.warn(f"This detector was fitted in {then}, so its risks may be off in {now}.", stacklevel=4)
+
+    def find_in(self, run: Run) -> str:
+        """The name under which a run holds this method, with these settings and for this model."""
+        self.require_model(run.manifest["model"])
+        names = sorted(run.of_kind(self.method["kind"]), key=lambda name: name != self.name)
+        differences = {name: self._difference(asdict(run.methods[name])) for name in names}
+        if all(differences.values()):
+            has = f"its {names[0]} with {differences[names[0]]}" if names else f"no {self.method['kind']}"
+            raise MechuqError(f"{run.path} has {has}: score the file of questions in its place.")
+        if any(run.manifest["settings"].get(key) != self.settings.get(key) for key in _PROMPT):
+            warnings.warn(f"{run.path} has another prompt than in training, so risks may be off.", stacklevel=3)
+        return next(name for name in names if not differences[name])
+
+    def is_like(self, method: dict[str, Any] | None) -> bool:
+        return method is not None and not self._difference(method)
+
+    def _difference(self, method: dict[str, Any]) -> str | None:
+        ours, theirs = _decisive(self.method), _decisive(method)
+        keys = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+        return f"{keys[0]}={theirs[keys[0]]!r:.60}, not {ours[keys[0]]!r:.60}" if keys else None
+
+
+def _decisive(method: dict[str, Any]) -> dict[str, Any]:
+    prepared = method["prepared"] if isinstance(method["prepared"], dict) else {"prepared": method["prepared"]}
+    return method["settings"] | {key: value for key, value in prepared.items() if key not in _DESCRIPTIVE}

@@ -1,0 +1,142 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import QuantileTransformer
+
+import mechuq
+from mechuq import Detector, MechuqError
+from mechuq.detector.abstention import choose_threshold
+from mechuq.detector.verdict import sentence_spans
+from mechuq.evaluation.calibration import Calibration
+from mechuq.evaluation.metrics import auroc, ece
+from tests.synthetic import make_run
+
+ONE_OF_EACH_PROBE = ["perplexity", "p_true", "dud", "flue", "icr", "saplma", "sep", "linear_probe", "llm_check"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return make_run(tmp_path_factory.mktemp("run"), ONE_OF_EACH_PROBE, signal=3)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return [make_run(tmp_path_factory.mktemp("run"), ["perplexity", "length"], 1200, seed=seed) for seed in (1, 2)]
+
+
+@pytest.mark.parametrize("method", ONE_OF_EACH_PROBE)
+def test_a_saved_detector_finds_the_signal_in_new_answers(run, method, tmp_path, fit):
+    detector, unseen = fit(run, method), make_run(tmp_path / "new", [method], signal=3, seed=1)
+    detector.save(tmp_path / "saved")
+    loaded = Detector.load(tmp_path / "saved")
+    table = loaded.score_run(unseen)
+    assert table.equals(detector.score_run(unseen)) and loaded.metrics == detector.metrics
+    assert auroc(~unseen.table["correct"], table["risk"]) > 0.8 and table["risk"].between(0, 1, "neither").all()
+    assert detector.metrics["auroc"] == mechuq.evaluate(run, [method], resamples=2)["auroc"].item()
+    assert ("quadrant" in table) == (method == "dud")
+
+
+def test_calibration_equals_scikit_learns():
+    rng = np.random.default_rng(0)
+    seen, unseen, wrong = rng.lognormal(size=50), rng.lognormal(sigma=2, size=200), rng.random(50) < 0.5
+    theirs = make_pipeline(QuantileTransformer(n_quantiles=50), LogisticRegression(C=10)).fit(seen[:, None], wrong)
+    np.testing.assert_allclose(Calibration.fit(seen, wrong)(unseen), theirs.predict_proba(unseen[:, None])[:, 1])
+
+
+def test_risks_are_calibrated_on_new_answers(large):
+    run, unseen = large
+    assert ece(~unseen.table["correct"], Detector.fit(run, "perplexity").score_run(unseen)["risk"]) < 0.05
+
+
+def test_a_score_that_says_nothing_gives_a_warning_and_the_rate_of_errors(large):
+    with pytest.warns(UserWarning, match="not clearly better than chance"):
+        detector = Detector.fit(large[0], "length", max_error=0.1)
+    table = detector.score_run(large[1])
+    assert table["risk"].between(0.4, 0.6).all() and not table["keep"].any()
+    assert "No threshold can promise" in detector.summary()
+
+
+def test_the_threshold_comes_from_answers_that_did_not_train(large, tmp_path):
+    run, unseen = large
+    Detector.fit(run, "perplexity", max_error=0.15).save(tmp_path)
+    detector = Detector.load(tmp_path)
+    # Every group has two answers, of which one is tested.
+    assert detector.metrics["n"] + 2 * detector.abstention.n == len(run)
+    keep = detector.score_run(unseen)["keep"]
+    assert (~unseen.table["correct"][keep]).mean() <= 0.15
+    assert keep.mean() == pytest.approx(detector.abstention.kept, abs=0.08) and keep.mean() > 0.25
+
+
+@pytest.mark.parametrize(
+    ("chance", "least_kept"),
+    [(lambda risk: risk**2 / 2, 0.45), (lambda risk: 0.105 + 0 * risk, 0), (lambda risk: 0.25 * abs(2 * risk - 1), 0)],
+)
+def test_the_promise_holds_in_simulation(chance, least_kept):
+    """Risks are uniform, so the true rate of errors under any threshold is known."""
+    rng, grid, broken, naive, kept = np.random.default_rng(0), np.linspace(0, 1, 2001), [], [], []
+    for _ in range(400):
+        seen, risk = rng.random((2, 400))
+        wrong = rng.random(400) < chance(risk)
+        found = choose_threshold(seen, risk, wrong, 0.1, 0.9)
+        broken.append(found.threshold is not None and chance(grid[grid <= found.threshold]).mean() > 0.1)
+        kept.append(found.kept)
+        within = np.sort(risk)[wrong[risk.argsort()].cumsum() <= 0.1 * np.arange(1, 401)]
+        naive.append(len(within) > 0 and chance(grid[grid <= within[-1]]).mean() > 0.1)
+    assert np.mean(broken) <= 0.1 < np.mean(naive) and np.mean(kept) >= least_kept
+
+
+def test_a_few_labels_score_the_rest_of_a_run(large):
+    run = large[0]
+    chosen = mechuq.rows_to_label(run, 100)["id"]
+    assert chosen[:40].equals(mechuq.rows_to_label(run, 40)["id"])
+    detector = Detector.fit(mechuq.add_label(run, "mine", run.table.set_index("id")["correct"][chosen]), "perplexity")
+    risk = detector.score_run(run)["risk"]
+    assert detector.metrics["n"] == 100 and np.corrcoef(risk, expit(2 * run.table["perplexity"] - 2))[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "weights.safetensors").write_bytes(b"x"), "damaged or from another"),
+        (lambda folder: (folder / "detector.json").write_text("{"), "is damaged"),
+        (lambda folder: (folder / "detector.json").unlink(), "is not a detector"),
+        (lambda folder: edit(folder, format_version=2), "needs a newer mechuq"),
+        (lambda folder: edit(folder, scorer={}), "is damaged"),
+    ],
+)
+def test_a_damaged_detector_is_named(run, tmp_path, damage, message):
+    Detector.fit(run, "perplexity").save(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(MechuqError, match=message):
+        Detector.load(tmp_path)
+
+
+def edit(folder, **changes):
+    path = folder / "detector.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_refusals(run, large):
+    detector = Detector.fit(run, "p_true")
+    for refused, message in [
+        (lambda: detector.save(run.path), "is not empty and is not a detector"),
+        (lambda: detector.score_run(large[0]), "has no p_true"),
+        (lambda: Detector.fit(run, "sar"), "has no method 'sar'"),
+        (lambda: Detector.fit(run, "dud", max_error=10), "between 0 and 1"),
+        (lambda: Detector.fit(run.labelled_only(np.zeros(len(run), bool))), "no labelled answer"),
+    ]:
+        with pytest.raises(MechuqError, match=message):
+            refused()
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [[], ["It| is| 3|.|5|."], ["Yes|.", ' "|No|!"', " Why|?|\n|\n", "So"], ["\n|是|。", "不"], ["One|\n", "Two|.| "]],
+)
+def test_sentences(sentences):
+    tokens = [token for sentence in sentences for token in sentence.split("|")]
+    assert ["|".join(tokens[span]) for span in sentence_spans(tokens)] == sentences

@@ -1,0 +1,168 @@
+from functools import cache
+
+import numpy as np
+import pytest
+
+import mechuq
+from mechuq import Decoding, Detector, MechuqError
+from mechuq.runs import applying, collect
+from mechuq.runs.registry import requests
+from tests import tiny
+from tests.synthetic import MARKUP
+
+STREAMING = ["perplexity", "token_entropy", "flue", "flue_mean", "linear_probe", "llm_check"]
+METHODS = [*STREAMING, "loud=dud", "dud_gradient", "ln_entropy", "p_true"]
+EXAMPLES = [mechuq.Example(f"e{i}", f"Q{i}?", f"Passage {i}.", [f"r{i}"]) for i in range(13)]
+
+
+@pytest.fixture(scope="module")
+def run(model_of, tmp_path_factory):
+    flue = {"layers": "2-3", "calibration_examples": 2}
+    options = {"settings": {"loud": {"noise": 0.3}, "flue": flue, "flue_mean": flue}, "shots": 1, "progress": False}
+    made = mechuq.run(
+        model_of("llama"), EXAMPLES, tmp_path_factory.mktemp("run"), METHODS, decoding=Decoding(4), **options
+    )
+    return mechuq.add_label(made, "odd", {example.id: index % 2 for index, example in enumerate(EXAMPLES)})
+
+
+@pytest.fixture(scope="module")
+def detector_of(run, fit, tmp_path_factory):
+    @cache
+    def saved(method):
+        fit(run, method).save(folder := tmp_path_factory.mktemp("detector"))
+        return Detector.load(folder)
+
+    return saved
+
+
+def features(detector, model, example):
+    found = detector._applier.apply(model, example.question, example.context, None, None)
+    return found.arrays.get("features", found.score)
+
+
+@pytest.mark.parametrize("method", STREAMING)
+def test_a_question_of_the_run_gets_its_stored_features_again(run, detector_of, model, method):
+    detector, example = detector_of(method), run.examples()[3]
+    stored = run.features(method)[3] if run.has_array(method) else run.table[method][3]
+    np.testing.assert_allclose(features(detector, model, example), stored, atol=1e-3, rtol=1e-3)
+    verdict = detector.score(model, example.question, example.context)
+    assert verdict.answer == example.response
+    assert verdict.risk == pytest.approx(detector.score_run(run)["risk"][3], abs=1e-3)
+
+
+def test_dud_is_traced_with_the_detectors_settings(run, detector_of, model, monkeypatch):
+    monkeypatch.setattr(mechuq.Case, "seed", lambda case, purpose: mechuq.data.seed_for(0, purpose, run.table["id"][3]))
+    found = features(detector_of("loud"), model, run.examples()[3])
+    np.testing.assert_allclose(found, run.features("loud")[3], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["loud", "dud_gradient", "flue", "ln_entropy", "p_true"])
+def test_a_question_has_one_risk_alone_or_in_a_file(detector_of, model, method):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello?"}]
+    rows = [{"question": "New?"}, {"question": "Other?", "context": "Text.", "response": "Yes."}, {"messages": chat}]
+    detector = detector_of(method)
+    table = detector.score_file(model, rows, progress=False)
+    verdicts = [detector.score(model, *given) for given in (["New?"], ["Other?", "Text.", "Yes."], [chat])]
+    assert table["answer"].tolist() == [verdict.answer for verdict in verdicts] and table["error"].isna().all()
+    assert table["warnings"].tolist() == [" ".join(verdict.warnings) for verdict in verdicts]
+    np.testing.assert_allclose(table["risk"], [verdict.risk for verdict in verdicts], atol=1e-3)
+
+
+def test_scoring_a_file_resumes(detector_of, model, tmp_path, monkeypatch):
+    detector, done, work_on = detector_of("flue"), [], collect.Collector._work_on
+
+    def counted(self, job, case):
+        done.append(job.example.id)
+        if len(done) == 3:
+            raise KeyboardInterrupt
+        work_on(self, job, case)
+
+    monkeypatch.setattr(collect.Collector, "_work_on", counted)
+    with pytest.raises(KeyboardInterrupt):
+        detector.score_file(model, EXAMPLES[:4], tmp_path, progress=False)
+    assert detector.score_file(model, EXAMPLES[:4], tmp_path, progress=False)["risk"].notna().sum() == 4
+    assert done == ["e0", "e1", "e2", "e2", "e3"]
+    with pytest.raises(MechuqError, match="another detector"):
+        detector_of("perplexity").score_file(model, EXAMPLES[:4], tmp_path)
+
+
+@pytest.mark.parametrize("method", STREAMING)
+def test_a_stream_gives_the_score_of_each_prefix(detector_of, model, method):
+    detector = detector_of(method)
+    tokens, risks = zip(*detector.stream(model, "New?", decoding=Decoding(6)), strict=True)
+    verdicts = [detector.score(model, "New?", decoding=Decoding(count)) for count in range(1, 7)]
+    assert list(tokens) == verdicts[-1].tokens and risks[-1] == verdicts[-1].risk
+    np.testing.assert_allclose(risks, [verdict.risk for verdict in verdicts], atol=1e-4)
+    if method == "flue":
+        np.testing.assert_allclose(risks, verdicts[-1].token_risk, atol=1e-4)
+
+
+def test_a_stream_does_not_wait_for_the_end(detector_of, model, monkeypatch):
+    drafts, make = [], applying.Draft
+    monkeypatch.setattr(applying, "Draft", lambda *arguments: drafts.append(make(*arguments)) or drafts[-1])
+    next(detector_of("flue").stream(model, "New?", decoding=Decoding(30)))
+    assert len(drafts[0].ids) == 2
+
+
+@pytest.mark.parametrize("stop", [0, 3])
+def test_a_stream_that_meets_a_stop_token_ends_on_the_score(detector_of, model, monkeypatch, stop):
+    detector = detector_of("flue")
+    ids = detector._applier.apply(model, "New?", None, None, None).answer.ids.tolist()
+    monkeypatch.setattr(model, "stop_ids", frozenset([ids[stop]]))
+    steps, verdict = list(detector.stream(model, "New?")), detector.score(model, "New?")
+    assert [step.token for step in steps] == (verdict.tokens or [""]) and steps[-1].risk == verdict.risk
+    assert len(verdict.tokens) == stop
+
+
+def test_only_methods_without_further_passes_stream(detector_of, model):
+    streaming = {request.name for request in requests("all", {}, "default") if request.method.streams}
+    assert streaming >= {*STREAMING} and streaming.isdisjoint({"dud", "semantic_entropy", "mc_dropout", "verbalized"})
+    with pytest.raises(MechuqError, match="cannot stream"):
+        detector_of("loud").stream(model, "New?")
+
+
+def test_a_verdict_of_dud_explains_itself(run, detector_of, model):
+    detector = detector_of("loud")
+    verdict = detector.score(model, "Q1?", "Passage 1.", f"One. {MARKUP}")
+    assert verdict.sentences == ["One.", MARKUP] and verdict.sentence_risk.shape == (2,)
+    assert len(verdict.token_risk) == len(verdict.tokens) == len(verdict.to_frame())
+    assert [warning.split(" has ")[0] for warning in verdict.warnings] == ["The answer"]
+
+    right, table = run.features("loud")[run.table["correct"]].reshape(-1, 2, tiny.N_LAYERS), verdict.deviations
+    assert table["deviation"].abs().is_monotonic_decreasing
+    by_site = table.sort_values(["module", "layer"])
+    np.testing.assert_allclose(by_site["typical"], np.median(right, axis=0).flatten())
+    beyond = by_site.query("layer == 3")["score"].abs() > np.percentile(abs(right[:, :, 3]), 75, axis=0)
+    assert verdict.quadrant.startswith(f"Q{1 + beyond @ [1, 2]}")
+    assert "<img" not in verdict._repr_html_() and verdict.quadrant in verdict._repr_html_() and verdict.plot().data
+
+    lone = detector.score(model, "Q1?", "Passage 1. " * 5, "One.")
+    assert lone.sentence_risk == pytest.approx([lone.risk], abs=1e-5) and "The input has 57" in lone.warnings[0]
+
+
+@pytest.mark.parametrize("method", ["loud", "flue", "perplexity"])
+def test_an_empty_answer_has_a_risk(detector_of, model, method):
+    verdict = detector_of(method).score(model, "New?", answer="")
+    assert 0 < verdict.risk < 1 and verdict.quadrant is None and "empty answer" in verdict._repr_html_()
+    assert (verdict.token_risk is None) == (method == "perplexity")
+
+
+def test_another_model_is_refused(detector_of, model, folder_of, tmp_path):
+    detector, other = detector_of("perplexity"), mechuq.load(tiny.save(tmp_path / "other", seed=1))
+    risk = detector.score(model, "New?").risk
+    for refused in (
+        lambda: detector.score(other, "New?"),
+        lambda: detector.score_file(other, EXAMPLES, tmp_path / "w"),
+    ):
+        with pytest.raises(MechuqError, match="fitted for another model"):
+            refused()
+    assert not (tmp_path / "w").exists()
+    with pytest.warns(UserWarning, match="fitted in float32"):
+        detector.score(mechuq.load(folder_of("llama"), dtype="bfloat16"), "New?")
+    assert detector.score(model.lens, "New?").risk == pytest.approx(risk)
+
+
+def test_stored_features_of_other_settings_are_refused(detector_of, model, tmp_path):
+    other = mechuq.run(model, EXAMPLES, tmp_path, ["dud"], limit=1, decoding=Decoding(2), progress=False)
+    with pytest.raises(MechuqError, match=r"its dud with noise=0\.15, not 0\.3"):
+        detector_of("loud").score_run(other)
