@@ -48,12 +48,13 @@ def test_from_a_file_to_a_report(command, folder_of, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.* is not clearly better")
 def test_from_a_log_to_the_scores_of_new_questions_in_another_process(command, folder_of, tmp_path):
-    chats = [[{"role": "user", "content": f"Q{i}?"}] for i in range(30)]
+    chats = [[{"role": "system", "content": "Hi."}, {"role": "user", "content": f"Q{i}?"}] for i in range(30)]
     log = pd.DataFrame({"id": [f"-{i}" for i in range(30)], "messages": chats, "response": ["yes", "no way"] * 15})
     log.to_json("log.jsonl", orient="records", lines=True)
     assert command(f"run --model {folder_of('llama')} --data log.jsonl --out run --methods linear_probe")[0] == 0
     assert "no labelled answer" in command("fit run --method linear_probe --out detector")[0]
     then = command("sample run --count 20 --out mine.csv")[1].splitlines()[-1]
+    assert set(pd.read_csv("mine.csv")["context"]) == {"system: Hi."}
     pd.read_csv("mine.csv").eval("correct = response == 'yes'").to_csv("mine.csv", index=False)
     assert "may hold your labels" in command("sample run --out mine.csv")[0]
     assert command(then.removeprefix("mechuq "))[0] == 0
@@ -81,6 +82,7 @@ def test_from_a_log_to_the_scores_of_new_questions_in_another_process(command, f
         ("run --model . --data demo --out run", "Cannot load the model"),
         ("run --model . --data demo --out run --shards 2", "Give either --shard"),
         ("run --model . --data demo --out run --slurm", "Cannot load the model"),
+        ("run --model . --data demo --out run --thinking", "what ends the reasoning"),
         ("score . --data quiz.csv --out scores.csv", "is not a detector"),
         ("report . --out report", "not a run folder"),
     ],

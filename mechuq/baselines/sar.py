@@ -17,8 +17,9 @@ def sar(question: str, samples: Sequence[Sample], decode: Callable[[list[int]], 
     """A token's relevance is how much the answer's meaning changes without it."""
     texts = [f"{question} {sample.text}" for sample in samples]
     without_one = [
-        (text, f"{question} {decode(ids[:index] + ids[index + 1 :]).strip()}")
-        for text, ids in zip(texts, (sample.ids.tolist() for sample in samples), strict=True)
+        # From the ids, which unlike the text include any reasoning.
+        (f"{question} {decode(ids).strip()}", f"{question} {decode(ids[:index] + ids[index + 1 :]).strip()}")
+        for ids in (sample.ids.tolist() for sample in samples)
         for index in range(len(ids))
     ]
     scores = similarity(without_one + list(combinations(texts, 2)))

@@ -63,6 +63,7 @@ def score(
     dtype: Dtype = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
+    chat: Annotated[bool | None, option("Use the model's chat template. [default: as in training]")] = None,
     batch_size: BatchSize = 8,
 ) -> None:
     """Give each answer its risk of being wrong. If it is stopped, the same command goes on."""
@@ -79,7 +80,7 @@ def score(
         changes: dict[str, Any] = {"max_new_tokens": max_new_tokens, "multiline": multiline}
         source = model or fitted["name"], device, dtype or fitted["dtype"], revision, trust_remote_code
         decoding = replace(detector.decoding, **{key: value for key, value in changes.items() if value is not None})
-        load = partial(mechuq.load, *source, chat=fitted.get("chat", True))
+        load = partial(mechuq.load, *source, chat=fitted.get("chat", True) if chat is None else chat)
         table = detector.score_file(load, examples, work, decoding=decoding, batch_size=batch_size)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_whole(out, to_csv(table).encode())
@@ -87,7 +88,11 @@ def score(
     print(f"Scored {table['risk'].notna().sum()} of {len(table)} answers, in {out}.")
     if len(failures):
         print(f"{len(failures)} failed, the first with: {failures.iloc[0]}")
-    elif not isinstance(examples, mechuq.Run):
+    if isinstance(examples, mechuq.Run):
+        return
+    if len(failures):
+        print(f"The same command tries them again. Otherwise, delete {work}.")
+    else:
         shutil.rmtree(work)
 
 

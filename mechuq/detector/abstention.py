@@ -19,6 +19,8 @@ _THRESHOLDS, _STARTS = 100, 4
 class Abstention:
     """With probability `confidence`, at most `max_error` of new answers with a risk up to `threshold` are wrong.
 
+    Every group counts the same, so a question that is asked a thousand times counts once.
+
     Attributes:
         threshold: None where no threshold can promise that. No answer is then kept.
         n: The number of held-out answers.
@@ -38,7 +40,8 @@ class Abstention:
 
     def __str__(self) -> str:
         error, confidence = (f"{100 * share:g}%" for share in (self.max_error, self.confidence))
-        promise = f"at most {error} wrong among the answers kept, with {confidence} confidence"
+        kept = "the answers kept (one for each question or passage)"
+        promise = f"at most {error} wrong among {kept}, with {confidence} confidence"
         if self.threshold is None:
             fewest = fewest_kept(self.max_error, self.confidence)
             return (

@@ -80,7 +80,9 @@ class Detector:
             if share is not None and not 0 < share < 1:
                 raise MechuqError(f"{name} must lie between 0 and 1, as in 0.1, not {share}.")
         if not usable(run, method).any():
-            raise MechuqError(f"{run.path} has no labelled answer that {method} scored: add some with `mechuq label`.")
+            stored = " or ".join(run.stored_labels())
+            advice = f"choose the label {stored}" if stored else "add some with `mechuq label`"
+            raise MechuqError(f"{run.path} has no labelled answer that {method} scored: {advice}.")
         reserved = _reserved(run, hold_out if max_error else 0)
         training = run.labelled_only(~reserved)
         scorer, metrics = Scorer.fit(training, method)
@@ -140,7 +142,7 @@ class Detector:
         batch_size: int = 8,
         progress: bool = True,
     ) -> pd.DataFrame:
-        """A row per example. `model` and `examples` are as for `mechuq.run`; given a `work` folder, it resumes too."""
+        """A row per example. `examples` is anything that `read_examples` reads. With a `work` folder, it resumes."""
         with TemporaryDirectory() as scratch:
             run = self._applier.run(model, examples, work or scratch, decoding, batch_size, progress)
             return self._table(run, self.method)

@@ -13,7 +13,8 @@ from jaxtyping import Float
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_SENTENCE_GAP = re.compile(r"""(?:[.!?]["'”’)\]]*\s|[。！？]|\n)\s*(?=\S)""")
+# Not after an initial, as in "J. K. Rowling".
+_SENTENCE_GAP = re.compile(r"""(?:(?<!\b[A-Z])[.!?]["'”’)\]]*\s|[。！？]|\n)\s*(?=\S)""")
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from mechuq.data import cells, seed_for
+from mechuq.data import Example, cells, seed_for
 from mechuq.data.columns import folded, listing
 from mechuq.data.files import read_file
 from mechuq.errors import MechuqError
@@ -68,9 +68,15 @@ def rows_to_label(run: Run, count: int) -> pd.DataFrame:
     if count < 1:
         raise MechuqError(f"The number of rows must be at least 1, not {count}.")
     chosen = sorted(run.examples(), key=lambda example: seed_for(run.seed, "to label", example.id))[:count]
-    rows = [(example.id, example.context, example.question, example.response, None) for example in chosen]
+    rows = [(example.id, _background(example), example.question, example.response, None) for example in chosen]
     table = pd.DataFrame(rows, columns=["id", "context", "question", "response", "correct"])
     return table if table["context"].notna().any() else table.drop(columns="context")
+
+
+def _background(example: Example) -> str | None:
+    """The passage, or the turns of a chat before its question."""
+    earlier = "\n".join(f"{turn['role']}: {turn['content']}" for turn in (example.messages or [])[:-1])
+    return earlier or example.context
 
 
 def read_column(path: str | Path, column: str, encoding: str = "utf-8-sig") -> pd.Series:

@@ -172,6 +172,8 @@ def make_plan(
     for name, value, least in counts:
         if isinstance(value, int) and value < least:
             raise MechuqError(f"The {name} must be at least {least}, not {value}.")
+    if style and style.thinking and not (decoding and decoding.answer_after):
+        raise MechuqError('With thinking, say what ends the reasoning, as in --answer-after "</think>".')
     folder.require_ours()
     manifest = folder.manifest() if folder.exists else None
 

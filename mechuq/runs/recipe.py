@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mechuq.errors import MechuqError
+from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
 from mechuq.runs.schema import other_model
 
 # What a method's `prepare` measured for the report, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note")
-_PROMPT = ("instruction", "query", "shots_in_system", "shots")
+_ANSWERING = ("instruction", "query", "shots_in_system", "shots", "max_new_tokens", "multiline", "answer_after")
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Recipe:
         """The name under which a run holds this method, with these settings and for this model."""
         self.require_model(run.manifest["model"])
         names = sorted(run.of_kind(self.method["kind"]), key=lambda name: name != self.name)
+        if self.method["kind"] == EXTERNAL:  # only their names tell other tools' scores apart
+            names = [run.first_of_kind([EXTERNAL], self.name)]
         differences = {name: self._difference(asdict(run.methods[name])) for name in names}
         if all(differences.values()):
             has = f"its {names[0]} with {differences[names[0]]}" if names else f"no {self.method['kind']}"
             raise MechuqError(f"{run.path} has {has}: score the file of questions in its place.")
-        if any(run.manifest["settings"].get(key) != self.settings.get(key) for key in _PROMPT):
-            warnings.warn(f"{run.path} has another prompt than in training, so risks may be off.", stacklevel=3)
+        if changed := [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]:
+            warnings.warn(f"{run.path} differs from training in {changed[0]}, so risks may be off.", stacklevel=3)
         return next(name for name in names if not differences[name])
 
     def is_like(self, method: dict[str, Any] | None) -> bool:

@@ -106,6 +106,8 @@ def method(
     require_choice("probe", probe, PROBES)
     if {"pattern", "attn_scores"} & {*sites}:
         raise MechuqError("Attention patterns cannot be kept by position: read them with `case.model.lens`.")
+    if streams and sites:
+        raise MechuqError("A stream keeps no activations but `case.clean.states`: give streams or sites, not both.")
 
     def register(function: Function) -> Function:
         key = name if isinstance(name, str) else function.__name__

@@ -120,6 +120,15 @@ def edit(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def test_another_tools_scores_are_known_by_their_name(tmp_path):
+    one, other = (make_run(tmp_path / name, ["perplexity"]) for name in ("one", "other"))
+    scores = one.table.set_index("id")["perplexity"]
+    detector = Detector.fit(mechuq.add_scores(one, "ours", scores), "ours")
+    assert detector.score_run(one.path)["risk"].notna().all()
+    with pytest.raises(MechuqError, match="named ours"):
+        detector.score_run(mechuq.add_scores(other, "theirs", scores))
+
+
 def test_refusals(run, large):
     detector = Detector.fit(run, "p_true")
     for refused, message in [
@@ -135,7 +144,13 @@ def test_refusals(run, large):
 
 @pytest.mark.parametrize(
     "sentences",
-    [[], ["It| is| 3|.|5|."], ["Yes|.", ' "|No|!"', " Why|?|\n|\n", "So"], ["\n|是|。", "不"], ["One|\n", "Two|.| "]],
+    [
+        [],
+        ["J|.| Doe| is| 3|.|5|."],
+        ["Yes|.", ' "|No|!"', " Why|?|\n|\n", "So"],
+        ["\n|是|。", "不"],
+        ["One|\n", "Two|.| "],
+    ],
 )
 def test_sentences(sentences):
     tokens = [token for sentence in sentences for token in sentence.split("|")]
