@@ -11,6 +11,7 @@ import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
 from benchmarks.timing import SMALL, against_the_loop, hardware
 from benchmarks.workload import NOISED, SHARED, TRACERS, Workload
+from mechuq.model.projection import product
 
 PRODUCT = "matrix product"
 
@@ -24,6 +25,8 @@ class Operations(TorchDispatchMode):
         result, kind = function(*args, **kwargs or {}), function.overloadpacket
         if kind is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
             self.count += 4 * args[0].numel() * args[1].shape[2]
+        elif kind is torch.ops.mkldnn._linear_pointwise:
+            self.count += 2 * result.numel() * args[0].shape[-1]
         elif kind in flop_registry:
             self.count += flop_registry[kind](*args, **kwargs or {}, out_val=result)
         return result
@@ -39,7 +42,7 @@ def main(name: str = SMALL, dtype: str | None = None, shared: int = SHARED, nois
     )
     work = Workload(model, shared, noised)
     square = torch.randn(2 * [4096 if model.device.type == "cpu" else 16384], dtype=model.dtype, device=model.device)
-    contenders = {PRODUCT: lambda: square @ square}
+    contenders = {PRODUCT: lambda: product(square, square)}
     contenders |= {f"{label}, in a run": partial(work.in_a_run, **options) for label, options in TRACERS.items()}
     contenders |= {f"{label}, alone": partial(work.alone, **options) for label, options in TRACERS.items()}
     contenders["dud_gradient, in a run"]()  # warms up

@@ -15,11 +15,12 @@ import torch
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from mechuq.hooks import MODULES, Hook, hook_name
 from mechuq.model.lens import Lens, Resid, hugging_face_model
 from mechuq.model.past import Continuation, Heads, KeysValues, join
+from mechuq.model.projection import Projection
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 _SITES = ("embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post")
@@ -27,8 +28,6 @@ _SITES = ("embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post")
 _FEW_QUERIES = 32
 # Queries go in blocks, which skip the keys after their last query and keep the mask small.
 _CPU_BLOCK, _GPU_BLOCK = 256, 1024
-# For so many rows, a CPU multiplies up to twice as fast with the weights on the left.
-_FEW_ROWS = range(4, 65)
 
 # Query heads that share a key head lie end to end. With `enable_gqa` and a mask, CUDA would store the whole pattern.
 Mask = Float[Tensor, "#batch 1 group*query key"]
@@ -40,7 +39,7 @@ class Fused:
         inner = hugging_face_model(lens)
         self.embed, self.rotary = _bare(inner.model.embed_tokens), _bare(inner.model.rotary_emb)
         self.blocks = [_Block(layer, inner.config) for layer in inner.model.layers]
-        self.final_norm, self.unembed = _bare(inner.model.norm), _Projection(inner.lm_head)
+        self.final_norm, self.unembed = _bare(inner.model.norm), _projection(inner.lm_head)
         self.group = inner.config.num_attention_heads // inner.config.num_key_value_heads
         self.hook_names = {hook_name(site, layer) for layer in range(len(self.blocks)) for site in _SITES}
 
@@ -107,23 +106,6 @@ def _add(resid: Resid, output: Resid) -> Resid:
     return (resid if len(output) == len(resid) else torch.cat([resid, resid[:1]])) + output
 
 
-class _Projection:
-    """A linear layer. Its weights stay out of autograd's graph, which then need not keep the inputs."""
-
-    def __init__(self, module: Any) -> None:
-        self.module = _bare(module)
-
-    def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-        if type(self.module) is not nn.Linear or "forward" in vars(self.module):  # quantised, adapted or dispatched
-            return self.module(x)
-        weight, bias = self.module.weight.detach(), self.module.bias
-        rows = x.to(weight.device).flatten(0, -2)
-        if rows.is_cpu and len(rows) in _FEW_ROWS:
-            product = (weight @ rows.T).T.contiguous()
-            return (product if bias is None else product + bias).unflatten(0, x.shape[:-1])
-        return linear(rows, weight, bias).unflatten(0, x.shape[:-1])
-
-
 class _Block:
     """The modules of one layer, out of their bridges."""
 
@@ -131,9 +113,9 @@ class _Block:
         layer = _bare(layer)
         attention, mlp = _bare(layer.self_attn), _bare(layer.mlp)
         self.attention_norm, self.mlp_norm = _bare(layer.input_layernorm), _bare(layer.post_attention_layernorm)
-        self.query, self.key, self.value, self.out = (_Projection(getattr(attention, f"{x}_proj")) for x in "qkvo")
+        self.query, self.key, self.value, self.out = (_projection(getattr(attention, f"{x}_proj")) for x in "qkvo")
         self.query_norm, self.key_norm = (_bare(getattr(attention, f"{name}_norm", nn.Identity())) for name in "qk")
-        self.gate, self.up, self.down = map(_Projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        self.gate, self.up, self.down = map(_projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
         self.activation, self.d_head, self.scale = mlp.act_fn, attention.head_dim, attention.scaling
         self.window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
 
@@ -156,6 +138,10 @@ class _Block:
 
 def _bare(module: Any) -> Any:
     return getattr(module, "original_component", module)
+
+
+def _projection(module: Any) -> Projection:
+    return Projection(_bare(module))
 
 
 def _rotate(x: Float[Tensor, "batch pos head d_head"], cos: Tensor, sin: Tensor) -> Tensor:
