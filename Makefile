@@ -49,6 +49,7 @@ drills: install
 benchmarks: install
 	$(PIP) --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks.tracing
+	if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then $(BIN)/python -m benchmarks.tracing --name 8b; fi
 	$(BIN)/python -m benchmarks.tracing_rivals
 	$(BIN)/python -m benchmarks.tracing_scale
 	$(BIN)/python -m benchmarks.flue_cost

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import mechuq
 from benchmarks.timing import LARGER, SMALL, hardware, peak_megabytes, side_by_side
 from mechuq import hooks
-from mechuq.model import Prompter, generation
+from mechuq.model import Prompter, generation, projection
 
 CONTEXT = (
     "The harbour town kept a lighthouse on its northern point. Its first keeper was a former cook, who wrote down "
@@ -66,6 +66,7 @@ def mixing_megabytes(model, tokens):
 
 
 def main(names: list[str] = [SMALL, LARGER], tokens: int = 32, repeats: int = 5):  # noqa: B006 (typer reads it)
+    projection.MKL_IS_SLOW = False  # so that all multiply with the same library
     print(f"{hardware()}; a block of {BLOCK} layers, 10 samples")
     for name in names:
         model = time_ratios(name, tokens, repeats)

@@ -4,10 +4,13 @@ import itertools
 import os
 import platform
 import time
+from unittest.mock import patch
 
 import pandas as pd
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from mechuq.model import projection
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -26,6 +29,11 @@ def side_by_side(contenders, repeats):
         return now() - start
 
     return pd.DataFrame([{name: timed(work) for name, work in contenders.items()} for _ in range(repeats)])
+
+
+def with_the_loops_products(work):
+    """`work`, without the oneDNN products that only mechuq takes on AMD processors."""
+    return patch.object(projection, "MKL_IS_SLOW", False)(lambda: work())
 
 
 def against_the_loop(work, contenders, repeats, scales=None):
@@ -58,7 +66,6 @@ def peak_megabytes(work):
 
 
 def hardware():
-    device = (
-        torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} {platform.machine()} cores"
-    )
+    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} cores of {processor}"
     return f"{device}, torch {torch.__version__}"

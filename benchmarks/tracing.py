@@ -9,9 +9,9 @@ from torch.utils.flop_counter import flop_registry
 
 import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
-from benchmarks.timing import SMALL, against_the_loop, hardware
+from benchmarks.timing import SMALL, against_the_loop, hardware, with_the_loops_products
 from benchmarks.workload import NOISED, SHARED, TRACERS, Workload
-from mechuq.model.projection import product
+from mechuq.model.projection import MKL_IS_SLOW, product
 
 PRODUCT = "matrix product"
 
@@ -44,6 +44,10 @@ def main(name: str = SMALL, dtype: str | None = None, shared: int = SHARED, nois
     square = torch.randn(2 * [4096 if model.device.type == "cpu" else 16384], dtype=model.dtype, device=model.device)
     contenders = {PRODUCT: lambda: product(square, square)}
     contenders |= {f"{label}, in a run": partial(work.in_a_run, **options) for label, options in TRACERS.items()}
+    if MKL_IS_SLOW and (model.device.type, model.dtype) == ("cpu", torch.float32):
+        contenders |= {
+            f"{key}, in a run, MKL": with_the_loops_products(contenders[f"{key}, in a run"]) for key in TRACERS
+        }
     contenders |= {f"{label}, alone": partial(work.alone, **options) for label, options in TRACERS.items()}
     contenders["dud_gradient, in a run"]()  # warms up
     with Operations() as operations:

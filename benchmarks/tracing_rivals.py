@@ -14,6 +14,7 @@ import mechuq
 from benchmarks.timing import SMALL, against_the_loop, hardware
 from benchmarks.workload import NOISED, SHARED, Workload
 from mechuq import hooks
+from mechuq.model import projection
 
 
 def lens_utility(work, layers):
@@ -67,6 +68,7 @@ class WithNnsight:
 @torch.no_grad()
 def main(name: str = SMALL, dtype: str | None = None, rows: int = 6, repeats: int = 3):
     """The rivals do ROWS of the 2L + 2 passes, each of which costs them the same, and their time is scaled up."""
+    projection.MKL_IS_SLOW = False  # so that all multiply with the same library
     model = mechuq.load(name, dtype=dtype)
     work, paper = Workload(model), Workload(model, shared=0, noised=SHARED + NOISED)
     layers = torch.linspace(1, model.n_layers - 2, rows // 2).long().tolist()

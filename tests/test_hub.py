@@ -1,24 +1,28 @@
+import json
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import datasets
 import pytest
 from huggingface_hub import constants, hf_api
 
 import mechuq
 from mechuq import MechuqError
+from mechuq.data import sources
 from mechuq.hub import require_model
 from mechuq.labels import CrossEncoder
 
+QUESTION = b'{"question": "Who?", "answer": ["Ann"]}'
+
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves a folder as the model lab/open. Every other model is gated."""
+    """Serves a folder as the model lab/open, and a question as the dataset lab/open. All others are gated."""
 
     def do_HEAD(self):
         self.server.asked.append(self.path)
-        file = self.server.folder / self.path.rpartition("/")[2]
-        body = file.read_bytes() if file.is_file() else b""
+        body = self.content(self.path.partition("?")[0])
         status, error = (
             (401, "GatedRepo") if "lab/open" not in self.path else (200, "") if body else (404, "EntryNotFound")
         )
@@ -32,9 +36,19 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        self.wfile.write(body * (self.command != "HEAD"))
 
-    do_GET = do_HEAD
+    do_GET = do_POST = do_HEAD
+
+    def content(self, path):
+        file = self.server.folder / path.rpartition("/")[2]
+        if "datasets/" not in path:
+            return file.read_bytes() if file.is_file() else b""
+        if "/resolve/" in path:
+            return QUESTION * (file.name == "validation.jsonl")
+        listing = [{"type": "file", "path": "validation.jsonl", "size": len(QUESTION), "oid": "0"}]
+        is_listing = "/tree/" in path or "/paths-info/" in path
+        return json.dumps(listing if is_listing else {"id": "lab/open", "sha": "0" * 40}).encode()
 
 
 @pytest.fixture
@@ -50,6 +64,10 @@ def hub(monkeypatch, tmp_path, folder_of):
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        local = {"HF_ENDPOINT": address, "HF_DATASETS_CACHE": tmp_path / "datasets"}
+        local["DOWNLOADED_DATASETS_PATH"] = tmp_path / "downloads"
+        for name, value in (local | {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}).items():
+            monkeypatch.setattr(datasets.config, name, value)
         yield server
         server.shutdown()
 
@@ -91,3 +109,18 @@ def test_after_a_dry_run_the_same_run_works_offline(hub, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert mechuq.run(*arguments, **options).table["length"].tolist() == [2] and not hub.asked
     require_model("lab/open")
+
+
+def test_a_dataset_from_the_hub_is_read_again_offline(hub, monkeypatch):
+    monkeypatch.setitem(sources.HUB, "nq_open", sources.HubDataset("lab/open", None, "validation"))
+    online = mechuq.read_examples("nq_open")
+    hub.asked.clear()
+    for settings in (constants, datasets.config):
+        monkeypatch.setattr(settings, "HF_HUB_OFFLINE", True)
+    assert mechuq.read_examples("nq_open") == online and online[0].references == ["Ann"] and not hub.asked
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_gated_dataset_gets_advice_on_licence_and_login():
+    with pytest.raises(MechuqError, match=r"accept its licence .* log in"):
+        mechuq.read_examples("nq_open")

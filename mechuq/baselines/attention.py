@@ -16,10 +16,13 @@ from mechuq.model.devices import stack_on_cpu
 from mechuq.model.model import NO_PAST
 from mechuq.model.past import Past
 
+# Patterns need eager attention, which holds a score for each head, query and key. So queries go in blocks.
+_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Inspection:
-    """What one eager pass shows of a sequence.
+    """What eager attention shows of a sequence.
 
     Attributes:
         states: The stream before the first layer, and after each.
@@ -39,6 +42,13 @@ def inspect(model: Model, ids: Int[Tensor, " pos"], last: int, before: Inspectio
     """Inspect a sequence. `before` is the inspection of a prefix, which is then not run again."""
     if not model.has_site("pattern"):
         raise MechuqError(f"{model.name} does not show its attention patterns.")
+    if model.shortcuts.cache and not model.has_user_hooks:
+        for end in range((before.past.length if before else 0) + _BLOCK, len(ids) - last, _BLOCK):
+            before = _extend(model, ids[:end], 0, before)
+    return _extend(model, ids, last, before)
+
+
+def _extend(model: Model, ids: Int[Tensor, " pos"], last: int, before: Inspection | None) -> Inspection:
     past, layers = NO_PAST if before is None else before.past, range(model.n_layers)
     seen: dict[str, Tensor] = {}
     own: dict[int, Tensor] = {}

@@ -41,7 +41,7 @@ def check(lens: Lens, device: torch.device) -> Shortcuts:
             ids = torch.linspace(1, lens.cfg.d_vocab // 2, min(_TOKENS, lens.cfg.n_ctx), device=device).long()[None]
             _require_additive_stream(lens, ids)
             _checked[lens] = found = _find_shortcuts(lens, ids)
-        if not (found.cache and found.fork):
+        if not (found.cache and found.fork and (found.fused or not Fused.suits(lens))):
             warnings.warn(f"This model failed the trial of a shortcut, so it will run slower: {found}.", stacklevel=2)
     return _checked[lens]
 

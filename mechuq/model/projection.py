@@ -12,6 +12,7 @@ _FEW_ROWS = range(4, 65)
 # MKL, which torch uses for float32, leaves an AMD processor's AVX-512 idle. oneDNN does not, and is twice as fast.
 MKL_IS_SLOW = (
     torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # an older torch does not say
 )
@@ -24,7 +25,8 @@ class Projection:
         self.module = module
 
     def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-        if type(self.module) is not nn.Linear or "forward" in vars(self.module):  # quantised, adapted or dispatched
+        is_plain = type(self.module) is nn.Linear and type(self.module.weight) is nn.Parameter
+        if not is_plain or "forward" in vars(self.module):  # quantised, adapted or dispatched
             return self.module(x)
         weight, bias = self.module.weight.detach(), self.module.bias
         return product(x.to(weight.device).flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
@@ -33,7 +35,7 @@ class Projection:
 def product(
     rows: Float[Tensor, "row d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
 ) -> Float[Tensor, "row d_out"]:
-    if not rows.is_cpu or len(rows) < _FEW_ROWS.start:
+    if not rows.is_cpu or len(rows) < _FEW_ROWS.start or torch.is_autocast_enabled("cpu"):
         return linear(rows, weight, bias)
     if MKL_IS_SLOW and rows.dtype == torch.float32 and torch.backends.mkldnn.enabled:
         found = _OneDNN.apply(rows, weight)

@@ -78,7 +78,7 @@ def run_items(run: Run) -> Iterator[Item]:
         caption = f"The value that {method} gives each token of the most confident errors and most hesitant truths."
         yield Item("cases", "Token by token", caption, partial(plots.token_cases, run, method))
     caption = "AUROC under other definitions of a right answer, with the probes trained again. "
-    if spared := run.of_kind(*_NOT_RETRAINED):
+    if spared := _spared(run):
         caption += f"To save time, it leaves out {', '.join(spared)}. "
     caption += "Store bertscore or nli with the command mechuq label to add it here."
     yield Item("label-rules", "Other label rules", caption, partial(_label_rules, run))
@@ -125,6 +125,11 @@ def _flue_items(run: Run, method: str) -> Iterator[Item]:
     yield Item("flue-sweeps", "Layers and samples", swept, partial(evaluation.sweeps, run, method))
 
 
+def _spared(run: Run) -> list[str]:
+    spared = run.of_kind(*_NOT_RETRAINED)
+    return spared if len(spared) < len(run.methods) else []
+
+
 def _label_rules(run: Run) -> pd.DataFrame:
-    methods = [name for name in run.methods if name not in run.of_kind(*_NOT_RETRAINED)]
+    methods = [name for name in run.methods if name not in _spared(run)]
     return by_method(evaluation.label_rules(run, methods=methods, progress=False), "label", "auroc")

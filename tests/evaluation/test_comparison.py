@@ -2,9 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+from tqdm import tqdm
 
 import mechuq
 from mechuq import MechuqError, evaluation
+from mechuq.evaluation import comparison
 from tests.synthetic import TRAINED, make_run
 
 PROBED = [name for name in TRAINED if not name.startswith("dud_")]
@@ -108,3 +110,10 @@ def test_runs_are_compared_side_by_side(run, tmp_path):
 def test_an_unknown_method_is_named(run):
     with pytest.raises(MechuqError, match="no method 'dud'"):
         mechuq.compare(run, "dud", "length")
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_evaluating_shows_progress_if_asked(tmp_path, capsys, monkeypatch, progress):
+    monkeypatch.setattr(comparison, "tqdm", lambda *given, delay, **options: tqdm(*given, **options))
+    mechuq.evaluate(make_run(tmp_path, ["perplexity", "length"], count=20), resamples=10, progress=progress)
+    assert ("Evaluating: 100%" in capsys.readouterr().err) == progress

@@ -39,7 +39,8 @@ def test_samples_follow_the_models_distribution(model):
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
-def test_an_inspection_after_a_prefix_equals_one_eager_pass(model_of, name):
+def test_an_inspection_in_blocks_after_a_prefix_equals_one_eager_pass(model_of, name, monkeypatch):
+    monkeypatch.setattr(attention, "_BLOCK", 2)
     model = model_of(name)
     found = attention.inspect(model, WHOLE, 3, before=attention.inspect(model, WHOLE[:6], 0))
     output = tiny.hf_model(name)(WHOLE[None], output_attentions=True, output_hidden_states=True)

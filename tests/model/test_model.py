@@ -55,7 +55,8 @@ def test_a_changed_block_is_not_fused(folder_of):
     mlp = lens.blocks[1].mlp
     forward = mlp.hook_out.forward
     mlp.hook_out.forward = lambda x: forward(2 * x)
-    assert not as_model(lens).fused
+    with pytest.warns(UserWarning, match="fused=False"):
+        assert not as_model(lens).fused
 
 
 @pytest.fixture(params=["bridge", *["hooked"] * tiny.LENS_3])

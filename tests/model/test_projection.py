@@ -16,3 +16,10 @@ def test_every_kind_of_product_equals_the_module(one_dnn, bias, positions, monke
     assert_close(found, expected)
     for loss in (torch.sum, lambda y: y.square().sum()):  # the first gives a gradient with strides of zero
         assert_close(*(torch.autograd.grad(loss(y), x, retain_graph=True) for y in (found, expected)))
+
+
+def test_autocast_is_respected(monkeypatch):
+    monkeypatch.setattr(projection, "MKL_IS_SLOW", True)
+    module, x = torch.nn.Linear(24, 40), torch.randn(10, 24)
+    with torch.autocast("cpu"):
+        assert_close(projection.Projection(module)(x), module(x))

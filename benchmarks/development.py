@@ -1,0 +1,44 @@
+"""Make the runs on which `fused` and the default DUD probe are chosen. None of their questions is in our results."""
+
+from pathlib import Path
+
+import typer
+
+import mechuq
+from benchmarks.timing import SMALL
+
+CHEAP = ["dud_gradient", "flue", "linear_probe", "sequence_probability"]
+NOISES = {"quiet": {"noise": 0.05}, "loud": {"noise": 0.45}, "question_noise": {"span": "question"}}
+
+
+def without(examples, published):
+    seen = {text.strip() for example in published for text in (example.question, example.context) if text}
+    return [e for e in examples if e.question.strip() not in seen and (e.context or "").strip() not in seen]
+
+
+def main(
+    squad2: Path,
+    nq_open: Path,
+    hotpot_train: Path,
+    published: list[Path],
+    out: Path = Path("runs"),
+    shard: str | None = None,
+):
+    """PUBLISHED are the files of our results, whose questions and passages are left out."""
+    model = mechuq.load(SMALL, dtype="bfloat16")
+    held_out = [example for path in published for example in mechuq.read_examples(path)]
+
+    def run(name, examples, limit, methods=(), **settings):
+        settings["flue"] = {"sweeps": False}
+        options = {"settings": settings, "limit": limit, "shard": shard}
+        mechuq.run(model, without(examples, held_out), out / name, [*CHEAP, *methods], **options)
+
+    tracers = ["dud", "dud_answer", *(f"{name}=dud_gradient" for name in NOISES)]
+    limited = {name: setting | {"limit": 300} for name, setting in (NOISES | {"dud_answer": {}}).items()}
+    run("squad2", mechuq.read_examples(squad2), 500, tracers, dud={"limit": 150}, **limited)
+    run("nq_open", mechuq.read_examples(nq_open), 700, ["dud_answer"])
+    run("hotpotqa", mechuq.read_examples(hotpot_train, context=True), 100)
+
+
+if __name__ == "__main__":
+    typer.run(main)
