@@ -28,16 +28,16 @@ def main(
     model = mechuq.load(SMALL, dtype="bfloat16")
     held_out = [example for path in published for example in mechuq.read_examples(path)]
 
-    def run(name, examples, limit, methods=(), **settings):
+    def run(name, path, limit, methods=(), **settings):
         settings["flue"] = {"sweeps": False}
         options = {"settings": settings, "limit": limit, "shard": shard}
-        mechuq.run(model, without(examples, held_out), out / name, [*CHEAP, *methods], **options)
+        mechuq.run(model, without(mechuq.read_examples(path), held_out), out / name, [*CHEAP, *methods], **options)
 
-    tracers = ["dud", "dud_answer", *(f"{name}=dud_gradient" for name in NOISES)]
-    limited = {name: setting | {"limit": 300} for name, setting in (NOISES | {"dud_answer": {}}).items()}
-    run("squad2", mechuq.read_examples(squad2), 500, tracers, dud={"limit": 150}, **limited)
-    run("nq_open", mechuq.read_examples(nq_open), 700, ["dud_answer"])
-    run("hotpotqa", mechuq.read_examples(hotpot_train, context=True), 100)
+    tracers = ["dud_answer", *(f"{name}=dud_gradient" for name in NOISES)]
+    limited = {name: setting | {"limit": 220} for name, setting in (NOISES | {"dud_answer": {}}).items()}
+    run("squad2", squad2, 450, tracers, **limited)
+    run("nq_open", nq_open, 500, ["dud"])
+    run("hotpotqa", hotpot_train, 100, ["dud"])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ PLAIN = [
 TRAINED = {
     "dud": "mlp", "dud_answer": "mlp", "dud_gradient": "mlp", "flue": "transition", "icr": "icr", "saplma": "saplma",
     "sep": "sep", "linear_probe": "linear", "question_only": "linear", "llm_check": "signed_column",
+    "fused": "fused",
 }  # fmt: skip
 
 
@@ -36,6 +37,8 @@ def make_run(
         name: asdict(StoredMethod(name, {}, prepared, TRAINED.get(name, "linear"), name in ("p_true", "verbalized")))
         for name in methods
     }
+    if "fused" in stored:  # it stores nothing of its own
+        stored["fused"]["prepared"], methods = None, [name for name in methods if name != "fused"]
     manifest = {"model": {"name": "made/up", "fingerprint": "0", "n_layers": layers}, "data": {"name": dataset}}
     manifest["created"] = "2026-01-01"
     folder = Folder(path)
@@ -69,6 +72,7 @@ def _signals(name, rng, shift, entropy, layers, width):
         arrays |= {
             "by_size": normal(count, 2) + np.float32([0, shift]),
             "by_sample": normal(count, 3) + np.float32(shift),
+            "measures": np.full((count, 4), arrays["tokens"][:, None]),
         }
     if name not in TRAINED:
         score = rng.normal() + shift
@@ -79,6 +83,8 @@ def _signals(name, rng, shift, entropy, layers, width):
     features[..., -2:] += shift
     if name == "flue":
         features = features[:count]
+    if name.startswith("dud"):
+        arrays["log_effects"] = features.reshape(2, layers)
     if name == "dud":
         arrays["token_features"] = features + normal(count, len(features))
     if name == "sep":  # its target follows its own features, and so the labels only through them

@@ -31,7 +31,7 @@ from mechuq.errors import MechuqError
 def fit(
     folder: RunFolder,
     out: Annotated[Path, option("The detector's folder.")],
-    method: Annotated[str, option("One that the run holds.")] = "dud",
+    method: Annotated[str, option("One that the run holds, or fused.")] = "dud",
     label: Label = None,
     max_error: Annotated[float | None, option("The share of wrong answers to tolerate among those kept.")] = None,
     confidence: Annotated[float, option("The chance that this promise holds.")] = 0.9,

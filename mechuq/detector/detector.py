@@ -21,6 +21,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import Mask, held_out, labels, usable
 from mechuq.runs import Run, open_run
+from mechuq.runs.fusion import FUSED
 from mechuq.runs.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -70,12 +71,13 @@ class Detector:
 
         Args:
             run: From `open_run` or `add_label`, or its folder.
-            method: One that the run holds.
+            method: One that the run holds, or `fused`, which joins those that it holds.
             max_error: The share of wrong answers to tolerate among those kept. With it, verdicts say what to keep.
             confidence: The chance that the promise about `max_error` holds.
             hold_out: With `max_error`, the share of the groups that choose the threshold, and do not train.
         """
         run = run if isinstance(run, Run) else open_run(run)
+        run = run.with_fused() if method == FUSED and method not in run.methods else run
         for name, share in {"max_error": max_error, "confidence": confidence, "hold_out": hold_out}.items():
             if share is not None and not 0 < share < 1:
                 raise MechuqError(f"{name} must lie between 0 and 1, as in 0.1, not {share}.")
@@ -150,7 +152,7 @@ class Detector:
     def score_run(self, run: Run | str | Path) -> pd.DataFrame:
         """As `score_file`, from the features that a run has stored. No model is needed."""
         run = run if isinstance(run, Run) else open_run(run)
-        return self._table(run, self.recipe.find_in(run))
+        return self._table(*self.recipe.find_in(run))
 
     def save(self, folder: str | Path) -> None:
         plain = {"recipe": self.recipe, "lengths": self.lengths, "profile": self.profile, "abstention": self.abstention}

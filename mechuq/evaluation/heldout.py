@@ -1,7 +1,7 @@
 """Out-of-fold scores. Everything that is learnt, calibration included, is learnt without the fold it is used on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,7 @@ class Task:
     target: np.ndarray
     wrong: Mask
     groups: np.ndarray
+    options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, method: str, columns: Sequence[int] | None = None) -> "Task":
@@ -118,10 +119,13 @@ class Task:
             raise MechuqError(f"The sep probe learns from a note named target, which {method} does not store.")
         target = run.results(method)["target"].to_numpy(dtype=float) if probe == "sep" else wrong
         features = features if columns is None else features[:, columns]
-        return cls(probe, run.seed, features, target, wrong, run.table["group"].to_numpy())
+        has_blocks = probe == "fused" == run.methods[method].kind and columns is None
+        options = {"starts": run.methods[method].prepared["starts"]} if has_blocks else {}
+        return cls(probe, run.seed, features, target, wrong, run.table["group"].to_numpy(), options)
 
     def fit(self, rows: Mask) -> Any:
-        return make_probe(self.probe, self.seed).fit(self.features[rows], self.target[rows], groups=self.groups[rows])
+        probe = make_probe(self.probe, self.seed).set_params(**self.options)
+        return probe.fit(self.features[rows], self.target[rows], groups=self.groups[rows])
 
 
 def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> HeldOut:

@@ -12,6 +12,7 @@ from mechuq.evaluation.comparison import as_runs, compared_rows, run_names
 from mechuq.evaluation.heldout import Task, labels, raw_scores, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.runs import Run
+from mechuq.runs.fusion import FUSED
 
 LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match")
 
@@ -48,8 +49,14 @@ def _overlap(train: Run, test: Run) -> np.ndarray:
 def _alike(runs: Sequence[Run], method: str) -> bool:
     if not all(method in run.methods and run.has_array(method) for run in runs):
         return False
-    first, *others = ((stored.kind, stored.settings, stored.probe) for stored in (run.methods[method] for run in runs))
+    first, *others = (_description(run, method) for run in runs)
     return all(other == first for other in others)
+
+
+def _description(run: Run, method: str) -> object:
+    stored = run.methods[method]
+    parts = [(part["kind"], part["settings"]) for part in stored.prepared["parts"]] if stored.kind == FUSED else None
+    return stored.kind, stored.settings, stored.probe, parts
 
 
 def _transferred(train: Run, test: Run, method: str, allowed: np.ndarray, rows: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sklearn.base import BaseEstimator
 
 from mechuq.errors import require_choice
+from mechuq.probes.fused import FusedProbe
 from mechuq.probes.linear import LinearProbe
 from mechuq.probes.sep import SEPProbe
 from mechuq.probes.signed_column import SignedColumn
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "PROBES",
     "DUDProbe",
+    "FusedProbe",
     "ICRProbe",
     "LinearProbe",
     "SEPProbe",
@@ -36,6 +38,7 @@ _CLASS_NAMES = {
     "sep": "SEPProbe",
     "signed_column": "SignedColumn",
     "transition": "TransitionModel",
+    "fused": "FusedProbe",
 }
 _TORCH_MODULES = {"DUDProbe": "mlp", "ICRProbe": "mlp", "SaplmaProbe": "mlp", "TransitionModel": "transition"}
 

@@ -14,6 +14,7 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
 from mechuq.labels.rules import helper_of
 from mechuq.model import Decoding, Model, PromptStyle
+from mechuq.runs import fusion
 from mechuq.runs.folder import Folder
 from mechuq.runs.recipe import Recipe
 from mechuq.runs.registry import Function, Request, requests
@@ -68,9 +69,9 @@ class Plan:
         results, answers = (self.folder.results(), self.folder.answers(["answer"])) if self.folder.exists else ({}, {})
         done = {(name, key) for name, rows in results.items() for key, row in rows.items() if row["final"]}
         answered = {key for key, row in answers.items() if not row["error"]}
-        jobs = []
+        jobs, computed = [], [r for r in self.requests if r.kind != fusion.FUSED or self.recipe]
         for rank, example in self.shard.of(list(enumerate(self.pool[: self.limit]))):
-            lacking = [r for r in self.requests if rank < (r.limit or math.inf) and (r.name, example.id) not in done]
+            lacking = [r for r in computed if rank < (r.limit or math.inf) and (r.name, example.id) not in done]
             if lacking or example.id not in answered:
                 jobs.append(Job(rank, example, lacking))
         return jobs
@@ -176,6 +177,8 @@ def make_plan(
         raise MechuqError('With thinking, say what ends the reasoning, as in --answer-after "</think>".')
     folder.require_ours()
     manifest = folder.manifest() if folder.exists else None
+    for request in [request for request in wanted if request.kind == fusion.FUSED]:
+        wanted = [*_parts_to_bring(request, wanted, manifest["methods"] if manifest else {}, preset), *wanted]
 
     first_shots = preset == "paper" if first_shots is None else first_shots
     if shots is None or isinstance(shots, int):
@@ -211,6 +214,21 @@ def make_plan(
     if manifest:
         plan.require_match(manifest)
     return plan
+
+
+def _parts_to_bring(fused: Request, wanted: Sequence[Request], held: Mapping[str, Any], preset: str) -> list[Request]:
+    """Asked for without any part, `fused` goes on with the folder's, or else with the cheapest of each family."""
+    if fused.limit:
+        raise MechuqError(f"{fused.name} costs nothing beyond its parts, so it takes no limit.")
+    asked = {request.name: request.kind for request in wanted}
+    kinds = {name: entry["kind"] for name, entry in held.items()} | asked
+    if (parts := fused.settings["parts"]) is None:
+        parts = [] if fusion.best_parts(asked) else fusion.best_parts(kinds) or fusion.DEFAULT_PARTS
+    else:
+        fusion.require_parts(parts, kinds)
+    names = [name for name in parts if name not in asked]
+    settings = {name: held[name]["settings"] | {"probe": held[name]["probe"]} for name in names if name in held}
+    return requests([f"{name}={kinds.get(name, name)}" for name in names], settings, preset)
 
 
 def _default_shots(examples: Sequence[Example]) -> int:

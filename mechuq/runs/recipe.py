@@ -1,10 +1,11 @@
 """How a run applied a method: all that it takes to apply it in the same way to other examples."""
 
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mechuq.errors import MechuqError
+from mechuq.runs.fusion import FUSED
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
 from mechuq.runs.schema import other_model
@@ -36,9 +37,19 @@ class Recipe:
         if (then := self.model.get("dtype")) != (now := description.get("dtype")):
             warnings.warn(f"This detector was fitted in {then}, so its risks may be off in {now}.", stacklevel=4)
 
-    def find_in(self, run: Run) -> str:
-        """The name under which a run holds this method, with these settings and for this model."""
+    def find_in(self, run: Run) -> tuple[Run, str]:
+        """The run, with `fused` put together if need be, and its name for this method with these settings."""
         self.require_model(run.manifest["model"])
+        if self.method["kind"] == FUSED and not self.is_like(run.manifest["methods"].get(self.name)):
+            parts = [replace(self, name=part["name"], method=part) for part in self.method["prepared"]["parts"]]
+            run, name = run.with_fused([part._name_in(run) for part in parts]), FUSED
+        else:
+            name = self._name_in(run)
+        if changed := [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]:
+            warnings.warn(f"{run.path} differs from training in {changed[0]}, so risks may be off.", stacklevel=3)
+        return run, name
+
+    def _name_in(self, run: Run) -> str:
         names = sorted(run.of_kind(self.method["kind"]), key=lambda name: name != self.name)
         if self.method["kind"] == EXTERNAL:  # only their names tell other tools' scores apart
             names = [run.first_of_kind([EXTERNAL], self.name)]
@@ -46,12 +57,11 @@ class Recipe:
         if all(differences.values()):
             has = f"its {names[0]} with {differences[names[0]]}" if names else f"no {self.method['kind']}"
             raise MechuqError(f"{run.path} has {has}: score the file of questions in its place.")
-        if changed := [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]:
-            warnings.warn(f"{run.path} differs from training in {changed[0]}, so risks may be off.", stacklevel=3)
         return next(name for name in names if not differences[name])
 
     def is_like(self, method: dict[str, Any] | None) -> bool:
-        return method is not None and not self._difference(method)
+        """Whether a manifest's entry is this recipe's own, as in the folder of an unfinished file."""
+        return method is not None and all(method[key] == self.method[key] for key in ("kind", "settings", "prepared"))
 
     def _difference(self, method: dict[str, Any]) -> str | None:
         ours, theirs = _decisive(self.method), _decisive(method)

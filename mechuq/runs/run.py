@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ import pandas as pd
 
 from mechuq.data import Example
 from mechuq.errors import MechuqError
+from mechuq.runs import fusion
 from mechuq.runs.folder import Folder
 from mechuq.runs.labelling import labels_of
 from mechuq.runs.schema import ANSWERS, example_from_row
@@ -51,6 +52,10 @@ class Run:
         self.answers = pd.DataFrame(self._rows, columns=ANSWERS.names)
         self._frames: dict[str, pd.DataFrame] = {}
         self._analyses: dict[Any, Any] = {}
+        self._derived: set[str] = set()
+        for name in self.of_kind(fusion.FUSED):
+            if self.methods[name].prepared is None:  # a detector's own folder stores the features, and no parts
+                self._fuse(name)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -143,6 +148,8 @@ class Run:
         """One of a method's stored arrays for every example, in the table's order. None where it has none."""
         if not self.has_array(method, name):
             raise MechuqError(f"The method {method} has stored no {name} in {self.path}.")
+        if method in self._derived:
+            return self._fused_features(method)
         found = self.folder.arrays(self._stored(method).values(), name)
         return [found.get(row["id"]) for row in self._rows]
 
@@ -177,6 +184,41 @@ class Run:
         other = copy.copy(self)
         other.table = self.table.assign(correct=self.table["correct"].astype("boolean").where(rows))
         return other
+
+    def with_fused(self, parts: Sequence[str] | None = None, name: str = fusion.FUSED) -> "Run":
+        """The same run with `fused` among its methods: of these parts, or of the best that it holds."""
+        if name in self.methods and name not in self._derived:
+            raise MechuqError(f"{self.path} already holds a method named {name}: choose another name.")
+        other, settings = copy.copy(self), {"parts": None if parts is None else list(parts)}
+        other.methods = self.methods | {name: StoredMethod(fusion.FUSED, settings, None, "fused")}
+        other._results, other._derived = copy.copy(self._results), {*self._derived}
+        other._frames, other._analyses = {}, {}
+        other._fuse(name)
+        return other
+
+    def _fuse(self, name: str) -> None:
+        kinds = {key: stored.kind for key, stored in self.methods.items()}
+        if (parts := self.methods[name].settings.get("parts")) is None:
+            parts = fusion.best_parts({key: kind for key, kind in kinds.items() if self._covers_the_run(key)})
+        fusion.require_parts(parts, kinds)
+        layout = fusion.layout({part: asdict(self.methods[part]) for part in parts}, self.n_layers)
+        self.methods[name] = replace(self.methods[name], prepared=layout)
+        self._results[name] = fusion.results(self._rows, {part: self._results[part] for part in parts})
+        self._derived.add(name)
+
+    def _covers_the_run(self, method: str) -> bool:
+        """A part with a limit of its own would narrow `fused` to that. An interruption leaves one answer short."""
+        answered = sum(not row["error"] for row in self._rows)
+        return answered - len(self._results[method]) <= max(1, answered // 50)
+
+    def _fused_features(self, method: str) -> list[np.ndarray | None]:
+        parts = self.methods[method].prepared["parts"]
+        kinds = [part["kind"] for part in parts]
+        arrays = [self.arrays(part["name"], fusion.ARRAY_OF[part["kind"]]) for part in parts]
+        return [
+            fusion.features(row["log_probs"], row["entropy"], list(zip(kinds, own, strict=True))) if scored else None
+            for row, scored, *own in zip(self._rows, self.results(method)["scored"], *arrays, strict=True)
+        ]
 
     def remember(self, key: Hashable, analyse: Callable[[], T]) -> T:
         """Keep the result of an analysis for as long as this object, under the labels that it has now."""

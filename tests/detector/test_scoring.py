@@ -10,15 +10,16 @@ from mechuq.runs.registry import requests
 from tests import tiny
 from tests.synthetic import MARKUP
 
-STREAMING = ["perplexity", "token_entropy", "flue", "flue_mean", "linear_probe", "llm_check"]
-METHODS = [*STREAMING, "loud=dud", "dud_gradient", "ln_entropy", "p_true"]
+STREAMING = ["perplexity", "token_entropy", "flue", "flue_mean", "linear_probe", "llm_check", "live"]
+METHODS = [*STREAMING[:-1], "live=fused", "loud=dud", "dud_gradient", "ln_entropy", "p_true", "fused"]
 EXAMPLES = [mechuq.Example(f"e{i}", f"Q{i}?", f"Passage {i}.", [f"r{i}"]) for i in range(13)]
 
 
 @pytest.fixture(scope="module")
 def run(model_of, tmp_path_factory):
     flue = {"layers": "2-3", "calibration_examples": 2}
-    options = {"settings": {"loud": {"noise": 0.3}, "flue": flue, "flue_mean": flue}, "shots": 1, "progress": False}
+    settings = {"loud": {"noise": 0.3}, "flue": flue, "flue_mean": flue, "live": {"parts": ["linear_probe", "flue"]}}
+    options = {"settings": settings, "shots": 1, "progress": False}
     made = mechuq.run(
         model_of("llama"), EXAMPLES, tmp_path_factory.mktemp("run"), METHODS, decoding=Decoding(4), **options
     )
@@ -50,13 +51,14 @@ def test_a_question_of_the_run_gets_its_stored_features_again(run, detector_of, 
     assert verdict.risk == pytest.approx(detector.score_run(run)["risk"][3], abs=1e-3)
 
 
-def test_dud_is_traced_with_the_detectors_settings(run, detector_of, model, monkeypatch):
+@pytest.mark.parametrize("method", ["loud", "fused"])
+def test_dud_is_traced_with_the_detectors_settings(run, detector_of, model, monkeypatch, method):
     monkeypatch.setattr(mechuq.Case, "seed", lambda case, purpose: mechuq.data.seed_for(0, purpose, run.table["id"][3]))
-    found = features(detector_of("loud"), model, run.examples()[3])
-    np.testing.assert_allclose(found, run.features("loud")[3], atol=1e-3, rtol=1e-3)
+    found = features(detector_of(method), model, run.examples()[3])
+    np.testing.assert_allclose(found, run.features(method)[3], atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["loud", "dud_gradient", "flue", "ln_entropy", "p_true"])
+@pytest.mark.parametrize("method", ["loud", "dud_gradient", "flue", "ln_entropy", "p_true", "fused"])
 def test_a_question_has_one_risk_alone_or_in_a_file(detector_of, model, method):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello?"}]
     rows = [{"question": "New?"}, {"question": "Other?", "context": "Text.", "response": "Yes."}, {"messages": chat}]
@@ -116,9 +118,11 @@ def test_a_stream_that_meets_a_stop_token_ends_on_the_score(detector_of, model, 
 
 def test_only_methods_without_further_passes_stream(detector_of, model):
     streaming = {request.name for request in requests("all", {}, "default") if request.method.streams}
-    assert streaming >= {*STREAMING} and streaming.isdisjoint({"dud", "semantic_entropy", "mc_dropout", "verbalized"})
-    with pytest.raises(MechuqError, match="cannot stream"):
-        detector_of("loud").stream(model, "New?")
+    assert streaming >= {*STREAMING[:-1]}
+    assert streaming.isdisjoint({"dud", "semantic_entropy", "mc_dropout", "verbalized"})
+    for method in ("loud", "fused"):
+        with pytest.raises(MechuqError, match="cannot stream"):
+            detector_of(method).stream(model, "New?")
 
 
 def test_a_verdict_of_dud_explains_itself(run, detector_of, model):

@@ -10,6 +10,7 @@ from mechuq.evaluation import comparison
 from tests.synthetic import TRAINED, make_run
 
 PROBED = [name for name in TRAINED if not name.startswith("dud_")]
+PARTS = {"fused": ["flue_mean", "dud_gradient", "linear_probe"]}
 
 
 @pytest.fixture(scope="module")
@@ -50,16 +51,16 @@ def test_a_folds_risks_do_not_depend_on_its_own_labels(run, method, monkeypatch)
 
 @pytest.mark.parametrize("method", PROBED)
 def test_every_trained_method_finds_a_planted_signal(tmp_path, method):
-    run = make_run(tmp_path, [method], count=160, signal=3)
-    assert mechuq.evaluate(run, resamples=10)["auroc"].item() > 0.85
+    run = make_run(tmp_path, [method, *PARTS.get(method, [])], count=160, signal=3)
+    assert mechuq.evaluate(run, [method], resamples=10)["auroc"].item() > 0.85
 
 
 @pytest.mark.parametrize("method", PROBED)
 def test_every_trained_method_is_at_chance_on_shuffled_labels_with_many_features(tmp_path, method):
-    run = make_run(tmp_path, [method], count=160, signal=3, layers=60, width=100)
+    run = make_run(tmp_path, [method, *PARTS.get(method, [])], count=160, signal=3, layers=60, width=100)
     shuffled = np.random.default_rng(0).permutation(run.table["correct"])
     run = mechuq.add_label(run, "shuffled", pd.Series(shuffled, run.table["id"]))
-    assert 0.35 < mechuq.evaluate(run, resamples=10)["auroc"].item() < 0.65  # three standard errors
+    assert 0.35 < mechuq.evaluate(run, [method], resamples=10)["auroc"].item() < 0.65  # three standard errors
 
 
 def test_a_paired_difference_is_tighter_than_its_two_intervals(tmp_path):

@@ -1,0 +1,30 @@
+"""`fused` as a detector applies it to a new answer. A run takes its features from those of its parts."""
+
+from dataclasses import replace
+from typing import Any
+
+from mechuq.runs import fusion
+from mechuq.runs.case import Case
+from mechuq.runs.registry import Method, Request, Signals, method, requests
+from mechuq.runs.rows import result_row
+
+
+@method(probe="fused")
+def fused(case: Case, parts: Any = None) -> Signals:
+    prepared, arrays = case.prepared, []
+    for part in prepared["parts"]:
+        case.prepared = part["prepared"]
+        arrays.append((part["kind"], result_row(case, _request(part))["arrays"][fusion.ARRAY_OF[part["kind"]]]))
+    case.prepared = prepared
+    return Signals(features=fusion.features(case.clean.log_probs.numpy(), case.clean.entropy.numpy(), arrays))
+
+
+def with_parts(whole: Method, prepared: dict[str, Any]) -> Method:
+    """It keeps the activations that its parts need, and streams if they all do."""
+    methods = [_request(part).method for part in prepared["parts"]]
+    sites = [site for found in methods for site in found.sites]
+    return replace(whole, sites=sites, streams=all(found.streams for found in methods))
+
+
+def _request(part: dict[str, Any]) -> Request:
+    return requests([f"{part['name']}={part['kind']}"], {part["name"]: part["settings"]}, "default")[0]
