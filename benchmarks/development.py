@@ -25,19 +25,18 @@ def main(
     shard: str | None = None,
 ):
     """PUBLISHED are the files of our results, whose questions and passages are left out."""
-    model = mechuq.load(SMALL, dtype="bfloat16")
+    model = mechuq.load(SMALL, dtype="float32")
     held_out = [example for path in published for example in mechuq.read_examples(path)]
 
-    def run(name, path, limit, methods=(), **settings):
-        settings["flue"] = {"sweeps": False}
-        options = {"settings": settings, "limit": limit, "shard": shard}
-        mechuq.run(model, without(mechuq.read_examples(path), held_out), out / name, [*CHEAP, *methods], **options)
+    def run(name, path, limit, methods, **settings):
+        examples, settings["flue"] = without(mechuq.read_examples(path), held_out), {"sweeps": False}
+        mechuq.run(model, examples, out / name, [*CHEAP, *methods], settings=settings, limit=limit, shard=shard)
 
     tracers = ["dud_answer", *(f"{name}=dud_gradient" for name in NOISES)]
-    limited = {name: setting | {"limit": 220} for name, setting in (NOISES | {"dud_answer": {}}).items()}
-    run("squad2", squad2, 450, tracers, **limited)
-    run("nq_open", nq_open, 500, ["dud"])
-    run("hotpotqa", hotpot_train, 100, ["dud"])
+    limited = {name: setting | {"limit": 200} for name, setting in (NOISES | {"dud_answer": {}}).items()}
+    run("squad2", squad2, 400, tracers, **limited)
+    run("nq_open", nq_open, 600, ["dud_answer"])
+    run("hotpotqa", hotpot_train, 100, ["dud_answer"])
 
 
 if __name__ == "__main__":
