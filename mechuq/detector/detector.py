@@ -21,7 +21,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import Mask, held_out, labels, usable
 from mechuq.runs import Run, open_run
-from mechuq.runs.fusion import FUSED
+from mechuq.runs.fusion import FUSED, describe
 from mechuq.runs.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -182,7 +182,9 @@ class Detector:
             "on {n} answers to {dataset}, {n_wrong} of them wrong. "
             "Out of fold, AUROC is {auroc:.2f} ({auroc_low:.2f} to {auroc_high:.2f}) and ECE is {ece:.2f}."
         )
-        return f"Fitted {self.method} {facts.format(**self.metrics)}\n{self.abstention or ''}".strip()
+        parts = describe(self.method, self.recipe.method["prepared"]) if self.recipe.fuses else None
+        lines = [f"Fitted {self.method} {facts.format(**self.metrics)}", parts, self.abstention]
+        return "\n".join(str(line) for line in lines if line)
 
     @cached_property
     def _applier(self) -> "Applier":

@@ -14,6 +14,7 @@ from mechuq.evaluation.heldout import Mask, Values, held_out, labels, raw_scores
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc, ece, prr
 from mechuq.runs import Run
+from mechuq.runs.run import is_nearly_all
 
 METRICS = ("auroc", "ece", "prr")
 # Fewer groups have so few distinct resamples that an interval would mislead.
@@ -79,8 +80,7 @@ def compared_rows(run: Run, methods: Sequence[str] | None = None) -> dict[str, t
     common, own = labels(run)[0].copy(), {}
     for method in run.methods if methods is None else methods:
         results = run.results(method)[labels(run)[0]]
-        # An interrupted run leaves one answer short of some methods, which is no reason to set them apart.
-        own[method] = (~results["tried"]).sum() > max(1, len(results) // 50) or results["scored"].mean() < 0.5
+        own[method] = not is_nearly_all(results["tried"].sum(), len(results)) or results["scored"].mean() < 0.5
         if not own[method]:
             common &= usable(run, method)
     return {method: (common & usable(run, method), subset) for method, subset in own.items()}

@@ -95,7 +95,7 @@ def calibrated(run: Run, score: Values, fit: Callable[[Values, Mask], Calibratio
 
 def probe_input(probe: str, features: np.ndarray) -> np.ndarray:
     """Features, [N, ...], in the shape that a probe takes."""
-    is_flat = probe in ("mlp", "icr", "saplma") or (probe == "linear" and features.ndim > 3)
+    is_flat = probe in ("mlp", "icr", "saplma", "fused") or (probe == "linear" and features.ndim > 3)
     return features.reshape(len(features), -1) if is_flat else features
 
 
@@ -119,7 +119,7 @@ class Task:
             raise MechuqError(f"The sep probe learns from a note named target, which {method} does not store.")
         target = run.results(method)["target"].to_numpy(dtype=float) if probe == "sep" else wrong
         features = features if columns is None else features[:, columns]
-        has_blocks = probe == "fused" == run.methods[method].kind and columns is None
+        has_blocks = run.methods[method].fuses and columns is None
         options = {"starts": run.methods[method].prepared["starts"]} if has_blocks else {}
         return cls(probe, run.seed, features, target, wrong, run.table["group"].to_numpy(), options)
 

@@ -12,7 +12,6 @@ from mechuq.evaluation.comparison import as_runs, compared_rows, run_names
 from mechuq.evaluation.heldout import Task, labels, raw_scores, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.runs import Run
-from mechuq.runs.fusion import FUSED
 
 LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match")
 
@@ -55,8 +54,9 @@ def _alike(runs: Sequence[Run], method: str) -> bool:
 
 def _description(run: Run, method: str) -> object:
     stored = run.methods[method]
-    parts = [(part["kind"], part["settings"]) for part in stored.prepared["parts"]] if stored.kind == FUSED else None
-    return stored.kind, stored.settings, stored.probe, parts
+    if stored.fuses:
+        return [(part["kind"], part["settings"]) for part in stored.prepared["parts"]]
+    return stored.kind, stored.settings, stored.probe
 
 
 def _transferred(train: Run, test: Run, method: str, allowed: np.ndarray, rows: np.ndarray) -> float:

@@ -43,7 +43,7 @@ def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
         sentences += [sentence] * (difference < 0)
     if missing := [name for name in CONTROLS if not run.of_kind(name)]:
         sentences.append(f"The run lacks {' and '.join(missing)}, which would show how much of that is trivial.")
-    return sentences
+    return sentences + run.fusions()
 
 
 def _against(run: Run, leader: str, other: str, called: str) -> tuple[str, float]:

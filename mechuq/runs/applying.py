@@ -19,7 +19,6 @@ from mechuq.model.streaming import read_along
 from mechuq.runs.case import Case, Session
 from mechuq.runs.collect import collect, sites_for
 from mechuq.runs.folder import Folder
-from mechuq.runs.fusion import FUSED
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.methods.fusing import with_parts
 from mechuq.runs.plan import Plan, describe_model, from_settings
@@ -55,7 +54,7 @@ class Applier:
             [self.request] = requests([f"{name}={kind}"], {name: recipe.method["settings"]}, "default")
         except MechuqError as error:
             raise MechuqError(f"{error} If {kind} is your own method, define it before scoring.") from error
-        if kind == FUSED:
+        if self.request.fuses:
             self.request = replace(self.request, method=with_parts(self.request.method, recipe.method["prepared"]))
         self.style = from_settings(PromptStyle, recipe.settings)
         self.decoding = from_settings(Decoding, recipe.settings)

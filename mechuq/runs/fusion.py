@@ -27,6 +27,11 @@ DEFAULT_PARTS = [kinds[0] for kinds in FAMILIES.values()]
 _POOLS, _LIKELIHOODS, _MEASURES = 6, 2, 4
 
 
+def is_fusion(kind: str, probe: str) -> bool:
+    """A user's own method may have the name too, but not with this probe."""
+    return kind == probe == FUSED
+
+
 def best_parts(kinds: Mapping[str, str]) -> list[str]:
     """One of each family, among methods with these names and kinds."""
     names = (
@@ -47,6 +52,10 @@ def layout(parts: Mapping[str, dict[str, Any]], n_layers: int) -> dict[str, Any]
     ordered = sorted(({"name": name, **part} for name, part in parts.items()), key=lambda p: order.index(p["kind"]))
     known = [widths[array] for part in ordered if (array := ARRAY_OF[part["kind"]]) in widths]
     return {"parts": ordered, "starts": list(accumulate([_POOLS * _LIKELIHOODS + 1, *known]))[: len(ordered)]}
+
+
+def describe(name: str, prepared: Mapping[str, Any]) -> str:
+    return f"{name} learns from {', '.join(['token likelihoods', *(part['name'] for part in prepared['parts'])])}."
 
 
 def features(

@@ -16,7 +16,7 @@ from mechuq.labels import check_rule
 from mechuq.labels.rules import RULES
 from mechuq.runs.labelling import by_rule, store_labels
 from mechuq.runs.registry import require_name
-from mechuq.runs.run import Run, StoredMethod, open_run
+from mechuq.runs.run import Run, StoredMethod
 
 ById: TypeAlias = Mapping[Any, Any] | pd.Series
 EXTERNAL = "external"
@@ -42,7 +42,7 @@ def add_label(run: Run, name: str, correct: ById | None = None, model: str | Non
             raise MechuqError(f"{name} is the name of a rule: give your own labels another.")
         source, labels = "given", {key: _truth(key, value) for key, value in _matched(run, correct).items()}
     store_labels(run.folder, name, labels, source)
-    return open_run(run.path, name)
+    return run.reopen(name)
 
 
 def add_scores(run: Run, name: str, scores: ById, probability: bool = False) -> Run:
@@ -56,11 +56,11 @@ def add_scores(run: Run, name: str, scores: ById, probability: bool = False) -> 
         raise MechuqError(f"The scores of {name} must be numbers{' from 0 to 1' * probability}.")
     rows = [{"id": key, "method": name, "score": value, "arrays": {}, "final": True} for key, value in values.items()]
     with run.folder.editing() as manifest:
-        if name in manifest["methods"]:
+        if name in manifest["methods"] or name in run.methods:
             raise MechuqError(f"{run.path} already holds a method named {name}: choose another name.")
         run.folder.add_results(rows)
         manifest["methods"][name] = asdict(StoredMethod(EXTERNAL, {}, None, "linear", probability))
-    return open_run(run.path, run.label)
+    return run.reopen(run.label)
 
 
 def rows_to_label(run: Run, count: int) -> pd.DataFrame:

@@ -18,6 +18,7 @@ from mechuq.runs import fusion
 from mechuq.runs.folder import Folder
 from mechuq.runs.recipe import Recipe
 from mechuq.runs.registry import Function, Request, requests
+from mechuq.runs.run import Run
 from mechuq.runs.schema import other_model
 from mechuq.runs.shards import Shard
 
@@ -69,7 +70,7 @@ class Plan:
         results, answers = (self.folder.results(), self.folder.answers(["answer"])) if self.folder.exists else ({}, {})
         done = {(name, key) for name, rows in results.items() for key, row in rows.items() if row["final"]}
         answered = {key for key, row in answers.items() if not row["error"]}
-        jobs, computed = [], [r for r in self.requests if r.kind != fusion.FUSED or self.recipe]
+        jobs, computed = [], [r for r in self.requests if not r.fuses or self.recipe]
         for rank, example in self.shard.of(list(enumerate(self.pool[: self.limit]))):
             lacking = [r for r in computed if rank < (r.limit or math.inf) and (r.name, example.id) not in done]
             if lacking or example.id not in answered:
@@ -177,8 +178,8 @@ def make_plan(
         raise MechuqError('With thinking, say what ends the reasoning, as in --answer-after "</think>".')
     folder.require_ours()
     manifest = folder.manifest() if folder.exists else None
-    for request in [request for request in wanted if request.kind == fusion.FUSED]:
-        wanted = [*_parts_to_bring(request, wanted, manifest["methods"] if manifest else {}, preset), *wanted]
+    for request in [request for request in wanted if request.fuses]:
+        wanted = [*_parts_to_bring(request, wanted, folder, preset), *wanted]
 
     first_shots = preset == "paper" if first_shots is None else first_shots
     if shots is None or isinstance(shots, int):
@@ -216,16 +217,19 @@ def make_plan(
     return plan
 
 
-def _parts_to_bring(fused: Request, wanted: Sequence[Request], held: Mapping[str, Any], preset: str) -> list[Request]:
+def _parts_to_bring(fused: Request, wanted: Sequence[Request], folder: Folder, preset: str) -> list[Request]:
     """Asked for without any part, `fused` goes on with the folder's, or else with the cheapest of each family."""
-    if fused.limit:
-        raise MechuqError(f"{fused.name} costs nothing beyond its parts, so it takes no limit.")
+    if fused.limit or fused.probe != fusion.FUSED:
+        raise MechuqError(f"{fused.name} only joins its parts, so it takes no limit and no other probe.")
     asked = {request.name: request.kind for request in wanted}
+    held = folder.manifest()["methods"] if folder.exists else {}
     kinds = {name: entry["kind"] for name, entry in held.items()} | asked
-    if (parts := fused.settings["parts"]) is None:
-        parts = [] if fusion.best_parts(asked) else fusion.best_parts(kinds) or fusion.DEFAULT_PARTS
-    else:
+    if (parts := fused.settings["parts"]) is not None:
         fusion.require_parts(parts, kinds)
+    elif fusion.best_parts(asked):
+        parts = []
+    else:
+        parts = (Run(folder.path).unlimited_parts() if held else []) or fusion.DEFAULT_PARTS
     names = [name for name in parts if name not in asked]
     settings = {name: held[name]["settings"] | {"probe": held[name]["probe"]} for name in names if name in held}
     return requests([f"{name}={kinds.get(name, name)}" for name in names], settings, preset)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mechuq.errors import MechuqError
-from mechuq.runs.fusion import FUSED
+from mechuq.runs.fusion import is_fusion
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
 from mechuq.runs.schema import other_model
@@ -31,6 +31,10 @@ class Recipe:
         parts = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
         return cls(name, asdict(run.methods[name]), *parts)
 
+    @property
+    def fuses(self) -> bool:
+        return is_fusion(self.method["kind"], self.method["probe"])
+
     def require_model(self, description: dict[str, Any]) -> None:
         if difference := other_model(self.model, description, any_dtype=True):
             raise MechuqError(f"This detector was fitted for {difference}, and not for {description['name']}.")
@@ -40,9 +44,10 @@ class Recipe:
     def find_in(self, run: Run) -> tuple[Run, str]:
         """The run, with `fused` put together if need be, and its name for this method with these settings."""
         self.require_model(run.manifest["model"])
-        if self.method["kind"] == FUSED and not self.is_like(run.manifest["methods"].get(self.name)):
+        if self.fuses and not self.is_like(run.manifest["methods"].get(self.name)):
             parts = [replace(self, name=part["name"], method=part) for part in self.method["prepared"]["parts"]]
-            run, name = run.with_fused([part._name_in(run) for part in parts]), FUSED
+            name = "_fused"  # which no stored method can be named
+            run = run.with_fused([part._name_in(run) for part in parts], name)
         else:
             name = self._name_in(run)
         if changed := [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]:

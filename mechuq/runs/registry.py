@@ -10,6 +10,7 @@ from typing import Any
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.probes import PROBES
+from mechuq.runs.fusion import FUSED, is_fusion
 from mechuq.runs.schema import TABLE_COLUMNS
 
 Function = Callable[..., Any]
@@ -66,6 +67,10 @@ class Request:
     limit: int | None
 
     @property
+    def fuses(self) -> bool:
+        return is_fusion(self.kind, self.method.probe)
+
+    @property
     def helper_models(self) -> list[str]:
         return [self.settings[key] for key in self.method.helpers]
 
@@ -73,6 +78,8 @@ class Request:
 _METHODS: dict[str, Method] = {}
 _ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
 _BUILT_IN = "mechuq.runs.methods"
+# Programs could give these names to methods of their own before ours took them, and still can.
+_FREE_NAMES = (FUSED,)
 
 
 def method(
@@ -112,7 +119,7 @@ def method(
     def register(function: Function) -> Function:
         key = name if isinstance(name, str) else function.__name__
         require_name(key)
-        if not _is_built_in(function) and key in built_in_names():
+        if not _is_built_in(function) and key in built_in_names() and key not in _FREE_NAMES:
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
         _METHODS[key] = Method(function, probe, paper or {}, prepare, probability, sites, helpers, streams)
         return function
@@ -156,7 +163,7 @@ def requests(
         elif name or kind:
             require_choice("method", kind or name, known)
             require_name(name)
-            if kind and name in known and name != kind:
+            if kind and name in known and name not in (kind, *_FREE_NAMES):
                 raise MechuqError(f"{name!r} is already a method: give this use of {kind} another name.")
             kinds[name] = kind or name
     for name in settings:

@@ -31,6 +31,10 @@ class StoredMethod:
     probe: str
     probability: bool = False
 
+    @property
+    def fuses(self) -> bool:
+        return fusion.is_fusion(self.kind, self.probe)
+
 
 class Run:
     """The answers and results in a run folder, as they were when it was opened.
@@ -53,8 +57,8 @@ class Run:
         self._frames: dict[str, pd.DataFrame] = {}
         self._analyses: dict[Any, Any] = {}
         self._derived: set[str] = set()
-        for name in self.of_kind(fusion.FUSED):
-            if self.methods[name].prepared is None:  # a detector's own folder stores the features, and no parts
+        for name, stored in self.methods.items():
+            if stored.fuses and stored.prepared is None:  # a detector's own folder stores the features, and no parts
                 self._fuse(name)
 
     def __len__(self) -> int:
@@ -113,6 +117,7 @@ class Run:
         lines = [
             f"{self.path} holds {len(self)} examples; {correct.sum()} of {len(correct)} labelled answers are right."
         ]
+        lines += self.fusions()
         errors = {"Answering": self.table["error"], **{name: self.results(name)["error"] for name in self.methods}}
         for name, column in errors.items():
             if len(reasons := column.dropna()):
@@ -190,26 +195,40 @@ class Run:
         if name in self.methods and name not in self._derived:
             raise MechuqError(f"{self.path} already holds a method named {name}: choose another name.")
         other, settings = copy.copy(self), {"parts": None if parts is None else list(parts)}
-        other.methods = self.methods | {name: StoredMethod(fusion.FUSED, settings, None, "fused")}
+        other.methods = self.methods | {name: StoredMethod(fusion.FUSED, settings, None, fusion.FUSED)}
         other._results, other._derived = copy.copy(self._results), {*self._derived}
         other._frames, other._analyses = {}, {}
         other._fuse(name)
         return other
 
+    def reopen(self, label: str | None) -> "Run":
+        """The folder as it is now, with what `with_fused` has added."""
+        other = Run(self.path, label)
+        for name, stored in self.methods.items():
+            if name not in other.methods:
+                other = other.with_fused(stored.settings["parts"], name)
+        return other
+
+    def fusions(self) -> list[str]:
+        """A sentence for each use of `fused`, which names its parts."""
+        return [fusion.describe(name, stored.prepared) for name, stored in self.methods.items() if stored.fuses]
+
+    def unlimited_parts(self) -> list[str]:
+        """The best parts for `fused` among the methods that would not narrow it to a subset."""
+        answered = sum(not row["error"] for row in self._rows)
+        scored = {name: sum(not row["error"] for row in self._results[name].values()) for name in self.methods}
+        kinds = {name: stored.kind for name, stored in self.methods.items() if is_nearly_all(scored[name], answered)}
+        return fusion.best_parts(kinds)
+
     def _fuse(self, name: str) -> None:
         kinds = {key: stored.kind for key, stored in self.methods.items()}
         if (parts := self.methods[name].settings.get("parts")) is None:
-            parts = fusion.best_parts({key: kind for key, kind in kinds.items() if self._covers_the_run(key)})
+            parts = self.unlimited_parts() or fusion.best_parts(kinds)
         fusion.require_parts(parts, kinds)
         layout = fusion.layout({part: asdict(self.methods[part]) for part in parts}, self.n_layers)
         self.methods[name] = replace(self.methods[name], prepared=layout)
         self._results[name] = fusion.results(self._rows, {part: self._results[part] for part in parts})
         self._derived.add(name)
-
-    def _covers_the_run(self, method: str) -> bool:
-        """A part with a limit of its own would narrow `fused` to that. An interruption leaves one answer short."""
-        answered = sum(not row["error"] for row in self._rows)
-        return answered - len(self._results[method]) <= max(1, answered // 50)
 
     def _fused_features(self, method: str) -> list[np.ndarray | None]:
         parts = self.methods[method].prepared["parts"]
@@ -245,6 +264,11 @@ class Run:
         if method not in self.methods:
             raise MechuqError(f"{self.path} has no method {method!r}: it has {', '.join(self.methods) or 'none'}.")
         return self._results[method]
+
+
+def is_nearly_all(count: int, total: int) -> bool:
+    """An interrupted run leaves one answer short of some methods, which is no reason to set them apart."""
+    return total - count <= max(1, total // 50)
 
 
 def as_sequences(arrays: Sequence[np.ndarray | None]) -> np.ndarray:

@@ -3,6 +3,7 @@ import pytest
 
 import mechuq
 from mechuq import Detector, MechuqError
+from mechuq.runs import registry
 from tests.synthetic import make_run
 
 
@@ -36,7 +37,12 @@ def test_alone_it_brings_its_parts_and_goes_on_with_them(run_in):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"parts": ["perplexity"]}, r"out of \['dud'\]"), ({"parts": "dud"}, "a list"), ({"limit": 2}, "no limit")],
+    [
+        ({"parts": ["perplexity"]}, r"out of \['dud'\]"),
+        ({"parts": "dud"}, "a list"),
+        ({"limit": 2}, "no limit"),
+        ({"probe": "mlp"}, "no other probe"),
+    ],
 )
 def test_bad_settings_are_refused(run_in, settings, message):
     with pytest.raises(MechuqError, match=message):
@@ -52,3 +58,30 @@ def test_a_detector_fuses_runs_that_were_made_without_it(tmp_path):
     assert "fused" not in run.methods and parts(other) == ["flue", "dud_gradient", "linear_probe"]
     with pytest.raises(MechuqError, match="has no linear_probe"):
         detector.score_run(make_run(tmp_path / "lacking", ["dud"]))
+
+
+def test_it_names_its_parts_and_takes_limited_ones_only_if_there_are_no_others(tmp_path):
+    run = make_run(tmp_path, ["dud", "perplexity"], count=120, limits={"dud": 80}).with_fused()
+    assert run.results("fused")["scored"].sum() == 80
+    for summary in (run.summary(), Detector.fit(run, "fused").summary()):
+        assert "fused learns from token likelihoods, dud." in summary
+
+
+def test_alone_it_does_not_extend_a_method_that_was_given_a_limit(run_in):
+    run_in(methods="dud,perplexity", settings={"dud": {"limit": 1}}, limit=3)
+    run = run_in(methods="fused", limit=3)
+    assert run.results("dud")["tried"].sum() == 1 and parts(run) == ["flue", "dud_gradient", "linear_probe"]
+
+
+def test_it_outlasts_new_labels_and_scores(tmp_path):
+    run = make_run(tmp_path, ["dud", "flue"], count=20).with_fused(["flue"])
+    run = mechuq.add_scores(mechuq.add_label(run, "mine", {"q1": True}), "theirs", {"q1": 1.0})
+    assert parts(run) == ["flue"] and run.label == "mine"
+
+
+def test_a_users_method_may_have_its_name(run_in, monkeypatch):
+    monkeypatch.setattr(registry, "_METHODS", dict(registry._all_methods()))
+    assert run_in("alias", methods="fused=length", limit=2).methods["fused"].kind == "length"
+    mechuq.method("fused")(lambda case: 7.0)
+    run = run_in(methods="fused", limit=2)
+    assert list(run.methods) == ["fused"] and run.table["fused"].tolist() == [7, 7]
