@@ -1,6 +1,7 @@
 """Which of a table's columns plays which part."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
@@ -70,8 +71,8 @@ def assign_roles(found: Collection[str], named: Mapping[str, str], roles: Iterab
 def refuse_repeats(names: Iterable[object]) -> None:
     """Refuse a header that has a name twice, which would hide one of the two columns."""
     found = [str(name) for name in names if str(name)]
-    for name in found:
-        if found.count(name) > 1:
+    for name, count in Counter(found).items():
+        if count > 1:
             raise MechuqError(f"Two columns are called {name!r}, so rename one: {listing(found)}.")
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
+from typing import Any
 
 from mechuq.data.columns import ROLES, folded, listing, refuse_repeats
 from mechuq.errors import MechuqError
@@ -17,8 +18,7 @@ def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> l
     """The rows under the header, which is the early row with the most known (or `named`) column names."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     tops = {
-        separator: list(islice(_rows(text, separator, strict=False), HEADER_WITHIN))
-        for separator in [usual_separator, *SEPARATORS]
+        separator: list(islice(_rows(text, separator), HEADER_WITHIN)) for separator in [usual_separator, *SEPARATORS]
     }
     if not tops[usual_separator]:
         return []
@@ -45,8 +45,9 @@ def _is_dpr(row: list[str]) -> bool:
 def _records(text: str, separator: str, header_line: int, header: list[str]) -> list[dict[str, str]]:
     width = max(place for place, name in enumerate(header, 1) if name)
     records = []
-    for line, row in _rows(text, separator, strict=True):
-        if line <= header_line or row == header:  # files joined end to end repeat the header
+    for line, row in _all_rows(text, separator):
+        # Files joined end to end repeat the header, with its byte order mark.
+        if line <= header_line or [row[0].lstrip("\ufeff").strip('"'), *row[1:]] == header:
             continue
         if any(row[width:]):
             raise MechuqError(
@@ -57,9 +58,20 @@ def _records(text: str, separator: str, header_line: int, header: list[str]) -> 
     return records
 
 
-def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _all_rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """Spreadsheets quote the cells of a TSV. Scripts do not, and their cells may begin with a quote."""
+    try:
+        return list(_rows(text, separator, strict=True))
+    except MechuqError:
+        rows = list(_rows(text, separator, quoting=csv.QUOTE_NONE)) if separator == "\t" else []
+        if not rows or any('""' in cell for _, row in rows for cell in row):  # which only quoting would write
+            raise
+        return rows
+
+
+def _rows(text: str, separator: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)
     line = 1
     try:
         for row in reader:

@@ -41,4 +41,4 @@ class Example:
 
 def text_key(text: str) -> str:
     """A short stable name for a text, whatever its spacing."""
-    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:16]
+    return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:16]

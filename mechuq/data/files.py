@@ -8,6 +8,7 @@ from typing import Any
 from mechuq.data.cells import parse_json
 from mechuq.data.columns import ROLES, folded, refuse_repeats
 from mechuq.data.delimited import read_delimited
+from mechuq.data.limits import MOST_LEVELS
 from mechuq.errors import MechuqError, require_choice
 
 JSON_SUFFIXES = [".json", ".jsonl", ".ndjson"]
@@ -67,13 +68,16 @@ def _read_json(text: str, named: Collection[str]) -> list[Any]:
             f"Line {lines_before + error.lineno} is not valid JSON ({error.msg}, column {error.colno})."
         ) from error
     except RecursionError as error:
-        raise MechuqError("The JSON is nested too deeply.") from error
+        raise MechuqError(f"The JSON is nested too deeply: the limit is {MOST_LEVELS} levels.") from error
 
 
 def _unwrapped(document: Any, named: Collection[str]) -> list[Any]:
     """The records of a document: a list, a lone record, or the one list in a wrapper such as `{"data": [...]}`."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
+    if _is_by_column(document, named):
+        rows = dict.fromkeys(row for column in document.values() for row in column)
+        return [{name: column.get(row) for name, column in document.items()} for row in rows]
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     is_record = any(
         key in named or ROLES.get(folded(key)) == "messages" or folded(key) == "question" for key in document
@@ -83,3 +87,9 @@ def _unwrapped(document: Any, named: Collection[str]) -> list[Any]:
     if len(lists) > 1:
         raise MechuqError(f"The file holds several lists of records ({', '.join(lists)}): keep one in each file.")
     return document[lists[0]]
+
+
+def _is_by_column(document: dict[str, Any], named: Collection[str]) -> bool:
+    """As pandas writes JSON by default: `{"question": {"0": ..., "1": ...}}`."""
+    is_known = any(key in named or folded(key) in ROLES for key in document)
+    return is_known and all(isinstance(column, dict) for column in document.values())

@@ -9,6 +9,7 @@ from typing import Any
 from mechuq.data.columns import USUAL_NAMES, assign_roles, listing
 from mechuq.data.example import Example
 from mechuq.data.layouts import Layout, Record, find_layout, fold_keys, halueval_pair, squad_questions
+from mechuq.data.limits import require_shallow, require_usable
 from mechuq.data.rows import to_example, with_unique_ids
 from mechuq.data.sources import read_records
 from mechuq.errors import MechuqError
@@ -70,7 +71,10 @@ def _examples(
                 examples.append(to_example({**row, **added}, layout.name, layout.label_rule))
     if layout.repeats_questions:
         examples = list({(example.id, example.response): example for example in examples}.values())
-    return _with_context(with_unique_ids(examples), context, layout.gives_context)
+    examples = _with_context(with_unique_ids(examples), context, layout.gives_context)
+    for number, example in enumerate(examples, 1):  # only now, since a passage that is withheld may be of any size
+        require_usable(example, f"Question {number}")
+    return examples
 
 
 def _question_records(records: Sequence[Any]) -> list[Record]:
@@ -80,6 +84,7 @@ def _question_records(records: Sequence[Any]) -> list[Record]:
         with _blaming(f"Record {number}"):
             if not isinstance(record, Mapping):
                 raise MechuqError(f'is {record!r:.60}, not a record such as {{"question": "..."}}')
+            require_shallow(record)
             if "paragraphs" in record and "question" not in record:
                 questions.extend(squad_questions(record))
             elif not all(value is None or (isinstance(value, str) and not value.strip()) for value in record.values()):

@@ -202,7 +202,9 @@ class Detector:
         risk, tokens, features = self._risk(applied), applied.tokens, applied.arrays.get("features")
         spans = sentence_spans(tokens)
         found: dict[str, Any] = {"sentences": ["".join(tokens[span]).strip() for span in spans]}
-        found["warnings"] = self.lengths.warnings(applied.example, len(tokens), applied.answer.truncated)
+        found["warnings"] = self.lengths.warnings(
+            applied.example, len(tokens), applied.answer.truncated, applied.shortened
+        )
         by_token = features if self.scorer.is_causal else applied.arrays.get("token_features")
         if self.scorer.probe_name and by_token is not None:
             found["token_risk"] = self.scorer.token_risk(by_token)
@@ -225,7 +227,7 @@ class Detector:
         inputs = [value for value in inputs if value is not None]
         found = pd.DataFrame({"risk": self.scorer.risk(inputs)}, scored.index)
         found["warnings"] = [
-            " ".join(self.lengths.warnings(examples[row.id], len(row.tokens), bool(row.truncated)))
+            " ".join(self.lengths.warnings(examples[row.id], len(row.tokens), bool(row.truncated), row.shortened))
             for row in scored.itertuples()
         ]
         if profile := self.profile:

@@ -28,16 +28,17 @@ class Lengths:
         characters = [_characters(example) for example in run.examples() if example.id in tokens]
         return cls([min(characters), max(characters)], [min(tokens.values()), max(tokens.values())])
 
-    def warnings(self, example: Example, tokens: int, truncated: bool) -> list[str]:
+    def warnings(self, example: Example, tokens: int, truncated: bool, shortened: bool) -> list[str]:
         measured = [
             ("input", _characters(example), "characters", self.input),
             ("answer", tokens, "tokens", self.answer),
         ]
+        flags = ["The answer was cut off."] * truncated + ["The context was shortened."] * shortened
         return [
             f"The {part} has {size} {unit}, and those in training had {least} to {most}."
             for part, size, unit, (least, most) in measured
             if not least <= size <= most
-        ] + ["The answer was cut off."] * truncated
+        ] + flags
 
 
 def _characters(example: Example) -> int:

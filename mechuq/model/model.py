@@ -117,9 +117,11 @@ class Model:
     def has_site(self, site: str) -> bool:
         return hook_library.hook_name(site) in self.lens.hook_dict
 
-    def require_fit(self, tokens: int, what: str = "The prompt") -> None:
+    def require_fit(self, tokens: int, what: str = "The prompt", advice: str = "") -> None:
         if tokens > self.window:
-            raise MechuqError(f"{what} has {tokens} tokens, more than the {self.window} that {self.name} can read.")
+            raise MechuqError(
+                f"{what} has {tokens} tokens, more than the {self.window} that {self.name} can read{advice}."
+            )
 
     def states(
         self, ids: Ids, hooks: Sequence[Hook] = (), past: Past = NO_PAST, last: int | None = None, first_layer: int = 0

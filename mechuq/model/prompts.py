@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from mechuq.data import Example
+from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model.text import Text
 
@@ -33,12 +34,14 @@ class PromptStyle:
         shots_in_system: Put the shots in the system message, as the DUD paper does, and not in turns of their own.
             The default follows the run's preset.
         thinking: Let the model reason before it answers, where its chat template has a switch for that.
+        max_prompt_tokens: Cut the end off the context of a prompt that is longer, and flag it as `shortened`.
     """
 
     instruction: str | None = None
     query: str | None = None
     shots_in_system: bool | None = None
     thinking: bool = False
+    max_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -49,6 +52,8 @@ class PromptStyle:
             fields = []
         if sorted(fields) not in (["question"], ["context", "question"]):
             raise MechuqError("A query format needs {question} once, may have {context} once, and no other braces.")
+        if self.max_prompt_tokens is not None and self.max_prompt_tokens < 1:
+            raise MechuqError(f"max_prompt_tokens must be at least 1, not {self.max_prompt_tokens}.")
 
     def instruction_for(self, example: Example) -> str:
         if self.instruction is not None:
@@ -68,6 +73,7 @@ class Prompt:
     ids: Int[Tensor, " pos"]
     context: range = range(0)
     question: range = range(0)
+    shortened: bool = False
 
     @property
     def query_start(self) -> int:
@@ -93,6 +99,24 @@ class Prompter:
         self.text, self.style, self.shots, self.today = text, style or PromptStyle(), shots, today or date.today()
 
     def prompt(self, example: Example) -> Prompt:
+        require_usable(example, "The question")
+        fitted = self.fitted(example)
+        return replace(self._whole(fitted), shortened=fitted is not example)
+
+    def fitted(self, example: Example) -> Example:
+        """The example with as much of its context as `max_prompt_tokens` leaves room for."""
+        most = self.style.max_prompt_tokens
+        while most and (excess := len((prompt := self._whole(example)).ids) - most) > 0:
+            context, tokens = example.context or "", len(prompt.context)
+            if excess >= tokens or not (kept := context[: len(context) * (tokens - excess) // tokens]):
+                raise MechuqError(
+                    f"The prompt for {example.question!r:.60} has {len(prompt.ids) - tokens} tokens besides a context, "
+                    f"so it cannot be shortened to {most}: use fewer shots, or a larger max_prompt_tokens."
+                )
+            example = replace(example, context=kept)
+        return example
+
+    def _whole(self, example: Example) -> Prompt:
         def render(version: Example) -> str:
             return self.render(self.messages(version), example.messages is not None, self.style.thinking)
 

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 _PRIVATE_USE = 0x100000
+_DECODED_BEFORE = 16
 
 
 class Text:
@@ -76,12 +77,15 @@ class Text:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each token. A character that spans tokens goes to the one that completes it."""
-        pieces, done = [], 0
+        pieces, done, start, boundary = [], 0, 0, 0
         for count in range(1, len(ids) + 1):
-            text = self.decode(ids[:count])
-            text = text if count == len(ids) else text.rstrip("\ufffd")
+            whole = self.decode(ids[start:count])
+            text = whole if count == len(ids) else whole.rstrip("\ufffd")
             pieces.append(text[done:])
             done = max(done, len(text))
+            # A token's text depends on those just before it. Decoding all of them would take quadratic time.
+            if text == whole and count - boundary >= _DECODED_BEFORE:
+                start, boundary, done = boundary, count, len(self.decode(ids[boundary:count]))
         return pieces
 
     def end_of_turn(self) -> set[int]:

@@ -69,6 +69,7 @@ def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
         "could not be answered": table["error"].notna().sum(),
         "have no label, and are left out": (~labelled & table["error"].isna()).sum(),
         "have an empty answer": table["empty"].sum(),
+        "had their context shortened": run.answers["shortened"].sum(),
     }
     found += [f"{count} of {len(table)} examples {what}." for what, count in counts.items() if count]
     found += [f"{row.method} failed on {row.failures} examples." for row in metrics.itertuples() if row.failures]

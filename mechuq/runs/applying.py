@@ -41,6 +41,7 @@ class Applied:
     tokens: list[str]
     score: float | None
     arrays: dict[str, np.ndarray]
+    shortened: bool
 
 
 class Applier:
@@ -143,7 +144,7 @@ class Applier:
             raise MechuqError(
                 f"{self.recipe.name} has no score for the answer {case.answer.text!r}. {error}"
             ) from error
-        return Applied(case.example, case.answer, tokens, row["score"], row["arrays"])
+        return Applied(case.example, case.answer, tokens, row["score"], row["arrays"], case.prompt.shortened)
 
 
 def _all_but_the_last(case: Case, draft: Draft) -> Iterator[Case]:

@@ -63,7 +63,8 @@ def prompt_lengths(session: Session, jobs: Sequence[Job]) -> list[int]:
     for example in (job.example for job in jobs):
         answer = 1 if example.response is None else len(model.text.encode_answer(example.response))
         lengths.append(len(session.prompter.prompt(example).ids) + answer)
-        model.require_fit(lengths[-1], f"The prompt of example {example.id!r}, with its shots and answer,")
+        advice = ": use fewer shots, or shorten long contexts with max_prompt_tokens" * bool(example.context)
+        model.require_fit(lengths[-1], f"The prompt of example {example.id!r}, with its shots and answer,", advice)
     return lengths
 
 
@@ -91,26 +92,28 @@ class Collector:
         self.results: list[Row] = []
         self.streaks: dict[str, tuple[type, int, int]] = {}
         self.failures: Counter[str] = Counter()
+        self.saved_at = time.monotonic()
 
     def fill(self, jobs: Sequence[Job], progress: bool) -> None:
         cases = answered_cases(self.session, (job.example for job in jobs))
-        saved = time.monotonic()
         try:
             with tqdm(jobs, unit="answer", smoothing=0.05, disable=not (progress and jobs)) as bar:
                 for job in bar:
                     self._work_on(job, next(cases))
                     bar.set_postfix({f"{name} failed": count for name, count in self.failures.items()}, refresh=False)
-                    if time.monotonic() - saved > SAVE_EVERY_SECONDS:
-                        self._save()
-                        saved = time.monotonic()
+                    self._save_if_due()
         finally:
+            self._save()
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self.saved_at > SAVE_EVERY_SECONDS:
             self._save()
 
     def _save(self) -> None:
         self.plan.folder.add_answers(self.answers)  # first, so that no result is stored without its answer
         self.answers = []
         self.plan.folder.add_results(self.results)
-        self.results = []
+        self.results, self.saved_at = [], time.monotonic()
 
     def _work_on(self, job: Job, case: Case) -> None:
         if not case.stored:
@@ -122,6 +125,7 @@ class Collector:
                 self._count_failure("answer", job.rank, error)
                 return
         for request in job.requests:
+            self._save_if_due()  # one example's methods can take minutes together
             case.prepared = self.prepared[request.name]
             row: Row = {"id": case.example.id, "method": request.name, "arrays": {}, "final": True}
             try:

@@ -12,7 +12,8 @@ from mechuq.runs.schema import other_model
 
 # What a method's `prepare` measured for the report, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note")
-_ANSWERING = ("instruction", "query", "shots_in_system", "shots", "max_new_tokens", "multiline", "answer_after")
+_PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
+_ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after")
 
 
 @dataclass(frozen=True)

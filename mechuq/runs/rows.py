@@ -22,6 +22,7 @@ def answer_row(case: Case) -> Row:
         "log_probs": clean.log_probs.tolist(),
         "entropy": clean.entropy.tolist(),
         "truncated": answer.truncated,
+        "shortened": case.prompt.shortened,
         "prompt_seconds": case.ledger.cost("prefill"),
         "answer_seconds": case.ledger.seconds["answer"],
     }

@@ -54,6 +54,7 @@ class Run:
         self._results = self.folder.results()
         self._rows = sorted(self.folder.answers().values(), key=lambda row: row["position"])
         self.answers = pd.DataFrame(self._rows, columns=ANSWERS.names)
+        self.answers["shortened"] = self.answers["shortened"].eq(True)
         self._frames: dict[str, pd.DataFrame] = {}
         self._analyses: dict[Any, Any] = {}
         self._derived: set[str] = set()
@@ -118,6 +119,8 @@ class Run:
             f"{self.path} holds {len(self)} examples; {correct.sum()} of {len(correct)} labelled answers are right."
         ]
         lines += self.fusions()
+        if shortened := self.answers["shortened"].sum():
+            lines.append(f"{shortened} had their context shortened.")
         errors = {"Answering": self.table["error"], **{name: self.results(name)["error"] for name in self.methods}}
         for name, column in errors.items():
             if len(reasons := column.dropna()):

@@ -1,4 +1,4 @@
-"""The layout of a run folder's tables. A change here needs a new `FORMAT_VERSION` and a migration."""
+"""The layout of a run folder's tables. Any change but an optional column needs a new version and a migration."""
 
 import json
 from collections.abc import Mapping
@@ -34,6 +34,7 @@ ANSWERS = pa.schema(
         "prompt_seconds": pa.float64(),
         "answer_seconds": pa.float64(),
         "error": pa.string(),
+        "shortened": pa.bool_(),  # its context, in the prompt; a file may lack this column
     }
 )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mechuq.data import Example, read_examples
+from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError
 from mechuq.model import Decoding, Model, PromptStyle, as_model
 from mechuq.model.lens import Lens, is_lens
@@ -95,12 +96,15 @@ def _plan(model: object, examples: Any, out: str | Path, progress: bool, **optio
 def as_examples(source: Any) -> Sequence[Example]:
     """A list of examples as it is, or what `read_examples` reads."""
     is_list = isinstance(source, (list, tuple)) and all(isinstance(example, Example) for example in source)
-    examples = source if is_list else read_examples(source)
-    if not examples:
+    if not is_list:
+        return read_examples(source)
+    if not source:
         raise MechuqError("There are no examples to run.")
-    if repeated := [key for key, count in Counter(example.id for example in examples).items() if count > 1]:
+    if repeated := [key for key, count in Counter(example.id for example in source).items() if count > 1]:
         raise MechuqError(f"Examples need ids of their own, but {repeated[0]!r} is repeated.")
-    return examples
+    for example in source:
+        require_usable(example, f"Example {example.id!r:.60}")
+    return source
 
 
 def _as_in(

@@ -37,6 +37,8 @@ def test_texts_stay_as_written(read):
         ("q.csv", "Questions\nMade in May, by us\n\n" + CLEAN + ",\n\n"),
         ("q.csv", "sep=|\nquestion|answer||\nZürich, or Bern?|NA||\nquestion|answer||\nVersion?|1.10"),
         ("q.csv", ',question,answer\n0, "Zürich, or Bern?",NA\n1,Version?,1.10\n'),
+        ("q.csv", CLEAN.replace("\n", "\r")),
+        ("q.csv", CLEAN.replace("Version", '\ufeff"question","answer"\nVersion')),
         ("q.tsv", "answer\tquestion\nNA\tZürich, or Bern?\n1.10\tVersion?\n"),
         ("q.jsonl", '{"question": "Zürich, or Bern?", "answer": "NA"}\n\n{"Question": "Version?", "answer": 1.10}'),
         (
@@ -47,6 +49,15 @@ def test_texts_stay_as_written(read):
 )
 def test_files_as_people_save_them(read, name, content):
     assert read(name, content) == read("q.csv", CLEAN)
+
+
+def test_a_tsv_may_be_quoted_or_not(read):
+    plain = read("q.tsv", 'question\tanswer\n"Hamlet" is by?\tHim\n"Open quote?\t12\n')
+    assert [example.question for example in plain] == ['"Hamlet" is by?', '"Open quote?']
+    quoted = 'question\tanswer\r\n"""Hamlet"" is by?"\tHim\r\n"""Open quote?"\t12\r\n'
+    assert read("q.txt", quoted.encode("utf-16"), encoding="utf-16") == plain
+    with pytest.raises(MechuqError, match="Line 4 has a double quote"):
+        read("q.tsv", quoted + '"Cut sho')
 
 
 def test_encoding_and_column_options(read):
@@ -72,6 +83,8 @@ def test_what_pandas_writes_reads_the_same(tmp_path):
     assert (second.references, second.response, second.correct, second.messages) == ([], "", None, None)
     frame.to_parquet(tmp_path / "data.parquet")
     assert read_examples(tmp_path / "data.parquet") == examples
+    frame.astype({"group": "Int64"}).to_json(tmp_path / "data.json")
+    assert read_examples(tmp_path / "data.json") == examples
     frame.astype({"group": "Int64"}).to_csv(tmp_path / "data.csv")
     assert read_examples(tmp_path / "data.csv") == examples
 
@@ -113,6 +126,10 @@ def test_a_long_passage_fits_in_a_cell(read):
         ("q.csv", CLEAN.encode("utf-16"), "not utf-8 text.*encoding"),
         ("q.jsonl", '{"question": "a"}\n\n{"question": ', "Line 3 is not valid JSON"),
         ("q.json", "[" * 100_000, "nested too deeply"),
+        ("q.json", '{"question": "a", "more": ' + "[" * 100 + "]" * 100 + "}", "limit is 100 levels"),
+        ("q.csv", "question,context\nWho?," + "x" * 2_000_000, "Question 1 has .* limit is 2,000,000"),
+        ("q.csv", "question,answer\nWho?," + "x" * 20_001, "reference answer of 20,001"),
+        ("q.json", '{"question": "Nice \\ud83d"}', "half of a character.*Nice"),
         ("q.json", '["Who?"]', "not a record"),
         ("q.json", '{"train": [{"question": "a"}], "test": [{"question": "b"}]}', "train, test"),
         ("q.json", '{"data": [{"paragraphs": [{"context": "a"}]}]}', "lacks the field 'qas'"),
@@ -160,3 +177,15 @@ def test_any_records_give_examples_or_a_clean_error(records):
         assert all(
             example.id and example.question for example in read_examples([{"question": "a"} | r for r in records])
         )
+
+
+PIECES = st.sampled_from(["question", "answer", "id", "a", *",;\t\"\n\r[]{}:'\0\ufeff", '"question"', "1", "null"])
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["csv", "tsv", "json", "jsonl"]), st.sampled_from(["", "question,answer\n"]), st.lists(PIECES))
+def test_any_text_gives_examples_or_a_clean_error(tmp_path_factory, suffix, start, pieces):
+    path = tmp_path_factory.getbasetemp() / f"any.{suffix}"
+    path.write_bytes((start + "".join(pieces)).encode())
+    with suppress(MechuqError):
+        assert all(example.id and example.question for example in read_examples(path))

@@ -2,6 +2,8 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
@@ -17,11 +19,14 @@ def test_worked_example():
     assert prr(WRONG, RISK) == pytest.approx(4 / 7)
 
 
-@pytest.mark.parametrize("decimals", [0, 1, 12])
-def test_auroc_equals_scikit_learns(decimals):
-    rng = np.random.default_rng(0)
-    wrong = rng.random(500) < 0.3
-    score = (rng.normal(size=500) + wrong).round(decimals)
+def with_both_classes(values):
+    return st.lists(st.tuples(st.booleans(), values), min_size=2).filter(lambda rows: len(dict(rows)) == 2)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(with_both_classes(st.integers(-2, 2) | st.floats(-1e300, 1e300)))
+def test_auroc_equals_scikit_learns(rows):
+    wrong, score = map(np.array, zip(*rows, strict=True))
     assert auroc(wrong, score) == pytest.approx(roc_auc_score(wrong, score), abs=1e-12)
 
 
@@ -29,10 +34,11 @@ def test_infinite_scores_rank_and_tie():
     assert auroc([0, 0, 1], [-np.inf, np.inf, np.inf]) == 0.75
 
 
-def test_reliability_equals_scikit_learns_and_sums_to_ece():
-    rng = np.random.default_rng(0)
-    risk = rng.beta(2, 6, 500)
-    wrong = rng.random(500) < risk
+@settings(derandomize=True, deadline=None, database=None)
+@given(with_both_classes(st.integers(0, 997)))  # a prime, so that no risk is within rounding of a bin's edge
+def test_reliability_equals_scikit_learns_and_sums_to_ece(rows):
+    wrong, steps = map(np.array, zip(*rows, strict=True))
+    risk = steps / 997
     table = reliability(wrong, risk, bins=15)
     np.testing.assert_allclose(table[["accuracy", "confidence"]].T, calibration_curve(~wrong, 1 - risk, n_bins=15))
     assert ece(wrong, risk, 15) == pytest.approx(np.average(abs(table.accuracy - table.confidence), weights=table.n))

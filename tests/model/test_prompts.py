@@ -93,6 +93,18 @@ def test_thinking_is_off_and_the_date_is_pinned():
 def test_pieces_are_readable_where_a_character_spans_tokens():
     text = text_of()
     assert text.pieces(text.encode("x北é")[0]) == ["x", "", "", "北", "", "é"]
+    assert text.pieces(text.encode("x北é" * 30)[0]) == ["x", "", "", "北", "", "é"] * 30
+
+
+@pytest.mark.parametrize("most", [90, 200, 500])
+def test_a_long_context_is_shortened_to_fit_and_no_further(most):
+    text, long = text_of(), Example("e", "Who?", "Word 北 " * 200)
+    style = PromptStyle(instruction="", max_prompt_tokens=most)
+    prompt = Prompter(text, style).prompt(long)
+    assert prompt.shortened and most - 8 <= len(prompt.ids) <= most
+    assert long.context.startswith(text.decode(prompt.ids[prompt.context].tolist()).strip())
+    assert text.decode(prompt.ids[prompt.question].tolist()).strip() == "Who?"
+    assert not Prompter(text, style).prompt(EXAMPLE).shortened
 
 
 @pytest.mark.parametrize(
@@ -101,6 +113,8 @@ def test_pieces_are_readable_where_a_character_spans_tokens():
         (lambda: lone_example(" "), "empty"),
         (lambda: lone_example([{"content": "Hi"}]), "a role and a content"),
         (lambda: lone_example(CHAT, "Context"), "verbatim"),
+        (lambda: Prompter(text_of(), PromptStyle(max_prompt_tokens=9)).prompt(EXAMPLE), "cannot be shortened to 9"),
+        (lambda: Prompter(text_of()).prompt(Example("", "a" * 2_000_001)), "the limit is 2,000,000"),
         (lambda: PromptStyle(query="{passage}"), "needs {question}"),
         (lambda: Prompter(text_of()).prompt(Example("", "Who?")).mask("context"), "no context"),
     ],

@@ -1,9 +1,14 @@
+import errno
+import os
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from filelock import FileLock
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import mechuq
 from mechuq import Decoding, MechuqError, PromptStyle
@@ -60,6 +65,44 @@ def test_batching_changes_nothing(run_in, examples, monkeypatch):
     assert together.answers["answer_ids"].tolist() == alone.answers["answer_ids"].tolist()
     np.testing.assert_allclose(together.features("dud"), alone.features("dud"), atol=1e-4)
     assert (together.results("perplexity")["seconds"] > together.answers["answer_seconds"]).all()
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@given(st.permutations(range(6)), st.integers(1, 6), st.integers(1, 6))
+def test_any_order_batch_size_and_interruption_give_one_result(model_of, tmp_path_factory, order, batch_size, first):
+    examples = [mechuq.Example(f"e{i}", "Who? " * (1 + 3 * i)) for i in range(6)]
+    run = partial(mechuq.run, model_of("llama"), methods="dud,ln_entropy", decoding=Decoding(3), progress=False)
+    expected, out = (
+        run(examples, tmp_path_factory.getbasetemp() / "alone", batch_size=1),
+        tmp_path_factory.mktemp("any"),
+    )
+    for limit in (first, None):
+        found = run([examples[index] for index in order], out, limit=limit, batch_size=batch_size)
+    assert found.answers["answer_ids"].tolist() == expected.answers["answer_ids"][order].tolist()
+    np.testing.assert_allclose(found.features("dud"), expected.features("dud")[order], atol=1e-4)
+    np.testing.assert_allclose(found.table["ln_entropy"], expected.table["ln_entropy"][order], atol=1e-4)
+
+
+def test_an_over_long_context_is_refused_or_else_shortened_and_flagged(run_in):
+    examples = [mechuq.Example("long", "Who?", "word " * 900), mechuq.Example("short", "Who?", "word")]
+    with pytest.raises(MechuqError, match="max_prompt_tokens"):
+        run_in(examples=examples)
+    run = run_in(methods="dud,verbalized", examples=examples, style=PromptStyle(max_prompt_tokens=300))
+    assert run.answers["shortened"].tolist() == [True, False] and "1 had their context shortened" in run.summary()
+    assert run.results("dud")["scored"].all() and "tokens" not in str(run.results("verbalized")["error"][0])
+
+
+def test_a_full_disk_is_named_and_the_run_resumes(run_in, monkeypatch):
+    def fail(descriptor):
+        if next(writes) > 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    expected, writes = run_in("whole"), iter(range(100))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*\.(parquet|safetensors)"):
+        patch.setattr(collect, "SAVE_EVERY_SECONDS", 0)
+        patch.setattr(os, "fsync", fail)
+        run_in()
+    np.testing.assert_allclose(run_in().table["perplexity"], expected.table["perplexity"], rtol=1e-4)
 
 
 def test_running_again_computes_only_what_is_missing(run_in, monkeypatch):
@@ -186,8 +229,8 @@ def test_ctrl_c_keeps_the_work_so_far(run_in, tmp_path):
 
 def test_work_is_saved_as_it_goes(run_in, monkeypatch, tmp_path):
     monkeypatch.setattr(collect, "SAVE_EVERY_SECONDS", 0)
-    mechuq.method("stored")(lambda case: len(mechuq.open_run(tmp_path / "run")))
-    assert sorted(run_in(methods=["stored"]).table["stored"]) == [0, 1, 2, 3]
+    mechuq.method("stored")(lambda case: mechuq.open_run(tmp_path / "run").results("length")["scored"].sum())
+    assert sorted(run_in(methods=["length", "stored"]).table["stored"]) == [1, 2, 3, 4]
 
 
 def test_a_second_process_is_turned_away(run_in):

@@ -91,9 +91,8 @@ def p_true(case: Case) -> float:
 @method(probability=True)
 def verbalized(case: Case) -> Signals:
     prompter = case.session.prompter
-    reply = asking.stated_confidence(
-        case.model, prompter, case.prefill, prompter.messages(case.example), case.answer.text
-    )
+    chat = prompter.messages(prompter.fitted(case.example))
+    reply = asking.stated_confidence(case.model, prompter, case.prefill, chat, case.answer.text)
     confidence = asking.parse_confidence(reply)
     if confidence is None:
         raise NoScore(f"The reply has no number from 0 to 100: {reply!r}")
