@@ -29,6 +29,7 @@ def command(monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:2 of the 14 ids")
 def test_from_a_file_to_a_report(command, folder_of, tmp_path):
     start = f"run --model {folder_of('llama')} --columns question=Frage"
     status, output = command(
@@ -65,6 +66,10 @@ def test_from_a_log_to_the_scores_of_new_questions_in_another_process(command, f
     assert (stored["risk"] > 0.5).tolist() == [False, True] * 15
     assert "would be replaced" in command("score detector --data run --out mine.csv")[0]
 
+    (tmp_path / "risks.csv").write_text("id,question,answer,risk\n")
+    for line in ("--data run --out risks.csv", "--data scores.csv --out scores.csv"):
+        assert "would be replaced" in command(f"score detector {line}")[0]
+
     line = "score detector --data quiz.csv --columns question=Frage --out scores.csv"
     subprocess.run([sys.executable, "-m", "mechuq", *line.split()], check=True)
     expected = mechuq.Detector.load("detector").score(mechuq.load(folder_of("llama")), "Q1?", answer="no way")
@@ -91,6 +96,13 @@ def test_bad_input_gets_one_line_and_a_failing_status(command, line, message, tm
     error, _ = command(line)
     assert error.startswith("Error: ") and message in error and "\n" not in error
     assert [path.name for path in tmp_path.iterdir()] == ["quiz.csv"]
+
+
+def test_a_run_folder_with_the_name_of_a_dataset(command, folder_of):
+    line = f"run --model {folder_of('llama')} --data demo --methods length --max-new-tokens 2"
+    assert [command(f"{line} --out demo --limit {limit}")[0] for limit in (1, 2)] == [0, 0]
+    with pytest.warns(UserWarning, match="Taking the answers in the run folder"):
+        assert "holds 2 examples" in command(f"{line} --out other")[1]
 
 
 def test_a_dry_run_prints_its_estimate_and_stores_nothing(command, folder_of, tmp_path):

@@ -1,5 +1,6 @@
 """The command line. It parses arguments, and imports the rest only once they are known to be sound."""
 
+import io
 import signal
 import sys
 import warnings
@@ -37,7 +38,9 @@ for command in (run, report, add_label, join, sample, fit, score):
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run saves its work, as on Ctrl-C
     warnings.formatwarning = lambda message, *where, **details: f"Warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="mechuq")
+        app(prog_name="mechuq", windows_expand_args=False)  # which would change a prompt with * or $ in it
     except (MechuqError, OSError) as error:
         sys.exit(f"Error: {error}")

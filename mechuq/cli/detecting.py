@@ -1,6 +1,5 @@
 """`mechuq fit` and `mechuq score`."""
 
-import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +23,11 @@ from mechuq.cli.options import (
     TrustRemoteCode,
     option,
     read_data,
+    resumable,
 )
 from mechuq.errors import MechuqError
+
+_OPTIONAL = ("keep", "quadrant")
 
 
 def fit(
@@ -68,11 +70,13 @@ def score(
 ) -> None:
     """Give each answer its risk of being wrong. If it is stopped, the same command goes on."""
     from mechuq.report.export import to_csv
-    from mechuq.runs.folder import write_whole
+    from mechuq.runs.folder import Folder, write_whole
 
     detector, work = mechuq.Detector.load(folder), out.with_name(f"{out.name}.unfinished")
     _require_ours(out)
-    examples = read_data(data, context, pairs, split, columns, encoding)
+    if Path(data).resolve() == out.resolve():
+        raise MechuqError(f"{out} is the data, and would be replaced: choose another file.")
+    examples = read_data(data, out, context, pairs, split, columns, encoding)
     if isinstance(examples, mechuq.Run):
         table = detector.score_run(examples)
     else:
@@ -81,7 +85,8 @@ def score(
         source = model or fitted["name"], device, dtype or fitted["dtype"], revision, trust_remote_code
         decoding = replace(detector.decoding, **{key: value for key, value in changes.items() if value is not None})
         load = partial(mechuq.load, *source, chat=fitted.get("chat", True) if chat is None else chat)
-        table = detector.score_file(load, examples, work, decoding=decoding, batch_size=batch_size)
+        with resumable():
+            table = detector.score_file(load, examples, work, decoding=decoding, batch_size=batch_size)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_whole(out, to_csv(table).encode())
     failures = table["error"].dropna()
@@ -93,7 +98,7 @@ def score(
     if len(failures):
         print(f"The same command tries them again. Otherwise, delete {work}.")
     else:
-        shutil.rmtree(work)
+        Folder(work).remove()
 
 
 def _require_ours(out: Path) -> None:
@@ -103,5 +108,7 @@ def _require_ours(out: Path) -> None:
     if out.exists():
         with out.open("rb") as file:
             header = file.readline(200).decode(errors="replace").strip().split(",")
-        if header[:4] != SCORE_COLUMNS[:4] or not {*header} <= {*SCORE_COLUMNS}:
+        if [name for name in header if name not in _OPTIONAL] != [
+            name for name in SCORE_COLUMNS if name not in _OPTIONAL
+        ]:
             raise MechuqError(f"{out} was not written by `mechuq score`, and would be replaced: choose another file.")

@@ -1,6 +1,10 @@
-"""The options that commands share."""
+"""What commands share."""
 
 import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,13 +33,28 @@ BatchSize = Annotated[int, option("The most answers to write at once.")]
 
 
 def read_data(
-    data: str, context: bool | None, pairs: bool, split: str | None, columns: list[str] | None, encoding: str
+    data: str, out: Path, context: bool | None, pairs: bool, split: str | None, columns: list[str] | None, encoding: str
 ) -> Any:
-    """A run, if `data` is the folder of one, and otherwise examples."""
-    if (Path(data) / "manifest.json").is_file():
+    """A run, if `data` is the folder of one, and otherwise examples. A folder may have the name of its own dataset."""
+    from mechuq.data.sources import NAMES
+
+    is_name = data.lower() in NAMES
+    if (Path(data) / "manifest.json").is_file() and not (is_name and out.exists() and out.samefile(data)):
+        if is_name:
+            message = f"Taking the answers in the run folder ./{data}. For the dataset, rename that folder."
+            warnings.warn(message, stacklevel=1)
         return mechuq.open_run(data)
     named = assignments("--columns", columns)
     return mechuq.read_examples(data, context=context, pairs=pairs, split=split, columns=named, encoding=encoding)
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, OSError):
+        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
+        raise
 
 
 def assignments(flag: str, given: list[str] | None) -> dict[str, str]:

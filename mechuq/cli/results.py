@@ -1,6 +1,8 @@
 """The commands that work on finished runs, and need no language model."""
 
+import os
 import shlex
+import subprocess
 from pathlib import Path
 from typing import Annotated
 
@@ -68,5 +70,6 @@ def sample(
         raise MechuqError(f"{out} exists, and may hold your labels: choose another file.")
     rows = mechuq.rows_to_label(mechuq.open_run(folder), count)
     out.write_text(to_csv(rows), encoding="utf-8-sig", newline="")
-    then = shlex.join(["mechuq", "label", str(folder), "mine", "--file", str(out), "--column", "correct"])
+    quoted = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    then = quoted(["mechuq", "label", str(folder), "mine", "--file", str(out), "--column", "correct"])
     print(f"Write yes or no under `correct` for the {len(rows)} answers in {out}, and then run:\n{then}")

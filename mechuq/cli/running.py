@@ -21,6 +21,7 @@ from mechuq.cli.options import (
     literal,
     option,
     read_data,
+    resumable,
 )
 from mechuq.errors import MechuqError
 
@@ -75,7 +76,7 @@ def run(
     for target, value in assignments("--set", settings).items():
         name, _, key = target.partition(".")
         by_method.setdefault(name, {})[key] = literal(value)
-    examples = read_data(data, context, pairs, split, columns, encoding)
+    examples = read_data(data, out, context, pairs, split, columns, encoding)
     arguments = partial(mechuq.load, model, device, dtype, revision, trust_remote_code, chat), examples, out, methods
     options: dict[str, Any] = {
         "settings": by_method,
@@ -98,7 +99,8 @@ def run(
 
         _submit(given, plan_run(*arguments, **options).hub_models)
     else:
-        print(mechuq.run(*arguments, **options).summary())
+        with resumable():
+            print(mechuq.run(*arguments, **options).summary())
 
 
 def _submit(given: dict[str, Any], helper_models: list[str]) -> None:

@@ -7,6 +7,7 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from mechuq.data.columns import ROLES, folded, listing, refuse_repeats
+from mechuq.data.limits import MOST_CHARACTERS
 from mechuq.errors import MechuqError
 
 SEPARATORS = ",\t;|"
@@ -16,7 +17,7 @@ DPR_COLUMNS = ["question", "dpr_aliases"]
 
 def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> list[dict[str, str]]:
     """The rows under the header, which is the early row with the most known (or `named`) column names."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     tops = {
         separator: list(islice(_rows(text, separator), HEADER_WITHIN)) for separator in [usual_separator, *SEPARATORS]
     }
@@ -80,6 +81,11 @@ def _rows(text: str, separator: str, **dialect: Any) -> Iterator[tuple[int, list
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise MechuqError(
+                f"Line {line} has a double quote that does not close, or a cell that is too long: "
+                f"the limit is {MOST_CHARACTERS:,} characters."
+            ) from error
         raise MechuqError(
             f"Line {line} has a double quote that does not close at the end of its cell: "
             'put quotes around the whole cell, and write "" for each quote inside it.'

@@ -45,7 +45,7 @@ def read_records(source: Any, split: str | None, encoding: str, named: Collectio
         source, encoding = DEMO_FILE, "utf-8"
     if _is_instance(source, "datasets", "DatasetDict"):
         require_choice("split", split, source)
-        return "data", source[split].to_list()
+        return "data", _with_label_names(source[split])
     if split is not None:
         raise MechuqError("Only a dataset from the hub has splits: leave out the split option.")
     if isinstance(source, str | os.PathLike):
@@ -61,13 +61,23 @@ def _in_memory(source: Any) -> list[Any]:
         frame = source.reset_index() if source.index.name not in (None, *source.columns) else source
         refuse_repeats(frame.columns)
         return frame.astype(object).where(frame.notna(), None).to_dict("records")
-    if _is_instance(source, "datasets", "Dataset"):
-        return source.to_list()
+    if _is_instance(source, "datasets", "Dataset") or _is_instance(source, "datasets", "IterableDataset"):
+        return _with_label_names(source)
     if isinstance(source, Mapping | bytes) or not hasattr(source, "__iter__"):
         raise MechuqError(
             f"Data must be a path, a name, a DataFrame, a Dataset or a list of dicts, not {type(source).__name__}."
         )
     return list(source)
+
+
+def _with_label_names(dataset: Any) -> list[Any]:
+    """A `ClassLabel` column holds indices, and -1 where there is no label."""
+    records = list(dataset.with_format(None))
+    for column, feature in (dataset.features or {}).items():
+        if _is_instance(feature, "datasets", "ClassLabel"):
+            names = dict(enumerate(feature.names))
+            records = [record | {column: names.get(record[column])} for record in records]
+    return records
 
 
 def _is_instance(value: Any, module: str, class_name: str) -> bool:

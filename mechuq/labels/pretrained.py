@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+from safetensors import SafetensorError
+
 from mechuq.errors import MechuqError
 from mechuq.hub import why_not
 
@@ -26,7 +28,7 @@ class Pretrained:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=False, **tokenizer_options
             )
-        except (OSError, ValueError) as error:
+        except (OSError, SafetensorError, ValueError) as error:
             raise MechuqError(f"The helper model {name!r} could not be loaded: {why_not(error)}.") from error
         finally:
             transformers.logging.set_verbosity(verbosity)

@@ -62,7 +62,7 @@ def given_answer(model: Model, text: str) -> Answer:
 
 
 def greedy(model: Model, start: Prefill, decoding: Decoding, hooks: Sequence[Hook] = ()) -> Answer:
-    """The answer of Hugging Face's `generate(do_sample=False)`, which keeps a checkpoint's repetition penalty."""
+    """The likeliest tokens under the checkpoint's repetition penalty, as in Hugging Face's greedy `generate`."""
     return write(model, start, decoding, likeliest(model), hooks=hooks)[0][0]
 
 

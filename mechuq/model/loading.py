@@ -1,9 +1,13 @@
 """Loading a Hugging Face checkpoint into TransformerLens."""
 
 import copy
+import os
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -34,7 +38,7 @@ def load(
         trust_remote_code: Whether to run code that comes with the checkpoint.
         chat: False gives plain-text prompts to a base model that ships a chat template, as Qwen's do.
     """
-    name = str(name)
+    name = os.path.expanduser(name)  # noqa: PTH111 (a Path would turn the slash of a hub name on Windows)
     device_map = device if isinstance(device, dict) else None
     place = "auto" if device_map else str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     _require_device(place)
@@ -44,13 +48,17 @@ def load(
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
-        inner = AutoModelForCausalLM.from_pretrained(
+        inner, loading = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype or ("auto" if on_gpu else torch.float32),
             device_map=device_map or place,
             attn_implementation="eager",  # the bridge computes it so in any case, and needs the masks to match
+            output_loading_info=True,
             **source,
         )
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(f"its checkpoint lacks {missing[0]}, which would be random")
+        _keep_the_bridge_from_running_code(inner, trust_remote_code)
         lens = TransformerBridge.boot_transformers(
             name,
             hf_model=inner,
@@ -59,11 +67,20 @@ def load(
             device=None if place == "auto" else place,
             **source,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError) as error:
         raise MechuqError(f"Cannot load the model {name!r}: {why_not(error)}.") from error
     if not chat:
         tokenizer.chat_template = None
     return Model(lens.eval(), tokenizer, name)
+
+
+def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> None:
+    """Some of its adapters import the checkpoint's code, unasked, and one for images would run pip."""
+    if not trust_remote_code:  # the configuration names the adapter
+        inner.config.architectures = [type(inner).__name__]
+        vars(inner.config).pop("original_architecture", None)
+    if hasattr(inner.config, "vision_config") and not find_spec("torchvision"):
+        raise ValueError("it reads images too, so install the torchvision that suits your torch")
 
 
 def _require_device(place: str) -> None:

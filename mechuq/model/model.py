@@ -12,6 +12,7 @@ from torch import Tensor
 from mechuq import hooks as hook_library
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook
+from mechuq.model import configuration
 from mechuq.model import lens as lenses
 from mechuq.model.checks import check
 from mechuq.model.fused import Fused
@@ -32,6 +33,7 @@ class Model:
 
     Attributes:
         fused: Whether passes may take the fused path. Set it to False to send every pass through `lens`.
+        window: The most tokens of a prompt with its answer.
     """
 
     def __init__(self, lens: Lens, tokenizer: Any = None, name: str | None = None) -> None:
@@ -39,10 +41,11 @@ class Model:
         self.name: str = name or lens.cfg.model_name
         self.n_layers: int = lens.cfg.n_layers
         self.d_model: int = lens.cfg.d_model
-        self.window: int = lens.cfg.n_ctx
+        self.window = configuration.window(lens)
         self._modules = lenses.all_modules(lens)
         self.shortcuts = check(lens, self.device)
         self.fused = self.shortcuts.fused
+        configuration.warn_of_ignored_settings(lens)
 
     def __repr__(self) -> str:
         return f"<mechuq.Model {self.name}: {self.n_layers} layers, {self.dtype}, on {self.device}>"
@@ -75,7 +78,7 @@ class Model:
 
     @property
     def generation_config(self) -> Any:
-        return getattr(lenses.hugging_face_model(self.lens), "generation_config", None)
+        return configuration.generation_config(self.lens)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from mechuq.errors import MechuqError
+
 _PRIVATE_USE = 0x100000
 _DECODED_BEFORE = 16
 
@@ -15,6 +17,10 @@ class Text:
     """A tokenizer's conventions. Users' text never becomes a special token."""
 
     def __init__(self, tokenizer: Any, adds_bos: bool) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise MechuqError(
+                f"{type(tokenizer).__name__} cannot say where its tokens lie: a fast tokenizer is needed."
+            )
         self.tokenizer, self.adds_bos = tokenizer, adds_bos
 
     @classmethod
@@ -25,8 +31,10 @@ class Text:
     def of_lens(cls, lens: Any) -> "Text":
         """TransformerLens makes every tokenizer add BOS, so only the saved one knows whether it should."""
         try:
-            saved = AutoTokenizer.from_pretrained(lens.tokenizer.name_or_path, local_files_only=True)
-        except (OSError, ValueError):  # it was built in memory
+            saved = AutoTokenizer.from_pretrained(
+                lens.tokenizer.name_or_path, local_files_only=True, trust_remote_code=False
+            )
+        except (OSError, ValueError):  # it was built in memory, or has code of its own
             return cls(lens.tokenizer, lens.cfg.default_prepend_bos)
         return cls(lens.tokenizer, cls.of_tokenizer(saved).adds_bos)
 

@@ -64,11 +64,11 @@ def write_report(
         figures |= {
             f"figures/{prefix}{item.name}.{kind}": figure for item, figure in section.figures for kind in formats
         }
-    files.claim(folder, [*texts, *figures])
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    if figures:
-        export.write_images({folder / name: figure for name, figure in figures.items()})
+    with files.claim(folder, [*texts, *figures]):
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        if figures:
+            export.write_images({folder / name: figure for name, figure in figures.items()})
     return folder / "index.html"
 
 

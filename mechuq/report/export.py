@@ -20,7 +20,10 @@ def to_csv(table: pd.DataFrame) -> str:
     """A text that a spreadsheet would run as a formula gets an apostrophe before it."""
 
     def defused(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+        if not isinstance(cell, str):
+            return cell
+        # A lone \r would not be quoted, and so would start a new row.
+        return "'" * cell.startswith(_FORMULA_STARTS) + cell.replace("\r\n", "\n").replace("\r", "\n")
 
     return table.map(defused).rename(columns=defused).to_csv(index=False, lineterminator="\n")
 
@@ -44,7 +47,7 @@ def to_latex(table: pd.DataFrame) -> str:
 def write_images(figures: Mapping[Path, go.Figure]) -> None:
     """Draw each figure in the format of its path's suffix. Without a browser, warn and draw none."""
     import kaleido
-    from kaleido.errors import BrowserClosedError, BrowserFailedError, ChromeNotFoundError, KaleidoError
+    from kaleido.errors import BrowserFailedError, ChromeNotFoundError
 
     jobs = [
         {
@@ -68,5 +71,5 @@ def write_images(figures: Mapping[Path, go.Figure]) -> None:
             "install Chrome or Chromium, or run `plotly_get_chrome`.",
             stacklevel=3,
         )
-    except (BrowserClosedError, KaleidoError, TimeoutError) as error:
+    except Exception as error:  # the errors of kaleido and of its browser's driver share no narrower base
         warnings.warn(f"The page is written, but the browser failed to export every figure: {error!r}", stacklevel=3)

@@ -1,10 +1,12 @@
 """The report's folder, in which mechuq replaces its own earlier files and nobody else's."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mechuq.errors import MechuqError
+from mechuq.runs.folder import write_whole
 
 _LISTING = ".mechuq-report.json"
 _PLACES = ("index.html", "metrics.csv", "figures/*", "tables/*")
@@ -28,11 +30,23 @@ def require_free(out: Path, names: Collection[str] = _PLACES[:2]) -> None:
         )
 
 
-def claim(out: Path, names: Collection[str]) -> None:
+@contextmanager
+def claim(out: Path, names: Collection[str]) -> Iterator[None]:
     """Clear away the last report, so that none of its figures passes for a new one, and list the files to come."""
     require_free(out, names)
     for name in _present(out) & _listed(out):
         (out / name).unlink()
     for folder in ("figures", "tables"):
         (out / folder).mkdir(parents=True, exist_ok=True)
-    (out / _LISTING).write_text(json.dumps(sorted(names)), encoding="utf-8")
+    _list(out, names)
+    try:
+        yield
+    finally:  # a figure that was not exported leaves its name free
+        for name in _present(out).intersection(names):
+            if not (out / name).stat().st_size:
+                (out / name).unlink()
+        _list(out, _present(out).intersection(names))
+
+
+def _list(out: Path, names: Collection[str]) -> None:
+    write_whole(out / _LISTING, json.dumps(sorted(names)).encode())

@@ -15,7 +15,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from mechuq.runs.schema import ANSWERS, FORMAT_VERSION, RESULTS
 
 Row = dict[str, Any]
 MANIFEST = "manifest.json"
+_OWN_FILES = ("results/[0-9]*-*.*", "answers/[0-9]*-*.*", "*s/.*.tmp", f".{MANIFEST}.*.tmp", MANIFEST, ".[cm]*.lock")
 
 
 class Folder:
@@ -71,7 +72,17 @@ class Folder:
             else:
                 manifest = self.manifest()
             yield manifest
-            write_whole(self.path / MANIFEST, json.dumps(manifest, indent=2).encode())
+            # Every shard comes here, and Windows cannot replace a file that another process is reading.
+            if not self.exists or manifest != self.manifest():
+                write_whole(self.path / MANIFEST, json.dumps(manifest, indent=2).encode())
+
+    def remove(self) -> None:
+        """Delete the run, and leave any other file."""
+        for path in [path for pattern in _OWN_FILES for path in self.path.glob(pattern)]:
+            path.unlink()
+        for folder in (self.path / "answers", self.path / "results", self.path):
+            with suppress(OSError):
+                folder.rmdir()
 
     def add_answers(self, rows: list[Row]) -> None:
         if rows:

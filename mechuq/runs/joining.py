@@ -1,6 +1,7 @@
 """Adding labels, and other tools' scores, to a finished run. The language model is not needed."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -102,6 +103,11 @@ def _matched(run: Run, values: ById) -> dict[str, Any]:
         raise MechuqError(f"The id {ids[ids.duplicated()][0]!r} is given more than once.")
     if known.isdisjoint(ids):
         raise MechuqError(f"None of the ids is in {run.path}, whose own look like {min(known, default='')!r}.")
+    if unknown := [key for key in ids if key not in known]:
+        message = (
+            f"{len(unknown)} of the {len(ids)} ids are not in {run.path}, such as {unknown[0]!r}, and are left out."
+        )
+        warnings.warn(message, stacklevel=3)
     return {key: value for key, value in pairs if key in known}
 
 

@@ -52,5 +52,10 @@ def by_rule(rows: Sequence[Row], rule: str | None, model: str | None = None) -> 
 def store_labels(folder: Folder, name: str, correct: Mapping[str, bool | None], source: str) -> None:
     table = pa.table({"id": pa.array(correct.keys(), pa.string()), "correct": pa.array(correct.values(), pa.bool_())})
     with folder.editing() as manifest:
-        folder.write_table(folder.path / "labels" / f"{name}.parquet", table)
+        path, stored = folder.path / "labels" / f"{name}.parquet", manifest.get("labels", {})
+        if alike := [other for other in stored if other != name and other.lower() == name.lower()]:
+            raise MechuqError(f"{name} differs from the label {alike[0]} only in case: choose another name.")
+        if name not in stored and path.exists():
+            raise MechuqError(f"{path} is not one of this run's labels, and would be replaced: move it away.")
+        folder.write_table(path, table)
         manifest.setdefault("labels", {})[name] = source

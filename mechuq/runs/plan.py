@@ -13,7 +13,7 @@ from mechuq.data import Example, choose_shots, sample_order
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
 from mechuq.labels.rules import helper_of
-from mechuq.model import Decoding, Model, PromptStyle
+from mechuq.model import Decoding, Model, PromptStyle, configuration
 from mechuq.runs import fusion
 from mechuq.runs.folder import Folder
 from mechuq.runs.recipe import Recipe
@@ -256,6 +256,7 @@ def describe_model(model: Model) -> dict[str, Any]:
         "dtype": str(model.dtype).removeprefix("torch."),
         "n_layers": model.n_layers,
         "chat": model.text.has_chat,
+        "configuration": configuration.adjustable(model.lens),
     }
 
 

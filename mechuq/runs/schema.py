@@ -81,4 +81,7 @@ def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: 
         if stored.get(key) != given.get(key):
             what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else f"{key} differs"
             return f"another model ({stored['name']}, whose {what})"
+    for key, then in stored.get("configuration", {}).items():  # which an older description lacks
+        if (now := given.get("configuration", {}).get(key, then)) != then:
+            return f"another model ({stored['name']}, whose {key} is {then}, not {now})"
     return None

@@ -86,6 +86,16 @@ def test_a_dataset_dict_needs_its_split():
         read_examples(splits)
 
 
+def test_class_labels_are_read_by_name():
+    table = datasets.Dataset.from_dict(
+        {"question": ["A?", "B?"], "answer": [1, -1], "response": ["", ""], "correct": [0, 1]}
+    )
+    for column, names in {"answer": ["no", "yes"], "correct": ["true", "false"]}.items():
+        table = table.cast_column(column, datasets.ClassLabel(names=names))
+    for source in (table, table.with_format("numpy"), table.to_iterable_dataset()):
+        assert [(found.references, found.correct) for found in read_examples(source)] == [(["yes"], True), ([], False)]
+
+
 def test_squad2_never_takes_a_plausible_answer_and_keeps_its_groups_without_context(read_json):
     questions = [
         {"id": "a", "question": "Who?", "answers": [{"text": "Ada", "answer_start": 0}], "is_impossible": False},

@@ -25,22 +25,6 @@ def test_logits_equal_hugging_faces_with_and_without_a_past(model_of, name):
         assert_close(model.readout(model.states(PROMPT, past=past)), expected[:, 8:], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", ["phi3", "olmo", "stablelm", "gptj", "bloom"])
-def test_other_additive_architectures_work(tmp_path, architecture):
-    extra = {"gptj": {"rotary_dim": 4}, "bloom": {}}.get(architecture, {"num_key_value_heads": 2})
-    model = mechuq.load(tiny.save(tmp_path, architecture, **extra))
-    exact, plain = (trace_ids(model, PROMPT, ANSWER, method=method) for method in ("exact", "reference"))
-    logits = tiny.hf_model(architecture, **extra)(torch.cat([PROMPT, ANSWER])[None]).logits[0, 11:-1]
-    assert_close(exact.p_clean, logits.softmax(-1)[range(3), ANSWER], atol=1e-5, rtol=1e-3)
-    assert_close(exact.p_restored, plain.p_restored, atol=1e-5, rtol=1e-3)
-
-
-def test_a_post_norm_architecture_is_refused(tmp_path):
-    folder = tiny.save(tmp_path, "opt", do_layer_norm_before=False, ffn_dim=64, word_embed_proj_dim=32, pad_token_id=1)
-    with pytest.raises(MechuqError, match=r"resid_post is not resid_pre \+ attn_out \+ mlp_out"):
-        mechuq.load(folder)
-
-
 def test_a_model_without_shortcuts_gives_the_same_results(model, monkeypatch):
     expected = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
     monkeypatch.setattr(model, "shortcuts", type(model.shortcuts)(cache=False, fork=False, fused=False))

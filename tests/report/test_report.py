@@ -98,6 +98,9 @@ def test_without_a_browser_the_page_is_still_written(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="install Chrome or Chromium"):
         page = mechuq.write_report(make_run(tmp_path / "run", ["length"]), tmp_path / "report")
     assert "Plotly.newPlot" in page.read_text(encoding="utf-8")
+    (mine := page.parent / "figures" / "auroc.png").write_text("mine")
+    mechuq.write_report(mechuq.open_run(tmp_path / "run"), page.parent, [])
+    assert mine.read_text() == "mine"
 
 
 @pytest.mark.parametrize("n_wrong", [0, 2, 20])
@@ -162,6 +165,7 @@ def test_the_cautions_name_weak_effects_and_cut_off_answers(tmp_path, monkeypatc
 def test_text_stays_text_in_csv_and_latex():
     table = pd.DataFrame({"a_b": ["=1+1", r"[x] \input{y} 5% & <z>"], "n": [-1.5, np.nan]})
     assert export.to_csv(table).splitlines()[1] == "'=1+1,-1.5"
+    assert export.to_csv(pd.DataFrame({"a": ["Hi\r=1"]})) == 'a\n"Hi\n=1"\n'
     assert export.to_latex(table).splitlines()[2:6:3] == [
         r"a\_b & n \\",
         r"{[}x] \textbackslash{}input\{y\} 5\% \& \textless{}z\textgreater{} & -- \\",

@@ -275,6 +275,13 @@ def test_a_truncated_or_foreign_shard_is_named(run_in, pattern):
             mechuq.open_run(shard.parents[1]).arrays("perplexity", "tokens")
 
 
+def test_removing_a_run_leaves_other_files(run_in):
+    run = run_in()
+    (run.path / ".notes").write_text("mine")
+    run.folder.remove()
+    assert [path.name for path in run.path.iterdir()] == [".notes"]
+
+
 def test_a_newer_format_is_refused(run_in):
     run = run_in()
     with run.folder.editing() as manifest:

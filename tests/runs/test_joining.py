@@ -20,7 +20,8 @@ def test_a_run_is_relabelled_by_a_rule_without_changing(run):
 
 def test_a_stored_rule_and_a_users_labels_are_there_when_the_run_is_next_opened(run):
     assert mechuq.add_label(run, "rouge_l:0.9").label == "rouge_l_0_9"
-    mechuq.add_label(run, "mine", {"q3": "yes", "q0": 0, "elsewhere": 1})
+    with pytest.warns(UserWarning, match="1 of the 3 ids .* 'elsewhere'"):
+        mechuq.add_label(run, "mine", {"q3": "yes", "q0": 0, "elsewhere": 1})
     assert mechuq.open_run(run.path, "rouge_l_0_9").table["correct"].tolist() == [False, True, False, False]
     assert mechuq.open_run(run.path, "mine").table["correct"].dropna().to_dict() == {0: False, 3: True}
 
@@ -47,3 +48,11 @@ def test_bad_scores_are_refused(run, name, scores, message):
     with pytest.raises(MechuqError, match=message):
         mechuq.add_scores(run, name, scores)
     assert list(mechuq.open_run(run.path).methods) == ["length"]
+
+
+def test_labels_replace_no_file_but_their_own(run):
+    mechuq.add_label(run, "mine", {"q0": 1})
+    (run.path / "labels" / "theirs.parquet").write_text("theirs")
+    for name, message in {"Mine": "only in case", "theirs": "would be replaced"}.items():
+        with pytest.raises(MechuqError, match=message):
+            mechuq.add_label(run, name, {"q0": 0})

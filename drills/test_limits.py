@@ -1,0 +1,39 @@
+"""Input past a limit is refused in one line, within ten seconds of processor time and one more gigabyte."""
+
+import json
+import resource
+
+import psutil
+import pytest
+
+
+def cap():
+    resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+    resource.setrlimit(resource.RLIMIT_DATA, 2 * (psutil.Process().memory_info().data + 2**30,))
+
+
+def record(**more):
+    return json.dumps({"question": "Who?"} | more)
+
+
+FILES = {
+    "record.json": (lambda: record(context="word " * 10_000_000), "the limit is 2,000,000"),
+    "record.csv": (lambda: "question,context\nWho?," + "word " * 10_000_000, "the limit is 2,000,000"),
+    "reference.json": (lambda: record(answer="word " * 100_000), "the limit is 20,000"),
+    "nesting.json": (lambda: "[" * 10_000_000, "nested too deeply"),
+    "cell.csv": (lambda: "question,answer\nWho?,['a'" + "[" * 1_000_000 + "]" * 1_000_001, "Record 1"),
+    "prompt.json": (lambda: record(context="word " * 399_000), "more than the 1024"),
+    "answer.json": (lambda: record(response="word " * 399_000), "more than the 1024"),
+    "columns.csv": (lambda: ",".join(["question", *map(str, range(200_000)), "199999"]), "Two columns"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_quick_refusal(start, model, tmp_path, name):
+    (content, message), data, log = FILES[name], tmp_path / name, tmp_path / "errors.txt"
+    data.write_text(content())
+    process = start(["run", "--model", model, "--data", data, "--out", tmp_path / "run"], log, cap)
+    process.join()
+    last = log.read_text().splitlines()[-1]
+    assert process.exitcode == 1 and last.startswith("Error: ") and message in last and len(last) < 1000
+    assert not (tmp_path / "run").exists()
