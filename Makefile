@@ -54,6 +54,7 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.tracing_scale
 	$(BIN)/python -m benchmarks.flue_cost
 	$(BIN)/python -m benchmarks.evaluation
+	$(BIN)/python -m benchmarks.growth
 ifdef DATA
 	$(TRACE) --data "$(DATA)" --out "$(TRACED)" --dtype float32 --methods dud,dud_answer,dud_gradient
 	$(TRACE) --data "$(TRACED)" --out "$(TRACED)-half" --dtype bfloat16 --methods dud

@@ -21,7 +21,7 @@ FILES = {
     "record.csv": (lambda: "question,context\nWho?," + "word " * 10_000_000, "the limit is 2,000,000"),
     "reference.json": (lambda: record(answer="word " * 100_000), "the limit is 20,000"),
     "nesting.json": (lambda: "[" * 10_000_000, "nested too deeply"),
-    "cell.csv": (lambda: "question,answer\nWho?,['a'" + "[" * 1_000_000 + "]" * 1_000_001, "Record 1"),
+    "cell.csv": (lambda: "question,answer\nWho?,['a'" + "[" * 500_000 + "]" * 500_001, "Record 1"),
     "prompt.json": (lambda: record(context="word " * 399_000), "more than the 1024"),
     "answer.json": (lambda: record(response="word " * 399_000), "more than the 1024"),
     "columns.csv": (lambda: ",".join(["question", *map(str, range(200_000)), "199999"]), "Two columns"),
