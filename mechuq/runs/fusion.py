@@ -25,6 +25,7 @@ FAMILIES = {
 ARRAY_OF = {kind: array for array, kinds in FAMILIES.items() for kind in kinds}
 DEFAULT_PARTS = [kinds[0] for kinds in FAMILIES.values()]
 _POOLS, _LIKELIHOODS, _MEASURES = 6, 2, 4
+_UNIFORM_NATS = 11.0  # about the entropy of a guess from a usual vocabulary
 
 
 def is_fusion(kind: str, probe: str) -> bool:
@@ -68,8 +69,8 @@ def features(
 
 
 def _pooled(tokens: Float[np.ndarray, "token measure"]) -> Float[np.ndarray, " column"]:
-    if not len(tokens):  # as uncertain as can be, so that an empty answer does not look safe
-        tokens = np.full((1, tokens.shape[1]), 100.0)
+    if not len(tokens):  # so that an empty answer does not look safe
+        tokens = np.full((1, tokens.shape[1]), _UNIFORM_NATS)
     return np.concatenate([tokens.mean(0), tokens.max(0), tokens.min(0), tokens.sum(0), tokens[0], tokens[-1]])
 
 
