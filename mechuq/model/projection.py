@@ -14,7 +14,8 @@ MKL_IS_SLOW = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # an older torch does not say
+    and hasattr(torch.cpu, "get_capabilities")  # an older torch does not name its processor
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 )
 
 

@@ -76,7 +76,7 @@ def _pooled(tokens: Float[np.ndarray, "token measure"]) -> Float[np.ndarray, " c
 
 def results(answers: Sequence[Row], parts: Mapping[str, Mapping[str, Row]]) -> dict[str, Row]:
     """Rows as if it were a stored method, for the answers on which all the parts were tried."""
-    found = {}
+    found: dict[str, Row] = {}
     for answer in answers:
         key = answer["id"]
         if answer["error"] or not all(key in rows for rows in parts.values()):
