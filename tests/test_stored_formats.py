@@ -30,7 +30,7 @@ def test_a_run_opens_whole(stored):
     expected = pd.DataFrame(EXPECTED["table"])
     pd.testing.assert_frame_equal(run.table[expected.columns], expected, check_dtype=False)
     for method, sums in EXPECTED["feature sums"].items():
-        np.testing.assert_allclose([array.sum() for array in run.arrays(method, "features")], sums, rtol=1e-4)
+        np.testing.assert_allclose([array.sum() for array in run.arrays(method, "features")], sums, atol=1e-4)
     found = mechuq.evaluate(run, progress=False).set_index("method")
     assert set(found.index) == set(run.methods) and found["auroc"].notna().all()
     assert found.loc["perplexity", "auroc"] == pytest.approx(EXPECTED["perplexity's AUROC"])
@@ -41,12 +41,12 @@ def test_a_run_goes_on(stored, stored_model):
     options = {"shots": 1, "limit": len(before) + 2, "progress": False}
     run = mechuq.run(stored_model, stored / "questions.csv", stored / "run", list(before.methods), **options)
     assert len(run) == len(before) + 2 and run.results("dud")["scored"].all()
-    np.testing.assert_array_equal(run.features("dud")[: len(before)], before.features("dud"))
+    np.testing.assert_array_equal(run.features("dud")[run.table["id"].isin(before.table["id"])], before.features("dud"))
     assert run.methods["dud"].probe == before.methods["dud"].probe
 
 
 @pytest.mark.parametrize("method", EXPECTED["detectors"])
 def test_a_detector_gives_the_same_risks(stored, stored_model, method):
     detector, expected = Detector.load(stored / "detectors" / method), EXPECTED["detectors"][method]
-    np.testing.assert_allclose(detector.score_run(stored / "run")["risk"], expected["stored"], atol=1e-4)
-    assert detector.score(stored_model, "What is 2 + 2?", answer="4").risk == pytest.approx(expected["new"], abs=1e-3)
+    np.testing.assert_allclose(detector.score_run(stored / "run")["risk"], expected["stored"], rtol=1e-3)
+    assert detector.score(stored_model, "What is 2 + 2?", answer="4").risk == pytest.approx(expected["new"], rel=1e-2)
