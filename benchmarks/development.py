@@ -33,9 +33,9 @@ def main(
         mechuq.run(model, examples, out / name, [*CHEAP, *methods], settings=settings, limit=limit, shard=shard)
 
     tracers = ["dud_answer", *(f"{name}=dud_gradient" for name in NOISES)]
-    limited = {name: setting | {"limit": 120} for name, setting in (NOISES | {"dud_answer": {}}).items()}
-    run("squad2", squad2, 360, tracers, **limited)
-    run("nq_open", nq_open, 500, ["dud_answer"])
+    limited = {name: setting | {"limit": 90} for name, setting in (NOISES | {"dud_answer": {}}).items()}
+    run("squad2", squad2, 300, tracers, **limited)
+    run("nq_open", nq_open, 400, ["dud_answer"])
     run("hotpotqa", hotpot_train, 100, ["dud_answer"])
 
 

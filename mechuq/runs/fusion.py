@@ -87,5 +87,5 @@ def results(answers: Sequence[Row], parts: Mapping[str, Mapping[str, Row]]) -> d
         # Each part's time includes the answer's. The one pass over the answer that they share counts for each.
         answering = (answer["prompt_seconds"] or 0) + (answer["answer_seconds"] or 0)
         seconds = answering + sum(max(0, rows[key]["seconds"] - answering) for rows in parts.values())
-        found[key] = {"seconds": seconds, "notes": None, "arrays": ["features"]}
+        found[key] = {"error": None, "seconds": seconds, "notes": None, "arrays": ["features"]}
     return found
