@@ -23,7 +23,7 @@ def run(model_of, tmp_path_factory):
     made = mechuq.run(
         model_of("llama"), EXAMPLES, tmp_path_factory.mktemp("run"), METHODS, decoding=Decoding(4), **options
     )
-    return mechuq.add_label(made, "odd", {example.id: index % 2 for index, example in enumerate(EXAMPLES)})
+    return mechuq.add_label(made, "odd", {key: index % 2 for index, key in enumerate(made.table["id"])})
 
 
 @pytest.fixture(scope="module")
