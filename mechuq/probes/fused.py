@@ -14,6 +14,12 @@ from mechuq.probes.linear import MAX_ITERATIONS
 
 
 class FusedProbe(LogOddsMixin, Classifier):
+    """L2 logistic regression on z-scored X, whose blocks after the first begin at the columns `starts`.
+
+    Each block may add the same `prior_variance` to the log-odds, whatever its width, so that thousands of hidden
+    units do not drown a dozen likelihoods. Nothing is tuned, since a few hundred labels are too few to tune on.
+    """
+
     def __init__(self, starts: Sequence[int] = (), prior_variance: float = 1.0, random_state: int | None = 0) -> None:
         self.starts = starts
         self.prior_variance = prior_variance
