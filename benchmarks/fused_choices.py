@@ -16,7 +16,7 @@ from mechuq.evaluation.heldout import labels, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.probes import FusedProbe, folds, make_probe
 
-BLOCKS = ("likelihoods", "flue", "restoration", "states")
+BLOCKS = ("surprisal", "likelihoods", "flue", "restoration", "states")
 
 
 def plain(name):
@@ -94,19 +94,18 @@ def fused_choices(run):
     yield "fused", *of(*blocks.values())
     for name, block in blocks.items():
         yield f"without {name}", *of(*(other for other in blocks.values() if other is not block))
-        yield f"{name} alone", *of(block)
-    means = {"likelihoods": blocks["likelihoods"][:, :2], "flue": blocks["flue"][:, :4]}
-    yield "pooled by the mean alone", *of(*(blocks | means).values())
+    means = blocks["likelihoods"][:, :2], blocks["flue"][:, :4]
+    yield "pooled by the mean alone", *of(*means, blocks["restoration"], blocks["states"])
     yield "rank scaling", rows, X, ranked(joined(starts))
     yield "stacking", rows, X, stacked(starts)
     yield "all columns weighted alike", rows, X, joined(())
-    for variance in (0.25, 1.0, 4.0, 16.0):
+    for variance in (0.06, 1.0, 4.0):
         yield f"prior variance {variance}", rows, X, joined(starts, prior_variance=variance)
     yield "linear_probe", rows, run.features("linear_probe"), plain("linear")
     yield "sequence_probability", rows, run.table["sequence_probability"].to_numpy(), lambda *seen: lambda new: new
 
 
-def main(runs: list[Path], repeats: int = 3, only: str = ""):
+def main(runs: list[Path], repeats: int = 2, only: str = ""):
     opened = [mechuq.open_run(path) for path in runs]
     print(*(run.summary() for run in opened), sep="\n")
     for choices in (fused_choices, noise_choices, dud_choices):

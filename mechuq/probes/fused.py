@@ -20,7 +20,7 @@ class FusedProbe(LogOddsMixin, Classifier):
     units do not drown a dozen likelihoods. Nothing is tuned, since a few hundred labels are too few to tune on.
     """
 
-    def __init__(self, starts: Sequence[int] = (), prior_variance: float = 1.0, random_state: int | None = 0) -> None:
+    def __init__(self, starts: Sequence[int] = (), prior_variance: float = 0.25, random_state: int | None = 0) -> None:
         self.starts = starts
         self.prior_variance = prior_variance
         self.random_state = random_state

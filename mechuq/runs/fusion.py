@@ -1,6 +1,6 @@
 """`fused`, which learns from what other methods have stored, and so computes and stores nothing of its own.
 
-Its features are blocks, end to end: the answer's token likelihoods, and then one for each of its parts.
+Its features are blocks, end to end: the answer's surprisal, its token likelihoods, and then one for each part.
 """
 
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ def layout(parts: Mapping[str, dict[str, Any]], n_layers: int) -> dict[str, Any]
     order, widths = list(ARRAY_OF), {"measures": _POOLS * _MEASURES, "log_effects": 2 * n_layers}
     ordered = sorted(({"name": name, **part} for name, part in parts.items()), key=lambda p: order.index(p["kind"]))
     known = [widths[array] for part in ordered if (array := ARRAY_OF[part["kind"]]) in widths]
-    return {"parts": ordered, "starts": list(accumulate([_POOLS * _LIKELIHOODS + 1, *known]))[: len(ordered)]}
+    return {"parts": ordered, "starts": list(accumulate([1, _POOLS * _LIKELIHOODS + 1, *known]))[: 1 + len(ordered)]}
 
 
 def describe(name: str, prepared: Mapping[str, Any]) -> str:
@@ -65,7 +65,9 @@ def features(
     """Of one answer. `arrays` has each part's kind and array."""
     likelihoods = np.column_stack([np.negative(log_probs), entropy])
     blocks = [_pooled(array) if ARRAY_OF[kind] == "measures" else array.flatten() for kind, array in arrays]
-    return np.concatenate([_pooled(likelihoods), [len(likelihoods)], *blocks], dtype=np.float32)
+    # The strongest single signal is a block of its own, so that a few labels are enough to find it.
+    surprisal = np.log1p(likelihoods[:, 0].sum() if len(likelihoods) else _UNIFORM_NATS)
+    return np.concatenate([[surprisal], _pooled(likelihoods), [len(likelihoods)], *blocks], dtype=np.float32)
 
 
 def _pooled(tokens: Float[np.ndarray, "token measure"]) -> Float[np.ndarray, " column"]:

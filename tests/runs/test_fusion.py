@@ -15,7 +15,8 @@ def test_it_takes_the_cheapest_of_each_family_that_has_no_limit(tmp_path):
     methods = ["saplma", "linear_probe", "dud", "dud_answer", "dud_gradient", "perplexity", "fused"]
     run = make_run(tmp_path, methods, count=20, limits={"dud_gradient": 10})
     assert parts(run) == ["dud_answer", "linear_probe"]
-    _, effects, states = np.split(run.features("fused"), run.methods["fused"].prepared["starts"], axis=1)
+    surprisal, _, effects, states = np.split(run.features("fused"), run.methods["fused"].prepared["starts"], axis=1)
+    np.testing.assert_allclose(np.expm1(surprisal[:, 0]), [-sum(row) for row in run.answers["log_probs"]], rtol=1e-5)
     np.testing.assert_array_equal(states, run.features("linear_probe").reshape(20, -1))
     np.testing.assert_array_equal(effects, run.features("dud_answer"))
     assert set(run.results("fused")["seconds"]) == {2 + 4}
