@@ -10,8 +10,9 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from mechuq import hooks
 from mechuq.errors import MechuqError
@@ -44,6 +45,21 @@ def check(lens: Lens, device: torch.device) -> Shortcuts:
         if not (found.cache and found.fork and (found.fused or not Fused.suits(lens))):
             warnings.warn(f"This model failed the trial of a shortcut, so it will run slower: {found}.", stacklevel=2)
     return _checked[lens]
+
+
+@torch.no_grad()
+def trial_logits(inner: PreTrainedModel) -> Float[Tensor, "1 pos vocab"]:
+    device = "cpu" if inner.device.type == "meta" else inner.device  # offloaded
+    return inner(torch.arange(1, 5, device=device)[None], use_cache=False).logits.to(inner.dtype)
+
+
+def require_unchanged(inner: PreTrainedModel, before: Float[Tensor, "1 pos vocab"]) -> None:
+    """The bridge puts its own attention into the model, and that of TransformerLens 3.9 is wrong for Cohere."""
+    if not _close(trial_logits(inner), before):
+        raise MechuqError(
+            f"mechuq cannot use this architecture ({type(inner).__name__}): TransformerLens gives other logits than "
+            "Hugging Face does. A newer transformer-lens may mend that."
+        )
 
 
 def _states(lens: Lens, ids: Int[Tensor, "1 pos"], extra: list[hooks.Hook]) -> Tensor:

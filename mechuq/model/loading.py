@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import why_not
+from mechuq.model.checks import require_unchanged, trial_logits
 from mechuq.model.model import Model
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -59,6 +60,7 @@ def load(
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"its checkpoint lacks {missing[0]}, which would be random")
         _keep_the_bridge_from_running_code(inner, trust_remote_code)
+        unbridged = trial_logits(inner)
         lens = TransformerBridge.boot_transformers(
             name,
             hf_model=inner,
@@ -71,7 +73,9 @@ def load(
         raise MechuqError(f"Cannot load the model {name!r}: {why_not(error)}.") from error
     if not chat:
         tokenizer.chat_template = None
-    return Model(lens.eval(), tokenizer, name)
+    model = Model(lens.eval(), tokenizer, name)
+    require_unchanged(inner, unbridged)
+    return model
 
 
 def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> None:

@@ -25,7 +25,10 @@ OTHERS = dict.fromkeys(["phi", "phi3", "olmo", "olmo2", "stablelm", "cohere", "s
     "bloom": {},
     "falcon": {},
     "opt": OPT,
+    "granite": GROUPED | {"residual_multiplier": 0.3},
 }
+# TransformerLens 3.9 computes Cohere wrongly, and 4 puts Granite's hooks before its outputs are scaled.
+REFUSED, REASON = ("cohere", "other logits") if tiny.LENS_3 else ("granite", "resid_post is not resid_pre")
 
 
 def edit(path, **changes):
@@ -33,7 +36,7 @@ def edit(path, **changes):
 
 
 @pytest.mark.filterwarnings("ignore:This model failed the trial")  # OPT flattens its batch, so it cannot fork
-@pytest.mark.parametrize("architecture", OTHERS)
+@pytest.mark.parametrize("architecture", [name for name in OTHERS if name != REFUSED])
 def test_other_additive_architectures_work(tmp_path, architecture):
     model = mechuq.load(tiny.save(tmp_path, architecture, **OTHERS[architecture]))
     exact, plain = (trace_ids(model, PROMPT, ANSWER, method=method) for method in ("exact", "reference"))
@@ -46,7 +49,7 @@ def test_other_additive_architectures_work(tmp_path, architecture):
     ("architecture", "settings", "message"),
     [
         ("opt", OPT | {"do_layer_norm_before": False}, "resid_post is not resid_pre"),
-        ("granite", GROUPED | {"residual_multiplier": 0.3}, "resid_post is not resid_pre"),
+        (REFUSED, OTHERS[REFUSED], REASON),
         ("mamba", {}, "lacks a hook on attention"),
     ],
 )
@@ -72,6 +75,7 @@ def test_scaled_positions_are_right_up_to_the_window(tmp_path, rope, window):
         model.states(tiny.random_ids(window + 1))
 
 
+@pytest.mark.skipif(tiny.LENS_3, reason="TransformerLens 3.9 refuses to offload")
 def test_an_offloaded_model_gives_the_same_trace(folder_of, model):
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu")
     places |= {f"model.layers.{layer}": "disk" if layer > 1 else "cpu" for layer in range(tiny.N_LAYERS)}
