@@ -66,13 +66,17 @@ def features(
     likelihoods = np.column_stack([np.negative(log_probs), entropy])
     blocks = [_pooled(array) if ARRAY_OF[kind] == "measures" else array.flatten() for kind, array in arrays]
     # The strongest single signal is a block of its own, so that a few labels are enough to find it.
-    surprisal = np.log1p(likelihoods[:, 0].sum() if len(likelihoods) else _UNIFORM_NATS)
+    surprisal = np.log1p(_never_empty(likelihoods)[:, 0].sum())
     return np.concatenate([[surprisal], _pooled(likelihoods), [len(likelihoods)], *blocks], dtype=np.float32)
 
 
+def _never_empty(tokens: Float[np.ndarray, "token measure"]) -> Float[np.ndarray, "some measure"]:
+    """An empty answer counts as one guessed token, so that it does not look safe."""
+    return tokens if len(tokens) else np.full((1, tokens.shape[1]), _UNIFORM_NATS)
+
+
 def _pooled(tokens: Float[np.ndarray, "token measure"]) -> Float[np.ndarray, " column"]:
-    if not len(tokens):  # so that an empty answer does not look safe
-        tokens = np.full((1, tokens.shape[1]), _UNIFORM_NATS)
+    tokens = _never_empty(tokens)
     return np.concatenate([tokens.mean(0), tokens.max(0), tokens.min(0), tokens.sum(0), tokens[0], tokens[-1]])
 
 
