@@ -29,6 +29,8 @@ Device = Annotated[str | None, option("Such as cpu, cuda:1 or auto. [default: CU
 Dtype = Annotated[str | None, option("float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, option("The model's branch, tag or commit.")]
 TrustRemoteCode = Annotated[bool, option("Run code that comes with the model.", "--trust-remote-code")]
+DryRun = Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")]
+Formats = Annotated[str, option("Of the exported figures, or none.")]
 BatchSize = Annotated[int, option("The most answers to write at once.")]
 
 
@@ -62,6 +64,10 @@ def assignments(flag: str, given: list[str] | None) -> dict[str, str]:
         if "=" not in entry:
             raise MechuqError(f"{flag} takes a name, = and a value, not {entry!r}.")
     return dict(entry.split("=", 1) for entry in given or ())
+
+
+def listed(names: str | None) -> list[str]:
+    return [] if names in (None, "none") else [name.strip() for name in str(names).split(",")]
 
 
 def literal(value: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import mechuq
-from mechuq.cli.options import Encoding, Label, RunFolder, option
+from mechuq.cli.options import Encoding, Formats, Label, RunFolder, listed, option
 from mechuq.errors import MechuqError
 
 Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
@@ -19,11 +19,11 @@ def report(
     runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
     out: Annotated[Path, option("The report's folder.")],
     label: Label = None,
-    formats: Annotated[str, option("Of the exported figures, or none.")] = "pdf,svg,png",
+    formats: Formats = "pdf,svg,png",
 ) -> None:
     """Write index.html, metrics.csv, figures/ and tables/ for one or more runs."""
     opened = [mechuq.open_run(path, label) for path in runs]
-    print(mechuq.write_report(opened, out, [] if formats == "none" else formats.split(",")).resolve())
+    print(mechuq.write_report(opened, out, listed(formats)).resolve())
 
 
 def add_label(

@@ -10,6 +10,7 @@ from mechuq.cli.options import (
     Columns,
     Context,
     Device,
+    DryRun,
     Dtype,
     Encoding,
     Label,
@@ -23,9 +24,7 @@ from mechuq.cli.options import (
     read_data,
     resumable,
 )
-from mechuq.errors import MechuqError
-
-SHARDS = 4
+from mechuq.cli.sharing import Sbatch, Shard, Shards, Slurm, require_one_way, submit_shards
 
 
 def run(
@@ -62,16 +61,15 @@ def run(
     trust_remote_code: TrustRemoteCode = False,
     chat: Annotated[bool, option("Use the model's chat template, if it has one.")] = True,
     batch_size: BatchSize = 8,
-    dry_run: Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")] = False,
-    shard: Annotated[str | None, option("Do only this share of the examples.", metavar="I/N")] = None,
-    slurm: Annotated[bool, option("Submit the shards as a Slurm job array.", "--slurm")] = False,
-    shards: Annotated[int | None, option(f"How many to submit. [default: {SHARDS}]")] = None,
-    sbatch: Annotated[list[str] | None, option("Such as gpus=1 or time=2:00:00.", metavar="OPTION=VALUE")] = None,
+    dry_run: DryRun = False,
+    shard: Shard = None,
+    slurm: Slurm = False,
+    shards: Shards = None,
+    sbatch: Sbatch = None,
 ) -> None:
     """Answer questions with a model, apply methods, and store the results."""
     given = dict(locals())
-    if (slurm and shard) or (not slurm and (shards is not None or sbatch)):
-        raise MechuqError("Give either --shard I/N, or --slurm with --shards and --sbatch.")
+    require_one_way(shard, slurm, shards, sbatch)
     by_method: dict[str, dict[str, Any]] = {}
     for target, value in assignments("--set", settings).items():
         name, _, key = target.partition(".")
@@ -95,25 +93,14 @@ def run(
     if dry_run:
         print(mechuq.dry_run(*arguments, **options))
     elif slurm:
+        from mechuq.hub import require_model
         from mechuq.runs.start import plan_run
 
-        _submit(given, plan_run(*arguments, **options).hub_models)
+        helper_models = plan_run(*arguments, **options).hub_models
+        require_model(model, revision)
+        for name in helper_models:
+            require_model(name)
+        submit_shards(run, given, out)
     else:
         with resumable():
             print(mechuq.run(*arguments, **options).summary())
-
-
-def _submit(given: dict[str, Any], helper_models: list[str]) -> None:
-    """Queue the `run` command that was `given`, once for each shard."""
-    from mechuq.hub import require_model
-    from mechuq.runs.slurm import submit
-
-    require_model(given["model"], given["revision"])
-    for name in helper_models:
-        require_model(name)
-    out = given["out"].expanduser().resolve()
-    logs = out.with_name(f"{out.name}-slurm")
-    work = partial(partial(run, **given), slurm=False, shards=None, sbatch=None)
-    shards = SHARDS if given["shards"] is None else given["shards"]
-    jobs = submit(work, shards, logs, assignments("--sbatch", given["sbatch"]))
-    print(f"Submitted job {jobs[0].job_id.partition('_')[0]}, in {len(jobs)} shards. Its logs go to {logs}.")

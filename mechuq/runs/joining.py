@@ -15,7 +15,7 @@ from mechuq.data.files import read_file
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.labels.rules import RULES
-from mechuq.runs.labelling import by_rule, store_labels
+from mechuq.runs.labelling import by_rule, store_labels, stored_by_id
 from mechuq.runs.registry import require_name
 from mechuq.runs.run import Run, StoredMethod
 
@@ -36,7 +36,7 @@ def add_label(run: Run, name: str, correct: ById | None = None, model: str | Non
         check_rule(name)
         rows = list(run.folder.answers().values())
         labels = dict(zip((row["id"] for row in rows), by_rule(rows, name, model), strict=True))
-        source, name = " with ".join(filter(None, [name, model])), name.replace(":", "_").replace(".", "_")
+        source, name = " with ".join(filter(None, [name, model])), _stored_name(name)
     else:
         require_name(name)
         if name in RULES:
@@ -44,6 +44,17 @@ def add_label(run: Run, name: str, correct: ById | None = None, model: str | Non
         source, labels = "given", {key: _truth(key, value) for key, value in _matched(run, correct).items()}
     store_labels(run.folder, name, labels, source)
     return run.reopen(name)
+
+
+def has_label(run: Run, rule: str) -> bool:
+    """Whether a rule's labels are stored for all of the run's answers."""
+    if (name := _stored_name(rule)) not in run.stored_labels():
+        return False
+    return set(run.answers["id"]) <= stored_by_id(run.folder, name).keys()
+
+
+def _stored_name(rule: str) -> str:
+    return rule.replace(":", "_").replace(".", "_")
 
 
 def add_scores(run: Run, name: str, scores: ById, probability: bool = False) -> Run:

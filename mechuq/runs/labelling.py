@@ -14,11 +14,7 @@ def labels_of(folder: Folder, rows: Sequence[Row], label: str | None) -> list[bo
     """None where an answer cannot be judged. Without a `label`, each example goes by its own label or rule."""
     stored = folder.manifest().get("labels", {})
     if label in stored:
-        path = folder.path / "labels" / f"{label}.parquet"
-        table = dict(folder.tables("labels")).get(path)
-        if table is None:
-            raise MechuqError(f"{path} is missing: add the label {label} again.")
-        by_id = dict(zip(table["id"].to_pylist(), table["correct"].to_pylist(), strict=True))
+        by_id = stored_by_id(folder, str(label))
         return [None if row["error"] else by_id.get(row["id"]) for row in rows]
     if label is not None:
         try:
@@ -47,6 +43,13 @@ def by_rule(rows: Sequence[Row], rule: str | None, model: str | None = None) -> 
         for index, correct in zip(indices, judge(name, answers, references, questions, model), strict=True):
             labels[index] = correct
     return labels
+
+
+def stored_by_id(folder: Folder, name: str) -> dict[str, bool | None]:
+    path = folder.path / "labels" / f"{name}.parquet"
+    if (table := dict(folder.tables("labels")).get(path)) is None:
+        raise MechuqError(f"{path} is missing: add the label {name} again.")
+    return dict(zip(table["id"].to_pylist(), table["correct"].to_pylist(), strict=True))
 
 
 def store_labels(folder: Folder, name: str, correct: Mapping[str, bool | None], source: str) -> None:

@@ -77,6 +77,14 @@ class Plan:
                 jobs.append(Job(rank, example, lacking))
         return jobs
 
+    def is_complete(self) -> bool:
+        """Whether collecting would leave the folder as it is."""
+        if not self.folder.exists:
+            return False
+        manifest = self.folder.manifest()
+        entered = all(manifest["methods"].get(r.name, {}).get("probe") == r.probe for r in self.requests)
+        return entered and self.label in (None, manifest["label"]) and not self.missing()
+
     @property
     def settings(self) -> dict[str, Any]:
         """What decides the answers, and so cannot change within a folder."""

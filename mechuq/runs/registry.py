@@ -140,12 +140,11 @@ def built_in_names() -> list[str]:
     return [name for name, found in _all_methods().items() if _is_built_in(found.function)]
 
 
-def require_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name) or name in (*TABLE_COLUMNS, "all"):
-        raise MechuqError(
-            f"{name!r} cannot name a method or label: start with a letter, go on with letters, digits, _ or -, "
-            "and avoid the columns of a run's table."
-        )
+def require_name(name: str, what: str = "a method or label", taken: Sequence[str] = (*TABLE_COLUMNS, "all")) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+        raise MechuqError(f"{name!r} cannot name {what}: use up to 64 letters, digits, _ or -, with a letter first.")
+    if name in taken:
+        raise MechuqError(f"{name!r} cannot name {what}, since mechuq itself uses that name.")
 
 
 def requests(

@@ -1,0 +1,80 @@
+"""One run of a study. Its options are those of `mechuq run`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from mechuq.data import Example, read_examples
+from mechuq.errors import MechuqError, require_choice
+from mechuq.labels import check_rule
+from mechuq.model import Decoding, PromptStyle
+from mechuq.runs.registry import require_name
+
+_LOADING = {"device": str, "dtype": str, "revision": str, "chat": bool}
+_READING = {"context": bool, "pairs": bool, "split": str, "columns": dict, "encoding": str}
+_STYLE = {"instruction": str, "query": str, "shots_in_system": bool, "thinking": bool, "max_prompt_tokens": int}
+_DECODING = {"max_new_tokens": int, "multiline": bool, "answer_after": str}
+_RUNNING = {"methods": list, "settings": dict, "limit": int, "shots": int, "seed": int, "preset": str, "label": str}
+_RUNNING |= {"unanswerable": bool, "first_shots": bool, "batch_size": int}
+OPTIONS: dict[str, type] = _LOADING | _READING | _STYLE | _DECODING | _RUNNING
+_CALLED = {str: "a text", bool: "true or false", int: "a whole number", list: "a list of texts", dict: "a table"}
+REPORT = "report"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A run that is yet to be made.
+
+    Attributes:
+        name: That of its folder.
+        model: A hub name or a folder.
+        data: A file, or a dataset's name.
+        answers_of: In place of data, the name of an earlier run, whose answers this model scores as a proxy.
+        labels: Further rules, such as "nli", whose labels are stored once the run is complete.
+        options: Those of `mechuq run`, with underscores. `--set` is `settings`, as in `mechuq.run`.
+    """
+
+    name: str
+    model: str
+    data: str | None = None
+    answers_of: str | None = None
+    labels: list[str] = field(default_factory=list)
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_name(self.name, "a run", taken=[REPORT])
+        if (self.data is None) == (self.answers_of is None):
+            raise MechuqError("Give either data or answers_of.")
+        for own in fields(self)[1:-1]:
+            if (value := getattr(self, own.name)) is not None:
+                _require_type(own.name, value, list if own.name == "labels" else str)
+        for rule in self.labels:
+            check_rule(rule)
+        for key, value in self.options.items():
+            require_choice("option", key, ["model", "data", "answers_of", "labels", *OPTIONS])
+            _require_type(key, value, OPTIONS[key])
+        for key, kind in (("settings", dict), ("columns", str)):
+            for name, value in self.options.get(key, {}).items():
+                _require_type(f"{key}.{name}", value, kind)
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The arguments of `mechuq.load`."""
+        return {"name": self.model, **self._among(_LOADING)}
+
+    @property
+    def running(self) -> dict[str, Any]:
+        """The options of `mechuq.run`."""
+        style, decoding = PromptStyle(**self._among(_STYLE)), Decoding(**self._among(_DECODING))
+        return {"style": style, "decoding": decoding, **self._among(_RUNNING)}
+
+    def examples(self) -> list[Example]:
+        return read_examples(self.data, **self._among(_READING))
+
+    def _among(self, keys: Collection[str]) -> dict[str, Any]:
+        return {key: value for key, value in self.options.items() if key in keys}
+
+
+def _require_type(key: str, value: Any, kind: type) -> None:
+    if type(value) is not kind or (kind is list and not all(isinstance(item, str) for item in value)):
+        raise MechuqError(f"{key} takes {_CALLED[kind]}, not {value!r:.60}.")
