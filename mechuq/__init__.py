@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from mechuq.flue import LayerSample, sample_layers
     from mechuq.model import Decoding, Model, PromptStyle, load
     from mechuq.patching import Patch, patch
-    from mechuq.report import write_report
+    from mechuq.report import publish, redraw, write_report
     from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label
     from mechuq.runs.case import Case
     from mechuq.runs.start import dry_run, run
+    from mechuq.study import Study, read_study
 
 _PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
 _NAMES = {
@@ -31,18 +32,20 @@ _NAMES = {
     "flue": ("LayerSample", "sample_layers"),
     "model": ("Decoding", "Model", "PromptStyle", "load"),
     "patching": ("Patch", "patch"),
-    "report": ("write_report",),
+    "report": ("publish", "redraw", "write_report"),
     "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run", "rows_to_label"),
     "runs.case": ("Case",),
     "runs.start": ("dry_run", "run"),
+    "study": ("Study", "read_study"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
     "Case", "Decoding", "Detector", "Example", "LayerSample", "MechuqError", "Model", "NoScore", "Noise", "Patch",
-    "PromptStyle", "Run", "Signals", "Trace", "Verdict", "add_label", "add_scores", "compare", "dry_run", "dud",
-    "evaluate", "evaluation", "flue", "hooks", "labels", "load", "method", "open_run", "patch", "plots", "probes",
-    "read_examples", "rows_to_label", "run", "sample_layers", "trace", "write_report",
+    "PromptStyle", "Run", "Signals", "Study", "Trace", "Verdict", "add_label", "add_scores", "compare", "dry_run",
+    "dud", "evaluate", "evaluation", "flue", "hooks", "labels", "load", "method", "open_run", "patch", "plots",
+    "probes", "publish", "read_examples", "read_study", "redraw", "rows_to_label", "run", "sample_layers", "trace",
+    "write_report",
 ]  # fmt: skip
 
 

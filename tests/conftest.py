@@ -1,6 +1,10 @@
+import sys
 from functools import cache
 
+import pandas as pd
 import pytest
+
+from mechuq import cli
 
 
 def pytest_runtest_setup(item):
@@ -36,3 +40,21 @@ def model_of(folder_of):
 @pytest.fixture
 def model(model_of):
     return model_of("llama")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Run the command line in a folder with a small CSV. Gives the exit status, or the error, and the output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli.signal, "signal", lambda *arguments: None)
+    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+    rows = [{"id": i, "Frage": f"Q{i}?", "answer": "yes", "response": ["yes", "no way"][i % 2]} for i in range(14)]
+    pd.DataFrame(rows).to_csv("quiz.csv", index=False)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["mechuq", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, capsys.readouterr().out
+
+    return run

@@ -7,26 +7,7 @@ import pytest
 from submitit.core.utils import DelayedSubmission
 
 import mechuq
-from mechuq import cli
 from mechuq.demo import demo
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Run the command line in a folder with a small CSV. Gives the exit status, or the error, and the output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli.signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
-    rows = [{"id": i, "Frage": f"Q{i}?", "answer": "yes", "response": ["yes", "no way"][i % 2]} for i in range(14)]
-    pd.DataFrame(rows).to_csv("quiz.csv", index=False)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["mechuq", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, capsys.readouterr().out
-
-    return run
 
 
 @pytest.mark.filterwarnings("ignore:2 of the 14 ids")

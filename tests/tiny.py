@@ -88,6 +88,18 @@ def save(folder, architecture="llama", template=CHAT, **overrides):
     return str(folder)
 
 
+def save_helper(folder, *labels):
+    """A cross-encoder with these outputs."""
+    shape = {"vocab_size": VOCABULARY, "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.BertConfig(**shape, intermediate_size=8, id2label=dict(enumerate(labels)))
+    padding = tokenizer()
+    padding.pad_token = "<|end|>"
+    torch.manual_seed(0)
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    padding.save_pretrained(folder)
+    return str(folder)
+
+
 def random_ids(count, seed=0):
     return torch.randint(3, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed))
 

@@ -26,6 +26,14 @@ def report(
     print(mechuq.write_report(opened, out, listed(formats)).resolve())
 
 
+def redraw(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `study --figures` wrote.")],
+    formats: Formats = "svg",
+) -> None:
+    """Draw published figures and tables again from their numbers, with no model and no run."""
+    mechuq.redraw(folder, listed(formats))
+
+
 def add_label(
     folder: RunFolder,
     name: Annotated[str, typer.Argument(help="A rule such as bertscore or nli, or a name for the labels in --file.")],

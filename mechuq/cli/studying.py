@@ -21,6 +21,7 @@ def study(
     data_folder: Annotated[Path | None, option("Where its data files lie. [default: beside it]")] = None,
     only: Annotated[str | None, option("Make only these runs, with commas between, and no report.")] = None,
     limit: Annotated[int | None, option("Take at most so many examples a run, for a trial.")] = None,
+    figures: Annotated[Path | None, option("Also publish the figures here, with their numbers and no text.")] = None,
     formats: Formats = "pdf,svg,png",
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -33,8 +34,10 @@ def study(
     """Make the runs that a file lists, and their report. Running again computes only what is missing."""
     given = dict(locals())
     require_one_way(shard, slurm, shards, sbatch)
+    from mechuq.report.export import require_formats
     from mechuq.study import read_study
 
+    require_formats(listed(formats))
     whole = read_study(file, out, data_folder).overridden(limit, device)
     whole, names = replace(whole, trust_remote_code=trust_remote_code), listed(only)
     if dry_run:
@@ -46,7 +49,7 @@ def study(
     else:
         with resumable():
             runs = whole.run(names, shard)
-        print(_FINISH if names or shard else whole.report(runs, formats=listed(formats)).resolve())
+        print(_FINISH if names or shard else whole.report(runs, listed(formats), figures).resolve())
 
 
 def _print_estimates(whole: "Study", names: list[str], shard: str | None) -> None:

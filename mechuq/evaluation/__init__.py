@@ -1,7 +1,7 @@
 """Analyses of runs. Each takes runs and returns a DataFrame, and none needs the language model."""
 
 from mechuq.evaluation.comparison import across_models, compare, evaluate
-from mechuq.evaluation.examples import example_table, token_values
+from mechuq.evaluation.examples import example_table, score_table, token_values
 from mechuq.evaluation.heldout import fold_numbers, held_out
 from mechuq.evaluation.profiles import (
     ablations,
@@ -13,10 +13,12 @@ from mechuq.evaluation.profiles import (
 )
 from mechuq.evaluation.robustness import label_rules, transfer
 from mechuq.evaluation.tokens import sweeps, token_agreement, token_pairs
+from mechuq.evaluation.verdicts import claims
 
 __all__ = [
     "ablations",
     "across_models",
+    "claims",
     "compare",
     "evaluate",
     "example_table",
@@ -28,6 +30,7 @@ __all__ = [
     "quadrant_summary",
     "quadrants",
     "restoration_curves",
+    "score_table",
     "sweeps",
     "token_agreement",
     "token_pairs",

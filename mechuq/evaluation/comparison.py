@@ -1,6 +1,7 @@
 """Methods side by side: AUROC, ECE and PRR with intervals, and paired differences."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,13 @@ def as_runs(runs: Run | Iterable[Run]) -> list[Run]:
     if not found or not all(isinstance(run, Run) for run in found):
         raise MechuqError("Expected a run from mechuq.open_run, or a list of them.")
     return found
+
+
+def by_model(runs: Iterable[Run]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.manifest["model"]["fingerprint"]].append(run)
+    return list(groups.values())
 
 
 def run_names(runs: Sequence[Run]) -> list[str]:
@@ -127,13 +135,13 @@ def label_name(run: Run) -> str:
 
 def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any]:
     try:
-        found = _bootstrap(run, method, rows, resamples)
+        found = bootstrap(run, method, rows, resamples)
     except MechuqError as error:
         return {"note": str(error)}
     return {"note": found.note} | found.named()
 
 
-def _bootstrap(run: Run, method: str, rows: Mask, resamples: int) -> Bootstrap:
+def bootstrap(run: Run, method: str, rows: Mask, resamples: int = 1000) -> Bootstrap:
     def work() -> Bootstrap:
         if not rows.any():
             raise MechuqError("No labelled answer has a score.")
@@ -153,7 +161,7 @@ def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.Data
         run.results(name)  # refuses an unknown name
     judged = compared_rows(run)
     rows = judged[method][0] & judged[other][0]
-    first, second = (_bootstrap(run, name, rows, resamples) for name in (method, other))
+    first, second = (bootstrap(run, name, rows, resamples) for name in (method, other))
     low, high = zip(*map(interval, (first.draws - second.draws).T), strict=True)
     about = {"method": method, "other": other, "metric": METRICS, "n": rows.sum()}
     return pd.DataFrame(about | {"difference": first.values - second.values, "low": low, "high": high})

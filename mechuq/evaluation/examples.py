@@ -1,10 +1,12 @@
 """A run's examples one by one, with their risks."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
 from mechuq.errors import MechuqError
-from mechuq.evaluation.heldout import held_out, labels
+from mechuq.evaluation.heldout import fold_numbers, held_out, labels, raw_scores
 from mechuq.runs import Run
 
 CONFIDENT_ERROR, HESITANT_TRUTH = "confident error", "hesitant truth"
@@ -33,6 +35,22 @@ def example_table(run: Run) -> pd.DataFrame:
         except MechuqError:  # too few of one class, which `evaluate` reports
             continue
     return table.assign(kind=np.select(list(kinds.values()), list(kinds), "unlabelled"), **risks)
+
+
+def score_table(run: Run) -> pd.DataFrame:
+    """What the metrics are computed from, with no text: a row per example, with its id, group, fold and labels.
+
+    A method's column holds its raw score, or its probe's out-of-fold one. `risk_<method>` is its out-of-fold risk.
+    """
+    table = run.table[["id", "correct", "confidence"]].assign(group=pd.factorize(run.table["group"], sort=True)[0])
+    columns = {f"correct_{name}": run.relabel(name).table["correct"] for name in run.stored_labels()}
+    with suppress(MechuqError):  # too few of one class, which `evaluate` reports
+        columns["fold"] = fold_numbers(run)
+    for method in run.methods:
+        with suppress(MechuqError):
+            columns[method] = raw_scores(run, method).astype(np.float32)
+            columns[f"risk_{method}"] = held_out(run, method).risk.astype(np.float32)
+    return table.assign(**columns)
 
 
 def token_values(run: Run, method: str) -> tuple[str, list[np.ndarray | None]]:

@@ -106,7 +106,10 @@ def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> 
 
 def quadrant_summary(run: Run, method: str | None = None, layer: int | None = None) -> pd.DataFrame:
     """A row per quadrant: its error rate, and the mean confidence of its right and of its wrong answers."""
-    table = quadrants(run, method, layer)
+    return by_quadrant(quadrants(run, method, layer))
+
+
+def by_quadrant(table: pd.DataFrame) -> pd.DataFrame:
     table = table.assign(
         right=table["confidence"].mask(table["wrong"]), erring=table["confidence"].where(table["wrong"])
     )

@@ -8,8 +8,8 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
-from mechuq.evaluation.comparison import as_runs, compared_rows, run_names
-from mechuq.evaluation.heldout import Task, labels, raw_scores, usable
+from mechuq.evaluation.comparison import as_runs, by_model, compared_rows, run_names
+from mechuq.evaluation.heldout import Task, Values, labels, raw_scores, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.runs import Run
 
@@ -23,7 +23,7 @@ def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress
     training. FLUE's probe goes with each run's own block of layers.
     """
     found = as_runs(runs)
-    if len(found) < 2 or len({run.manifest["model"]["fingerprint"] for run in found}) > 1:
+    if len(found) < 2 or len(by_model(found)) > 1:
         raise MechuqError("Transfer needs two or more runs of the same model.")
     trained = [name for name in found[0].methods if found[0].has_array(name) and _alike(found, name)]
     for name in methods or ():
@@ -33,16 +33,20 @@ def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress
     work = list(product(methods or trained, named, named))
     for method, (train_name, train), (test_name, test) in tqdm(work, "Transfer", delay=2, disable=not progress):
         rows = compared_rows(test)[method][0]
-        allowed = usable(train, method) & (True if train is test else ~_overlap(train, test))
-        value = _auroc(test, method, rows) if train is test else _transferred(train, test, method, allowed, rows)
-        table.append((method, train_name, test_name, allowed.sum(), rows.sum(), value))
+        if train is test:
+            value = _auroc(test, method, rows)
+        else:
+            scores = transferred_scores(train, test, method)
+            value = np.nan if scores is None else auroc(labels(test)[1][rows], scores[rows])
+        table.append((method, train_name, test_name, _trainable(train, test, method).sum(), rows.sum(), value))
     return pd.DataFrame(table, columns=["method", "train", "test", "n_train", "n", "auroc"])
 
 
-def _overlap(train: Run, test: Run) -> np.ndarray:
+def _trainable(train: Run, test: Run, method: str) -> np.ndarray:
     """Group names are compared only within one dataset, since two files may both number theirs from 1."""
     columns = ["question", "context", *["group"] * (train.dataset == test.dataset)]
-    return np.any([train.answers[name].isin(test.answers[name].dropna()) for name in columns], axis=0)
+    shared = np.any([train.answers[name].isin(test.answers[name].dropna()) for name in columns], axis=0)
+    return usable(train, method) & (train is test or ~shared)
 
 
 def _alike(runs: Sequence[Run], method: str) -> bool:
@@ -59,11 +63,17 @@ def _description(run: Run, method: str) -> object:
     return stored.kind, stored.settings, stored.probe
 
 
-def _transferred(train: Run, test: Run, method: str, allowed: np.ndarray, rows: np.ndarray) -> float:
+def transferred_scores(train: Run, test: Run, method: str) -> Values | None:
+    """Those of a probe trained on one run, for the other's table. None if there is nothing to train it on."""
+    if not _alike([train, test], method):
+        return None
+    allowed, rows = _trainable(train, test, method), compared_rows(test)[method][0]
     if len(np.unique(labels(train)[1][allowed])) < 2 or not rows.any():
-        return np.nan
+        return None
     probe = train.remember(("probe", method, allowed.tobytes()), lambda: Task.of(train, method).fit(allowed))
-    return auroc(labels(test)[1][rows], probe.decision_function(Task.of(test, method).features[rows]))
+    scores = np.full(len(test), np.nan)
+    scores[rows] = probe.decision_function(Task.of(test, method).features[rows])
+    return scores
 
 
 def label_rules(

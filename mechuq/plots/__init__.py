@@ -1,9 +1,15 @@
-"""Figures. Each function takes a run or a result, and returns a plotly Figure."""
+"""Figures. Each function takes a run or a result, and returns a plotly Figure.
+
+A module with a figure of the report also has `draw`, which makes it from a DataFrame alone. That is how published
+numbers are drawn again without their runs.
+"""
 
 from mechuq.plots.ablation import ablations
 from mechuq.plots.agreement import token_correlation
-from mechuq.plots.answer import coloured_answer, token_cases
+from mechuq.plots.answer import coloured_answer
 from mechuq.plots.calibration import reliability
+from mechuq.plots.cases import token_cases
+from mechuq.plots.claim import claims
 from mechuq.plots.cost import cost_against_auroc
 from mechuq.plots.crossing import transfer_maps
 from mechuq.plots.effects import head_map, position_map
@@ -19,6 +25,7 @@ from mechuq.plots.verdict import verdict_html, verdict_profile
 
 __all__ = [
     "ablations",
+    "claims",
     "coloured_answer",
     "cosine_map",
     "cost_against_auroc",

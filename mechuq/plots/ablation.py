@@ -1,5 +1,6 @@
 """What the DUD probe loses without a module or a third of the layers (DUD, Table 3)."""
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
@@ -11,7 +12,10 @@ _COLOURS = {"attention only": MODULE_COLOURS["attention"], "MLP only": MODULE_CO
 
 def ablations(run: Run, method: str | None = None) -> go.Figure:
     """The paired change in AUROC, with its 95% interval."""
-    table = evaluation.ablations(run, method, progress=False)
+    return draw(evaluation.ablations(run, method, progress=False))
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
     whole, table = table["auroc"].iloc[0], table.iloc[1:]
     points = go.Scatter(
         x=table["change"],

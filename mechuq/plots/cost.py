@@ -1,6 +1,7 @@
 """Time against AUROC (FLUE, Table 3)."""
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq.errors import MechuqError
@@ -13,7 +14,11 @@ _LINE = 15  # pixels that a label needs
 
 def cost_against_auroc(run: Run) -> go.Figure:
     """Each method's seconds per answer, with all the shared work that it needs. A hollow point is from a subset."""
-    table = evaluate(run, progress=False).dropna(subset=["auroc", "seconds_per_answer"]).sort_values("auroc")
+    return draw(evaluate(run, progress=False))
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
+    table = table.dropna(subset=["auroc", "seconds_per_answer"]).sort_values("auroc")
     if table.empty:
         raise MechuqError("No method has both an AUROC and a measured time.")
     seconds = table["seconds_per_answer"]

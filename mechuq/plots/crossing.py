@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -13,7 +14,10 @@ from mechuq.runs import Run
 
 def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None) -> go.Figure:
     """A map of AUROC for each probe. Rows are the training runs, and columns the test runs."""
-    table = evaluation.transfer(runs, methods, progress=False)
+    return draw(evaluation.transfer(runs, methods, progress=False))
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
     if table.empty:
         raise MechuqError("These runs have no trained method in common.")
     names, probes = table["train"].unique(), table["method"].unique()

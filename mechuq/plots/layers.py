@@ -1,5 +1,6 @@
 """AUROC by layer and module (DUD, Figures 3 and 7 to 9)."""
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
@@ -9,8 +10,12 @@ from mechuq.runs import Run
 
 def layer_auroc(run: Run, method: str | None = None) -> go.Figure:
     """How well each site's score alone finds wrong answers. The band is one standard deviation over the folds."""
+    return draw(evaluation.layer_auroc(run, method))
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
     figure = go.Figure()
-    for symbol, (module, curve) in zip(SYMBOLS, evaluation.layer_auroc(run, method).groupby("module"), strict=False):
+    for symbol, (module, curve) in zip(SYMBOLS, table.groupby("module"), strict=False):
         colour = MODULE_COLOURS[module]
         figure.add_trace(band(curve["layer"], curve["auroc"], curve["spread"], colour, legendgroup=module))
         figure.add_scatter(

@@ -1,16 +1,22 @@
 """Error rates and confidence by quadrant (DUD, Figure 4)."""
 
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from mechuq import evaluation
+from mechuq.evaluation.profiles import by_quadrant
 from mechuq.plots.style import GREY, RIGHT, WRONG, styled
 from mechuq.runs import Run
 
 
 def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> go.Figure:
     """Above, the error rate where neither module, one, or both deviate. Below, the confidence of those answers."""
-    examples, summary = evaluation.quadrants(run, method, layer), evaluation.quadrant_summary(run, method, layer)
+    return draw(evaluation.quadrants(run, method, layer))
+
+
+def draw(examples: pd.DataFrame) -> go.Figure:
+    summary = by_quadrant(examples)
     names = {row.quadrant: f"{row.quadrant}<br>n = {row.n}" for row in summary.itertuples()}
     figure = make_subplots(rows=2, shared_xaxes=True, vertical_spacing=0.05)
     figure.add_bar(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq.errors import MechuqError, require_choice
@@ -14,9 +15,18 @@ from mechuq.runs import Run
 def method_ranking(runs: Run | Iterable[Run], metric: str = "auroc") -> go.Figure:
     """A point with its 95% interval for each method and run. A hollow one is from a subset of the examples."""
     require_choice("metric", metric, METRICS)
-    table = evaluate(runs, progress=False).dropna(subset=metric)
+    return draw(numbers(evaluate(runs, progress=False), metric))
+
+
+def numbers(metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
+    table = metrics[["run", "method", "subset", metric, f"{metric}_low", f"{metric}_high"]].dropna(subset=metric)
     if table.empty:
         raise MechuqError(f"No method has an {metric.upper()}: that needs both right and wrong answers.")
+    return table
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
+    [metric] = table.columns.intersection(METRICS)
     order = table.groupby("method")[metric].mean().sort_values(ascending=metric != "ece").index
     count, figure = table["run"].nunique(), go.Figure()
     for index, (name, rows) in enumerate(table.groupby("run", sort=False)):

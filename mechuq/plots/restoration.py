@@ -1,5 +1,6 @@
 """Restoration curves of right and wrong answers (DUD, Figures 2 and 6)."""
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
@@ -12,8 +13,18 @@ from mechuq.runs import Run
 def restoration_curves(run: Run, method: str | None = None, statistic: str = "mean") -> go.Figure:
     """The "mean" score at each layer with its standard error, or the "median". The inset enlarges the middle."""
     require_choice("statistic", statistic, ("mean", "median"))
-    table, figure = evaluation.restoration_curves(run, method), go.Figure()
-    first, last = round(0.2 * (run.n_layers - 1)), round(0.7 * (run.n_layers - 1))
+    return draw(numbers(run, method), statistic)
+
+
+def numbers(run: Run, method: str | None = None) -> pd.DataFrame:
+    is_gradient = run.methods[dud_method(run, method)].kind == "dud_gradient"
+    quantity = "Change in log-probability" if is_gradient else "Restoration score"
+    return evaluation.restoration_curves(run, method).assign(quantity=quantity)
+
+
+def draw(table: pd.DataFrame, statistic: str = "mean") -> go.Figure:
+    figure, top_layer = go.Figure(), int(table["layer"].max())
+    first, last = round(0.2 * top_layer), round(0.7 * top_layer)
     for (module, answers), curve in table.groupby(["module", "answers"]):
         colour = MODULE_COLOURS[module]
         name = f"{MODULE_NAMES[module]}, {answers}"
@@ -28,21 +39,16 @@ def restoration_curves(run: Run, method: str | None = None, statistic: str = "me
     # The inset takes the upper right, so the axis leaves that corner free of curves.
     error = table["error"] * (statistic == "mean")
     low, high = (table[statistic] - error).min(), (table[statistic] + error).max()
-    under_inset = (table[statistic] + error)[table["layer"] >= 0.35 * (run.n_layers - 1)].max()
+    under_inset = (table[statistic] + error)[table["layer"] >= 0.35 * top_layer].max()
     top = max(high, low + (under_inset - low) / 0.54)
     margin = 0.03 * (top - low) or 1
     inset = {"mirror": True, "linecolor": GREY, "tickfont": {"size": 11}, "nticks": 4, "showgrid": False, "ticklen": 2}
-    is_gradient = run.methods[dud_method(run, method)].kind == "dud_gradient"
     return styled(
         figure,
         height=360,
         legend={"tracegroupgap": 0},
-        xaxis={"title": "Layer", "range": [0, run.n_layers - 1], "showgrid": False},
-        yaxis={
-            "title": "Change in log-probability" if is_gradient else "Restoration score",
-            "range": [low - margin, top + margin],
-            "showgrid": False,
-        },
+        xaxis={"title": "Layer", "range": [0, top_layer], "showgrid": False},
+        yaxis={"title": table["quantity"].iloc[0], "range": [low - margin, top + margin], "showgrid": False},
         xaxis2={"domain": [0.5, 0.99], "anchor": "y2", **inset},
         yaxis2={"domain": [0.66, 0.99], "anchor": "x2", **inset},
     )

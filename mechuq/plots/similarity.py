@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float
 
@@ -13,8 +14,18 @@ from mechuq.runs import Run
 
 def cosine_map(run: Run, method: str | None = None) -> go.Figure:
     """The similarity from which the run chose its block. An adaptive block differs by token, so it has no box."""
+    return draw(numbers(run, method))
+
+
+def numbers(run: Run, method: str | None = None) -> pd.DataFrame:
+    """A row per layer: its cosine with each layer, and whether it is in the block."""
     prepared = run.methods[flue_method(run, method)].prepared
-    return similarity_figure(np.array(prepared["similarity"]), prepared["layers"] or [])
+    table = pd.DataFrame({"cosines": prepared["similarity"]})
+    return table.assign(in_block=table.index.isin(prepared["layers"] or []))
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
+    return similarity_figure(np.array(table["cosines"].tolist()), np.flatnonzero(table["in_block"]).tolist())
 
 
 def similarity_figure(similarity: Float[np.ndarray, "layer layer"], block: Sequence[int]) -> go.Figure:

@@ -1,5 +1,6 @@
 """AUROC and ECE against FLUE's numbers of layers and samples (FLUE, Figure 4)."""
 
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -10,7 +11,10 @@ from mechuq.runs import Run
 
 def sweeps(run: Run, method: str | None = None) -> go.Figure:
     """For the mean token uncertainty. Every swept block ends where the run's own does."""
-    table = evaluation.sweeps(run, method)
+    return draw(evaluation.sweeps(run, method))
+
+
+def draw(table: pd.DataFrame) -> go.Figure:
     figure = make_subplots(2, 2, shared_xaxes=True, shared_yaxes=True, horizontal_spacing=0.05, vertical_spacing=0.06)
     for column, (parameter, curve) in enumerate(table.groupby("parameter"), 1):
         for row, metric in enumerate(("auroc", "ece"), 1):

@@ -1,5 +1,6 @@
-"""The HTML report, with its tables and figures as files."""
+"""The HTML report, with its tables and figures as files, and a form of those that can be published."""
 
 from mechuq.report.build import write_report
+from mechuq.report.publishing import publish, redraw
 
-__all__ = ["write_report"]
+__all__ = ["publish", "redraw", "write_report"]

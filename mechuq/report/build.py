@@ -8,18 +8,22 @@ import pandas as pd
 from plotly.graph_objects import Figure
 from tqdm.auto import tqdm
 
-from mechuq.errors import MechuqError, require_choice
+from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate, example_table
 from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.report import export, files, page
-from mechuq.report.contents import Item, overall_items, run_items, run_slugs
+from mechuq.report.contents import FIGURES, Item, overall_items, run_items, run_slugs
 from mechuq.report.findings import cautions, findings
 from mechuq.report.page import Section
 from mechuq.runs import Run
 
 
 def write_report(
-    runs: Run | Iterable[Run], out: str | Path, formats: Sequence[str] = export.FORMATS, progress: bool = True
+    runs: Run | Iterable[Run],
+    out: str | Path,
+    formats: Sequence[str] = export.FORMATS,
+    progress: bool = True,
+    transfer: Iterable[Run] | None = None,
 ) -> Path:
     """Write `index.html`, `metrics.csv`, `tables/` and `figures/` in `out`, and return the page's path.
 
@@ -28,18 +32,18 @@ def write_report(
         out: A folder. An earlier report in it is replaced.
         formats: Those in which to export the figures. That needs Chrome or Chromium, which the page does not.
         progress: Show progress bars.
+        transfer: The runs between which probes are carried. The default is all of one model.
     """
     found, folder = as_runs(runs), Path(out).expanduser()
-    for name in formats:
-        require_choice("figure format", name, export.FORMATS)
+    export.require_formats(formats)
     for run in found:
         if not len(run):
             raise MechuqError(f"{run.path} holds no answers yet.")
-    files.require_free(folder)
+    files.require_free(folder, ["index.html", "metrics.csv"])
     metrics = evaluate(found, progress=progress)
 
     overall = Section("", "Methods compared")
-    sections, work = [], [(overall, item) for item in overall_items(found)]
+    sections, work = [], [(overall, item) for item in overall_items(found, transfer)]
     for run, name, slug in zip(found, run_names(found), run_slugs(found), strict=True):
         section = _describe(run, name, slug, metrics[metrics["run"] == name])
         sections.append(section)
@@ -65,6 +69,7 @@ def write_report(
             f"figures/{prefix}{item.name}.{kind}": figure for item, figure in section.figures for kind in formats
         }
     with files.claim(folder, [*texts, *figures]):
+        (folder / "figures").mkdir(exist_ok=True)
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
         if figures:
@@ -85,8 +90,9 @@ def _describe(run: Run, name: str, slug: str, metrics: pd.DataFrame) -> Section:
 
 def _add(section: Section, item: Item) -> None:
     try:
-        made = item.make()
+        table = item.make()
+        made = FIGURES[item.figure](table) if item.figure else table
     except MechuqError as error:  # such as too few wrong answers: the rest of the report still stands
         section.missing.setdefault(str(error), []).append(item.title)
     else:
-        (section.tables if isinstance(made, pd.DataFrame) else section.figures).append((item, made))
+        (section.tables if made is table else section.figures).append((item, made))

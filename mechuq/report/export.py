@@ -1,11 +1,14 @@
 """Tables as CSV and LaTeX, and figures as PDF, SVG and PNG. Users' text stays text in all of them."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
+
+from mechuq.errors import require_choice
 
 FORMATS = ("pdf", "svg", "png")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -44,8 +47,19 @@ def to_latex(table: pd.DataFrame) -> str:
     return table.style.hide().format(escaped).format_index(escaped, axis="columns").to_latex(hrules=True)
 
 
+def require_formats(formats: Iterable[str]) -> None:
+    for name in formats:
+        require_choice("figure format", name, FORMATS)
+
+
 def write_images(figures: Mapping[Path, go.Figure]) -> None:
     """Draw each figure in the format of its path's suffix. Without a browser, warn and draw none."""
+    if problem := try_images(figures):
+        warnings.warn(f"The page is written, but {problem}", stacklevel=3)
+
+
+def try_images(figures: Mapping[Path, go.Figure]) -> str | None:
+    """Returns what went wrong, as the end of a sentence."""
     import kaleido
     from kaleido.errors import BrowserFailedError, ChromeNotFoundError
 
@@ -66,10 +80,17 @@ def write_images(figures: Mapping[Path, go.Figure]) -> None:
         # MathJax would come from the network, and no figure uses it.
         kaleido.write_fig_from_object_sync(jobs, kopts={"mathjax": False}, cancel_on_error=True)
     except (ChromeNotFoundError, BrowserFailedError):
-        warnings.warn(
-            "The page is written, but figures were not exported as files, which needs a browser: "
-            "install Chrome or Chromium, or run `plotly_get_chrome`.",
-            stacklevel=3,
-        )
+        return "exporting figures as files needs a browser: install Chrome or Chromium, or run `plotly_get_chrome`."
     except Exception as error:  # the errors of kaleido and of its browser's driver share no narrower base
-        warnings.warn(f"The page is written, but the browser failed to export every figure: {error!r}", stacklevel=3)
+        return f"the browser failed to export every figure: {error!r}"
+    for path in figures:
+        if path.suffix == ".svg":
+            path.write_bytes(_with_fixed_ids(path.read_bytes()))
+    return None
+
+
+def _with_fixed_ids(svg: bytes) -> bytes:
+    """plotly makes ids up at random, so that a figure drawn again would show as changed in version control."""
+    for number, made_up in enumerate(dict.fromkeys(re.findall(rb'(?:id="defs-|[" ]trace)([0-9a-f]{6})[" ]', svg))):
+        svg = re.sub(rb"(?<=[a-z-])" + made_up, b"%06d" % number, svg)
+    return svg

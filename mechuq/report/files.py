@@ -1,4 +1,4 @@
-"""The report's folder, in which mechuq replaces its own earlier files and nobody else's."""
+"""A folder of results, in which mechuq replaces its own earlier files and nobody else's."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -9,7 +9,7 @@ from mechuq.errors import MechuqError
 from mechuq.runs.folder import write_whole
 
 _LISTING = ".mechuq-report.json"
-_PLACES = ("index.html", "metrics.csv", "figures/*", "tables/*")
+_PLACES = ("*", "figures/*", "tables/*")
 
 
 def _listed(out: Path) -> set[str]:
@@ -21,7 +21,7 @@ def _present(out: Path) -> set[str]:
     return {path.relative_to(out).as_posix() for place in _PLACES for path in out.glob(place)}
 
 
-def require_free(out: Path, names: Collection[str] = _PLACES[:2]) -> None:
+def require_free(out: Path, names: Collection[str]) -> None:
     if out.exists() and not out.is_dir():
         raise MechuqError(f"{out} is a file: a report needs a folder.")
     if foreign := sorted(_present(out).intersection(names) - _listed(out)):
@@ -36,8 +36,8 @@ def claim(out: Path, names: Collection[str]) -> Iterator[None]:
     require_free(out, names)
     for name in _present(out) & _listed(out):
         (out / name).unlink()
-    for folder in ("figures", "tables"):
-        (out / folder).mkdir(parents=True, exist_ok=True)
+    for folder in {(out / name).parent for name in names}:
+        folder.mkdir(parents=True, exist_ok=True)
     _list(out, names)
     try:
         yield

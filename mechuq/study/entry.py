@@ -1,7 +1,7 @@
 """One run of a study. Its options are those of `mechuq run`."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from mechuq.data import Example, read_examples
@@ -17,6 +17,7 @@ _DECODING = {"max_new_tokens": int, "multiline": bool, "answer_after": str}
 _RUNNING = {"methods": list, "settings": dict, "limit": int, "shots": int, "seed": int, "preset": str, "label": str}
 _RUNNING |= {"unanswerable": bool, "first_shots": bool, "batch_size": int}
 OPTIONS: dict[str, type] = _LOADING | _READING | _STYLE | _DECODING | _RUNNING
+OWN: dict[str, type] = {"model": str, "data": str, "answers_of": str, "labels": list, "transfer": bool}
 _CALLED = {str: "a text", bool: "true or false", int: "a whole number", list: "a list of texts", dict: "a table"}
 REPORT = "report"
 
@@ -31,6 +32,7 @@ class Entry:
         data: A file, or a dataset's name.
         answers_of: In place of data, the name of an earlier run, whose answers this model scores as a proxy.
         labels: Further rules, such as "nli", whose labels are stored once the run is complete.
+        transfer: Whether the report carries probes between this run and the others of its model.
         options: Those of `mechuq run`, with underscores. `--set` is `settings`, as in `mechuq.run`.
     """
 
@@ -39,19 +41,20 @@ class Entry:
     data: str | None = None
     answers_of: str | None = None
     labels: list[str] = field(default_factory=list)
+    transfer: bool = True
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_name(self.name, "a run", taken=[REPORT])
+        require_name(self.name, "a run", taken=[self.name] * (self.name.lower() == REPORT))
         if (self.data is None) == (self.answers_of is None):
             raise MechuqError("Give either data or answers_of.")
-        for own in fields(self)[1:-1]:
-            if (value := getattr(self, own.name)) is not None:
-                _require_type(own.name, value, list if own.name == "labels" else str)
+        for key, kind in OWN.items():
+            if (value := getattr(self, key)) is not None:
+                _require_type(key, value, kind)
         for rule in self.labels:
             check_rule(rule)
         for key, value in self.options.items():
-            require_choice("option", key, ["model", "data", "answers_of", "labels", *OPTIONS])
+            require_choice("option", key, OPTIONS)
             _require_type(key, value, OPTIONS[key])
         for key, kind in (("settings", dict), ("columns", str)):
             for name, value in self.options.get(key, {}).items():

@@ -3,12 +3,13 @@
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from mechuq.data.sources import NAMES
-from mechuq.errors import MechuqError
-from mechuq.study.entry import Entry
+from mechuq.errors import MechuqError, require_choice
+from mechuq.study.entry import OPTIONS, OWN, Entry
 from mechuq.study.study import Study, blaming
 
 
@@ -28,28 +29,46 @@ def read_study(path: str | Path, out: str | Path | None = None, data_folder: str
     tables = shared.pop("runs", None)
     if not (tables and isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
         raise MechuqError(f"{path} needs a table for each run, with a heading such as [runs.squad].")
-    data_folder, entries = Path(data_folder or path.parent).expanduser(), []
+    data_folder = Path(data_folder or path.parent).expanduser()
+    made: dict[str, list[Entry]] = {}
     for name, table in tables.items():
         with blaming(name):
-            entries += _entries(name, _merged(shared, table), path.parent, data_folder)
+            made[name] = list(_entries(name, _options(shared, table, data_folder), path.parent, made))
+    entries = [entry for found in made.values() for entry in found]
+    models = [entry.model for entry in entries]
+    entries.sort(key=lambda entry: (entry.answers_of is not None, models.index(entry.model)))  # each loads once
     return Study(entries, Path(out or Path("runs", path.stem)).expanduser())
 
 
-def _merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A proxy's run takes no data from the top of the file."""
-    return {key: value for key, value in shared.items() if key != "data" or "answers_of" not in own} | dict(own)
-
-
-def _entries(name: str, options: dict[str, Any], folder: Path, data_folder: Path) -> Iterator[Entry]:
-    """With a list of models, a run for each."""
-    if not (models := options.pop("model", None)):
-        raise MechuqError("It names no model.")
-    own = {key: options.pop(key) for key in ("data", "answers_of", "labels") if key in options}
-    if isinstance(data := own.get("data"), str) and data.lower() not in NAMES:
-        own["data"] = str(data_folder / Path(data).expanduser())
+def _options(shared: Mapping[str, Any], own: Mapping[str, Any], data_folder: Path) -> dict[str, Any]:
+    options = {**shared, **own}
+    for key in options:
+        require_choice("option", key, OWN | OPTIONS)
+    if "answers_of" in own and "data" not in own:
+        options.pop("data", None)
+    if isinstance(data := options.get("data"), str) and data.lower() not in NAMES:
+        options["data"] = str(data_folder / Path(data).expanduser())
     if isinstance(options.get("methods"), str):
         options["methods"] = options["methods"].split(",")
-    for model in models if isinstance(models, list) else [models]:
-        suffix = "-" + re.sub(r"[^a-z0-9]+", "-", Path(str(model)).name.lower()) if isinstance(models, list) else ""
-        is_beside = isinstance(model, str) and (folder / model / "config.json").is_file()
-        yield Entry(name + suffix, str((folder / model).resolve()) if is_beside else model, **own, options=options)
+    return options
+
+
+def _entries(name: str, options: dict[str, Any], folder: Path, earlier: Mapping[str, list[Entry]]) -> Iterator[Entry]:
+    """A run for each of a list of models, and for each run of the table whose answers are to be scored."""
+    own = {key: options.pop(key) for key in OWN if key in options}
+    if not (model := own.pop("model", None)):
+        raise MechuqError("It names no model.")
+    models = {f"-{_short(each)}": each for each in model} if isinstance(model, list) else {"": model}
+    if isinstance(model, list) and len(models) < len(model):
+        raise MechuqError("Two of its models have the same last name: give each a table of its own.")
+    sources: dict[str, dict[str, str]] = {"": {}}
+    if isinstance(table := own.get("answers_of"), str) and table in earlier:
+        sources = {entry.name.removeprefix(table): {"answers_of": entry.name} for entry in earlier[table]}
+    for (suffix, each), (of_source, source) in product(models.items(), sources.items()):
+        is_beside = isinstance(each, str) and (folder / each / "config.json").is_file()
+        found = str((folder / each).resolve()) if is_beside else each
+        yield Entry(name + suffix + of_source, found, **own | source, options=options)
+
+
+def _short(model: object) -> str:
+    return re.sub(r"[^a-z0-9-]", "_", Path(str(model)).name.lower())

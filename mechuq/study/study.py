@@ -14,7 +14,8 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import require_model
 from mechuq.labels.rules import helper_of
 from mechuq.model import Model, load
-from mechuq.report import write_report
+from mechuq.report import publish, write_report
+from mechuq.report.export import FORMATS
 from mechuq.runs import Run, add_label, open_run
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
@@ -39,7 +40,7 @@ class Study:
             if entry.name.lower() in map(str.lower, earlier):
                 raise MechuqError(f"Two runs are named {entry.name}.")
             if entry.answers_of is not None and entry.answers_of not in earlier:
-                raise MechuqError(f"Run {entry.name}: answers_of must name a run above it ({', '.join(earlier)}).")
+                raise MechuqError(f"Run {entry.name}: answers_of must name a run that comes before it.")
 
     def overridden(self, limit: int | None = None, device: str | None = None) -> "Study":
         """The same study with at most `limit` examples a run, or on another device."""
@@ -107,9 +108,14 @@ class Study:
                 elif not _is_stored(entry, plan):
                     yield entry.name, estimate(partial(models.of, entry), plan)
 
-    def report(self, runs: Sequence[Run], **options: Any) -> Path:
-        """Write the report, with the options of `write_report`, and return its page."""
-        return write_report(runs, self.out / REPORT, **options)
+    def report(self, runs: Sequence[Run], formats: Sequence[str] = FORMATS, figures: str | Path | None = None) -> Path:
+        """Write the report of what `run` returned, and return its page. `figures` is a folder to `publish` it in."""
+        names = {entry.name for entry in self.entries if entry.transfer}
+        transfer = [run for run in runs if run.path.name in names]
+        page = write_report(runs, self.out / REPORT, formats, transfer=transfer)
+        if figures is not None:
+            publish(runs, figures, ["svg"] if formats else [], transfer)
+        return page
 
     def _chosen(self, only: Collection[str]) -> list[Entry]:
         for name in only:

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -10,10 +9,9 @@ import mechuq
 from mechuq import MechuqError, plots
 from mechuq.report import export
 from mechuq.report.findings import cautions, findings
+from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-needs_browser = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
 METHODS = ["dud", "flue_mean", "mc_dropout", "perplexity", "length"]
 
 
@@ -60,7 +58,7 @@ def test_the_page_works_offline_and_keeps_text_as_text(page):
         tab.wait_for_function(
             "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('.trace, .hm'))"
         )
-        assert tab.locator(".plot").count() == 4 + 2 * 12
+        assert tab.locator(".plot").count() == 5 + 2 * 12
 
         examples = tab.locator(".examples").first
 

@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import mechuq
 from mechuq.baselines import asking
@@ -20,14 +19,7 @@ def settings(tmp_path_factory):
     """Tiny random helper models, and a small sample for FLUE's block."""
 
     def helper(*labels):
-        shape = {"vocab_size": tiny.VOCABULARY, "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
-        config = transformers.BertConfig(**shape, intermediate_size=8, id2label=dict(enumerate(labels)))
-        folder, tokenizer = tmp_path_factory.mktemp("helper"), tiny.tokenizer()
-        tokenizer.pad_token = "<|end|>"
-        torch.manual_seed(0)
-        transformers.BertForSequenceClassification(config).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        return str(folder)
+        return tiny.save_helper(tmp_path_factory.mktemp("helper"), *labels)
 
     nli, flue = (
         {"nli_model": helper("neutral", "entailment", "contradiction")},

@@ -1,0 +1,153 @@
+"""The papers' claims, each as a number with an interval, which must lie on one side of a bound."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mechuq.errors import MechuqError
+from mechuq.evaluation.comparison import as_runs, bootstrap, by_model, compare, compared_rows, run_names
+from mechuq.evaluation.heldout import labels, raw_scores
+from mechuq.evaluation.intervals import interval, resample
+from mechuq.evaluation.metrics import auroc
+from mechuq.evaluation.profiles import QUADRANTS, ablations, quadrants
+from mechuq.evaluation.robustness import transferred_scores
+from mechuq.runs import Run
+
+HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
+# The gradient gives no restoration scores, so it cannot stand for DUD.
+_DUD = ("dud", "dud_answer")
+_LIKELIHOODS = ("perplexity", "sequence_probability", "token_entropy")
+_SAMPLING = ("ln_entropy", "semantic_entropy", "semantic_entropy_discrete", "sar", "eigenscore", "p_true")
+_PROBES = ("saplma", "sep", "icr", "linear_probe")
+
+
+class Measured(NamedTuple):
+    measure: str
+    n: int
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That a measure lies above a bound, or `below` it. It is of the model's own answers, or else of a `proxy`."""
+
+    text: str
+    measure: Callable[[Run], Measured]
+    bound: float = 0.0
+    below: bool = False
+    proxy: bool = False
+
+    def verdict(self, found: Measured) -> str:
+        is_above, is_below = found.low > self.bound, found.high < self.bound
+        return OPEN if not (is_above or is_below) else HOLDS if is_below == self.below else FAILS
+
+
+def claims(runs: Run | Iterable[Run], transfer: Iterable[Run] | None = None) -> pd.DataFrame:
+    """A row for each claim of the two papers, and each run that holds the methods to test it.
+
+    The `verdict` is "holds" where the whole 95% interval lies on the claim's side of its `bound`, "does not hold"
+    where all of it lies on the other, and otherwise "can't tell".
+
+    Args:
+        runs: Any number of runs.
+        transfer: Those between which DUD's probe is carried. The default is all of one model.
+    """
+    found, table = as_runs(runs), []
+    for claim in _claims(found if transfer is None else list(transfer)):
+        for run, name in zip(found, run_names(found), strict=True):
+            with suppress(MechuqError):  # the run lacks a method, or has too few of one class
+                if run.given_answers == claim.proxy:
+                    measured, side = claim.measure(run), "under" if claim.below else "over"
+                    table.append((claim.text, name, *measured, side, claim.bound, claim.verdict(measured)))
+    return pd.DataFrame(table, columns=["claim", "run", *Measured._fields, "needs", "bound", "verdict"])
+
+
+def _claims(transfer: Sequence[Run]) -> Iterator[Claim]:
+    yield Claim("DUD beats perplexity", partial(_lead, _DUD, ["perplexity"]))
+    yield Claim("DUD beats every likelihood score", partial(_lead, _DUD, _LIKELIHOODS))
+    yield Claim("DUD beats sampling", partial(_lead, _DUD, _SAMPLING))
+    yield Claim("DUD beats hidden-state probes", partial(_lead, _DUD, _PROBES))
+    yield Claim("Restoration scores are mostly negative", _negative_share, 0.5)
+    yield Claim("Both modules together beat either", _gain_of_both)
+    yield Claim("Errors rise from Q1 to Q4", _rise_of_errors)
+    yield Claim("Transfer loses under 5%", partial(_transfer_loss, transfer), 0.05, below=True)
+    # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
+    yield Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), -0.03)
+    yield Claim("FLUE takes a fifth of its time", _time_share, 0.2, below=True)
+    yield Claim("The transition model beats a mean", partial(_lead, ["flue"], ["flue_mean"]))
+    yield Claim("A proxy model works", _flue_auroc, 0.5, proxy=True)
+
+
+def _lead(kinds: Sequence[str], rival_kinds: Sequence[str], run: Run) -> Measured:
+    """Over the strongest of the rivals."""
+    method = run.first_of_kind(kinds)
+    rivals = run.of_kind(*rival_kinds) or [run.first_of_kind(rival_kinds)]
+    least = min((compare(run, method, rival).iloc[0] for rival in rivals), key=lambda row: row["difference"])
+    return Measured(f"AUROC of {method} less {least['other']}'s", *least[["n", "difference", "low", "high"]])
+
+
+def _negative_share(run: Run) -> Measured:
+    method = run.first_of_kind(_DUD)
+    rows = np.flatnonzero(run.results(method)["scored"] & ~run.table["empty"])
+    shares = (run.features(method) < 0).mean(1)
+    return _resampled(run, f"Share of {method}'s scores under 0", rows, lambda chosen: shares[chosen].mean())
+
+
+def _gain_of_both(run: Run) -> Measured:
+    method = run.first_of_kind(_DUD)
+    best = ablations(run, method, progress=False).iloc[1:3].nlargest(1, "auroc").iloc[0]
+    what, count = f"AUROC of both less that of {best['features']}", compared_rows(run)[method][0].sum()
+    return Measured(what, count, *-best[["change", "high", "low"]])
+
+
+def _rise_of_errors(run: Run) -> Measured:
+    table = quadrants(run, run.first_of_kind(_DUD))
+    first, last = (table["wrong"].where(table["quadrant"] == name).reindex(run.table.index) for name in QUADRANTS[::3])
+    first, last = first.astype(float), last.astype(float)
+    rows = table.index.to_numpy()
+    return _resampled(run, "Error rate in Q4 less Q1's", rows, lambda at: last.take(at).mean() - first.take(at).mean())
+
+
+def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:
+    method = run.first_of_kind(_DUD)
+    alike = next((group for group in by_model(among) if run in group), [])
+    others = [transferred_scores(other, run, method) for other in alike if other is not run]
+    if not (others := [scores for scores in others if scores is not None]):
+        raise MechuqError("No other run trains the same probe.")
+    own, wrong = raw_scores(run, method), labels(run)[1]
+
+    def loss(chosen: np.ndarray) -> float:
+        carried = np.mean([auroc(wrong[chosen], scores[chosen]) for scores in others])
+        return 1 - carried / auroc(wrong[chosen], own[chosen])
+
+    what = f"Share of AUROC lost, trained on each of {len(others)} other runs"
+    return _resampled(run, what, np.flatnonzero(compared_rows(run)[method][0]), loss)
+
+
+def _time_share(run: Run) -> Measured:
+    ours, theirs = (
+        run.results(run.first_of_kind([kind]))["seconds"].to_numpy() for kind in ("flue", "semantic_entropy")
+    )
+    rows = np.flatnonzero(~np.isnan(ours + theirs))
+    return _resampled(
+        run, "Seconds of flue over semantic_entropy's", rows, lambda at: ours[at].sum() / theirs[at].sum()
+    )
+
+
+def _flue_auroc(run: Run) -> Measured:
+    method = run.first_of_kind(["flue"])
+    rows = compared_rows(run)[method][0]
+    found = bootstrap(run, method, rows).named()
+    return Measured(f"AUROC of {method}", rows.sum(), found["auroc"], found["auroc_low"], found["auroc_high"])
+
+
+def _resampled(run: Run, what: str, rows: np.ndarray, statistic: Callable[[np.ndarray], float]) -> Measured:
+    draws = resample(lambda chosen: statistic(rows[chosen]), run.table["group"].to_numpy()[rows], run.seed)
+    return Measured(what, len(rows), statistic(rows), *interval(draws))
