@@ -11,7 +11,7 @@ LENS_3 := $(VENV)/transformer-lens-3
 # The models in tests are tiny, so a process for each core is faster than threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: install demo test lint format drills benchmarks
+.PHONY: install demo test lint format docs notebooks study figures drills benchmarks
 
 install: $(VENV)/.installed
 
@@ -28,7 +28,7 @@ $(LENS_3)/.installed: $(VENV)/.installed
 demo: install
 	$(BIN)/mechuq demo
 
-test: lint $(LENS_3)/.installed
+test: lint docs $(LENS_3)/.installed
 	$(PYTEST)
 	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/patching tests/dud tests/flue
 
@@ -41,6 +41,20 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: install
+	$(BIN)/mkdocs build --strict
+
+notebooks: install
+	$(BIN)/python notebooks/execute.py
+
+# OPTIONS are those of `mechuq study`, such as --dry-run.
+study: install
+	$(BIN)/python studies/fetch_data.py
+	$(BIN)/mechuq study studies/replication.toml --figures figures $(OPTIONS)
+
+figures: install
+	$(BIN)/mechuq redraw figures
 
 drills: install
 	$(BIN)/pytest -q drills

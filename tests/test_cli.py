@@ -7,7 +7,6 @@ import pytest
 from submitit.core.utils import DelayedSubmission
 
 import mechuq
-from mechuq.demo import demo
 
 
 @pytest.mark.filterwarnings("ignore:2 of the 14 ids")
@@ -115,12 +114,6 @@ def test_slurm_gets_one_array_whose_tasks_fill_the_run(command, folder_of, tmp_p
 
 def test_an_unknown_option_fails(command):
     assert command("report run --out report --colour red")[0] == 2
-
-
-@pytest.mark.filterwarnings("ignore:5 folds need", "ignore:The page is written")
-def test_the_demo_ends_with_a_page(folder_of, tmp_path, monkeypatch):
-    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-browser"))
-    assert "<h3>Restoration curves" in demo(tmp_path, folder_of("llama"), limit=3).read_text(encoding="utf-8")
 
 
 def test_importing_the_package_and_opening_runs_needs_no_torch():

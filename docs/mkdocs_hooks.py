@@ -1,0 +1,32 @@
+"""Brings into the site what lies outside docs/, and the commands' help. Links are written for the repository."""
+
+import re
+from pathlib import Path
+
+import typer
+from mkdocs.structure.files import File
+
+from mechuq.cli import app
+
+ROOT = Path(__file__).parents[1]
+HELP = "<!-- The site has every command's help here. -->"
+OUTSIDE = ["README.md", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb", "studies/*.toml"]
+
+
+def on_files(files, config):
+    for path in [path for pattern in OUTSIDE for path in ROOT.glob(pattern)]:
+        files.append(File(path.relative_to(ROOT).as_posix(), str(ROOT), config.site_dir, config.use_directory_urls))
+    return files
+
+
+def on_page_markdown(markdown, **context):
+    markdown = re.sub(r"\]\((docs|\.\.)/", "](", markdown)
+    return markdown.replace(HELP, every_help()) if HELP in markdown else markdown
+
+
+def every_help():
+    sections = []
+    for name, command in typer.main.get_command(app).commands.items():
+        context = command.context_class(command, info_name=f"mechuq {name}", terminal_width=100)
+        sections.append(f"## {name}\n\n```text\n{command.get_help(context)}\n```")
+    return "\n\n".join(sections)

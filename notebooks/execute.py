@@ -1,0 +1,33 @@
+"""Run notebooks in a scratch folder and store their outputs, with figures as PNG, which GitHub shows."""
+
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import nbformat
+from nbclient import NotebookClient
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def is_worth_keeping(output):
+    """Progress bars and controls live only as long as their kernel."""
+    return output.get("name") != "stderr" and WIDGET not in output.get("data", {})
+
+
+def execute(path):
+    notebook = nbformat.read(path, as_version=4)
+    with TemporaryDirectory() as scratch:
+        client = NotebookClient(notebook, record_timing=False, store_widget_state=False, coalesce_streams=True)
+        client.execute(cwd=scratch, env=os.environ | {"PLOTLY_RENDERER": "png"})
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = list(filter(is_worth_keeping, cell.outputs))
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    for path in sys.argv[1:] or sorted(Path(__file__).parent.glob("*.ipynb")):
+        print(path, flush=True)
+        execute(path)

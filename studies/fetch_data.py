@@ -1,0 +1,68 @@
+"""Fetch the files of replication.toml into studies/data. Each keeps its own licence: see docs/data.md.
+
+They are public copies on GitHub, each at one commit. Three are thinned out, as they were for the published results.
+"""
+
+import json
+from pathlib import Path
+from urllib.request import urlopen
+
+SERVER = "https://raw.githubusercontent.com"
+
+
+def whole(content):
+    return content
+
+
+def every_other_paragraph(content):
+    squad = json.loads(content)
+    articles = [article | {"paragraphs": article["paragraphs"][::2]} for article in squad["data"]]
+    return json.dumps(squad | {"data": articles}).encode()
+
+
+def every_third_record(content):
+    return json.dumps(json.loads(content)[::3]).encode()
+
+
+def every_fourth_line(content):
+    return b"".join(content.splitlines(keepends=True)[::4])
+
+
+FILES = {
+    "squad/xquad.en.json": ("google-deepmind/xquad/7d30520c717524000f0d9d2f9c10a069acd9d285/xquad.en.json", whole),
+    "halueval/qa_data.first1000.json": (
+        "S1487/LLM-Halucination_/0e1b302655ea42e94242fb8b31aa83a9ccd94bbc/data/qa_data.json",
+        whole,
+    ),
+    "triviaqa/unfiltered-dev.dpr.subset.tsv": (
+        "castorini/anserini-tools/5b819c1a45c8a0a3ec9426f476694f44a29dfaf3/topics/topics.dpr.trivia.test.txt",
+        every_fourth_line,
+    ),
+    "hotpotqa/hotpot_dev_v1_simplified.subset.json": (
+        "ysymyth/ReAct/6bdb3a1fd38b8188fc7ba4102969fe483df8fdc9/data/hotpot_dev_v1_simplified.json",
+        every_third_record,
+    ),
+    "squad2/dev-v2.0.subset.json": (
+        "chrischute/squad/85623adeb9e6639f145081fea9cae2d8f3a26379/data/dev-v2.0.json",
+        every_other_paragraph,
+    ),
+    "nq_open/NQ-open.dev.jsonl": (
+        "google-research-datasets/natural-questions/fb26a3073b1fe636c97302890a27b491d6530130/nq_open/NQ-open.dev.jsonl",
+        whole,
+    ),
+    "svamp/SVAMP.json": ("arkilpatel/SVAMP/689d7ccac74b9983a2ac7cc3b264f441b99e7c53/SVAMP.json", whole),
+}
+
+
+def fetch(folder, server=SERVER):
+    for name, (source, cut) in FILES.items():
+        if not (path := folder / name).exists():
+            print(f"Fetching {name}")
+            with urlopen(f"{server}/{source}", timeout=60) as response:
+                content = cut(response.read())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+if __name__ == "__main__":
+    fetch(Path(__file__).with_name("data"))

@@ -1,0 +1,62 @@
+"""The world in which the manual's and the notebooks' code runs: a tiny model under every name, and small files."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import datasets
+import pandas as pd
+import pytest
+
+import mechuq
+from mechuq.data import sources
+from mechuq.runs import labelling, registry
+from mechuq.study import study
+
+ROWS = 20
+
+
+def stand_in(patches, model, folder):
+    patches.chdir(folder)
+    patches.setenv("BROWSER_PATH", str(folder / "no-browser"))
+    for module in (mechuq, study):
+        patches.setattr(module, "load", lambda *arguments, **options: model)
+    patches.setattr(study, "require_model", lambda *name: None)
+    patches.setattr(sources, "DEMO_FILE", folder / "demo.jsonl")
+    trivia = [{"question": f"Who is number {n}?", "answer": [f"Ada {n}"]} for n in range(ROWS)]
+    patches.setattr(datasets, "load_dataset", lambda *name, split: datasets.Dataset.from_list(trivia))
+    # A random model is never right, and a probe needs both classes.
+    patches.setattr(labelling, "judge", lambda rule, answers, references, questions, model: [*map(is_even, questions)])
+    registry.built_in_names()
+    patches.setattr(registry, "_METHODS", dict(registry._METHODS))
+
+
+def is_even(text):
+    return zlib.crc32(text.encode()) % 2 == 0
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory, model_of):
+    """Those that the pages take as given."""
+    folder = tmp_path_factory.mktemp("manual")
+    lines = sources.DEMO_FILE.read_text(encoding="utf-8").splitlines(keepends=True)
+    (folder / "demo.jsonl").write_text("".join(lines[:ROWS]), encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patches:
+        stand_in(patches, model_of("llama"), folder)
+        questions = [{"id": str(n), "question": f"Who is {n}?", "answers": [{"text": "Ada"}]} for n in range(ROWS)]
+        paragraphs = [{"context": f"Ada {qa['id']}.", "qas": [qa | {"is_impossible": False}]} for qa in questions]
+        Path("dev-v2.0.json").write_text(json.dumps({"data": [{"title": "T", "paragraphs": paragraphs}]}))
+        pd.DataFrame({"question": ["Who?", "Why?"]}).to_csv("new-questions.csv", index=False)
+        pd.DataFrame({"Frage": ["Wer wäre es?"]}).to_csv("fragen.csv", index=False, encoding="cp1252")
+        chats = [{"messages": [{"role": "user", "content": f"Who is {n}?"}], "response": "Ada"} for n in range(ROWS)]
+        Path("log.jsonl").write_text("\n".join(map(json.dumps, chats)))
+        mechuq.run(model_of("llama"), "dev-v2.0.json", "runs/squad", ["dud", "perplexity"])
+        for name in ("triviaqa", "larger-model"):
+            mechuq.run(model_of("llama"), "triviaqa", f"runs/{name}", ["length"], decoding=mechuq.Decoding(2))
+    return folder
+
+
+@pytest.fixture
+def reader(files, model, monkeypatch, tmp_path):
+    stand_in(monkeypatch, model, shutil.copytree(files, tmp_path / "reader"))
