@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from mechuq.errors import MechuqError
-from mechuq.runs.folder import write_whole
+from mechuq.storing import require_format, write_whole
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "detector.json", "weights.safetensors"
@@ -63,6 +63,5 @@ def _description(folder: Path) -> dict[str, Any]:
         version, _ = description["format_version"], description["weights_sha256"]
     except (ValueError, KeyError, TypeError) as error:
         raise MechuqError(f"{path} is damaged, or does not describe a detector.") from error
-    if version != FORMAT_VERSION:
-        raise MechuqError(f"{folder} has format version {version}, which needs a newer mechuq.")
+    require_format(folder, version, FORMAT_VERSION)
     return description

@@ -125,7 +125,7 @@ def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:
 
     def loss(chosen: np.ndarray) -> float:
         carried = np.mean([auroc(wrong[chosen], scores[chosen]) for scores in others])
-        return 1 - carried / auroc(wrong[chosen], own[chosen])
+        return float(1 - carried / (auroc(wrong[chosen], own[chosen]) or np.nan))
 
     what = f"Share of AUROC lost, trained on each of {len(others)} other runs"
     return _resampled(run, what, np.flatnonzero(compared_rows(run)[method][0]), loss)

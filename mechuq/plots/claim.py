@@ -41,7 +41,7 @@ def draw(table: pd.DataFrame) -> go.Figure:
             some = rows[rows["verdict"] == verdict]
             figure.add_scatter(
                 x=some["value"].tolist() or [None],  # an empty trace would leave the legend
-                y=all_plain(some["run"]) or [None],
+                y=all_plain(some["run"] if len(some) else rows["run"][:1]),
                 text=all_plain(some["measure"]),
                 name=verdict,
                 legendgroup=verdict,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mechuq.errors import MechuqError
-from mechuq.runs.folder import write_whole
+from mechuq.storing import write_whole
 
 _LISTING = ".mechuq-report.json"
 _PLACES = ("*", "figures/*", "tables/*")

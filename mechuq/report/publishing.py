@@ -26,6 +26,7 @@ from mechuq.evaluation.examples import score_table
 from mechuq.report import export, files
 from mechuq.report.contents import FIGURES, Item, overall_items, run_items, run_slugs
 from mechuq.runs import Run
+from mechuq.storing import require_format
 
 FORMAT_VERSION = 1
 _CONTENTS = "contents.json"
@@ -75,7 +76,8 @@ def redraw(folder: str | Path, formats: Sequence[str] = ("svg",)) -> None:
     """Draw a published folder's figures and tables again from its numbers. It needs no model and no run."""
     folder = Path(folder).expanduser()
     export.require_formats(formats)
-    items, figures = _contents(folder), {}
+    items = _contents(folder)
+    figures: dict[str, go.Figure] = {}
     written = {"README.md": _gallery(items, formats).encode()}
     for item in items:
         table = _read(folder / "numbers" / item["numbers"])
@@ -94,8 +96,7 @@ def _contents(folder: Path) -> list[dict[str, Any]]:
     path = folder / "numbers" / _CONTENTS
     try:
         listing = json.loads(path.read_bytes())
-        if listing["format_version"] != FORMAT_VERSION:
-            raise MechuqError(f"{folder} has format version {listing['format_version']}, which needs a newer mechuq.")
+        require_format(folder, listing["format_version"], FORMAT_VERSION)
         for item in listing["items"]:
             require_choice("kind of figure", item["figure"] or "ranking", FIGURES)
             if not all(re.fullmatch(r"[\w-]+(\.parquet)?", item[key]) for key in ("name", "numbers")):

@@ -10,7 +10,6 @@ Every file is written under a temporary name and renamed, so a killed process le
 """
 
 import json
-import os
 import time
 import uuid
 from collections import defaultdict
@@ -28,6 +27,7 @@ from safetensors import SafetensorError, safe_open
 
 from mechuq.errors import MechuqError
 from mechuq.runs.schema import ANSWERS, FORMAT_VERSION, RESULTS
+from mechuq.storing import require_format, write_whole
 
 Row = dict[str, Any]
 MANIFEST = "manifest.json"
@@ -58,8 +58,7 @@ class Folder:
             version, _ = manifest["format_version"], manifest["run_id"]
         except (ValueError, KeyError, TypeError) as error:
             raise MechuqError(f"{self.path / MANIFEST} is damaged, or is not the manifest of a run.") from error
-        if version != FORMAT_VERSION:
-            raise MechuqError(f"{self.path} has format version {version}, which needs a newer mechuq.")
+        require_format(self.path, version, FORMAT_VERSION)
         return manifest
 
     @contextmanager
@@ -157,19 +156,3 @@ class Folder:
 
 def _shard_name() -> str:
     return f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        error.filename = str(path)  # a full disk names no file
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)

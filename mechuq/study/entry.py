@@ -79,5 +79,6 @@ class Entry:
 
 
 def _require_type(key: str, value: Any, kind: type) -> None:
-    if type(value) is not kind or (kind is list and not all(isinstance(item, str) for item in value)):
+    items = value if isinstance(value, list) else []
+    if type(value) is not kind or not all(isinstance(item, str) for item in items):
         raise MechuqError(f"{key} takes {_CALLED[kind]}, not {value!r:.60}.")

@@ -136,11 +136,11 @@ class Study:
 
 
 def _is_stored(entry: Entry, plan: Plan) -> bool:
-    """Whether the model need not even be loaded. Without it, only its name and dtype can be compared."""
-    if not plan.is_complete():
+    """Whether the model need not even be loaded. Only loading shows if a folder or a revision has other weights."""
+    if not plan.is_complete() or Path(entry.model).is_dir() or "revision" in entry.options:
         return False
-    stored = plan.folder.manifest()["model"]
-    return stored["name"] == entry.model and entry.options.get("dtype") in (None, stored["dtype"])
+    stored, asked = plan.folder.manifest()["model"], entry.loading
+    return all(stored[key] == asked[key] for key in ("name", "dtype", "chat") if key in asked)
 
 
 class _Models:

@@ -44,7 +44,7 @@ def files(tmp_path_factory, model_of):
     (folder / "demo.jsonl").write_text("".join(lines[:ROWS]), encoding="utf-8")
     with pytest.MonkeyPatch.context() as patches:
         stand_in(patches, model_of("llama"), folder)
-        questions = [{"id": str(n), "question": f"Who is {n}?", "answers": [{"text": "Ada"}]} for n in range(ROWS)]
+        questions = [{"id": str(n), "question": f"Who is {n}?", "answers": [{"text": "Ada"}]} for n in range(2 * ROWS)]
         paragraphs = [{"context": f"Ada {qa['id']}.", "qas": [qa | {"is_impossible": False}]} for qa in questions]
         Path("dev-v2.0.json").write_text(json.dumps({"data": [{"title": "T", "paragraphs": paragraphs}]}))
         pd.DataFrame({"question": ["Who?", "Why?"]}).to_csv("new-questions.csv", index=False)

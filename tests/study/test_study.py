@@ -9,6 +9,7 @@ import mechuq
 from mechuq import MechuqError
 from mechuq.cli import running
 from mechuq.study import entry, study
+from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:5 folds need")
 STUDY = """
@@ -70,12 +71,14 @@ def test_a_study_gives_the_runs_that_mechuq_run_does_and_a_report(command, write
     assert len(pd.read_csv("runs/mine/report/metrics.csv")) == len(pd.read_csv("shared/tables/metrics.csv")) == 6
 
 
-def test_a_finished_study_needs_no_model_and_a_larger_one_goes_on(write, loads):
+def test_a_finished_study_needs_no_model_and_a_larger_one_goes_on(write, loads, tmp_path):
     whole = mechuq.read_study(write())
     assert [len(run) for run in whole.overridden(limit=2).run()] == [2, 2, 2]
     runs = whole.run()
     assert [len(run) for run in runs] == [4, 4, 4] and runs[0].relabel("exact_match").table["correct"].notna().all()
     loads.clear()
+    for name in ("llama", "gpt2"):
+        shutil.rmtree(tmp_path / name)
     assert [len(run) for run in whole.run()] == [4, 4, 4] and not loads
 
 
@@ -86,12 +89,19 @@ def test_a_finished_run_does_not_pass_for_another_models(write, change):
         mechuq.read_study(write(STUDY.replace('model = "llama"', change))).run(["own"])
 
 
-def test_shards_leave_the_rest_to_a_last_call(command, write, loads):
+def test_a_finished_run_does_not_pass_for_retrained_weights(write, tmp_path):
+    mechuq.read_study(write()).run(["own"])
+    tiny.save(tmp_path / "llama", seed=1)
+    with pytest.raises(MechuqError, match="fingerprint differs"):
+        mechuq.read_study(write()).run(["own"])
+
+
+def test_shards_leave_the_rest_to_a_last_call(command, write):
     write()
     assert [command(f"study mine.toml --shard {index}/2")[0] for index in (1, 2)] == [0, 0]
     assert sorted(path.name for path in Path("runs/mine").iterdir()) == ["own", "quiz"]
-    loads.clear()
-    assert command("study mine.toml --formats none")[0] == 0 and loads == ["gpt2"]
+    assert len(mechuq.open_run("runs/mine/own")) == 4
+    assert command("study mine.toml --formats none")[0] == 0
     assert len(mechuq.open_run("runs/mine/proxy")) == 4
 
 
