@@ -19,8 +19,9 @@ def is_worth_keeping(output):
 def execute(path):
     notebook = nbformat.read(path, as_version=4)
     with TemporaryDirectory() as scratch:
-        client = NotebookClient(notebook, record_timing=False, store_widget_state=False, coalesce_streams=True)
+        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
         client.execute(cwd=scratch, env=os.environ | {"PLOTLY_RENDERER": "png"})
+    notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = list(filter(is_worth_keeping, cell.outputs))
