@@ -10,6 +10,7 @@ import pytest
 
 import mechuq
 from mechuq import Detector
+from mechuq.report.contents import FIGURES
 
 VERSION_1 = Path(__file__).parent / "stored" / "version-1"
 EXPECTED = json.loads((VERSION_1 / "expected.json").read_text(encoding="utf-8"))
@@ -50,3 +51,14 @@ def test_a_detector_gives_the_same_risks(stored, stored_model, method):
     detector, expected = Detector.load(stored / "detectors" / method), EXPECTED["detectors"][method]
     np.testing.assert_allclose(detector.score_run(stored / "run")["risk"], expected["stored"], rtol=1e-3)
     assert detector.score(stored_model, "What is 2 + 2?", answer="4").risk == pytest.approx(expected["new"], rel=1e-2)
+
+
+def test_published_figures_are_drawn_again(stored):
+    folder = stored / "figures"
+    shutil.rmtree(folder / "tables")
+    mechuq.redraw(folder, formats=[])
+    for path in (VERSION_1 / "figures/tables").glob("*.csv"):
+        pd.testing.assert_frame_equal(pd.read_csv(folder / "tables" / path.name), pd.read_csv(path))
+    items = [item for item in json.loads((folder / "numbers/contents.json").read_bytes())["items"] if item["figure"]]
+    assert len({item["figure"] for item in items}) == 14
+    assert all(FIGURES[item["figure"]](pd.read_parquet(folder / "numbers" / item["numbers"])).data for item in items)

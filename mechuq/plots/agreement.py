@@ -9,11 +9,11 @@ from mechuq.evaluation.tokens import LENGTH_NORMALISED
 from mechuq.plots.style import GREY, SERIES, plain, styled
 from mechuq.runs import Run
 
-_POINTS = 2000
+_POINTS = 500  # each takes 200 bytes of an SVG
 
 
 def token_correlation(run: Run, method: str | None = None, other: str = LENGTH_NORMALISED) -> go.Figure:
-    """A point for each token, up to 2,000 of them. The correlations are over all."""
+    """A point for each token, up to 500 of them. The correlations are over all."""
     return draw(numbers(run, method, other))
 
 

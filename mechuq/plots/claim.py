@@ -13,7 +13,7 @@ from mechuq.plots.style import GREY, PAGE, RIGHT, WRONG, all_plain, styled, whis
 from mechuq.runs import Run
 
 _LOOKS = {HOLDS: (RIGHT, "circle"), OPEN: (GREY, "circle-open"), FAILS: (WRONG, "x")}
-_ACROSS, _LINE, _GAP = 3, 15, 62  # panels in a row; the pixels of a run, and between rows of panels
+_LINE, _GAP, _LETTER = 15, 62, 5.6  # pixels: of a run's line, between rows of panels, and of a letter of its name
 
 
 def claims(runs: Run | Iterable[Run]) -> go.Figure:
@@ -25,18 +25,20 @@ def draw(table: pd.DataFrame) -> go.Figure:
     if table.empty:
         raise MechuqError("These runs test none of the papers' claims.")
     panels = list(table.groupby("claim", sort=False))
-    lines = [max(len(rows) for _, rows in panels[at : at + _ACROSS]) + 1 for at in range(0, len(panels), _ACROSS)]
+    names = 30 + _LETTER * table["run"].str.len().max()  # each panel has them at its left
+    across = int(min(3, max(1, PAGE // (names + 150))))
+    lines = [max(len(rows) for _, rows in panels[at : at + across]) + 1 for at in range(0, len(panels), across)]
     height = 30 + _LINE * sum(lines) + _GAP * len(lines)
     figure = make_subplots(
         len(lines),
-        _ACROSS,
+        across,
         subplot_titles=[claim for claim, _ in panels],
         row_heights=lines,
-        horizontal_spacing=0.15,
+        horizontal_spacing=names / (PAGE - names) if across > 1 else 0,
         vertical_spacing=_GAP / (height - 90) if len(lines) > 1 else 0,
     )
     for index, (_, rows) in enumerate(panels):
-        place = {"row": 1 + index // _ACROSS, "col": 1 + index % _ACROSS}
+        place = {"row": 1 + index // across, "col": 1 + index % across}
         for verdict, (colour, symbol) in _LOOKS.items():
             some = rows[rows["verdict"] == verdict]
             figure.add_scatter(

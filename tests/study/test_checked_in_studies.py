@@ -81,7 +81,7 @@ def shrunk(entry):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.usefixtures("stand_ins")
-@pytest.mark.parametrize(("name", "count"), [("replication", 13), ("dud-paper", 20), ("flue-paper", 80)])
+@pytest.mark.parametrize(("name", "count"), [("replication", 11), ("dud-paper", 20), ("flue-paper", 80)])
 def test_a_study_runs_to_its_report(tmp_path, name, count):
     whole = mechuq.read_study(STUDIES / f"{name}.toml", tmp_path / "out", tmp_path)
     assert len(whole.entries) == count

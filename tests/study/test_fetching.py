@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+import mechuq
+from studies.fetch_data import FILES, fetch
+from tests.study.test_checked_in_studies import STUDIES
+
+SQUAD = {"version": "2", "data": [{"title": "T", "paragraphs": [0, 1, 2]}]}
+SERVED = {"triviaqa": "0\r\n1\n2\n3\n4\n", "hotpotqa": "[0, 1, 2, 3]", "squad2": json.dumps(SQUAD)}
+
+
+@pytest.fixture
+def server(tmp_path):
+    for name, (source, _) in FILES.items():
+        path = tmp_path / "server" / source
+        path.parent.mkdir(parents=True)
+        path.write_bytes(SERVED.get(name.partition("/")[0], name).encode())
+    return (tmp_path / "server").as_uri()
+
+
+def test_it_fetches_what_the_study_reads(server, tmp_path):
+    fetch(tmp_path / "data", server)
+    study = mechuq.read_study(STUDIES / "replication.toml", tmp_path / "out", tmp_path)
+    assert {entry.data for entry in study.entries if entry.data} == set(map(str, tmp_path.glob("data/*/*")))
+    found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*")}
+    assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
+    assert json.loads(found["hotpotqa"]) == [0, 3]
+    assert json.loads(found["squad2"]) == {"version": "2", "data": [{"title": "T", "paragraphs": [0, 2]}]}
+
+
+def test_files_that_are_there_need_no_server(server, tmp_path):
+    fetch(tmp_path / "data", server)
+    (own := tmp_path / "data/svamp/SVAMP.json").write_text("mine")
+    fetch(tmp_path / "data", (tmp_path / "gone").as_uri())
+    assert own.read_text() == "mine"
