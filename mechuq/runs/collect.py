@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from datetime import date
 from typing import Any
 
@@ -13,6 +14,7 @@ from tqdm.auto import tqdm
 from mechuq.errors import MechuqError
 from mechuq.labels import judge
 from mechuq.model import Model, Prompter
+from mechuq.model.projection import fixed_weights
 from mechuq.runs.batching import answered_cases
 from mechuq.runs.case import Case, Session
 from mechuq.runs.folder import Row
@@ -96,8 +98,10 @@ class Collector:
 
     def fill(self, jobs: Sequence[Job], progress: bool) -> None:
         cases = answered_cases(self.session, (job.example for job in jobs))
+        all_ours = all(request.method.is_built_in for request in self.plan.requests)
+        weights = fixed_weights() if all_ours else nullcontext()  # a method of the user's may edit them
         try:
-            with tqdm(jobs, unit="answer", smoothing=0.05, disable=not (progress and jobs)) as bar:
+            with weights, tqdm(jobs, unit="answer", smoothing=0.05, disable=not (progress and jobs)) as bar:
                 for job in bar:
                     self._work_on(job, next(cases))
                     bar.set_postfix({f"{name} failed": count for name, count in self.failures.items()}, refresh=False)

@@ -50,6 +50,10 @@ class Method:
     streams: bool
 
     @property
+    def is_built_in(self) -> bool:
+        return _is_built_in(self.function)
+
+    @property
     def defaults(self) -> dict[str, Any]:
         parameters = inspect.signature(self.function).parameters.values()
         return {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -137,7 +141,7 @@ def _is_built_in(function: Function) -> bool:
 
 
 def built_in_names() -> list[str]:
-    return [name for name, found in _all_methods().items() if _is_built_in(found.function)]
+    return [name for name, found in _all_methods().items() if found.is_built_in]
 
 
 def require_name(name: str, what: str = "a method or label", taken: Sequence[str] = (*TABLE_COLUMNS, "all")) -> None:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -23,3 +25,41 @@ def test_autocast_is_respected(monkeypatch):
     module, x = torch.nn.Linear(24, 40), torch.randn(10, 24)
     with torch.autocast("cpu"):
         assert_close(projection.Projection(module)(x), module(x))
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """An AMD processor, with this share of its memory free."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    memory = SimpleNamespace(total=1, available=0.9)
+    monkeypatch.setattr(projection, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(projection.psutil, "virtual_memory", lambda: memory)
+    return memory
+
+
+@pytest.mark.usefixtures("memory")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("positions", [0, 1, 5, 300])
+def test_fixed_weights_change_no_product_and_no_gradient(dtype, positions):
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("needs bfloat16 instructions")
+    torch.manual_seed(0)
+    module, x = torch.nn.Linear(24, 40, bias=False, dtype=dtype), torch.randn(1, positions, 24, dtype=dtype)
+    layer = projection.Projection(module)
+    with projection.fixed_weights():
+        assert_close(layer(x), module(x))
+        x.requires_grad_()
+        assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (layer, module)))
+
+
+@pytest.mark.parametrize(("available", "is_copied"), [(0.9, True), (0.4, False)])
+def test_copies_need_room_and_do_not_outlast_the_promise(memory, available, is_copied):
+    memory.available = available
+    module, x = torch.nn.Linear(24, 40, bias=False), torch.randn(10, 24)
+    layer = projection.Projection(module)
+    with projection.fixed_weights():
+        layer(x)
+        module.weight.data.zero_()
+        assert layer(x).any() == is_copied
+    assert not layer(x).any()

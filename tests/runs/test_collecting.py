@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -314,3 +315,20 @@ def test_a_method_added_later_is_charged_for_the_stored_answer(run_in):
     run = run_in(methods=["length"])
     spent = run.answers["prompt_seconds"] + run.answers["answer_seconds"]
     assert (run.results("length")["seconds"] >= spent).all() and (spent > 0).all()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_method_may_edit_the_weights(run_in, model, monkeypatch):
+    monkeypatch.setattr("mechuq.model.projection.MKL_IS_SLOW", True)
+    weight = model.lens.original_model.lm_head.original_component.weight
+
+    @mechuq.method
+    def ablated(case):
+        kept, states = weight.data.clone(), torch.ones(1, 8, model.d_model)
+        assert model.readout(states).any()
+        weight.data.zero_()
+        largest = model.readout(states).abs().max().item()
+        weight.data.copy_(kept)
+        return largest
+
+    assert run_in(methods=[ablated]).table["ablated"].tolist() == [0] * 4
