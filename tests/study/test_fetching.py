@@ -6,8 +6,22 @@ import mechuq
 from studies.fetch_data import FILES, fetch
 from tests.study.test_checked_in_studies import STUDIES
 
-SQUAD = {"version": "2", "data": [{"title": "T", "paragraphs": [0, 1, 2]}]}
-SERVED = {"triviaqa": "0\r\n1\n2\n3\n4\n", "hotpotqa": "[0, 1, 2, 3]", "squad2": json.dumps(SQUAD)}
+
+def squad(*lengths):
+    return {"version": "2", "data": [{"title": "T", "paragraphs": [{"context": "é" * each} for each in lengths]}]}
+
+
+def halueval(*lengths):
+    return "".join(json.dumps({"knowledge": "é" * each}) + "\n" for each in lengths)
+
+
+SERVED = {
+    "triviaqa": "0\r\n1\n2\n3\n4\n",
+    "hotpotqa": "[0, 1, 2, 3]",
+    "halueval": halueval(290, 291, 1),
+    "squad": json.dumps(squad(641, 640, 1)),
+    "squad2": json.dumps(squad(641, 1, 640, 2, 3)),
+}
 
 
 @pytest.fixture
@@ -26,7 +40,8 @@ def test_it_fetches_what_the_study_reads(server, tmp_path):
     found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*")}
     assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
     assert json.loads(found["hotpotqa"]) == [0, 3]
-    assert json.loads(found["squad2"]) == {"version": "2", "data": [{"title": "T", "paragraphs": [0, 2]}]}
+    assert json.loads(found["squad"]) == squad(640, 1) and json.loads(found["squad2"]) == squad(640, 3)
+    assert found["halueval"].decode() == halueval(290, 1)
 
 
 def test_files_that_are_there_need_no_server(server, tmp_path):
