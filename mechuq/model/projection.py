@@ -77,7 +77,7 @@ def product(
 
 
 def _suits_one_dnn(rows: Tensor) -> bool:
-    is_allowed = MKL_IS_SLOW and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    is_allowed = MKL_IS_SLOW and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
     return is_allowed and rows.is_cpu and len(rows) > 0 and rows.dtype in (torch.float32, torch.bfloat16)
 
 
