@@ -1,4 +1,4 @@
-"""Make the runs on which `fused` and the default DUD probe are chosen. None of their questions is in our results."""
+"""Make the runs on which `fused` and the default DUD probe are chosen. Neither is tested on these questions."""
 
 from pathlib import Path
 
