@@ -11,7 +11,7 @@ LENS_3 := $(VENV)/transformer-lens-3
 # The models in tests are tiny, so a process for each core is faster than threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: install demo test lint format docs notebooks study figures drills benchmarks
+.PHONY: install demo test test-lens-4 test-lens-3 lint format docs notebooks study figures drills benchmarks
 
 install: $(VENV)/.installed
 
@@ -28,8 +28,12 @@ $(LENS_3)/.installed: $(VENV)/.installed
 demo: install
 	$(BIN)/mechuq demo
 
-test: lint docs $(LENS_3)/.installed
+test: lint docs test-lens-4 test-lens-3
+
+test-lens-4: install
 	$(PYTEST)
+
+test-lens-3: $(LENS_3)/.installed
 	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/patching tests/dud tests/flue
 
 lint: install

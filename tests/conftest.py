@@ -7,6 +7,11 @@ import pytest
 from mechuq import cli
 
 
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that no process is left to run one alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("study", "manual", "report", "evaluation"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
