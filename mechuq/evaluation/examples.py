@@ -30,10 +30,8 @@ def example_table(run: Run) -> pd.DataFrame:
     }
     risks = {}
     for method in run.methods:
-        try:
+        with suppress(MechuqError):  # too few of one class, which `evaluate` reports
             risks[f"risk_{method}"] = held_out(run, method).risk
-        except MechuqError:  # too few of one class, which `evaluate` reports
-            continue
     return table.assign(kind=np.select(list(kinds.values()), list(kinds), "unlabelled"), **risks)
 
 

@@ -29,14 +29,17 @@ def token_pairs(run: Run, method: str | None = None, other: str = LENGTH_NORMALI
     return pd.DataFrame(np.concatenate([np.zeros((0, 2)), *both]), columns=["flue", "other"])
 
 
+def correlations(pairs: pd.DataFrame) -> dict[str, float]:
+    return {kind: pairs.corr(kind).iloc[0, 1] for kind in ("pearson", "spearman")}
+
+
 def token_agreement(run: Run, method: str | None = None) -> pd.DataFrame:
     """FLUE's Pearson and Spearman correlation, over tokens, with the length-normalised method and with MC dropout."""
     table = []
     for other in [LENGTH_NORMALISED, *run.of_kind("mc_dropout")]:
         pairs = token_pairs(run, method, other)
-        correlations = {kind: pairs.corr(kind).iloc[0, 1] for kind in ("pearson", "spearman")}
-        difference = (pairs["flue"] - pairs["other"]).abs().mean()
-        table.append({"other": other, "tokens": len(pairs), **correlations, "mean_absolute_difference": difference})
+        gap = (pairs["flue"] - pairs["other"]).abs().mean()
+        table.append({"other": other, "tokens": len(pairs), **correlations(pairs), "mean_absolute_difference": gap})
     return pd.DataFrame(table)
 
 

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.errors import MechuqError
-from mechuq.evaluation.tokens import LENGTH_NORMALISED
+from mechuq.evaluation.tokens import LENGTH_NORMALISED, correlations
 from mechuq.plots.style import GREY, SERIES, plain, styled
 from mechuq.runs import Run
 
@@ -22,9 +22,8 @@ def numbers(run: Run, method: str | None = None, other: str = LENGTH_NORMALISED)
     pairs = evaluation.token_pairs(run, method, other)
     if pairs.empty:
         raise MechuqError("No answer has a token.")
-    correlations = {kind: pairs.corr(kind).iloc[0, 1] for kind in ("pearson", "spearman")}
     shown = pairs.sample(min(len(pairs), _POINTS), random_state=0).astype("float32")
-    return shown.assign(method=other, tokens=len(pairs), **correlations)
+    return shown.assign(method=other, tokens=len(pairs), **correlations(pairs))
 
 
 def draw(table: pd.DataFrame) -> go.Figure:

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
-from mechuq.plots.style import PAGE, WRONG, plain, styled
+from mechuq.plots.style import PAGE, WRONG, headline, plain, styled
 from mechuq.runs import Run
 from mechuq.runs.run import as_sequences
 
@@ -38,8 +38,7 @@ def draw(table: pd.DataFrame) -> go.Figure:
         cells = {"z": [tokens["value"].tolist()], "text": [text], "y": [line + 0.36, line + 0.92], "xgap": 2}
         figure.add_heatmap(**cells, texttemplate="%{text}", textfont_size=12, coloraxis="coloraxis", hoverinfo="skip")
         case = tokens.iloc[0]
-        question = case.question if len(case.question) <= 80 else case.question[:79] + "…"
-        title = f"<b>{case.kind.capitalize()}</b>, confidence {case.confidence:.2f}: {plain(question)}"
+        title = f"<b>{case.kind.capitalize()}</b>, confidence {case.confidence:.2f}: {headline(case.question)}"
         figure.add_annotation(text=title, x=-0.5, y=line + 0.22, xanchor="left", showarrow=False, font_size=12)
     scale = {"colorscale": [[0, "#f7f7f7"], [1, WRONG]], "colorbar": {"title": unit.capitalize(), "thickness": 12}}
     return styled(

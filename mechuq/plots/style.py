@@ -53,6 +53,11 @@ def plain(text: object) -> str:
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{").replace("\n", "↵")
 
 
+def headline(text: str) -> str:
+    """As `plain`, cut to the width of a page."""
+    return plain(text if len(text) <= 80 else text[:79] + "…")
+
+
 def all_plain(texts: Iterable[object]) -> list[str]:
     return [plain(text) for text in texts]
 

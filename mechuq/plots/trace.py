@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from mechuq.plots.effects import add_token_map, first_effect, signed_colours
-from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, PAGE, plain, styled
+from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, PAGE, headline, styled
 
 if TYPE_CHECKING:
     from mechuq.dud import Trace
@@ -30,14 +30,13 @@ def trace_figure(trace: "Trace") -> go.Figure:
         figure.add_scatter(y=curves[index].numpy(), name=MODULE_NAMES[module], mode="lines+markers", line_color=colour)
         ticks = add_token_map(figure, cells[index], texts, first, 2, index + 1)
 
-    answer = trace.answer if len(trace.answer) <= 80 else trace.answer[:79] + "…"
     facts = f"Total effect {trace.total_effect:.2f}{', too small for the scores to mean much' * trace.flagged}. "
     facts += f"The noise is {trace.noise_ratio:.2g} times the embeddings' spread."
     return styled(
         figure,
         PAGE,
         height=max(560, 200 + 34 * ticks),
-        title={"text": f"{plain(answer)}<br><sup>{facts}</sup>", "x": 0.01, "font_size": 16},
+        title={"text": f"{headline(trace.answer)}<br><sup>{facts}</sup>", "x": 0.01, "font_size": 16},
         margin_t=80,
         legend={"x": 1, "xanchor": "right"},
         yaxis_title=unit,
