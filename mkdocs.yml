@@ -25,7 +25,7 @@ nav:
       - api.md
       - Figures: figures/README.md
   - extending.md
-exclude_docs: "*.py"
+exclude_docs: /*.py
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -10,7 +10,7 @@ from mechuq.cli import app
 
 ROOT = Path(__file__).parents[1]
 HELP = "<!-- The site has every command's help here. -->"
-OUTSIDE = ["README.md", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb", "studies/*.toml"]
+OUTSIDE = ["README.md", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb", "studies/*.*"]
 
 
 def on_files(files, config):
