@@ -91,6 +91,7 @@ def try_images(figures: Mapping[Path, go.Figure]) -> str | None:
 
 def _with_fixed_ids(svg: bytes) -> bytes:
     """plotly makes ids up at random, so that a figure drawn again would show as changed in version control."""
-    for number, made_up in enumerate(dict.fromkeys(re.findall(rb'(?:id="defs-|[" ]trace)([0-9a-f]{6})[" ]', svg))):
+    ids = re.findall(rb'(?:id="defs-|[" ]trace|class="cb)([0-9a-f]{6})[" ]', svg)
+    for number, made_up in enumerate(dict.fromkeys(ids)):
         svg = re.sub(rb"(?<=[a-z-])" + made_up, b"%06d" % number, svg)
     return svg

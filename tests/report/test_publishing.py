@@ -75,14 +75,15 @@ def test_no_text_of_the_data_is_in_it(published):
 
 
 @needs_browser
-def test_drawing_again_gives_the_same_bytes_and_leaves_other_files(folder):
-    keep_only(folder, "first-dud-quadrants")
+@pytest.mark.parametrize(("name", "words"), [("first-dud-quadrants", b"Error rate"), ("first-flue-cosine", b"Cosine")])
+def test_drawing_again_gives_the_same_bytes_and_leaves_other_files(folder, name, words):
+    keep_only(folder, name)
     (folder / "mine.svg").write_text("mine")
     drawings = []
     for _ in range(2):
         mechuq.redraw(folder)
-        drawings.append((folder / "first-dud-quadrants.svg").read_bytes())
-    assert drawings[0] == drawings[1] and b"Error rate" in drawings[0] and (folder / "mine.svg").read_text() == "mine"
+        drawings.append((folder / f"{name}.svg").read_bytes())
+    assert drawings[0] == drawings[1] and words in drawings[0] and (folder / "mine.svg").read_text() == "mine"
 
 
 def test_without_a_browser_nothing_is_lost(folder, monkeypatch):
