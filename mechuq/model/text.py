@@ -68,7 +68,9 @@ class Text:
                 offsets += [match.span()] * len(found["input_ids"])
             else:
                 found = self.tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-                offsets += [(match.start() + start, match.start() + end) for start, end in found["offset_mapping"]]
+                spans, shift = found["offset_mapping"], match.start()
+                # Most texts are one piece, and a copy of a huge one's spans takes hundreds of megabytes.
+                offsets += [(shift + start, shift + end) for start, end in spans] if shift else spans
             ids += found["input_ids"]
         return ids, offsets
 
