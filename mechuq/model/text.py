@@ -69,8 +69,10 @@ class Text:
             else:
                 found = self.tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
                 spans, shift = found["offset_mapping"], match.start()
-                # Most texts are one piece, and a copy of a huge one's spans takes hundreds of megabytes.
-                offsets += [(shift + start, shift + end) for start, end in spans] if shift else spans
+                # In place, since a copy of a huge text's spans takes hundreds of megabytes.
+                for index, (start, end) in enumerate(spans):
+                    spans[index] = (shift + start, shift + end)
+                offsets += spans
             ids += found["input_ids"]
         return ids, offsets
 
