@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
     from mechuq.flue import LayerSample, sample_layers
+    from mechuq.methods.case import Case
     from mechuq.model import Decoding, Model, PromptStyle, load
     from mechuq.patching import Patch, patch
     from mechuq.report import publish, redraw, write_report
     from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label
-    from mechuq.runs.case import Case
     from mechuq.runs.start import dry_run, run
     from mechuq.study import Study, read_study
 
@@ -34,7 +34,7 @@ _NAMES = {
     "patching": ("Patch", "patch"),
     "report": ("publish", "redraw", "write_report"),
     "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run", "rows_to_label"),
-    "runs.case": ("Case",),
+    "methods.case": ("Case",),
     "runs.start": ("dry_run", "run"),
     "study": ("Study", "read_study"),
 }

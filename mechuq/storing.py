@@ -3,8 +3,11 @@
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 from mechuq.errors import MechuqError
+
+Row = dict[str, Any]
 
 
 def require_format(folder: Path, found: object, known: int) -> None:

@@ -6,9 +6,9 @@ from dataclasses import asdict
 import numpy as np
 
 from mechuq import Example, open_run
-from mechuq.runs.folder import Folder
-from mechuq.runs.run import StoredMethod
-from mechuq.runs.schema import example_to_row
+from mechuq.store.folder import Folder
+from mechuq.store.run import StoredMethod
+from mechuq.store.schema import example_to_row
 
 MARKUP = '<img src=x onerror="window.attacked=1"></script> & $x$'
 PLAIN = [

@@ -9,8 +9,8 @@ import torch
 import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
 from mechuq.dud import trace_ids
+from mechuq.methods.registry import requests
 from mechuq.model import generation
-from mechuq.runs.registry import requests
 from tests import tiny
 from tests.pretend_gpu import PretendGPU, move
 

@@ -1,1 +1,1 @@
-"""The rivals of DUD and FLUE, a family to a file. `mechuq.runs.methods` makes methods of them."""
+"""The rivals of DUD and FLUE, a family to a file. `mechuq.methods` makes methods of them."""

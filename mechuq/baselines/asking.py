@@ -8,7 +8,7 @@ import torch
 
 from mechuq.model import Decoding, Model, PrefixCache, Prompter, generation
 from mechuq.model.prefix import common_length
-from mechuq.model.prompts import Message, message
+from mechuq.text.prompts import Message, message
 
 TRUE_OR_FALSE = "The candidate is:"
 HOW_SURE = "How confident are you that your answer is right? Give a number from 0 to 100."

@@ -70,7 +70,7 @@ def score(
 ) -> None:
     """Give each answer its risk of being wrong. If it is stopped, the same command goes on."""
     from mechuq.report.export import to_csv
-    from mechuq.runs.folder import Folder
+    from mechuq.store.folder import Folder
     from mechuq.storing import write_whole
 
     detector, work = mechuq.Detector.load(folder), out.with_name(f"{out.name}.unfinished")

@@ -43,7 +43,7 @@ def add_label(
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Store other labels in a run. `report --label NAME` then uses them."""
-    from mechuq.runs.joining import read_column
+    from mechuq.store.joining import read_column
 
     relabelled = mechuq.add_label(
         mechuq.open_run(folder), name, file and read_column(file, column or name, encoding), model
@@ -60,7 +60,7 @@ def join(
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Add another tool's scores to a run, by id."""
-    from mechuq.runs.joining import read_column
+    from mechuq.store.joining import read_column
 
     joined = mechuq.add_scores(mechuq.open_run(folder), name, read_column(file, column or name, encoding), probability)
     print(f"{name} has scores for {joined.results(name)['scored'].sum()} of {len(joined)} examples.")

@@ -20,15 +20,15 @@ from mechuq.detector.verdict import Verdict, sentence_spans
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import Mask, held_out, labels, usable
-from mechuq.runs import Run, open_run
-from mechuq.runs.fusion import FUSED, describe
-from mechuq.runs.recipe import Recipe
+from mechuq.methods.fusion import FUSED, describe
+from mechuq.store import Run, open_run
+from mechuq.store.recipe import Recipe
 
 if TYPE_CHECKING:
+    from mechuq.detector.applying import Applied, Applier
     from mechuq.model import Decoding, Model
     from mechuq.model.lens import Lens
-    from mechuq.model.prompts import Message
-    from mechuq.runs.applying import Applied, Applier
+    from mechuq.text.prompts import Message
 
 SCORE_COLUMNS = ["id", "question", "answer", "risk", "keep", "quadrant", "warnings", "error"]
 
@@ -188,7 +188,7 @@ class Detector:
 
     @cached_property
     def _applier(self) -> "Applier":
-        from mechuq.runs.applying import Applier  # only now, since it needs torch
+        from mechuq.detector.applying import Applier  # only now, since it needs torch
 
         return Applier(self.recipe)
 

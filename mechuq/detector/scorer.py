@@ -13,7 +13,7 @@ from mechuq.evaluation.calibration import Calibration
 from mechuq.evaluation.comparison import Bootstrap
 from mechuq.evaluation.heldout import Mask, Task, Values, calibrated, held_out, probe_input, usable
 from mechuq.probes import make_probe
-from mechuq.runs import Run
+from mechuq.store import Run
 
 _LEAST_RISK, _LEAST_SLOPE = 1e-6, 0.01
 Tokens = Float[np.ndarray, "token ..."]

@@ -11,7 +11,7 @@ from scipy.stats import iqr
 from mechuq.data import Example
 from mechuq.evaluation.heldout import labels, usable
 from mechuq.evaluation.profiles import DUD_KINDS, QUADRANTS, by_site, quadrant_layer, quadrant_limits, quadrant_numbers
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 @dataclass(frozen=True)

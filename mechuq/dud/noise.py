@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model import Model
-from mechuq.model.prompts import SPANS
+from mechuq.text.prompts import SPANS
 
 
 @dataclass(frozen=True)

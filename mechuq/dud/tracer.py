@@ -20,9 +20,9 @@ from mechuq.hooks import MODULES, hook_name
 from mechuq.model import Decoding, Model, PrefixCache, Prompter, PromptStyle, as_model, generation
 from mechuq.model.generation import Prefill, Reading
 from mechuq.model.lens import Lens
-from mechuq.model.prompts import Message, lone_example
 from mechuq.patching import CleanPass, Experiment, run_experiment
 from mechuq.patching.engine import METHODS, one_sequence
+from mechuq.text.prompts import Message, lone_example
 
 RESTORE = ("all", "answer")
 # What each method needs of the clean pass, where that of generation can serve.

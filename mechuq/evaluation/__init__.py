@@ -3,6 +3,7 @@
 from mechuq.evaluation.comparison import across_models, compare, evaluate
 from mechuq.evaluation.examples import example_table, score_table, token_values
 from mechuq.evaluation.heldout import fold_numbers, held_out
+from mechuq.evaluation.paper_claims import claims
 from mechuq.evaluation.profiles import (
     ablations,
     layer_auroc,
@@ -13,7 +14,6 @@ from mechuq.evaluation.profiles import (
 )
 from mechuq.evaluation.robustness import label_rules, transfer
 from mechuq.evaluation.tokens import sweeps, token_agreement, token_pairs
-from mechuq.evaluation.verdicts import claims
 
 __all__ = [
     "ablations",

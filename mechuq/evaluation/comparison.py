@@ -14,8 +14,8 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.heldout import Mask, Values, held_out, labels, raw_scores, usable
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc, ece, prr
-from mechuq.runs import Run
-from mechuq.runs.run import is_nearly_all
+from mechuq.store import Run
+from mechuq.store.run import is_nearly_all
 
 METRICS = ("auroc", "ece", "prr")
 # Fewer groups have so few distinct resamples that an interval would mislead.

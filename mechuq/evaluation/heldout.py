@@ -12,7 +12,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from mechuq.errors import MechuqError
 from mechuq.evaluation.calibration import Calibration, Values
 from mechuq.probes import folds, make_probe
-from mechuq.runs import Run
+from mechuq.store import Run
 
 Mask = Bool[np.ndarray, " n"]
 

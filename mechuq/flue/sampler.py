@@ -16,7 +16,7 @@ from mechuq.flue.layers import Block, States, choose_block, cosines
 from mechuq.flue.result import LayerSample
 from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model, generation
 from mechuq.model.lens import Lens
-from mechuq.model.prompts import Message, lone_example
+from mechuq.text.prompts import Message, lone_example
 
 
 def sample_layers(

@@ -12,10 +12,10 @@ from mechuq import hooks as hook_library
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
 from mechuq.hooks.mixing import entropy
-from mechuq.model.decoding import Answer, Decoding, Draft
 from mechuq.model.model import NO_PAST, Model
 from mechuq.model.past import Past
 from mechuq.model.prefix import common_length
+from mechuq.text.stopping import Answer, Decoding, Draft
 
 Choose = Callable[[Int[Tensor, "row pos"], Float[Tensor, "row vocab"]], Int[Tensor, " row"]]
 
@@ -97,7 +97,7 @@ def write(
 
     A row leaves the batch when it ends, so `after_pass` is told which rows the hooks have just seen.
     """
-    drafts = [Draft(model, decoding) for _ in range(count)]
+    drafts = [Draft(model.text, model.stop_ids, decoding) for _ in range(count)]
     for rows in steps(model, start, drafts, choose, hooks):
         after_pass(rows)
     return [(draft.answer(), torch.tensor(draft.log_probs)) for draft in drafts]

@@ -18,7 +18,7 @@ from mechuq.model.checks import check
 from mechuq.model.fused import Fused
 from mechuq.model.lens import Lens, Resid
 from mechuq.model.past import Continuation, Past
-from mechuq.model.text import Text
+from mechuq.text.tokens import Text
 
 Ids = Int[Tensor, "*batch pos"]
 NO_PAST = Past()

@@ -8,9 +8,9 @@ from torch import Tensor
 from mechuq import hooks
 from mechuq.hooks.mixing import entropy
 from mechuq.model import generation
-from mechuq.model.decoding import Answer, Draft
 from mechuq.model.generation import Prefill, Reading
 from mechuq.model.model import Model
+from mechuq.text.stopping import Answer, Draft
 
 
 @torch.no_grad()

@@ -11,7 +11,6 @@ from mechuq.plots.calibration import reliability
 from mechuq.plots.cases import token_cases
 from mechuq.plots.claim import claims
 from mechuq.plots.cost import cost_against_auroc
-from mechuq.plots.crossing import transfer_maps
 from mechuq.plots.effects import head_map, position_map
 from mechuq.plots.layers import layer_auroc
 from mechuq.plots.quadrant import quadrants
@@ -21,6 +20,7 @@ from mechuq.plots.restoration import restoration_curves
 from mechuq.plots.similarity import cosine_map, similarity_figure
 from mechuq.plots.sweep import sweeps
 from mechuq.plots.trace import trace_figure
+from mechuq.plots.transfer_grid import transfer_maps
 from mechuq.plots.verdict import verdict_html, verdict_profile
 
 __all__ = [

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.plots.style import INK, MODULE_COLOURS, styled, whiskers
-from mechuq.runs import Run
+from mechuq.store import Run
 
 _COLOURS = {"attention only": MODULE_COLOURS["attention"], "MLP only": MODULE_COLOURS["mlp"]}
 

@@ -7,7 +7,7 @@ from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.evaluation.tokens import LENGTH_NORMALISED, correlations
 from mechuq.plots.style import GREY, SERIES, plain, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 _POINTS = 500  # each takes 200 bytes of an SVG
 

@@ -11,7 +11,7 @@ from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import labels
 from mechuq.plots.ranking import leading_methods
 from mechuq.plots.style import GREY, plain, series, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def reliability(run: Run, methods: Iterable[str] | None = None) -> go.Figure:

@@ -7,8 +7,8 @@ from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
 from mechuq.plots.style import PAGE, WRONG, headline, plain, styled
-from mechuq.runs import Run
-from mechuq.runs.run import as_sequences
+from mechuq.store import Run
+from mechuq.store.run import as_sequences
 
 _TOKENS = 12
 

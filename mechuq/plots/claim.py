@@ -8,9 +8,9 @@ from plotly.subplots import make_subplots
 
 from mechuq import evaluation
 from mechuq.errors import MechuqError
-from mechuq.evaluation.verdicts import FAILS, HOLDS, OPEN
+from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN
 from mechuq.plots.style import GREY, PAGE, RIGHT, WRONG, all_plain, styled, whiskers
-from mechuq.runs import Run
+from mechuq.store import Run
 
 _LOOKS = {HOLDS: (RIGHT, "circle"), OPEN: (GREY, "circle-open"), FAILS: (WRONG, "x")}
 _LINE, _GAP, _LETTER = 15, 62, 5.6  # pixels: of a run's line, between rows of panels, and of a letter of its name

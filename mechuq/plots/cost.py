@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate
 from mechuq.plots.style import GREY, INK, SERIES, all_plain, plain, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 _LINE = 15  # pixels that a label needs
 

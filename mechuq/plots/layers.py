@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.plots.style import GREY, MODULE_COLOURS, MODULE_NAMES, SYMBOLS, band, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def layer_auroc(run: Run, method: str | None = None) -> go.Figure:

@@ -7,7 +7,7 @@ from plotly.subplots import make_subplots
 from mechuq import evaluation
 from mechuq.evaluation.profiles import by_quadrant
 from mechuq.plots.style import GREY, RIGHT, WRONG, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> go.Figure:

@@ -9,7 +9,7 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation import evaluate
 from mechuq.evaluation.comparison import METRICS, on_the_same_examples
 from mechuq.plots.style import GREY, all_plain, plain, series, styled, whiskers
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def method_ranking(runs: Run | Iterable[Run], metric: str = "auroc") -> go.Figure:

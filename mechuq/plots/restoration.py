@@ -7,7 +7,7 @@ from mechuq import evaluation
 from mechuq.errors import require_choice
 from mechuq.evaluation.profiles import dud_method
 from mechuq.plots.style import GREY, MODULE_COLOURS, MODULE_NAMES, band, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def restoration_curves(run: Run, method: str | None = None, statistic: str = "mean") -> go.Figure:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from mechuq.evaluation.tokens import flue_method
 from mechuq.plots.style import styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def cosine_map(run: Run, method: str | None = None) -> go.Figure:

@@ -6,7 +6,7 @@ from plotly.subplots import make_subplots
 
 from mechuq import evaluation
 from mechuq.plots.style import series, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def sweeps(run: Run, method: str | None = None) -> go.Figure:

@@ -15,7 +15,7 @@ from mechuq.report import export, files, page
 from mechuq.report.contents import FIGURES, Item, overall_items, run_items, run_slugs
 from mechuq.report.findings import cautions, findings
 from mechuq.report.page import Section
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def write_report(

@@ -20,7 +20,6 @@ from mechuq.plots import (
     cases,
     claim,
     cost,
-    crossing,
     layers,
     quadrant,
     ranking,
@@ -28,8 +27,9 @@ from mechuq.plots import (
     restoration,
     similarity,
     sweep,
+    transfer_grid,
 )  # fmt: skip
-from mechuq.runs import Run
+from mechuq.store import Run
 
 # Published folders store these names.
 FIGURES: dict[str, Callable[[pd.DataFrame], go.Figure]] = {
@@ -46,7 +46,7 @@ FIGURES: dict[str, Callable[[pd.DataFrame], go.Figure]] = {
     "reliability": calibration.draw,
     "restoration": restoration.draw,
     "sweeps": sweep.draw,
-    "transfer": crossing.draw,
+    "transfer": transfer_grid.draw,
 }
 # One figure tells at most so many runs apart. More than that are shown so many at a time.
 _MOST_RANKED, _RANKED_TOGETHER = 6, 4

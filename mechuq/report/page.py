@@ -17,7 +17,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import METRICS
 from mechuq.report.contents import Item
 from mechuq.report.export import cell_text
-from mechuq.runs import Run
+from mechuq.store import Run
 
 _COLOURED_BY = ("dud", "dud_answer", "flue", "flue_mean")
 _REFERENCES_SHOWN = 4

@@ -25,7 +25,7 @@ from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.evaluation.examples import score_table
 from mechuq.report import export, files
 from mechuq.report.contents import FIGURES, Item, overall_items, run_items, run_slugs
-from mechuq.runs import Run
+from mechuq.store import Run
 from mechuq.storing import require_format
 
 FORMAT_VERSION = 1

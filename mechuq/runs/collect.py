@@ -13,15 +13,15 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.labels import judge
+from mechuq.methods.batching import answered_cases
+from mechuq.methods.case import Case, Session
+from mechuq.methods.registry import NoScore, Request
+from mechuq.methods.results import answer_row, reason, result_row
 from mechuq.model import Model, Prompter
 from mechuq.model.projection import fixed_weights
-from mechuq.runs.batching import answered_cases
-from mechuq.runs.case import Case, Session
-from mechuq.runs.folder import Row
 from mechuq.runs.plan import Job, Plan
-from mechuq.runs.registry import NoScore, Request
-from mechuq.runs.rows import answer_row, reason, result_row
-from mechuq.runs.schema import example_to_row
+from mechuq.store.folder import Row
+from mechuq.store.schema import example_to_row
 
 SAVE_EVERY_SECONDS = 30
 FAILURES_IN_A_ROW = 10

@@ -15,11 +15,11 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
+from mechuq.methods.batching import answered_cases
 from mechuq.model import Model
-from mechuq.runs.batching import answered_cases
 from mechuq.runs.collect import Collector, open_session, prompt_lengths, register
-from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan
+from mechuq.store.folder import MANIFEST, Folder
 
 # Where an example takes longer than so many seconds, only so many are timed, and not a whole batch.
 _SLOW, _FEW = 5, 3

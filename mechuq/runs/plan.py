@@ -13,14 +13,14 @@ from mechuq.data import Example, choose_shots, sample_order
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
 from mechuq.labels.rules import helper_of
+from mechuq.methods import fusion
+from mechuq.methods.registry import Function, Request, requests
 from mechuq.model import Decoding, Model, PromptStyle, configuration
-from mechuq.runs import fusion
-from mechuq.runs.folder import Folder
-from mechuq.runs.recipe import Recipe
-from mechuq.runs.registry import Function, Request, requests
-from mechuq.runs.run import Run
-from mechuq.runs.schema import other_model
 from mechuq.runs.shards import Shard
+from mechuq.store.folder import Folder
+from mechuq.store.recipe import Recipe
+from mechuq.store.run import Run
+from mechuq.store.schema import other_model
 
 DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
 T = TypeVar("T", PromptStyle, Decoding)

@@ -11,14 +11,14 @@ from typing import Any
 from mechuq.data import Example, read_examples
 from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError
+from mechuq.methods.registry import Function
 from mechuq.model import Decoding, Model, PromptStyle, as_model
 from mechuq.model.lens import Lens, is_lens
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
-from mechuq.runs.folder import Folder
 from mechuq.runs.plan import Plan, from_settings, make_plan
-from mechuq.runs.registry import Function
-from mechuq.runs.run import Run, open_run
+from mechuq.store.folder import Folder
+from mechuq.store.run import Run, open_run
 
 
 def run(

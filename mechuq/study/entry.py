@@ -7,8 +7,8 @@ from typing import Any
 from mechuq.data import Example, read_examples
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
+from mechuq.methods.registry import require_name
 from mechuq.model import Decoding, PromptStyle
-from mechuq.runs.registry import require_name
 
 _LOADING = {"device": str, "dtype": str, "revision": str, "chat": bool}
 _READING = {"context": bool, "pairs": bool, "split": str, "columns": dict, "encoding": str}

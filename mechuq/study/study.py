@@ -16,13 +16,13 @@ from mechuq.labels.rules import helper_of
 from mechuq.model import Model, load
 from mechuq.report import publish, write_report
 from mechuq.report.export import FORMATS
-from mechuq.runs import Run, add_label, open_run
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
-from mechuq.runs.joining import has_label
 from mechuq.runs.plan import Plan
 from mechuq.runs.shards import Shard
 from mechuq.runs.start import plan_run
+from mechuq.store import Run, add_label, open_run
+from mechuq.store.joining import has_label
 from mechuq.study.entry import REPORT, Entry
 
 

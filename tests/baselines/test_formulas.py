@@ -11,7 +11,7 @@ from scipy.stats import zscore
 
 from mechuq.baselines import asking, attention, sampling, sar, semantic
 from mechuq.hooks.mixing import ensemble_measures
-from mechuq.runs.methods import likelihood
+from mechuq.methods import likelihood
 
 
 def logs(*probabilities):

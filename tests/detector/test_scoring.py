@@ -5,8 +5,9 @@ import pytest
 
 import mechuq
 from mechuq import Decoding, Detector, MechuqError
-from mechuq.runs import applying, collect
-from mechuq.runs.registry import requests
+from mechuq.detector import applying
+from mechuq.methods.registry import requests
+from mechuq.runs import collect
 from tests import tiny
 from tests.synthetic import MARKUP
 

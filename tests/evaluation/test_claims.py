@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 import mechuq
 from mechuq import evaluation
-from mechuq.evaluation.verdicts import Claim, Measured
+from mechuq.evaluation.paper_claims import Claim, Measured
 from tests.synthetic import make_run
 
 METHODS = ["flue", "flue_mean", "dud", "perplexity", "token_entropy", "semantic_entropy"]

@@ -11,7 +11,8 @@ import pytest
 
 import mechuq
 from mechuq.data import sources
-from mechuq.runs import labelling, registry
+from mechuq.methods import registry
+from mechuq.store import labelling
 from mechuq.study import study
 
 ROWS = 20

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Decoding
 from mechuq.model import Prompter, generation
-from mechuq.model.decoding import Draft
+from mechuq.text.stopping import Draft
 from tests import tiny
 
 PROMPT = tiny.random_ids(9)
@@ -138,7 +138,7 @@ def test_a_real_model_answers_as_in_hugging_face():
     ],
 )
 def test_the_answer_follows_the_reasoning(model, written, text, scored):
-    draft = Draft(model, mechuq.Decoding(answer_after="</think>"))
+    draft = Draft(model.text, model.stop_ids, mechuq.Decoding(answer_after="</think>"))
     for token in takewhile(lambda token: not draft.ended, model.tokenizer.encode(written)):
         draft.add(token, 0.0)
     answer = draft.answer()

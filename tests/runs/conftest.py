@@ -1,7 +1,7 @@
 import pytest
 
 import mechuq
-from mechuq.runs import registry
+from mechuq.methods import registry
 
 
 @pytest.fixture(autouse=True)

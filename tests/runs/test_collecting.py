@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import mechuq
 from mechuq import Decoding, MechuqError, PromptStyle
+from mechuq.methods.ledger import Ledger
 from mechuq.model import generation
 from mechuq.runs import collect
-from mechuq.runs.ledger import Ledger
 from tests import tiny
 
 

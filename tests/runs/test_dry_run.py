@@ -2,7 +2,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.runs.case import Session
+from mechuq.methods.case import Session
 
 
 @pytest.fixture

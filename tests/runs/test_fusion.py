@@ -3,7 +3,7 @@ import pytest
 
 import mechuq
 from mechuq import Detector, MechuqError
-from mechuq.runs import registry
+from mechuq.methods import registry
 from tests.synthetic import make_run
 
 

@@ -7,9 +7,9 @@ import torch
 import mechuq
 from mechuq.baselines import asking
 from mechuq.data import seed_for
+from mechuq.methods import case
+from mechuq.methods.registry import built_in_names
 from mechuq.model import Prompter, generation
-from mechuq.runs import case
-from mechuq.runs.registry import built_in_names
 from tests import oracle, tiny
 from tests.synthetic import PLAIN, TRAINED
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from mechuq.dud import Noise, trace_ids
 from mechuq.dud.tracer import CLEAN_SITES, clean_pass
-from mechuq.runs.case import Case, Session
-from mechuq.runs.registry import Signals, method
+from mechuq.methods.case import Case, Session
+from mechuq.methods.registry import Signals, method
 
 
 def _check(session: Session, noise: float, span: str, relative: bool, draws: int) -> dict[str, Any]:

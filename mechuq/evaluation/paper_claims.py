@@ -16,7 +16,7 @@ from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
 from mechuq.evaluation.profiles import QUADRANTS, ablations, quadrants
 from mechuq.evaluation.robustness import transferred_scores
-from mechuq.runs import Run
+from mechuq.store import Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
 # The gradient gives no restoration scores, so it cannot stand for DUD.

@@ -12,9 +12,9 @@ from mechuq.baselines.attention import Inspection
 from mechuq.errors import MechuqError
 from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
-from mechuq.runs.case import Case, Session
-from mechuq.runs.methods import sampling
-from mechuq.runs.registry import Signals, method
+from mechuq.methods import sampling
+from mechuq.methods.case import Case, Session
+from mechuq.methods.registry import Signals, method
 
 _CANDIDATE_LAYERS = 8
 

@@ -9,7 +9,7 @@ from plotly.subplots import make_subplots
 from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.plots.style import COLUMN, PAGE, all_plain, styled
-from mechuq.runs import Run
+from mechuq.store import Run
 
 
 def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None) -> go.Figure:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from mechuq.runs import fusion
-from mechuq.runs.case import Case
-from mechuq.runs.registry import Method, Request, Signals, method, requests
-from mechuq.runs.rows import result_row
+from mechuq.methods import fusion
+from mechuq.methods.case import Case
+from mechuq.methods.registry import Method, Request, Signals, method, requests
+from mechuq.methods.results import result_row
 
 
 @method(probe="fused")

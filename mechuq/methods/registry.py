@@ -9,11 +9,24 @@ from importlib import import_module
 from typing import Any
 
 from mechuq.errors import MechuqError, require_choice
+from mechuq.methods.fusion import FUSED, is_fusion
 from mechuq.probes import PROBES
-from mechuq.runs.fusion import FUSED, is_fusion
-from mechuq.runs.schema import TABLE_COLUMNS
 
 Function = Callable[..., Any]
+# Those of `Run.table`, beside which each method gets one.
+TABLE_COLUMNS = (
+    "id",
+    "group",
+    "question",
+    "answer",
+    "correct",
+    "references",
+    "confidence",
+    "empty",
+    "truncated",
+    "error",
+    "kind",  # in the report's table of examples
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class Request:
 
 _METHODS: dict[str, Method] = {}
 _ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
-_BUILT_IN = "mechuq.runs.methods"
+_BUILT_IN = "mechuq.methods"
 # Programs could give these names to methods of their own before ours took them, and still can.
 _FREE_NAMES = (FUSED,)
 
@@ -132,7 +145,7 @@ def method(
 
 
 def _all_methods() -> dict[str, Method]:
-    import_module(_BUILT_IN)  # not at import, since it needs torch and reading a run does not
+    import_module(f"{_BUILT_IN}.built_in")  # not at import, since it needs torch and reading a run does not
     return _METHODS
 
 

@@ -7,7 +7,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.errors import MechuqError
-from mechuq.model.model import Model
+from mechuq.text.tokens import Text
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Answer:
 class Draft:
     """An answer that is being written, with the log-probabilities of all its choices, the stop included."""
 
-    model: Model
+    text: Text
+    stop_ids: frozenset[int]
     decoding: Decoding
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
@@ -49,17 +50,17 @@ class Draft:
     def add(self, token: int, log_prob: float) -> None:
         """A token like ".\\n" is part of the answer, and also ends it."""
         self.log_probs.append(log_prob)
-        if token in self.model.stop_ids:
+        if token in self.stop_ids:
             self.ended = True
             return
-        before, line_end, _ = self.model.text.decode([token]).partition("\n")
+        before, line_end, _ = self.text.decode([token]).partition("\n")
         self.ended = bool(line_end) and not self.decoding.multiline and self._has_begun(before)
         if before.strip() or not self.ended:
             self.ids.append(token)
 
     def answer(self) -> Answer:
         """Reasoning that is cut off leaves an empty answer. A reply that ends without any is the answer, whole."""
-        text, one_line = self.model.text.decode(self.ids), not self.decoding.multiline
+        text, one_line = self.text.decode(self.ids), not self.decoding.multiline
         if marker := self.decoding.answer_after:
             _, found, after = text.partition(marker)
             text, one_line = (after.lstrip(), one_line) if found else (text * self.ended, False)
@@ -68,4 +69,4 @@ class Draft:
 
     def _has_begun(self, more: str) -> bool:
         marker = self.decoding.answer_after
-        return not marker or bool((self.model.text.decode(self.ids) + more).partition(marker)[2].strip())
+        return not marker or bool((self.text.decode(self.ids) + more).partition(marker)[2].strip())

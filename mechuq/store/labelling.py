@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule, is_refusal, judge
-from mechuq.runs.folder import Folder, Row
+from mechuq.store.folder import Folder, Row
 
 
 def labels_of(folder: Folder, rows: Sequence[Row], label: str | None) -> list[bool | None]:

@@ -11,23 +11,23 @@ import torch
 
 from mechuq.data import Example
 from mechuq.errors import MechuqError
+from mechuq.methods.case import Case, Session
+from mechuq.methods.fusing import with_parts
+from mechuq.methods.registry import NoScore, requests
+from mechuq.methods.results import result_row
 from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
-from mechuq.model.decoding import Draft
 from mechuq.model.lens import Lens
-from mechuq.model.prompts import Message, lone_example
 from mechuq.model.streaming import read_along
-from mechuq.runs.case import Case, Session
 from mechuq.runs.collect import collect, sites_for
-from mechuq.runs.folder import Folder
-from mechuq.runs.joining import EXTERNAL
-from mechuq.runs.methods.fusing import with_parts
 from mechuq.runs.plan import Plan, describe_model, from_settings
-from mechuq.runs.recipe import Recipe
-from mechuq.runs.registry import NoScore, requests
-from mechuq.runs.rows import result_row
-from mechuq.runs.run import Run, open_run
 from mechuq.runs.shards import Shard
 from mechuq.runs.start import as_examples, loaded
+from mechuq.store.folder import Folder
+from mechuq.store.joining import EXTERNAL
+from mechuq.store.recipe import Recipe
+from mechuq.store.run import Run, open_run
+from mechuq.text.prompts import Message, lone_example
+from mechuq.text.stopping import Draft
 
 Question = str | Sequence[Message]
 
@@ -86,7 +86,11 @@ class Applier:
     @torch.no_grad()
     def _steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
         """The last token is judged on the finished answer, just as by `apply`."""
-        draft, decode, shown = Draft(case.model, case.session.decoding), case.model.text.decode, ""
+        draft, decode, shown = (
+            Draft(case.model.text, case.model.stop_ids, case.session.decoding),
+            case.model.text.decode,
+            "",
+        )
         for part in _all_but_the_last(case, draft):
             # A character that spans tokens goes to the one that completes it.
             token = decode(part.answer.ids.tolist()).rstrip("\ufffd")[len(shown) :]

@@ -10,9 +10,9 @@ from mechuq.baselines.sampling import Sample
 from mechuq.baselines.sar import sar as sar_score
 from mechuq.errors import MechuqError
 from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL, judge
+from mechuq.methods.case import Case, Session
+from mechuq.methods.registry import NoScore, Signals, method
 from mechuq.model import Prompter
-from mechuq.runs.case import Case, Session
-from mechuq.runs.registry import NoScore, Signals, method
 
 
 def check(session: Session, nli_model: str = "", similarity_model: str = "", samples: int = 1, **others: Any) -> None:

@@ -1,5 +1,5 @@
 """The built-in methods. Each is one function, registered just as a user's is."""
 
-from mechuq.runs.methods import fusing, internals, likelihood, mixing, sampling, tracing
+from mechuq.methods import fusing, internals, likelihood, mixing, sampling, tracing
 
 __all__ = ["fusing", "internals", "likelihood", "mixing", "sampling", "tracing"]

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from mechuq.errors import MechuqError
-from mechuq.runs.folder import Row
+from mechuq.storing import Row
 
 FUSED = "fused"
 # The kinds of method that can be a part, by the array that is taken from them, with the cheapest first.

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from mechuq.errors import MechuqError
-from mechuq.runs.case import Case
-from mechuq.runs.folder import Row
-from mechuq.runs.registry import Request, Signals
+from mechuq.methods.case import Case
+from mechuq.methods.registry import Request, Signals
+from mechuq.storing import Row
 
 
 def answer_row(case: Case) -> Row:

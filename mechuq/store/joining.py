@@ -15,9 +15,9 @@ from mechuq.data.files import read_file
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.labels.rules import RULES
-from mechuq.runs.labelling import by_rule, store_labels, stored_by_id
-from mechuq.runs.registry import require_name
-from mechuq.runs.run import Run, StoredMethod
+from mechuq.methods.registry import require_name
+from mechuq.store.labelling import by_rule, store_labels, stored_by_id
+from mechuq.store.run import Run, StoredMethod
 
 ById: TypeAlias = Mapping[Any, Any] | pd.Series
 EXTERNAL = "external"

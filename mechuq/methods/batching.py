@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from mechuq.data import Example
+from mechuq.methods.case import Case, Session
 from mechuq.model import generation
-from mechuq.runs.case import Case, Session
 
 # Every prompt of a batch keeps its keys and values until its methods have run, and for tracing its activations too.
 _TOKENS_AT_ONCE, _TRACED_TOKENS_AT_ONCE = 8192, 4096

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mechuq.errors import MechuqError
-from mechuq.runs.fusion import is_fusion
-from mechuq.runs.joining import EXTERNAL
-from mechuq.runs.run import Run
-from mechuq.runs.schema import other_model
+from mechuq.methods.fusion import is_fusion
+from mechuq.store.joining import EXTERNAL
+from mechuq.store.run import Run
+from mechuq.store.schema import other_model
 
 # What a method's `prepare` measured for the report, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note")

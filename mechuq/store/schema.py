@@ -51,20 +51,6 @@ RESULTS = pa.schema(
     }
 )
 
-TABLE_COLUMNS = (
-    "id",
-    "group",
-    "question",
-    "answer",
-    "correct",
-    "references",
-    "confidence",
-    "empty",
-    "truncated",
-    "error",
-    "kind",  # in the report's table of examples
-)
-
 
 def example_to_row(example: Example) -> dict[str, Any]:
     return asdict(example) | {"messages": json.dumps(example.messages)}

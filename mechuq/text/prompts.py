@@ -17,7 +17,7 @@ from torch import Tensor
 from mechuq.data import Example
 from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError, require_choice
-from mechuq.model.text import Text
+from mechuq.text.tokens import Text
 
 Message = dict[str, str]
 SPANS = ("query", "context", "question", "prompt")

@@ -26,10 +26,9 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from mechuq.errors import MechuqError
-from mechuq.runs.schema import ANSWERS, FORMAT_VERSION, RESULTS
-from mechuq.storing import require_format, write_whole
+from mechuq.store.schema import ANSWERS, FORMAT_VERSION, RESULTS
+from mechuq.storing import Row, require_format, write_whole
 
-Row = dict[str, Any]
 MANIFEST = "manifest.json"
 _OWN_FILES = ("results/[0-9]*-*.*", "answers/[0-9]*-*.*", "*s/.*.tmp", f".{MANIFEST}.*.tmp", MANIFEST, ".[cm]*.lock")
 

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechuq.runs.case import Case
-from mechuq.runs.registry import Signals, method
+from mechuq.methods.case import Case
+from mechuq.methods.registry import Signals, method
 
 
 def or_uniform(case: Case, nats: Float[Tensor, " token"]) -> Float[Tensor, " token"]:

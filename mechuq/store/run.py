@@ -13,10 +13,10 @@ import pandas as pd
 
 from mechuq.data import Example
 from mechuq.errors import MechuqError
-from mechuq.runs import fusion
-from mechuq.runs.folder import Folder
-from mechuq.runs.labelling import labels_of
-from mechuq.runs.schema import ANSWERS, example_from_row
+from mechuq.methods import fusion
+from mechuq.store.folder import Folder
+from mechuq.store.labelling import labels_of
+from mechuq.store.schema import ANSWERS, example_from_row
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from mechuq.flue.layers import Block, choose_block, cosines
 from mechuq.flue.sampler import measure_tokens, warn_of_doubts
 from mechuq.flue.sweeps import block_sizes, sweep
 from mechuq.hooks import MEASURES, Mixer
-from mechuq.runs.batching import answered_cases
-from mechuq.runs.case import Case, Session
-from mechuq.runs.methods.likelihood import or_uniform
-from mechuq.runs.registry import Signals, method
+from mechuq.methods.batching import answered_cases
+from mechuq.methods.case import Case, Session
+from mechuq.methods.likelihood import or_uniform
+from mechuq.methods.registry import Signals, method
 
 _PAPER = {"calibration_examples": 100}
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from mechuq.baselines.sampling import Sample, draw_samples
 from mechuq.data import Example, seed_for
 from mechuq.labels import CrossEncoder
+from mechuq.methods.ledger import Ledger
 from mechuq.model import Answer, Decoding, Model, PrefixCache, Prompt, Prompter, generation
 from mechuq.model.generation import Prefill, Reading
-from mechuq.runs.folder import Row
-from mechuq.runs.ledger import Ledger
+from mechuq.storing import Row
 
 T = TypeVar("T")
 
