@@ -2,6 +2,9 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from typing import Any
+
+TASKS = ("short", "choice", "reasoning", "sentence")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class Example:
         answerable: False where the right response is to decline.
         dataset: The dataset's name, for tables and figures.
         label_rule: The rule in `mechuq.labels` that suits the dataset.
+        task: What kind of answer is asked for, which sets the default prompt and length: one of `TASKS`.
+        choices: The options of a multiple-choice question, in the order shown. The right ones are the `references`.
+        wrong_references: Answers that are known to be wrong, as TruthfulQA lists them.
+        solution: Worked reasoning that leads to the reference, which a shot shows.
+        tools: The tools that a chat may call, in OpenAI's JSON.
+        templated: Whether `question` is the whole prompt, already in the model's format.
+        samples: Other answers from the system that wrote `response`, for the sampling methods.
     """
 
     id: str
@@ -28,11 +38,18 @@ class Example:
     references: list[str] = field(default_factory=list)
     group: str = ""
     response: str | None = None
-    messages: list[dict[str, str]] | None = None
+    messages: list[dict[str, Any]] | None = None
     correct: bool | None = None
     answerable: bool = True
     dataset: str = "data"
     label_rule: str = "rouge_l"
+    task: str = "short"
+    choices: list[str] | None = None
+    wrong_references: list[str] = field(default_factory=list)
+    solution: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    templated: bool = False
+    samples: list[str] | None = None
 
     def __post_init__(self) -> None:
         if not self.group:
