@@ -41,6 +41,15 @@ SUPPORTED = {
     "gpt2": {},
     "gpt_neox": {},
 }
+# These are tested against Hugging Face and the plain loop, and not in every other test too.
+FURTHER = {
+    "gemma": _GROUPED | {"head_dim": 8},
+    "gemma3_text": _GROUPED
+    | {"head_dim": 8, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "olmo2": _GROUPED,
+    "phi3": _GROUPED | {"sliding_window": 6},
+    "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
 # Every architecture as a bridge and, where TransformerLens has one, as a HookedTransformer.
 MODELS = [*SUPPORTED, *(f"{architecture}-hooked" for architecture in SUPPORTED if LENS_3)]
 
@@ -71,7 +80,8 @@ def _trained_tokenizer():
 def hf_model(architecture="llama", seed=0, **overrides):
     """A fresh Hugging Face model. Wrapping changes a model, so an oracle needs a copy of its own."""
     architecture = architecture.removesuffix("-hooked")
-    config = transformers.AutoConfig.for_model(architecture, **_SHAPE | SUPPORTED.get(architecture, {}) | overrides)
+    own = (SUPPORTED | FURTHER).get(architecture, {})
+    config = transformers.AutoConfig.for_model(architecture, **_SHAPE | own | overrides)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():

@@ -1,9 +1,17 @@
-"""Loading, prompts, generation and read-out. This is the only part that knows TransformerLens versions."""
+"""Loading a model, and checking it. This is the only part that knows TransformerLens versions."""
+
+from importlib import import_module
+from typing import Any
 
 from mechuq.model.loading import load
 from mechuq.model.model import Model, as_model
-from mechuq.model.prefix import PrefixCache
 from mechuq.text.prompts import Prompt, Prompter, PromptStyle
 from mechuq.text.stopping import Answer, Decoding
 
-__all__ = ["Answer", "Decoding", "Model", "PrefixCache", "Prompt", "PromptStyle", "Prompter", "as_model", "load"]
+__all__ = ["Answer", "Decoding", "Model", "Prompt", "PromptStyle", "Prompter", "as_model", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "PrefixCache":  # which programs import from here, though it is the engine's
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("mechuq.engine").PrefixCache

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -16,3 +17,13 @@ def stack_on_cpu(tensors: Iterable[Float[Tensor, "..."]]) -> Float[Tensor, "coun
     """Stack in float32, in one transfer, tensors that may lie on several devices."""
     first, *others = tensors
     return torch.stack([first, *(tensor.to(first.device) for tensor in others)]).cpu().float()
+
+
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Put values on a device without waiting for the work that is queued there."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

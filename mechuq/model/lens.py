@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Float, Int
@@ -14,12 +14,22 @@ from transformers import DynamicCache
 
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
-from mechuq.model.past import Continuation, Heads, KeysValues
 
 Lens = Any  # the two classes cannot be imported side by side
 Resid = Float[Tensor, "batch pos d_model"]
-_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_hook_tables = attrgetter(*_TABLES)
+Heads = Float[Tensor, "batch head pos d_head"]
+KeysValues = tuple[Heads, Heads]
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hook_tables = attrgetter(*HOOK_TABLES)
+
+
+class Continuation(Protocol):
+    """The keys and values of the `length` tokens that come before a pass."""
+
+    length: int
+
+    def whole(self, layer: int, new: KeysValues) -> KeysValues:
+        """All that a layer attends to, given what the pass adds."""
 
 
 def is_lens(candidate: object) -> bool:
@@ -31,7 +41,9 @@ def hugging_face_model(lens: Lens) -> Any:
     return getattr(lens, "original_model", None)
 
 
-def final_states(lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], cache: Continuation) -> Resid:
+def final_states(
+    lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], cache: Continuation | None = None
+) -> Resid:
     """The last layer's `resid_post`, without the cost of unembedding it."""
     known = lens.hook_dict
     for name, _ in hooks:
@@ -50,8 +62,6 @@ def final_states(lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook
 
 def logits(lens: Lens, ids: Int[Tensor, "batch pos"], cache: Continuation | None = None) -> Float[Tensor, "b p vocab"]:
     """The model's own forward pass. The mask is explicit, or TransformerLens may take a stop token for padding."""
-    if cache is not None and not (cache.past.length or cache.keep):
-        cache = None
     if hugging_face_model(lens) is None:
         return lens(
             ids, attention_mask=torch.ones_like(ids), past_kv_cache=cache and _HookedCache(cache, ids, lens.cfg)
@@ -62,7 +72,10 @@ def logits(lens: Lens, ids: Int[Tensor, "batch pos"], cache: Continuation | None
 
 
 def readout(lens: Lens, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
-    raw = lens.unembed(lens.ln_final(resid))
+    return capped(lens, lens.unembed(lens.ln_final(resid)))
+
+
+def capped(lens: Lens, raw: Float[Tensor, "... vocab"]) -> Float[Tensor, "... vocab"]:
     if hugging_face_model(lens) is not None:
         return lens.adapter.apply_output_logits_transform(raw)
     cap = lens.cfg.output_logits_soft_cap
@@ -84,10 +97,10 @@ class _BridgeCache(DynamicCache):
         return self.cache.whole(layer_idx, (keys, values))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.cache.past.length
+        return self.cache.length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.cache.past.length + query_length, 0
+        return self.cache.length + query_length, 0
 
 
 class _HookedCache:
@@ -96,14 +109,14 @@ class _HookedCache:
     def __init__(self, cache: Continuation, ids: Int[Tensor, "batch pos"], cfg: Any, layer: int = 0) -> None:
         self.cache, self.ids, self.cfg, self.layer = cache, ids, cfg, layer
         # Only its shape is read.
-        shape = (len(ids), cache.past.length, cfg.n_key_value_heads or cfg.n_heads, cfg.d_head)
+        shape = (len(ids), cache.length, cfg.n_key_value_heads or cfg.n_heads, cfg.d_head)
         self.past_keys = torch.empty(shape, device="meta")
 
     def __getitem__(self, layer: int) -> "_HookedCache":
         return _HookedCache(self.cache, self.ids, self.cfg, layer)
 
     def append_attention_mask(self, mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch total"]:
-        return mask.new_ones(len(mask), self.cache.past.length + mask.shape[1])
+        return mask.new_ones(len(mask), self.cache.length + mask.shape[1])
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.cache.whole(self.layer, (keys.transpose(1, 2), values.transpose(1, 2)))
@@ -117,7 +130,7 @@ def all_modules(lens: Lens) -> list[nn.Module]:
 
 def has_user_hooks(modules: Sequence[nn.Module]) -> bool:
     """Forward or backward, added through TransformerLens or through torch, on these modules or on all."""
-    return any(getattr(nn.modules.module, f"_global{table}") for table in _TABLES) or bool(_hooked(modules))
+    return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES) or bool(_hooked(modules))
 
 
 def _hooked(modules: Sequence[nn.Module]) -> list[nn.Module]:
@@ -131,7 +144,7 @@ def _hooked(modules: Sequence[nn.Module]) -> list[nn.Module]:
 
 @contextmanager
 def without_user_hooks(modules: Sequence[nn.Module]) -> Iterator[None]:
-    saved = [(module, table, getattr(module, table)) for module in _hooked(modules) for table in _TABLES]
+    saved = [(module, table, getattr(module, table)) for module in _hooked(modules) for table in HOOK_TABLES]
     try:
         for module, table, hooks in saved:
             setattr(module, table, OrderedDict(item for item in hooks.items() if _is_built_in(module, item[1])))

@@ -1,9 +1,10 @@
 """A language model as the rest of the package sees it, whichever TransformerLens object is inside."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float, Int
@@ -11,28 +12,28 @@ from torch import Tensor
 
 from mechuq import hooks as hook_library
 from mechuq.errors import MechuqError
-from mechuq.hooks import Hook
+from mechuq.hooks import Edit, Hook
 from mechuq.model import configuration
 from mechuq.model import lens as lenses
-from mechuq.model.checks import check
-from mechuq.model.fused import Fused
+from mechuq.model.checks import require_supported
 from mechuq.model.lens import Lens, Resid
-from mechuq.model.past import Continuation, Past
 from mechuq.text.tokens import Text
 
+if TYPE_CHECKING:
+    from mechuq.engine import Blocks, Past, Shortcuts
+
 Ids = Int[Tensor, "*batch pos"]
-NO_PAST = Past()
-_LOGITS_AT_ONCE = 2**23
+_CPU_LOGITS, _GPU_LOGITS = 2**22, 2**26
 
 
 class Model:
     """A TransformerLens model with its tokenizer. `mechuq.load` makes one; `lens` is the TransformerLens object.
 
-    Passes always take the whole sequence. Given a `past`, they skip the tokens that it covers, and hooks see the
-    rest. The model is left as it was found: no hook stays, and none of the user's is removed.
+    The model is left as it was found: no hook stays, and none of the user's is removed.
 
     Attributes:
-        fused: Whether passes may take the fused path. Set it to False to send every pass through `lens`.
+        fast: Whether passes may take the fast path. Set it to False to send every pass through `lens`.
+        edits: Those of the `edited` blocks that are open.
         window: The most tokens of a prompt with its answer.
     """
 
@@ -42,9 +43,11 @@ class Model:
         self.n_layers: int = lens.cfg.n_layers
         self.d_model: int = lens.cfg.d_model
         self.window = configuration.window(lens)
-        self._modules = lenses.all_modules(lens)
-        self.shortcuts = check(lens, self.device)
-        self.fused = self.shortcuts.fused
+        self.modules = lenses.all_modules(lens)
+        self.edits: tuple[Edit, ...] = ()
+        require_supported(lens, self.device)
+        self.shortcuts: Shortcuts = _engine().find_shortcuts(self)
+        self.fast = self.shortcuts.fast
         configuration.warn_of_ignored_settings(lens)
 
     def __repr__(self) -> str:
@@ -62,7 +65,7 @@ class Model:
 
     @property
     def has_user_hooks(self) -> bool:
-        return lenses.has_user_hooks(self._modules)
+        return lenses.has_user_hooks(self.modules)
 
     @cached_property
     def text(self) -> Text:
@@ -105,8 +108,8 @@ class Model:
         """The standard deviation of embeddings at `hook_embed`, over tokens from all parts of the vocabulary."""
         seen: dict[str, Tensor] = {}
         ids = torch.linspace(0, self.lens.cfg.d_vocab - 1, min(64, self.window)).long()
-        with torch.no_grad(), lenses.without_user_hooks(self._modules):
-            self.states(ids, hook_library.record(seen, [0], ["embed"]), last=1)
+        with torch.no_grad(), lenses.without_user_hooks(self.modules):
+            lenses.final_states(self.lens, ids.to(self.device)[None], hook_library.record(seen, [0], ["embed"]))
         return seen["hook_embed"].float().std().item()
 
     @property
@@ -126,74 +129,93 @@ class Model:
                 f"{what} has {tokens} tokens, more than the {self.window} that {self.name} can read{advice}."
             )
 
-    def states(
-        self, ids: Ids, hooks: Sequence[Hook] = (), past: Past = NO_PAST, last: int | None = None, first_layer: int = 0
-    ) -> Resid:
-        """The final `resid_post`.
+    @contextmanager
+    def edited(self, edits: Iterable[Edit]) -> Iterator[None]:
+        """Apply these edits in every pass that mechuq makes inside. `lens` itself is not changed."""
+        before = self.edits
+        self.edits = (*before, *(self.require_editable(edit) for edit in edits))
+        try:
+            yield
+        finally:
+            self.edits = before
 
-        With `last`, only of that many positions, and the last layer's hooks may see no more. With `first_layer`,
-        the caller promises that a hook overwrites that layer's `resid_pre`, so the layers below may be skipped.
+    def require_editable(self, edit: Edit) -> Edit:
+        if missing := [name for name, _ in edit.hooks() if name not in self.lens.hook_dict]:
+            raise MechuqError(f"The model has no hook point named {missing[0]!r}.")
+        if max(edit.heads or [0]) >= self.lens.cfg.n_heads:
+            raise MechuqError(f"The model has {self.lens.cfg.n_heads} heads a layer, so not {edit.heads}.")
+        return edit
+
+    def states(
+        self,
+        ids: Ids,
+        hooks: Sequence[Hook] = (),
+        past: "Past | None" = None,
+        last: int | None = None,
+        first_layer: int = 0,
+    ) -> Resid:
+        """The final `resid_post` of whole sequences, or of their `last` positions.
+
+        The tokens that `past` covers are skipped, and hooks see the rest. `first_layer` is ignored.
         """
-        return self._run(ids, hooks, Continuation(past, keep=False), last, first_layer)
+        return _engine().run_sequences(self, ids, hooks, past, last, keep=False)[0]
 
     def advance(
-        self, ids: Ids, hooks: Sequence[Hook] = (), past: Past = NO_PAST, last: int | None = None
-    ) -> tuple[Resid, Past]:
-        """As `states`, and also the past of `ids`. That is empty for a model that cannot cache."""
-        cache = Continuation(past, keep=self.shortcuts.cache)
-        states = self._run(ids, hooks, cache, last)
-        return states, cache.result(ids.shape[-1]) if cache.keep else NO_PAST
+        self, ids: Ids, hooks: Sequence[Hook] = (), past: "Past | None" = None, last: int | None = None
+    ) -> tuple[Resid, "Past"]:
+        """As `states`, and also the keys and values of `ids`. There are none for a model that cannot cache."""
+        return _engine().run_sequences(self, ids, hooks, past, last, keep=self.shortcuts.cache)
 
     def plain_states(self, ids: Ids, hooks: Sequence[Hook] = ()) -> Resid:
         """As `states`, with no shortcut: the whole sequence goes through `lens`."""
-        return self._run(ids, hooks, Continuation(NO_PAST, keep=False), None, fused=False)
-
-    def takes_fused_path(self, hooks: Sequence[Hook] = ()) -> bool:
-        return (
-            self.fused
-            and all(name in self._fused.hook_names for name, _ in hooks)
-            and not self.lens.compatibility_mode
-            and not self.has_user_hooks
-        )
-
-    @cached_property
-    def _fused(self) -> Fused:
-        return Fused(self.lens)
-
-    def _run(
-        self,
-        ids: Ids,
-        hooks: Sequence[Hook],
-        cache: Continuation,
-        last: int | None,
-        first_layer: int = 0,
-        fused: bool = True,
-    ) -> Resid:
         self.require_fit(ids.shape[-1], "The prompt with its answer")
-        new = torch.atleast_2d(ids)[:, cache.past.length :].to(self.device, torch.long)
-        last = last or new.shape[1]
-        with lenses.without_dropout(self._modules):
-            if fused and self.takes_fused_path(hooks):
-                return self._fused.final_states(new, hooks, cache, last, first_layer)
-            return lenses.final_states(self.lens, new, hooks, cache)[:, -last:]
+        standing = [hook for edit in self.edits for hook in edit.hooks()]
+        with lenses.without_dropout(self.modules):
+            return lenses.final_states(
+                self.lens, torch.atleast_2d(ids).to(self.device, torch.long), [*standing, *hooks]
+            )
 
     def readout(self, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
         """Logits from any layer's `resid_post`: the final norm, the unembedding and the soft cap."""
-        return (self._fused.readout(resid) if self.takes_fused_path() else lenses.readout(self.lens, resid)).float()
+        return (self.blocks.readout(resid) if self.is_fast else lenses.readout(self.lens, resid)).float()
 
     def log_probs(self, resid: Resid, tokens: Int[Tensor, " pos"]) -> Float[Tensor, "batch pos"]:
         """The log-probability of one token at each position, without holding all the logits at once."""
-        flat, wanted = resid.flatten(0, 1), tokens.long().to(resid.device).repeat(len(resid))
-        found = []
-        for states, ids in zip(flat.split(self.readout_chunk), wanted.split(self.readout_chunk), strict=True):
-            log_probs = self.readout(states[None])[0].log_softmax(-1)
-            found.append(log_probs.gather(-1, ids[:, None].to(log_probs.device)))
-        return torch.cat(found).view(resid.shape[:2])
+        return _engine().log_probs(self, resid, tokens)
 
     @property
     def readout_chunk(self) -> int:
         """How many positions to unembed at once."""
-        return max(1, _LOGITS_AT_ONCE // self.lens.cfg.d_vocab)
+        at_once = _CPU_LOGITS if self.device.type == "cpu" else _GPU_LOGITS
+        return max(1, at_once // self.lens.cfg.d_vocab)
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether passes now go through the model's own blocks, and not through `lens`."""
+        return self.fast and self.shortcuts.fast and not self.lens.compatibility_mode and not self.has_user_hooks
+
+    @cached_property
+    def blocks(self) -> "Blocks":
+        return _engine().Blocks(self.lens)
+
+    @property
+    def fused(self) -> bool:
+        """Another name for `fast`."""
+        return self.fast
+
+    @fused.setter
+    def fused(self, allowed: bool) -> None:
+        self.fast = allowed
+
+    def takes_fused_path(self, hooks: Sequence[Hook] = ()) -> bool:
+        """Whether `states` with these hooks is fast."""
+        return self.is_fast and not hooks
+
+
+def _engine() -> Any:
+    from mechuq import engine  # only now, since it is built on this part
+
+    return engine
 
 
 def as_model(model: Model | Lens) -> Model:

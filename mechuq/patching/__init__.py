@@ -1,6 +1,6 @@
-"""Restoring every site of a corrupted pass: by the plain loop, by forking, or by the gradient."""
+"""Restoring every site of a corrupted pass: by the plain loop, by branches that share their work, or by the gradient."""
 
-from mechuq.patching.engine import patch, run_experiment
 from mechuq.patching.experiment import CleanPass, Experiment, Patch
+from mechuq.patching.sweep import patch, run_experiment, run_experiments
 
-__all__ = ["CleanPass", "Experiment", "Patch", "patch", "run_experiment"]
+__all__ = ["CleanPass", "Experiment", "Patch", "patch", "run_experiment", "run_experiments"]

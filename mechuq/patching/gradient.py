@@ -1,52 +1,66 @@
-"""Patching to first order: (clean - corrupted activation) . the metric's gradient, taken at the corrupted pass.
+"""Patching to first order.
 
-Two forward passes and one backward pass give every site, and split each by position and by head for nothing more.
+Every site is restored with a strength of zero, which changes nothing. The metric's gradient with respect to that
+strength is (clean - corrupted activation) . its gradient there. So one pass forward and one back give every site, by
+position and by head.
 """
 
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mechuq import hooks
-from mechuq.hooks import hook_name
-from mechuq.model import PrefixCache
-from mechuq.model.devices import stack_on_cpu
-from mechuq.patching.experiment import Experiment, Patch
+from mechuq.engine import Past, forward, memory
+from mechuq.hooks import Edit
+from mechuq.model import Model
+from mechuq.patching.experiment import CleanPass, Experiment, Patch, clean_passes
+
+# If autograd would keep more than this for one sequence on a CPU, each block is run again on the way back.
+_CPU_MOST_KEPT = 2**29
+
+
+def tokens_at_once(model: Model) -> int:
+    fitting = memory.budget(model) // 4 // _kept_bytes(model)
+    return min(fitting, memory.tokens_per_pass(model, is_fast=True, longest=0))
+
+
+def _kept_bytes(model: Model) -> int:
+    """About what autograd keeps for a token."""
+    return model.n_layers * memory.working_bytes(model) + 3 * memory.site_bytes(model)
 
 
 @torch.no_grad()
-def patch_by_gradient(experiment: Experiment, prefix: PrefixCache) -> Patch:
-    layers, sites, total = experiment.layers, list(experiment.sites), len(experiment.clean_ids)
-    by_head = "attn_out" in sites and experiment.model.has_site("z")
-    watched = sites + ["z"] * by_head
-    past = experiment.shared_past(prefix)
-    clean = experiment.clean_pass(watched, past)
-    corrupted: dict[str, Tensor] = {}
-
-    def watch(activation: Tensor, hook: object, name: str) -> Tensor:
-        # A tensor of its own in the graph: the same one may also feed a path that restoring would not change.
-        corrupted[name] = activation.view_as(activation) if activation.requires_grad else activation.clone()
-        return corrupted[name].requires_grad_()
-
-    names = dict.fromkeys(hook_name(site, layer) for layer in layers for site in watched)
-    watching: list[hooks.Hook] = [(name, partial(watch, name=name)) for name in names]
+def patch_by_gradient(experiments: Sequence[Experiment], pasts: Sequence[Past]) -> list[Patch]:
+    model, sites = experiments[0].model, list(experiments[0].sites)
+    watched = list(dict.fromkeys([*sites, "z"] if "attn_out" in sites and model.has_site("z") else sites))
+    cleans = clean_passes(experiments, pasts, watched)
+    edits = [[_restoring(one, clean, site) for site in watched] for one, clean in zip(experiments, cleans, strict=True)]
+    rows = [one.corrupted(past, *own) for one, past, own in zip(experiments, pasts, edits, strict=True)]
+    most_kept = _CPU_MOST_KEPT if model.device.type == "cpu" else memory.budget(model)
     with torch.enable_grad():
-        corrupt = experiment.measure(
-            experiment.states(experiment.corrupt_ids, experiment.corruption(past) + watching, past)
-        )
-        gradients = dict(zip(corrupted, torch.autograd.grad(corrupt.mean(), [*corrupted.values()]), strict=True))
+        outputs = forward(model, rows, recompute=max(row.count for row in rows) * _kept_bytes(model) > most_kept)
+        corrupt = [one.measure(output.final[None])[0] for one, output in zip(experiments, outputs, strict=True)]
+        strengths = [torch.as_tensor(edit.strength) for own in edits for edit in own]
+        gradients = iter(torch.autograd.grad([metric.mean() for metric in corrupt], strengths))
+    return [
+        _patch(one, clean, metric, {site: next(gradients)[..., 0].cpu() for site in watched})
+        for one, clean, metric in zip(experiments, cleans, corrupt, strict=True)
+    ]
 
-    def effect(site: str, layer: int) -> Float[Tensor, "restored ..."]:
-        name = hook_name(site, layer)
-        change = clean.activations[name][0, -corrupted[name].shape[1] :].float() - corrupted[name][0]
-        return (change * gradients[name][0])[experiment.positions].sum(-1)
 
-    effects = (effect(site, layer) for site in sites for layer in layers)
-    by_position = stack_on_cpu(pad(e, (total - len(e), 0)) for e in effects).unflatten(0, (len(sites), -1))
-    heads = stack_on_cpu(effect("z", layer).sum(0) for layer in layers) if by_head else None
-    return Patch(
-        clean.metric.float().cpu(), corrupt[0].detach().float().cpu(), None, by_position.sum(-1), by_position, heads
-    )
+def _restoring(experiment: Experiment, clean: CleanPass, site: str) -> Edit:
+    values = clean.since(experiment.first_restored, site)
+    strength = torch.zeros(*values.shape[:-1], 1, device=values.device, requires_grad=True)
+    positions = range(experiment.first_restored, len(experiment.clean_ids))
+    return Edit(site, experiment.layers, "set", values, positions, strength=strength)
+
+
+def _patch(
+    experiment: Experiment, clean: CleanPass, corrupt: Tensor, effects: dict[str, Float[Tensor, "layer pos ..."]]
+) -> Patch:
+    by_position = pad(torch.stack([effects[site] for site in experiment.sites]), (experiment.first_restored, 0))
+    by_head = effects["z"].sum(1) if "z" in effects else None
+    metrics = (metric.detach().float().cpu() for metric in (clean.metric, corrupt))
+    return Patch(*metrics, None, by_position.sum(-1), by_position, by_head)

@@ -1,10 +1,11 @@
 """The plain loop: a whole pass through TransformerLens for each site. Every faster path is tested against it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from mechuq import hooks
-from mechuq.model.model import NO_PAST
 from mechuq.patching.experiment import Experiment, Patch
 
 
@@ -14,12 +15,24 @@ def patch_one_by_one(experiment: Experiment) -> Patch:
         return experiment.measure(experiment.model.plain_states(ids, extra)[:, -experiment.last :])[0]
 
     activations: dict[str, Tensor] = {}
-    corruption = experiment.corruption(NO_PAST)
+    positions = slice(-experiment.last if experiment.only_last else None, None)
+    noise = [] if experiment.noise is None else hooks.noise(experiment.noise)
+    corruption = noise + [(name, _on_a_copy(function)) for name, function in experiment.hooks]
     clean = run(experiment.clean_ids, hooks.record(activations, experiment.layers, experiment.sites))
     corrupt = run(experiment.corrupt_ids, corruption)
     restored = [
-        run(experiment.corrupt_ids, corruption + hooks.restore(activations, layer, site, experiment.positions))
+        run(experiment.corrupt_ids, corruption + hooks.restore(activations, layer, site, positions))
         for site in experiment.sites
         for layer in experiment.layers
     ]
     return Patch.from_passes(clean, corrupt, torch.stack(restored).unflatten(0, (len(experiment.sites), -1)))
+
+
+def _on_a_copy(function: Callable[..., Tensor | None]) -> Callable[..., Tensor]:
+    """A hook may write in place, which would also change the tensors that its activation is a view of."""
+
+    def call(activation: Tensor, hook: object) -> Tensor:
+        own = activation.clone()
+        return own if (result := function(own, hook=hook)) is None else result
+
+    return call

@@ -1,4 +1,4 @@
-"""The front of the patching engine."""
+"""A sweep of restorations over sites and layers, by the method that is asked for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,12 +7,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechuq.engine import PrefixCache
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Hook
-from mechuq.model import Model, PrefixCache, as_model
+from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens
+from mechuq.patching import exact, gradient
+from mechuq.patching.exact import patch_exactly
 from mechuq.patching.experiment import Experiment, Patch
-from mechuq.patching.fork import patch_by_forking
 from mechuq.patching.gradient import patch_by_gradient
 from mechuq.patching.reference import patch_one_by_one
 
@@ -43,7 +45,7 @@ def patch(
         method: "exact", "reference" (the plain loop) or "gradient" (to first order).
         last: Give the metric only this many last positions. This is much faster, and lets passes share a prefix.
         restore: At "all" positions, or only at the "last" ones.
-        memory: A budget in bytes for the branches. The default is 1 GiB on a CPU, and half of a GPU's free memory.
+        memory: A budget in bytes for one pass. The default is 1 GiB on a CPU, and an eighth of a GPU's free memory.
     """
     wrapped = as_model(model)
     require_choice("restore", restore, ("all", "last"))
@@ -74,15 +76,30 @@ def patch(
 def run_experiment(
     experiment: Experiment, method: str, prefix: PrefixCache | None = None, memory: int | None = None
 ) -> Patch:
+    return run_experiments([experiment], method, prefix, memory)[0]
+
+
+def run_experiments(
+    experiments: Sequence[Experiment], method: str, prefix: PrefixCache | None = None, memory: int | None = None
+) -> list[Patch]:
+    """Experiments on one model with the same sites, in shared passes. `tokens_at_once` says how many fit."""
     require_choice("tracing method", method, METHODS)
-    prefix = prefix or PrefixCache(experiment.model)
-    if method == "gradient":
-        found = patch_by_gradient(experiment, prefix)
-    elif method == "exact" and experiment.model.shortcuts.fork:
-        found = patch_by_forking(experiment, prefix, memory)
+    if method == "reference":
+        found = [patch_one_by_one(experiment) for experiment in experiments]
     else:
-        found = patch_one_by_one(experiment)
-    return replace(found, sites=tuple(experiment.sites))
+        prefix = prefix or PrefixCache(experiments[0].model)
+        pasts = [experiment.shared_past(prefix) for experiment in experiments]
+        found = (
+            patch_by_gradient(experiments, pasts) if method == "gradient" else patch_exactly(experiments, pasts, memory)
+        )
+    return [replace(one, sites=tuple(experiments[0].sites)) for one in found]
+
+
+def tokens_at_once(model: Model, method: str) -> int:
+    """How many tokens, after their shared prefixes, the experiments of one call should have in all."""
+    if not model.is_fast:  # TransformerLens takes only rows of one shape together
+        return 0
+    return gradient.tokens_at_once(model) if method == "gradient" else exact.tokens_at_once(model)
 
 
 def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:

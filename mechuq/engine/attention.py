@@ -1,0 +1,160 @@
+"""Attention for rows that lie end to end, each after its own cached prefix."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from mechuq.engine import tiles
+from mechuq.engine.cache import Entries, KVCache, Slots
+from mechuq.engine.rows import Row
+from mechuq.model.devices import send
+
+Heads = Float[Tensor, "token head d_head"]
+Tiled = Float[Tensor, "tile key_head item d_head"]
+Mask = Float[Tensor, "tile 1 query key"]
+
+# Not cuDNN, which an H100 prefers: it plans anew for every shape, and has given NaN gradients with a mask.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_BUCKETS_OF_MASKS = 4  # larger masks than fill so many buckets are made again in each layer, and not kept
+
+
+class Attention:
+    """For one pass. The rows' pasts lie in `cache`, and either all rows keep their keys and values or none does."""
+
+    def __init__(self, rows: Sequence[Row], cache: KVCache) -> None:
+        self.cache, self.keeps = cache, rows[0].after is not None
+        self.counts = [row.count for row in rows]
+        if self.keeps:
+            self.slots = [row.after.slots for row in rows if row.after]
+            self._touched = np.concatenate(
+                [slots[row.past.length :] for row, slots in zip(rows, self.slots, strict=True)]
+            )
+        else:  # the rows attend to the cached tokens that they need, followed by their own
+            self._touched = np.unique(np.concatenate([row.past.slots for row in rows]))
+            starts = len(self._touched) + np.cumsum([0, *self.counts])
+            self.slots = [
+                np.concatenate([self._touched.searchsorted(row.past.slots), np.arange(start, start + row.count)])
+                for row, start in zip(rows, starts, strict=False)
+            ]
+        self._touched_on: dict[torch.device, Tensor] = {}
+        self._layout: _Layout | None = None
+
+    def __call__(
+        self,
+        layer: int,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+    ) -> Heads:
+        """For the leading rows, which are all that have joined the pass by this layer."""
+        entries = self._entries(layer, torch.cat([keys, values.to(keys.dtype)], dim=-1))
+        if self._layout is None or not self._layout.suits(queries):
+            joined = np.cumsum(self.counts).searchsorted(len(queries)) + 1
+            self._layout = _Layout(self.slots[:joined], self.counts[:joined], queries, entries)
+        return self._layout.attend(queries.to(entries.dtype), entries, scale, window, cap)
+
+    def _entries(self, layer: int, new: Entries) -> Entries:
+        if not len(self._touched):
+            return new
+        if new.device not in self._touched_on:
+            self._touched_on[new.device] = send(self._touched, new.device)
+        touched = self._touched_on[new.device]
+        if not self.keeps:
+            return torch.cat([self.cache.layers[layer].index_select(0, touched), new])
+        self.cache.write(layer, touched, new)
+        return self.cache.layers[layer]
+
+
+class _Layout:
+    """The buckets of some rows on one device.
+
+    Query heads that share a key head count as further queries of it. With `enable_gqa` and a mask, CUDA would fall
+    back to storing the whole pattern.
+    """
+
+    def __init__(self, slots: Sequence[Slots], counts: Sequence[int], queries: Heads, entries: Entries) -> None:
+        (self.tokens, self.heads, _), self.device = queries.shape, queries.device
+        key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
+        pair_bytes = self.heads // key_heads * 4
+        arranged = tiles.arrange(slots, counts, limits, pair_bytes, entries[0].numel() * entries.element_size())
+        pairs = sum(bucket.queries.index.size * bucket.keys.index.shape[1] for bucket in arranged)
+        keeps_masks = pairs * pair_bytes <= _BUCKETS_OF_MASKS * limits.size
+        self.buckets = [_Bucket(bucket, self.heads, key_heads, self.device, keeps_masks) for bucket in arranged]
+
+    def suits(self, queries: Heads) -> bool:
+        return (len(queries), queries.device) == (self.tokens, self.device)
+
+    @cached_property
+    def _origins(self) -> Tensor:
+        """For each token and head, where its result lies among those of the buckets."""
+        fetched = np.concatenate([bucket.fetched for bucket in self.buckets])
+        origins = np.empty(self.tokens * self.heads, dtype=np.int64)
+        origins[fetched] = np.arange(len(fetched))
+        return send(origins, self.device)
+
+    def attend(self, queries: Heads, entries: Entries, scale: float, window: int | None, cap: float | None) -> Heads:
+        flat = queries.flatten(0, 1)
+        with sdpa_kernel(BACKENDS):
+            mixed = [bucket.attend(flat, entries, scale, window, cap) for bucket in self.buckets]
+        joined = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+        return joined.index_select(0, self._origins).view_as(queries)
+
+
+class _Bucket:
+    def __init__(
+        self, bucket: tiles.Bucket, heads: int, key_heads: int, device: torch.device, keeps_masks: bool
+    ) -> None:
+        group = heads // key_heads
+        self.tiles, self.key_heads, self.group, self.keeps_masks = len(bucket.keys.index), key_heads, group, keeps_masks
+        head_of = np.arange(heads).reshape(key_heads, group).T
+        self.fetched = (bucket.queries.index[..., None, None] * heads + head_of).ravel()
+        self.query_index, self.key_index = send(self.fetched, device), send(bucket.keys.index.ravel(), device)
+        self.queries = send(np.array(bucket.queries[1:], dtype=np.int32), device)[..., None]
+        self.keys = send(np.array(bucket.keys[1:], dtype=np.int32), device)[:, :, None]
+        self._masks: dict[int | None, Mask] = {}
+
+    def attend(
+        self,
+        flat: Float[Tensor, "token*head d_head"],
+        entries: Entries,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+    ) -> Float[Tensor, "fetched d_head"]:
+        d_head = flat.shape[-1]
+        queries = flat.index_select(0, self.query_index).view(self.tiles, -1, self.key_heads, d_head).transpose(1, 2)
+        fetched = entries.index_select(0, self.key_index).view(self.tiles, -1, *entries.shape[1:]).transpose(1, 2)
+        (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(window, flat.dtype)
+        if cap is None:
+            mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        else:
+            mixed = _capped_attention(queries, keys, values, mask, scale, cap)
+        return mixed.transpose(1, 2).reshape(-1, d_head)
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Mask:
+        if window in self._masks:
+            return self._masks[window]
+        (query_position, query_owner), (key_position, key_owner) = self.queries, self.keys
+        hidden = (key_position > query_position) | ((key_owner != query_owner) & (key_owner != tiles.SHARED))
+        if window is not None:
+            hidden |= key_position <= query_position - window
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        mask = mask[:, :, None].expand(-1, -1, self.group, -1).flatten(1, 2)[:, None]
+        if self.keeps_masks:
+            self._masks[window] = mask
+        return mask
+
+
+def _capped_attention(queries: Tiled, keys: Tiled, values: Tiled, mask: Mask, scale: float, cap: float) -> Tiled:
+    """With Gemma-2's soft cap on the scores, which fused attention lacks."""
+    scores = torch.add(mask, (queries @ keys.mT).mul_(scale / cap).tanh_(), alpha=cap)
+    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values

@@ -1,0 +1,201 @@
+"""The fast path: a model's own blocks, without their bridges, on the tokens of many rows end to end.
+
+The bridge computes eager attention on a padded batch, and costs about a millisecond a layer. These blocks share the
+model's weights and code. Only their attention, their matrix products and the taps at their sites are ours.
+"""
+
+import copy
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from mechuq.engine.attention import Attention
+from mechuq.engine.cache import KVCache
+from mechuq.engine.projection import JoinedProjections, Projection
+from mechuq.engine.rows import Packed, Row
+from mechuq.engine.taps import Taps
+from mechuq.hooks import hook_name
+from mechuq.model import lens as lenses
+from mechuq.model.architectures import architecture_of
+from mechuq.model.devices import send
+from mechuq.model.lens import Lens, Resid
+from mechuq.model.unwrapping import bare, split_projections, unwrapped
+
+_IMPLEMENTATION = "mechuq_packed"
+
+
+@dataclass
+class _Pass:
+    """`calls` holds what the model would pass to each block beside its input, such as the rotary angles."""
+
+    taps: Taps
+    attention: Attention
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+
+
+_current: ContextVar[_Pass] = ContextVar("pass")
+
+
+class Blocks:
+    def __init__(self, lens: Lens) -> None:
+        inner, architecture = lenses.hugging_face_model(lens), architecture_of(lens)
+        assert architecture is not None
+        self.lens, self.config = lens, copy.deepcopy(inner.config.get_text_config())
+        self.config._attn_implementation = _IMPLEMENTATION
+        heads = lens.cfg.n_heads if architecture.qkv_by_head else 1
+        self._substitutes: dict[nn.Module, nn.Module] = {}
+        for joint, parts in split_projections(lens):
+            self._substitutes[joint] = JoinedProjections([self._copy(part) for part in parts], heads)
+
+        self.layers = [self._copy(block) for block in lens.blocks]
+        self.sites = ("embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post")
+        self.sites += ("post",) if architecture.down else ()
+        self.hook_names = {hook_name(site, layer) for site in self.sites for layer in range(len(self.layers))}
+        for layer, block in enumerate(self.layers):
+            if architecture.down:
+                _wrap(block.mlp, architecture.down, partial(_TapBefore, site="post", layer=layer))
+            if block is self.layers[-1]:
+                _wrap(block, "mlp", _OnlyWhereRead)
+            _wrap(block, architecture.attn_out, partial(_TapAfter, site="attn_out", layer=layer))
+            _wrap(block, architecture.mlp_out, partial(_TapAfter, site="mlp_out", layer=layer))
+        self.final_norm, self.unembed = self._copy(lens.ln_final), self._copy(lens.unembed)
+
+        # The rest of the model embeds the tokens, and tells the stand-ins for its blocks what it would pass them.
+        self._substitutes |= {bare(block): _StandIn() for block in lens.blocks} | {bare(lens.ln_final): nn.Identity()}
+        self._substitutes[bare(lens.embed)] = _TapAfter(self._copy(lens.embed), "embed", 0)
+        self.stem = self._copy(inner.get_decoder())
+
+    def run(self, rows: Sequence[Row], taps: Taps, cache: KVCache, device: torch.device, recompute: bool) -> Packed:
+        """The final `resid_post`. Rows come in the order of their first layers.
+
+        With `recompute`, autograd keeps only each block's input, and runs the block again on the way back.
+        """
+        state = _Pass(taps, Attention(rows, cache))
+        ids = send(torch.cat([row.ids for row in rows]), device)
+        positions = np.concatenate([np.arange(row.past.length, row.past.length + row.count) for row in rows])
+        embedded = _within(state, self.stem, ids[None], position_ids=send(positions, device)[None], use_cache=False)
+        resid = embedded.last_hidden_state[0, : sum(row.count for row in rows if not row.entry)]
+
+        for layer in range(len(self.layers)):
+            if len(resid):
+                step = partial(_within, state, self._step, layer)
+                resid = checkpoint(step, resid, use_reentrant=False) if recompute else step(resid)
+            if joining := [
+                row.entry.resid.to(resid.device) for row in rows if row.entry and row.entry.layer == layer + 1
+            ]:
+                resid = torch.cat([resid, *joining])
+        return resid
+
+    def readout(self, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
+        return lenses.capped(self.lens, self.unembed(self.final_norm(resid.to(_device_of(self.final_norm)))))
+
+    def _step(self, layer: int, resid: Packed) -> Packed:
+        state, block = _current.get(), self.layers[layer]
+        resid = state.taps("resid_pre", layer, resid.to(_device_of(block)))
+        arguments, options = state.calls[layer]
+        if len(resid) < state.taps.starts[-1] or resid.device != _device_of(self.stem):
+            arguments, options = tree_map_only(
+                Tensor, lambda x: x[:, : len(resid)].to(resid.device), state.calls[layer]
+            )
+        return state.taps("resid_post", layer, block(resid[None], *arguments, **options)[0])
+
+    def _copy(self, module: nn.Module) -> Any:
+        return unwrapped(module, self.config, self._substitute)
+
+    def _substitute(self, module: nn.Module) -> nn.Module | None:
+        if module in self._substitutes:
+            return self._substitutes[module]
+        if type(module) in (nn.Linear, Conv1D):
+            return Projection(module)
+        if type(module) is NewGELUActivation:  # the same function, in one operation and not eight
+            return nn.GELU("tanh")
+        return nn.Identity() if isinstance(module, nn.Dropout) else None
+
+
+def _within(state: _Pass, function: Any, *arguments: Any, **options: Any) -> Any:
+    token = _current.set(state)
+    try:
+        return function(*arguments, **options)
+    finally:
+        _current.reset(token)
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device
+
+
+def _wrap(parent: nn.Module, name: str, wrapper: Any) -> None:
+    setattr(parent, name, wrapper(getattr(parent, name)))
+
+
+def _attend(
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: None,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Float[Tensor, "1 token head d_head"], None]:
+    """What transformers calls in place of its own attention."""
+    state, layer = _current.get(), module.layer_idx
+    by_token = (x[0].transpose(0, 1) for x in (queries, keys, values))
+    return state.taps("z", layer, state.attention(layer, *by_token, scaling, sliding_window, softcap))[None], None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+class _StandIn(nn.Module):
+    def forward(self, resid: Resid, *arguments: Any, **options: Any) -> Resid:
+        _current.get().calls.append((arguments, options))
+        return resid
+
+
+class _Tap(nn.Module):
+    def __init__(self, module: nn.Module, site: str, layer: int) -> None:
+        super().__init__()
+        self.module, self.site, self.layer = module, site, layer
+
+    def tap(self, activation: Resid) -> Resid:
+        return _current.get().taps(self.site, self.layer, activation[0])[None]
+
+
+class _TapBefore(_Tap):
+    def forward(self, activation: Resid) -> Resid:
+        return self.module(self.tap(activation))
+
+
+class _TapAfter(_Tap):
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        output = self.module(*arguments, **options)
+        return (self.tap(output[0]), *output[1:]) if isinstance(output, tuple) else self.tap(output)
+
+
+class _OnlyWhereRead(nn.Module):
+    """The last MLP, on only the tokens whose final states are wanted. No later layer reads the others."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, resid: Resid) -> Resid:
+        taps = _current.get().taps
+        if taps.sees_every_token:
+            return self.module(resid)
+        read = taps.last_index(resid.device)[: np.searchsorted(taps.last_tokens, resid.shape[1])]
+        return torch.zeros_like(resid).index_copy_(1, read, self.module(resid.index_select(1, read)).to(resid.dtype))

@@ -1,0 +1,87 @@
+"""How much goes into one batch, or one pass, and what to do when that was too much."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import psutil
+import torch
+
+from mechuq.model import Model
+from mechuq.model.devices import free_memory
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_CPU_BUDGET = 2**32
+# On a CPU, a pass is fastest if its tensors stay near the cache, as long as its matrix products have enough rows.
+_CPU_WORKING_BYTES, _CPU_LEAST_TOKENS = 2**26, 1024
+_GPU_MOST_TOKENS = 2**15
+
+
+def budget(model: Model) -> int:
+    """The bytes that a batch may hold. On a CPU they do not depend on what else runs, so that batches repeat."""
+    if model.device.type == "cuda":
+        return free_memory(model.device) // 2
+    return min(_CPU_BUDGET, psutil.virtual_memory().total // 4)
+
+
+def working_bytes(model: Model) -> int:
+    """About what one layer holds for a token."""
+    return (8 * model.d_model + 3 * (model.lens.cfg.d_mlp or 4 * model.d_model)) * model.dtype.itemsize
+
+
+def site_bytes(model: Model) -> int:
+    """What one site's activations take for a token, in all layers."""
+    return model.n_layers * model.d_model * model.dtype.itemsize
+
+
+def cache_bytes(model: Model) -> int:
+    """What a token's keys and values take, in all layers."""
+    cfg = model.lens.cfg
+    return 2 * model.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * model.dtype.itemsize
+
+
+def tokens_per_pass(model: Model, is_fast: bool, longest: int, memory: int | None = None) -> int:
+    """For rows of up to `longest` tokens with their pasts."""
+    per_token = working_bytes(model)
+    if not is_fast:  # eager attention holds scores, masked scores and the pattern
+        per_token += 3 * model.lens.cfg.n_heads * longest * model.dtype.itemsize
+    most = (budget(model) // 4 if memory is None else memory) // per_token
+    if model.device.type != "cpu":
+        return min(most, _GPU_MOST_TOKENS)
+    return min(most, max(_CPU_LEAST_TOKENS, _CPU_WORKING_BYTES // per_token)) if is_fast else most
+
+
+def in_groups(items: Iterable[T], size: Callable[[T], float], limit: float) -> Iterator[list[T]]:
+    """Neighbours whose sizes add up to at most `limit`. An item that is larger is a group by itself."""
+    group: list[T] = []
+    total = 0.0
+    for item in items:
+        own = size(item)
+        if group and total + own > limit:
+            yield group
+            group, total = [], 0.0
+        group.append(item)
+        total += own
+    if group:
+        yield group
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def halving(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> Iterator[R]:
+    """The results of `work` on all items, on half as many at a time whenever memory runs out."""
+    size, done = len(items), 0
+    while done < len(items):
+        some = items[done : done + size]
+        try:
+            results = list(work(some))
+        except (RuntimeError, MemoryError) as error:
+            if len(some) == 1 or not is_out_of_memory(error):
+                raise
+            size = (len(some) + 1) // 2
+            continue
+        yield from results
+        done += len(some)

@@ -1,0 +1,103 @@
+"""`forward`: any rows, in as few passes as memory allows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechuq.engine import through_lens
+from mechuq.engine.cache import NO_PAST, KVCache, Past, with_room
+from mechuq.engine.memory import halving, in_groups, tokens_per_pass
+from mechuq.engine.rows import NOTHING, Output, Record, Row
+from mechuq.engine.taps import Taps
+from mechuq.hooks import Hook
+from mechuq.model import Model
+from mechuq.model import lens as lenses
+from mechuq.model.lens import Resid
+
+
+def forward(
+    model: Model, rows: Sequence[Row], record: Record = NOTHING, memory: int | None = None, recompute: bool = False
+) -> list[Output]:
+    """Read each row after its own past, with its own edits.
+
+    Args:
+        model: The `mechuq.Model`.
+        rows: Of any lengths. Either all keep their keys and values, in one cache, or none does.
+        record: What to keep beside the final states. Not for rows with an entry.
+        memory: A budget in bytes for one pass.
+        recompute: Save autograd's memory, by running each block again on the way back.
+    """
+    if not rows:
+        return []
+    longest = max(row.past.length + row.count for row in rows)
+    model.require_fit(longest, "The prompt with its answer")
+    is_fast = takes_fast_path(model, rows, record)
+    if not (is_fast or model.shortcuts.fork):
+        rows = [replace(row, entry=None) for row in rows]
+    cache, rows = _in_one_cache(rows)
+    order = sorted(range(len(rows)), key=lambda index: rows[index].first_layer)
+    passes = _passes([rows[index] for index in order], tokens_per_pass(model, is_fast, longest, memory), is_fast)
+    run = partial(one_pass, model, record=record, cache=cache, is_fast=is_fast, recompute=recompute)
+    with lenses.without_dropout(model.modules):
+        outputs = [output for some in passes for output in halving(run, some)]
+    return [outputs[place] for place in np.argsort(order)]
+
+
+def one_pass(
+    model: Model, rows: Sequence[Row], record: Record, cache: KVCache, is_fast: bool, recompute: bool = False
+) -> list[Output]:
+    taps, device = Taps(rows, record, model.edits), model.device
+    final = model.blocks.run(rows, taps, cache, device, recompute) if is_fast else through_lens.run(model, rows, taps)
+    return taps.outputs(final, device)
+
+
+def takes_fast_path(model: Model, rows: Sequence[Row], record: Record = NOTHING) -> bool:
+    """Whether the model's own blocks have every site that these rows touch."""
+    if not model.is_fast:
+        return False
+    sites = {*record.sites, *(edit.site for edit in model.edits), *(edit.site for row in rows for edit in row.edits)}
+    names = {name for row in rows for name, _ in row.hooks}
+    return sites <= {*model.blocks.sites} and names <= model.blocks.hook_names
+
+
+def _in_one_cache(rows: Sequence[Row]) -> tuple[KVCache, Sequence[Row]]:
+    if rows[0].after and rows[0].after.cache:
+        return rows[0].after.cache, rows
+    cache, pasts = with_room([row.past for row in rows], 0)
+    return cache, [row if past is row.past else replace(row, past=past) for row, past in zip(rows, pasts, strict=True)]
+
+
+def _passes(rows: Sequence[Row], tokens: int, is_fast: bool) -> Iterator[list[Row]]:
+    """TransformerLens takes only rows of one shape together."""
+    for _, alike in groupby(rows, lambda row: is_fast or (row.past.length, row.count, row.entry is None)):
+        yield from in_groups(alike, lambda row: row.count, tokens)
+
+
+def run_sequences(
+    model: Model, ids: Int[Tensor, "*batch pos"], hooks: Sequence[Hook], past: Past | None, last: int | None, keep: bool
+) -> tuple[Resid, Past]:
+    """`Model.states` and `Model.advance`. Hooks go through TransformerLens, where they see the batch as a whole."""
+    model.require_fit(ids.shape[-1], "The prompt with its answer")
+    past = past or NO_PAST
+    new = torch.atleast_2d(ids)[:, past.length :].long()
+    count, last = new.shape[1], min(last or new.shape[1], new.shape[1])
+    pasts = [Past(past.cache, slots) for slots in np.broadcast_to(past.slots, (len(new), past.length))]
+    cache, pasts = with_room(pasts, new.numel() if keep else 0)
+    afters = [cache.extend(own, count) if keep else None for own in pasts]
+    rows = [Row(own, before, after, last=last) for own, before, after in zip(new, pasts, afters, strict=True)]
+    if hooks:
+        with lenses.without_dropout(model.modules):
+            every_hook = through_lens.tap_hooks(model, Taps(rows, NOTHING, model.edits)) + list(hooks)
+            final = through_lens.states(model, new, every_hook, pasts, [a for a in afters if a])[:, -last:]
+    else:
+        final = torch.stack([output.final for output in forward(model, rows)])
+    if not keep:
+        return final, NO_PAST
+    slots = np.stack([after.slots for after in afters if after])
+    return final, Past(cache, slots[0] if len(slots) == 1 else slots)

@@ -1,0 +1,111 @@
+"""A linear layer of the fast path, by the matrix product that is fastest for its size and processor."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import psutil
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+# For so many rows, MKL multiplies up to twice as fast with the weights on the left.
+_FEW_ROWS = range(4, 65)
+_USUAL_ROWS = 256
+# MKL, which torch uses for float32, leaves an AMD processor's AVX-512 idle. oneDNN does not, and is twice as fast.
+MKL_IS_SLOW = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.cpu, "get_capabilities")  # an older torch does not name its processor
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+_packed: ContextVar[dict["Projection", Tensor] | None] = ContextVar("packed", default=None)
+
+
+@contextmanager
+def fixed_weights() -> Iterator[None]:
+    """Promise that no weight changes inside, so that oneDNN may keep copies in its own layout.
+
+    It otherwise lays them out anew for each product, which with few rows takes nearly as long as multiplying.
+    """
+    token = _packed.set({})
+    try:
+        yield
+    finally:
+        _packed.reset(token)
+
+
+class Projection(nn.Module):
+    """Its weights stay out of autograd's graph, which then need not keep the inputs."""
+
+    def __init__(self, module: nn.Linear | Conv1D) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+        weight, bias = self.module.weight, self.module.bias
+        if type(weight) is not nn.Parameter:  # quantised
+            return self.module(x)
+        weight = weight.detach().T if isinstance(self.module, Conv1D) else weight.detach()
+        bias, x = None if bias is None else bias.detach(), x.to(weight.device)
+        if _suits_one_dnn(x) and (packed := self._laid_out(weight)).is_mkldnn:
+            return _one_dnn(x, weight, bias, packed)
+        return product(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        if (packed := _packed.get()) is None:
+            return weight
+        if self not in packed:
+            memory = psutil.virtual_memory()
+            has_room = memory.available > memory.total / 2
+            packed[self] = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if has_room else weight
+        return packed[self]
+
+
+class JoinedProjections(nn.Module):
+    """Several projections of one input, as the joint one that they were split from. Its output goes head by head."""
+
+    def __init__(self, parts: Sequence[nn.Module], heads: int) -> None:
+        super().__init__()
+        self.parts, self.heads = nn.ModuleList(parts), heads
+
+    def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+        return torch.cat([part(x).unflatten(-1, (self.heads, -1)) for part in self.parts], dim=-1).flatten(-2)
+
+
+def product(
+    rows: Float[Tensor, "row d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
+) -> Float[Tensor, "row d_out"]:
+    if len(rows) >= _FEW_ROWS.start and _suits_one_dnn(rows):
+        return _one_dnn(rows, weight, bias, weight)
+    if rows.is_cpu and len(rows) in _FEW_ROWS and not torch.is_autocast_enabled("cpu"):
+        found = (weight @ rows.T).T.contiguous()
+        return found if bias is None else found + bias
+    return linear(rows, weight, bias)
+
+
+def _suits_one_dnn(rows: Tensor) -> bool:
+    is_allowed = MKL_IS_SLOW and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    return is_allowed and rows.is_cpu and rows.numel() > 0 and rows.dtype in (torch.float32, torch.bfloat16)
+
+
+def _one_dnn(x: Tensor, weight: Tensor, bias: Tensor | None, laid_out: Tensor) -> Tensor:
+    """The product that `torch.compile` emits."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _WithGradient.apply(x, weight, bias, laid_out)
+    return torch.ops.mkldnn._linear_pointwise(x, laid_out, bias, "none", [], "")
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, laid_out: Tensor) -> Tensor:
+        ctx.weight = weight
+        return _one_dnn(x, weight, bias, laid_out)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return product(gradient.flatten(0, -2), ctx.weight.T).unflatten(0, gradient.shape[:-1]), None, None, None

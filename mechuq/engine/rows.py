@@ -1,0 +1,85 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechuq.engine.cache import NO_PAST, Past
+from mechuq.hooks import Edit, Hook, hook_name
+
+Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
+BySite = Mapping[str, Float[Tensor, "layer pos ..."]]
+
+
+class Entry(NamedTuple):
+    """A layer above the first at which a row joins a pass, and the `resid_post` of the layer below."""
+
+    layer: int
+    resid: Float[Tensor, "pos d_model"]
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """Tokens for the model to read.
+
+    Attributes:
+        ids: Those that follow `past`.
+        past: The keys and values of the tokens before. An earlier row of the same call may be the one to fill them.
+        after: Where to keep the keys and values: `past`, extended by slots for `ids`.
+        edits: Applied in order.
+        hooks: Plain hooks, which come before the edits and see this row as a batch of one.
+        last: How many last positions to give the states of.
+        entry: A promise of what the lower layers would give, so that they may be skipped.
+    """
+
+    ids: Int[Tensor, " pos"]
+    past: Past = NO_PAST
+    after: Past | None = None
+    edits: Sequence[Edit] = ()
+    hooks: Sequence[Hook] = ()
+    last: int = 1
+    entry: Entry | None = None
+
+    @property
+    def count(self) -> int:
+        return self.ids.shape[0]
+
+    @property
+    def first_layer(self) -> int:
+        return self.entry.layer if self.entry else 0
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a pass keeps beside its final states.
+
+    Attributes:
+        layers: Those whose `resid_post` to keep, at each row's last positions.
+        sites: Activations to keep whole, of every layer.
+    """
+
+    layers: Sequence[int] = ()
+    sites: Sequence[str] = ()
+
+
+NOTHING = Record()
+
+
+@dataclass(frozen=True)
+class Output:
+    """One row's result. `states` and `by_site` hold what the `Record` asked for."""
+
+    final: Float[Tensor, "last d_model"]
+    states: Float[Tensor, "last layer d_model"]
+    by_site: Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
+
+
+BySite = field(default_factory=dict)
+
+
+def by_hook_name(by_site: BySite) -> dict[str, Float[Tensor, "1 pos ..."]]:
+    """Activations as a TransformerLens cache holds them."""
+    return {hook_name(site, layer): one[None] for site, layers in by_site.items() for layer, one in enumerate(layers)}

@@ -1,0 +1,90 @@
+"""What happens at the sites of one pass: the rows' edits and hooks are applied, and activations are recorded."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechuq.engine.edits import BatchEdits, Place
+from mechuq.engine.rows import Output, Packed, Record, Row
+from mechuq.hooks import Edit, hook_name
+from mechuq.model.devices import send
+
+
+class Taps:
+    def __init__(self, rows: Sequence[Row], record: Record, standing: Sequence[Edit]) -> None:
+        self.rows, self.record = rows, record
+        self.starts = np.cumsum([0, *(row.count for row in rows)]).tolist()
+        ends = zip(rows, self.starts[1:], strict=True)
+        self.last_tokens = np.concatenate([np.arange(end - row.last, end) for row, end in ends])
+        self._standing = BatchEdits(rows, self.starts, [standing] * len(rows))
+        self._own = BatchEdits(rows, self.starts, [row.edits for row in rows])
+        self._hooked = [(row, start) for row, start in zip(rows, self.starts, strict=False) if row.hooks]
+        self._recorded: dict[Place, Packed] = {}
+        self._states: dict[int, Packed] = {}
+        self._last_tokens_on: dict[torch.device, Tensor] = {}
+
+    @property
+    def edited(self) -> list[Place]:
+        return [*self._standing.pieces, *self._own.pieces]
+
+    @property
+    def sees_every_token(self) -> bool:
+        """Whether all of the last MLP's work is read, or may be."""
+        is_watched = self.record.sites or self._hooked or any(site == "post" for site, _ in self.edited)
+        return bool(is_watched) or len(self.last_tokens) in (0, self.starts[-1])
+
+    def __call__(self, site: str, layer: int, packed: Packed) -> Packed:
+        """`packed` holds the tokens of the rows that have joined the pass by this layer."""
+        packed = self._standing.apply((site, layer), packed)
+        packed = self._call_hooks(site, layer, packed) if self._hooked else packed
+        packed = self._own.apply((site, layer), packed)
+        if site in self.record.sites:
+            self._recorded[site, layer] = packed.detach()
+        if site == "resid_post" and layer in self.record.layers:
+            self._states[layer] = self.at_last(packed.detach())
+        return packed
+
+    def at_last(self, packed: Packed) -> Packed:
+        """The tokens whose states the rows asked for."""
+        if len(self.last_tokens) == len(packed):
+            return packed
+        return packed.index_select(0, self.last_index(packed.device))
+
+    def last_index(self, device: torch.device) -> Tensor:
+        if device not in self._last_tokens_on:
+            self._last_tokens_on[device] = send(self.last_tokens, device)
+        return self._last_tokens_on[device]
+
+    def outputs(self, final: Packed, device: torch.device) -> list[Output]:
+        """Each row's share of the final `resid_post` and of what was recorded, all on one device."""
+        lasts, counts = [row.last for row in self.rows], [row.count for row in self.rows]
+        final = self.at_last(final).to(device)
+        kept = [self._states[layer].to(device) for layer in self.record.layers]
+        states = torch.stack(kept, dim=1) if kept else final.detach()[:, None][:, :0]
+        by_site = {
+            site: torch.stack([x.to(device) for (at, _), x in self._recorded.items() if at == site]).split(counts, 1)
+            for site in self.record.sites
+        }
+        return [
+            Output(own_final, own_states, {site: shares[index] for site, shares in by_site.items()})
+            for index, (own_final, own_states) in enumerate(zip(final.split(lasts), states.split(lasts), strict=True))
+        ]
+
+    def _call_hooks(self, site: str, layer: int, packed: Packed) -> Packed:
+        name = hook_name(site, layer)
+        point = SimpleNamespace(name=name, layer=lambda: layer, ctx={})
+        calls = [
+            (slice(start, start + row.count), function)
+            for row, start in self._hooked
+            for at, function in row.hooks
+            if at == name and layer >= row.first_layer
+        ]
+        packed = packed.clone() if calls else packed
+        for tokens, function in calls:
+            own = packed[None, tokens].clone()  # a hook may write in place
+            result = function(own, hook=point)
+            packed[tokens] = (own if result is None else result)[0]
+        return packed

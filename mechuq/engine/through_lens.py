@@ -1,0 +1,100 @@
+"""The slow path: rows of one shape as a batch of the TransformerLens model, with their edits as hooks.
+
+It serves every other architecture and site, and any model that has hooks of the user's on it.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechuq.engine.cache import Past
+from mechuq.engine.rows import Packed, Row
+from mechuq.engine.taps import Taps
+from mechuq.errors import MechuqError
+from mechuq.hooks import Hook, hook_name
+from mechuq.hooks.sites import positions_first
+from mechuq.model import Model
+from mechuq.model import lens as lenses
+from mechuq.model.devices import send
+from mechuq.model.lens import KeysValues, Resid
+
+
+def run(model: Model, rows: Sequence[Row], taps: Taps) -> Packed:
+    """The final `resid_post`. Either all rows have an entry, and come in the order of those, or none has."""
+    hooks = tap_hooks(model, taps)
+    tapped = {name for name, _ in hooks}  # where `Taps` calls the rows' own hooks itself
+    for name in dict.fromkeys(name for row in rows for name, _ in row.hooks if name not in tapped):
+        hooks.append((name, partial(_row_by_row, rows=rows, name=name)))
+    ids = torch.stack([row.ids for row in rows])
+    if rows[0].entry:  # one row stands in below the first entry, since a bridge can only grow a batch of one
+        ids, hooks = ids[:1], [*hooks, *_joins(rows)]
+    afters = [row.after for row in rows if row.after]
+    return states(model, ids, hooks, [row.past for row in rows], afters).flatten(0, 1)
+
+
+def tap_hooks(model: Model, taps: Taps) -> list[Hook]:
+    places = [*taps.edited, *(("resid_post", layer) for layer in taps.record.layers)]
+    places += [(site, 0 if site == "embed" else layer) for site in taps.record.sites for layer in range(model.n_layers)]
+    return [
+        (hook_name(site, layer), partial(_tap, taps=taps, site=site, layer=layer))
+        for site, layer in dict.fromkeys(places)
+    ]
+
+
+def states(
+    model: Model, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], pasts: Sequence[Past], afters: Sequence[Past]
+) -> Resid:
+    continuation = _Continuation(pasts, afters) if pasts[0].length or afters else None
+    return lenses.final_states(model.lens, send(ids, model.device), hooks, continuation)
+
+
+def _tap(activation: Tensor, hook: object, taps: Taps, site: str, layer: int) -> Tensor:
+    by_row = positions_first(site, activation)
+    if by_row.shape[:2].numel() not in taps.starts:
+        raise MechuqError(f"The activations at {hook_name(site, layer)} do not have a row for each sequence.")
+    return positions_first(site, taps(site, layer, by_row.flatten(0, 1)).unflatten(0, by_row.shape[:2]))
+
+
+def _row_by_row(activation: Tensor, hook: object, rows: Sequence[Row], name: str) -> Tensor:
+    """Show a row's hooks the batch of one that they were written for."""
+    results = []
+    for row, own in zip(rows, activation.split(1), strict=False):
+        for function in (function for at, function in row.hooks if at == name):
+            own = own.clone()
+            own = own if (result := function(own, hook=hook)) is None else result
+        results.append(own)
+    return torch.cat(results)
+
+
+def _joins(rows: Sequence[Row]) -> list[Hook]:
+    def join(resid: Resid, hook: object, layer: int) -> Resid:
+        joining = [row.entry.resid[None].to(resid.device) for row in rows if row.entry and row.entry.layer == layer]
+        return torch.cat(joining if layer == rows[0].first_layer else [resid, *joining])
+
+    layers = dict.fromkeys(row.first_layer for row in rows)
+    return [(hook_name("resid_post", layer - 1), partial(join, layer=layer)) for layer in layers]
+
+
+class _Continuation:
+    """The pasts of rows of one length, which lie in one cache, as TransformerLens reads and extends them."""
+
+    def __init__(self, pasts: Sequence[Past], afters: Sequence[Past]) -> None:
+        self.length, self.cache = pasts[0].length, (afters or pasts)[0].cache
+        slots = np.stack([past.slots for past in pasts])
+        self.read = slots[:1] if (slots == slots[0]).all() else slots
+        self.written = np.concatenate([after.slots[self.length :] for after in afters]) if afters else None
+
+    def whole(self, layer: int, new: KeysValues) -> KeysValues:
+        assert self.cache is not None
+        (keys, values), entries = new, torch.cat(new, dim=-1).transpose(1, 2)
+        if self.written is not None:
+            self.cache.write(layer, send(self.written, keys.device), entries.flatten(0, 1))
+        if not self.length:
+            return new
+        before = self.cache.layers[layer][send(self.read[: len(keys)], keys.device)].expand(len(keys), -1, -1, -1)
+        whole = torch.cat([before, entries], dim=1).transpose(1, 2)
+        return whole[..., : keys.shape[-1]].to(keys.dtype), whole[..., keys.shape[-1] :].to(values.dtype)

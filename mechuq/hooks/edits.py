@@ -1,0 +1,188 @@
+"""An intervention as data. The engine applies it to rows of a batch, and `Edit.hooks` to a plain model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechuq.errors import MechuqError, require_choice
+from mechuq.hooks.passes import PassCounter, leading_pads
+from mechuq.hooks.sites import BY_HEAD, MODULES, Hook, hook_name, positions_first
+
+OPERATIONS = ("set", "add", "scale")
+Indices = Int[np.ndarray, " count"]
+Layers = int | Iterable[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A change to the activations at one site.
+
+    Attributes:
+        site: Such as "resid_pre", "attn_out", "mlp_out", "z" (heads), "post" (neurons) or "embed".
+        layers: One or several, counted from 0.
+        operation: "set" the activation to `value`, "add" that to it, or "scale" it by that.
+        value: A number, or a tensor that broadcasts to `[layer, position, *unit]` over what is chosen. A unit is
+            `[width]`, or `[head, d_head]` at a site with heads.
+        positions: Tokens counted from the prompt's first. `slice(7, None)` also covers all that are generated.
+        heads: At a site with heads. The default is all.
+        neurons: Indices along the last axis. The default is all.
+        strength: Multiplies `value`, or with "set" the way there: 0 changes nothing. It broadcasts as `value` does.
+    """
+
+    site: str
+    layers: Any = 0
+    operation: str = "set"
+    value: Tensor | float = 0.0
+    positions: Sequence[int] | slice | None = None
+    heads: Sequence[int] | None = None
+    neurons: Sequence[int] | None = None
+    strength: Tensor | float = 1.0
+
+    def __post_init__(self) -> None:
+        require_choice("operation", self.operation, OPERATIONS)
+        for name in ("layers", "positions", "heads", "neurons"):
+            object.__setattr__(self, name, _checked(name, getattr(self, name)))
+        if self.heads is not None and self.site not in BY_HEAD:
+            raise MechuqError(f"The site {self.site} has no heads: edit z to change what a head writes.")
+        if self.site == "embed" and tuple(self.layers) != (0,):
+            raise MechuqError("The site embed has no layers.")
+        for tensor in (self.value, self.strength):
+            self._require_shape(tensor)
+
+    @classmethod
+    def noise(cls, tensor: Float[Tensor, "pos d_model"], start: int = 0) -> "Edit":
+        """Add `tensor` to the embeddings, from position `start` on."""
+        return cls("embed", 0, "add", tensor, range(start, start + len(tensor)))
+
+    @classmethod
+    def restore(cls, site: str, layer: int, clean: Float[Tensor, "pos ..."], start: int = 0) -> "Edit":
+        """Put back the activations of another pass, from position `start` on."""
+        return cls(site, layer, "set", clean, range(start, start + len(clean)))
+
+    @classmethod
+    def ablate(cls, site: str, layers: Layers, value: Tensor | float = 0.0, **where: Any) -> "Edit":
+        """Set to zero, or to a `value` such as a mean. `where` is `positions`, `heads` or `neurons`."""
+        return cls(site, layers, "set", value, **where)
+
+    @classmethod
+    def steer(cls, site: str, layers: Layers, vector: Tensor, strength: float = 1.0, **where: Any) -> "Edit":
+        """Add a multiple of a vector."""
+        return cls(site, layers, "add", vector, strength=strength, **where)
+
+    @classmethod
+    def dropout(
+        cls, rate: float, layers: Sequence[int], positions: range, d_model: int, samples: int = 1, seed: int = 0
+    ) -> list[list["Edit"]]:
+        """For each sample, dropout on the outputs of attention and the MLP. It is the same on every device."""
+        generator, shape = torch.Generator().manual_seed(seed), (samples, len(positions), d_model)
+        kept = torch.stack([torch.rand(shape, generator=generator) >= rate for _ in layers for _ in MODULES])
+        by_sample = kept.unflatten(0, (len(layers), len(MODULES))).permute(2, 1, 0, 3, 4)
+        scaled = partial(cls, layers=layers, operation="scale", positions=positions, strength=1 / (1 - rate))
+        return [[scaled(site, value=mask) for site, mask in zip(MODULES, masks, strict=True)] for masks in by_sample]
+
+    def hooks(self, attention_mask: Int[Tensor, "batch pos"] | None = None) -> list[Hook]:
+        """The same edit as TransformerLens hooks, for one pass or for `generate`. A padded batch needs its mask."""
+
+        def edit(activation: Tensor, hook: object, layer: int, counter: PassCounter) -> Tensor:
+            edited = positions_first(self.site, activation).clone()
+            start, count = counter.start(edited.shape[1]), edited.shape[1]
+            for row, pads in enumerate(leading_pads(attention_mask, len(edited))):
+                tokens, chosen = self.reach(start - pads, count)
+                value, strength = (self.at(self.by_layer(x)[layer], chosen) for x in (self.value, self.strength))
+                edited[row, tokens] = self.apply(edited[row, tokens], value, strength)
+            return positions_first(self.site, edited)
+
+        return [
+            (hook_name(self.site, layer), partial(edit, layer=layer, counter=PassCounter())) for layer in self.layers
+        ]
+
+    @property
+    def unit_axes(self) -> int:
+        return 2 if self.site in BY_HEAD else 1
+
+    def reach(self, start: int, count: int) -> tuple[Indices, Indices]:
+        """Which of `count` tokens from position `start` on are edited, and the place of each among `positions`."""
+        wanted = self.positions
+        if wanted is None or isinstance(wanted, slice):
+            wanted = range(max(0, start + count))[wanted or slice(None)]
+        offsets = np.asarray(wanted, dtype=np.int64) - start
+        places = np.flatnonzero((offsets >= 0) & (offsets < count))
+        return offsets[places], places
+
+    def by_layer(self, given: Tensor | float) -> dict[int, Tensor | float]:
+        """The value or the strength in each layer."""
+        if not isinstance(given, Tensor) or given.ndim < self.unit_axes + 2:
+            return dict.fromkeys(self.layers, given)
+        return dict(zip(self.layers, given.expand(len(self.layers), *given.shape[1:]).unbind(), strict=True))
+
+    def at(self, given: Tensor | float, places: Indices) -> Tensor | float:
+        """One layer's value or strength, at some of the `positions`."""
+        if not isinstance(given, Tensor) or given.ndim <= self.unit_axes or len(given) in (1, len(places)):
+            return given
+        return given[places]
+
+    def apply(self, tokens: Float[Tensor, "token ..."], value: Tensor | float, strength: Tensor | float) -> Tensor:
+        """The edited activations of some tokens, as a new tensor."""
+        value, strength = (
+            x.to(tokens.device, non_blocking=not tokens.is_cpu) if isinstance(x, Tensor) else x
+            for x in (value, strength)
+        )
+        if self.heads is None and self.neurons is None:
+            return _combine(self.operation, tokens, value, strength)
+        heads = slice(None) if self.heads is None else torch.tensor(self.heads)
+        neurons = slice(None) if self.neurons is None else torch.tensor(self.neurons)
+        if isinstance(heads, Tensor) and isinstance(neurons, Tensor):
+            heads = heads[:, None]
+        units = (slice(None), heads, neurons) if self.site in BY_HEAD else (slice(None), neurons)
+        edited = tokens.clone()
+        edited[units] = _combine(self.operation, tokens[units], value, strength)
+        return edited
+
+    def _require_shape(self, given: Tensor | float) -> None:
+        leading = given.shape[: -self.unit_axes] if isinstance(given, Tensor) else ()
+        chosen = (len(self.layers), len(self.positions) if isinstance(self.positions, Sequence) else 1)
+        fits = all(size in (1, count) for size, count in zip(reversed(leading), reversed(chosen), strict=False))
+        if len(leading) > 2 or not fits:
+            raise MechuqError(
+                f"An edit of {chosen[0]} layers and {chosen[1]} listed positions cannot take a tensor whose leading "
+                f"axes are {tuple(leading)}: they stand for [layer, position]."
+            )
+
+
+def _combine(operation: str, activation: Tensor, value: Tensor | float, strength: Tensor | float) -> Tensor:
+    is_whole = not isinstance(strength, Tensor) and strength == 1
+    if operation == "set" and not is_whole:
+        # In float32, since the gradient of the strength is a sum of many small terms.
+        return activation + (strength * (value - activation.float())).to(activation.dtype)
+    if not isinstance(value, Tensor):
+        value = activation.new_full((), value)
+    value = value.to(activation.dtype) if is_whole else (strength * value.to(activation.dtype)).to(activation.dtype)
+    if operation == "set":
+        return value.expand_as(activation)
+    return activation + value if operation == "add" else activation * value
+
+
+def _checked(name: str, indices: Any) -> Any:
+    """Indices as a tuple, range or slice, or None for all."""
+    if isinstance(indices, slice) and name == "positions":
+        ends = [indices.start or 0, indices.stop or 0, indices.step or 1]
+    elif isinstance(indices, range):
+        ends = [indices.start, indices.stop + 1]
+    elif indices is None and name != "layers":
+        return None
+    else:
+        indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
+        ends = list(indices) if isinstance(indices, Iterable) else [indices]
+        indices = tuple(ends)
+    if not all(isinstance(end, Integral) and int(end) >= 0 for end in ends):
+        raise MechuqError(f"An edit's {name} are whole numbers counted from 0, not {indices!r:.60}.")
+    if isinstance(indices, tuple) and len(set(indices)) < len(indices):
+        raise MechuqError(f"An edit's {name} must differ from each other, unlike {indices!r:.60}.")
+    return indices

@@ -1,0 +1,51 @@
+"""A Hugging Face model's modules as they were before TransformerLens wrapped each in a bridge."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from mechuq.model.lens import HOOK_TABLES, Lens
+
+
+def bare(module: Any) -> Any:
+    return getattr(module, "original_component", module)
+
+
+def unwrapped(module: nn.Module, config: Any, substitute: Callable[[Any], nn.Module | None]) -> Any:
+    """A copy of a module tree with the same weights, `config` for its configuration, and no bridges or hooks.
+
+    A module for which `substitute` gives another is replaced by that. The original tree is not changed.
+    """
+    module = bare(module)
+    if (other := substitute(module)) is not None:
+        return other
+    if not (isinstance(module, nn.ModuleList) or type(module).__module__.startswith("transformers.")):
+        return module  # torch's own, or an adapter, whose switches must stay live
+    twin = copy.copy(module)
+    state = vars(twin)
+    state.pop("forward", None)  # which the bridge or accelerate has put there
+    state |= {table: OrderedDict() for table in HOOK_TABLES} | {"training": False}
+    state["_modules"] = {
+        name: child and unwrapped(child, config, substitute) for name, child in module._modules.items()
+    }
+    if "config" in state:
+        state["config"] = config
+    return twin
+
+
+def split_projections(lens: Lens) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
+    """Each joint projection that the bridge has copied into parts. It is those that a user sees and changes."""
+    for block in lens.blocks:
+        attention, mlp = block.attn._modules, block.mlp._modules
+        joints = [(attention.get("qkv"), [attention.get(name) for name in "qkv"])]
+        joints.append((getattr(bare(block.mlp), "gate_up_proj", None), [mlp.get("gate"), mlp.get("in")]))
+        for joint, parts in joints:
+            if joint is not None and all(part is not None for part in parts) and _are_apart(joint, parts[0]):
+                yield bare(joint), [bare(part) for part in parts]
+
+
+def _are_apart(first: Any, second: Any) -> bool:
+    return bare(first).weight.untyped_storage().data_ptr() != bare(second).weight.untyped_storage().data_ptr()
