@@ -119,13 +119,15 @@ def _from_position(first: int, row: Row, output: Output, neighbour: Prefill | No
     return {site: torch.cat([neighbour.by_site[site][:, shared], own], dim=1) for site, own in output.by_site.items()}
 
 
-def continuing(start: Prefill, tokens: Int[Tensor, " token"]) -> Row:
-    """A row that gives the states of `tokens` after a prompt, whether or not the model can cache."""
-    return Row(torch.cat([start.ids[start.past.length :], tokens]), start.past, last=len(tokens))
+def _continuing(model: Model, start: Prefill, tokens: Int[Tensor, " token"]) -> Row:
+    """A row that gives the states of `tokens` after a prompt."""
+    if shares_prefixes(model):
+        return Row(tokens, start.past, last=len(tokens))
+    return Row(torch.cat([start.ids, tokens]), last=len(tokens))
 
 
 def last_tokens(output: Output, count: int) -> Output:
-    """A model that cannot cache has read the prompt again."""
+    """Without the activations of a prompt that was read again."""
     if all(own.shape[1] == count for own in output.by_site.values()):
         return output
     return Output(output.final, output.states, {site: own[:, -count:] for site, own in output.by_site.items()})
@@ -134,7 +136,7 @@ def last_tokens(output: Output, count: int) -> Output:
 @torch.no_grad()
 def read(model: Model, starts: Sequence[Prefill], answers: Sequence[Int[Tensor, " token"]]) -> list[Reading]:
     """The teacher-forced pass over an answer to each prompt."""
-    rows = [continuing(start, answer) for start, answer in zip(starts, answers, strict=True) if len(answer)]
+    rows = [_continuing(model, start, answer) for start, answer in zip(starts, answers, strict=True) if len(answer)]
     outputs = iter(forward(model, rows, Record(range(model.n_layers), list(starts[0].by_site))))
     own = [[last_tokens(next(outputs), len(answer))] if len(answer) else [] for answer in answers]
     before = [

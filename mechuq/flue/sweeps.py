@@ -26,8 +26,9 @@ def sweep(
     swept = list(range(block[-1] + 1 - sizes[-1], block[-1] + 1))
     blocks = [list(block) if size == len(block) else swept[-size:] for size in sizes]
     layers = sorted({*swept, *block})
-    entropies = torch.zeros(len(states), len(blocks), mixer.samples)
-    for token, logits in enumerate(mixer.logits(states[:, layers])):
-        for index, members in enumerate(blocks):
-            entropies[token, index] = entropy(mixer.mix(logits[[layers.index(m) for m in members]], members)).cpu()
+    found = [torch.zeros(0, len(blocks), mixer.samples, device=states.device)]
+    for logits in mixer.chunks(states[:, layers]):
+        by_block = [entropy(mixer.mix(logits[:, [layers.index(m) for m in own]], own)) for own in blocks]
+        found.append(torch.stack(by_block, dim=1).to(states.device))
+    entropies = torch.cat(found).cpu()
     return entropies.mean(-1), entropies[:, sizes.index(len(block))]

@@ -9,7 +9,7 @@ Steps 2 to 4 wait until they are asked for and take a few tokens at a time. That
 many tokens, and nothing of the vocabulary's size is kept for any token.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -25,7 +25,8 @@ Readout = Callable[[Float[Tensor, "batch pos d_model"]], Float[Tensor, "batch po
 
 MEASURES = ("mean_entropy", "total_entropy", "mutual_information", "surprisal")
 LAST = slice(-1, None)
-_LOGITS_AT_ONCE = 2**22
+# So many logits are read out at once, and so many mixed. A CPU is fastest with mixtures that stay in its cache.
+_CPU_SIZES, _GPU_SIZES = (2**22, 2**21), (2**26, 2**26)
 
 
 class Mixer:
@@ -36,6 +37,8 @@ class Mixer:
             raise MechuqError(f"FLUE needs samples >= 1, alpha > 0 and seed >= 0, not {samples}, {alpha} and {seed}.")
         self.readout, self.samples, self.alpha, self.seed = readout, samples, alpha, seed
         self._gammas: dict[int, Tensor] = {}
+        self._last_total: tuple[tuple[int, ...], Tensor] | None = None  # a block, and the sum of its gammas
+        self._vocabulary = 0
 
     def gammas(self, layer: int, like: Float[Tensor, "... vocab"]) -> Float[Tensor, "sample vocab"]:
         """Gamma variates, which become Dirichlet weights when divided by their sum over a block of layers."""
@@ -46,22 +49,31 @@ class Mixer:
             self._gammas[layer] = torch.from_numpy(drawn).clamp_min(1e-30).to(like.device)
         return self._gammas[layer]
 
-    def logits(self, states: Float[Tensor, "token layer d_model"]) -> Iterable[Float[Tensor, "layer vocab"]]:
-        """Each token's logits from every layer, read out a few tokens at a time."""
-        done, step = 0, 1
+    def chunks(self, states: Float[Tensor, "token layer d_model"]) -> Iterator[Float[Tensor, "few layer vocab"]]:
+        """The logits from every layer, for as many tokens at a time as can be mixed at once."""
+        read_at_once, mixed_at_once = _CPU_SIZES if states.is_cpu else _GPU_SIZES
+        done = 0
         while done < len(states):
+            step = max(1, read_at_once // (states.shape[1] * self._vocabulary)) if self._vocabulary else 1
             logits = self.readout(states[done : done + step]).float()
-            yield from logits
-            done, step = done + step, max(1, _LOGITS_AT_ONCE // logits[0].numel())
+            done, self._vocabulary = done + step, logits.shape[-1]
+            yield from logits.split(max(1, mixed_at_once // (self.samples * self._vocabulary)))
 
-    def mix(self, logits: Float[Tensor, "layer vocab"], layers: Sequence[int]) -> Float[Tensor, "sample vocab"]:
+    def logits(self, states: Float[Tensor, "token layer d_model"]) -> Iterable[Float[Tensor, "layer vocab"]]:
+        """Each token's logits from every layer."""
+        return (logits for chunk in self.chunks(states) for logits in chunk)
+
+    def mix(
+        self, logits: Float[Tensor, "*token layer vocab"], layers: Sequence[int]
+    ) -> Float[Tensor, "*token sample vocab"]:
         """The log-probabilities of each sampled mixture."""
-        mixed, total = logits.new_zeros(2, self.samples, logits.shape[-1])
-        for layer, layer_logits in zip(layers, logits, strict=True):
-            gammas = self.gammas(layer, logits)
-            mixed.addcmul_(gammas, layer_logits)
-            total += gammas
-        return mixed.div_(total).log_softmax(-1)
+        gammas, by_layer = [self.gammas(layer, logits) for layer in layers], logits[..., None, :].unbind(-3)
+        mixed = gammas[0] * by_layer[0]
+        for gamma, layer_logits in zip(gammas[1:], by_layer[1:], strict=True):
+            mixed.addcmul_(gamma, layer_logits)
+        if self._last_total is None or self._last_total[0] != tuple(layers):
+            self._last_total = tuple(layers), sum(gammas[1:], gammas[0])
+        return mixed.div_(self._last_total[1]).log_softmax(-1)
 
     @torch.no_grad()
     def measure(
@@ -72,12 +84,18 @@ class Mixer:
         used: Bool[Tensor, "token layer"] | None = None,
     ) -> Float[Tensor, "token 4"]:
         """The four `MEASURES` of every token. `used` narrows the layers for each token."""
-        rows = []
-        for index, logits in enumerate(self.logits(states)):
-            kept = list(range(len(layers))) if used is None else used[index].nonzero()[:, 0].tolist()
-            log_probs = self.mix(logits[kept], [layers[k] for k in kept])
-            rows.append(ensemble_measures(log_probs, tokens[index]))
-        return torch.stack(rows).cpu() if rows else torch.zeros(0, len(MEASURES))
+        if used is not None and not used.all():
+            found = torch.zeros(len(states), len(MEASURES))
+            blocks, block_of = used.cpu().unique(dim=0, return_inverse=True)
+            for index, block in enumerate(blocks):
+                alike, own = block_of == index, [layers[k] for k in block.nonzero()[:, 0].tolist()]
+                found[alike] = self.measure(states[alike][:, block], own, tokens[alike])
+            return found
+        rows, done = [], 0
+        for logits in self.chunks(states):
+            rows.append(ensemble_measures(self.mix(logits, layers), tokens[done : done + len(logits)]))
+            done += len(logits)
+        return torch.cat(rows).cpu() if rows else torch.zeros(0, len(MEASURES))
 
 
 def _probabilities(log_probs: Float[Tensor, "... vocab"]) -> Float[Tensor, "... vocab"]:
@@ -89,13 +107,17 @@ def entropy(log_probs: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
     return -(_probabilities(log_probs) * log_probs).sum(-1)
 
 
-def ensemble_measures(log_probs: Float[Tensor, "sample vocab"], token: Int[Tensor, ""]) -> Float[Tensor, "4"]:
+def ensemble_measures(
+    log_probs: Float[Tensor, "*token sample vocab"], token: Int[Tensor, "*token"]
+) -> Float[Tensor, "*token 4"]:
     """The mean entropy, the entropy of the mean, their difference, and the mean surprisal of the token."""
     probs = _probabilities(log_probs)
-    mean = probs.mean(0)
-    mean_entropy = -(probs * log_probs).sum(-1).mean()
-    total_entropy = -(mean * mean.log()).sum()
-    return torch.stack([mean_entropy, total_entropy, total_entropy - mean_entropy, -log_probs[:, token].mean()])
+    mean = probs.mean(-2)
+    mean_entropy = -probs.mul_(log_probs).sum(-1).mean(-1)
+    total_entropy = -(mean * mean.log()).sum(-1)
+    index = torch.as_tensor(token).to(log_probs.device, non_blocking=not log_probs.is_cpu)[..., None, None]
+    surprisal = -log_probs.gather(-1, index.expand(*log_probs.shape[:-1], 1)).mean((-2, -1))
+    return torch.stack([mean_entropy, total_entropy, total_entropy - mean_entropy, surprisal], dim=-1)
 
 
 class LayerMixture(list[Hook]):

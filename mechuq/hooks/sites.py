@@ -9,10 +9,8 @@ Hook = tuple[str, Callable[..., Any]]
 
 MODULES = ("attn_out", "mlp_out")
 EVERYWHERE = slice(None)
-BY_HEAD = (
-    "q", "k", "v", "z", "rot_q", "rot_k", "attn_scores", "pattern", "result", "attn_in", "q_input", "k_input", "v_input",
-)  # fmt: skip
 _IN_ATTENTION = ("q", "k", "v", "z", "rot_q", "rot_k", "attn_scores", "pattern", "result")
+BY_HEAD = (*_IN_ATTENTION, "attn_in", "q_input", "k_input", "v_input")
 _IN_MLP = ("pre", "pre_linear", "mid", "post")
 
 
