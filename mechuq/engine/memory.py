@@ -16,6 +16,7 @@ _CPU_BUDGET = 2**32
 # On a CPU, a pass is fastest if its tensors stay near the cache, as long as its matrix products have enough rows.
 _CPU_WORKING_BYTES, _CPU_LEAST_TOKENS = 2**26, 1024
 _GPU_MOST_TOKENS = 2**15
+_CPU_MOST_ROWS, _GPU_MOST_ROWS = 256, 1024
 
 
 def budget(model: Model) -> int:
@@ -39,6 +40,21 @@ def cache_bytes(model: Model) -> int:
     """What a token's keys and values take, in all layers."""
     cfg = model.lens.cfg
     return 2 * model.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * model.dtype.itemsize
+
+
+def logits_bytes(model: Model) -> int:
+    """What choosing one row's next token takes: its logits, and a few tensors of their size."""
+    return 4 * model.lens.cfg.d_vocab * torch.float32.itemsize
+
+
+def most_rows(model: Model) -> int:
+    """Beyond so many rows, a step gets no faster for each."""
+    return _CPU_MOST_ROWS if model.device.type == "cpu" else _GPU_MOST_ROWS
+
+
+def answers_at_once(model: Model, tokens: int) -> int:
+    """How many answers of so many tokens can be generated beside a batch of prompts."""
+    return min(most_rows(model), budget(model) // 2 // (min(tokens, model.window) * cache_bytes(model) + logits_bytes(model)))
 
 
 def tokens_per_pass(model: Model, is_fast: bool, longest: int, memory: int | None = None) -> int:

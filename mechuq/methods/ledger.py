@@ -19,23 +19,37 @@ class Ledger:
         self._open: list[Hashable] = []
         self._inner: list[float] = []
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
     def share(self, key: Hashable, work: Callable[[], T], charge: bool = True) -> T:
         """The result of `work`, which runs only the first time. Without `charge`, its time counts for nobody."""
-        if self._open and charge:
-            self.needs[self._open[-1]].add(key)
         if key not in self._values:
-            self._open.append(key)
-            self._inner.append(0.0)
-            start = self._clock()
-            try:
-                self._values[key] = work()
-            finally:
-                elapsed = self._clock() - start
-                self._open.pop()
-                self.seconds[key] = elapsed - self._inner.pop()
-                if self._inner:
-                    self._inner[-1] += elapsed
+            self._values[key] = self._timed(key, work)
+        return self.use(key) if charge else self._values[key]
+
+    def use(self, key: Hashable) -> Any:
+        """A result that is there, whose time now counts for the work that asks."""
+        if self._open:
+            self.needs[self._open[-1]].add(key)
         return self._values[key]
+
+    def uncharged(self, work: Callable[[], T]) -> T:
+        """Do work whose time counts for nobody, or is entered otherwise."""
+        return self._timed(None, work)
+
+    def _timed(self, key: Hashable, work: Callable[[], T]) -> T:
+        self._open.append(key)
+        self._inner.append(0.0)
+        start = self._clock()
+        try:
+            return work()
+        finally:
+            elapsed = self._clock() - start
+            self._open.pop()
+            self.seconds[key] = elapsed - self._inner.pop()
+            if self._inner:
+                self._inner[-1] += elapsed
 
     def enter(self, key: Hashable, value: Any, seconds: float, needs: set[Hashable]) -> None:
         """Take in work that was done elsewhere: in a batch, or by an earlier process."""

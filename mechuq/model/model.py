@@ -63,6 +63,10 @@ class Model:
     def dtype(self) -> torch.dtype:
         return next(self.lens.embed.parameters()).dtype
 
+    @cached_property
+    def n_weights(self) -> int:
+        return sum(weight.numel() for weight in (lenses.hugging_face_model(self.lens) or self.lens).parameters())
+
     @property
     def has_user_hooks(self) -> bool:
         return lenses.has_user_hooks(self.modules)
