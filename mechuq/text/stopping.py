@@ -16,11 +16,14 @@ class Decoding:
 
     For a model that reasons first, `answer_after` is the text that ends its reasoning, such as "</think>".
     The answer's text is what follows that, and its tokens include the reasoning.
+
+    An answer also ends before the text `stop_at`, such as the "\\nQuestion:" with which a base model would go on.
     """
 
     max_new_tokens: int = 32
     multiline: bool = False
     answer_after: str | None = None
+    stop_at: str | None = None
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
