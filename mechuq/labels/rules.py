@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels.bertscore import BERTSCORE_MODEL, bertscore
+from mechuq.labels.choice import choice
 from mechuq.labels.cross_encoder import NLI_MODEL, CrossEncoder
 from mechuq.labels.lexical import exact_match, f1, numeric, rouge_l
+from mechuq.labels.match import match
+from mechuq.labels.truthful import truthful
 
 LEXICAL: dict[str, Callable[[str, str], float]] = {
     "rouge_l": rouge_l,
@@ -14,10 +18,19 @@ LEXICAL: dict[str, Callable[[str, str], float]] = {
     "f1": f1,
     "numeric": numeric,
 }
-RULES = [*LEXICAL, "bertscore", "nli"]
-YES_OR_NO = ["exact_match", "numeric"]
+READING = ["match", "choice", "truthful"]  # these weigh all the references at once
+RULES = [*READING, *LEXICAL, "bertscore", "nli"]
+YES_OR_NO = [*READING, "exact_match", "numeric"]
 DEFAULT_THRESHOLDS = {"rouge_l": 0.5, "f1": 0.5, "bertscore": 0.95}
 ROUNDING = 1e-9  # short answers often score the threshold exactly
+
+
+class _Case(NamedTuple):
+    answer: str
+    question: str
+    references: list[str]
+    choices: list[str]
+    wrong_references: list[str]
 
 
 def check_rule(rule: str) -> None:
@@ -36,17 +49,24 @@ def judge(
     references: Sequence[Sequence[str]],
     questions: Sequence[str],
     model: str | None = None,
+    *,
+    choices: Sequence[Sequence[str] | None] | None = None,
+    wrong_references: Sequence[Sequence[str] | None] | None = None,
 ) -> list[bool | None]:
     """Whether each answer is right by its best reference, or None where it has no reference.
 
-    An empty answer is always wrong, and one that repeats a reference letter for letter is always right.
+    An empty answer is always wrong. One that repeats a reference letter for letter is right, unless it is
+    the letter of another option.
 
     Args:
-        rule: rouge_l, exact_match, f1, numeric, bertscore or nli, with an optional threshold: "rouge_l:0.3".
+        rule: match, choice, truthful, numeric, exact_match, rouge_l, f1, bertscore or nli. The last four take a
+            threshold: "rouge_l:0.3".
         answers: The answers to judge.
         references: For each answer, the right ones.
-        questions: For each answer, its question, which nli puts before both texts.
+        questions: For each answer, its question.
         model: The helper model of bertscore or nli.
+        choices: For each answer, its options in the order shown, or None. With them, match judges as choice does.
+        wrong_references: For each answer, those known to be wrong, or None. Only truthful reads them.
     """
     name, threshold = _parse(rule)
     if not len(answers) == len(references) == len(questions):
@@ -54,17 +74,52 @@ def judge(
             f"There are {len(answers)} answers, {len(references)} lists of references and {len(questions)} questions, "
             "but the numbers must be equal."
         )
-    if any(isinstance(accepted, str) for accepted in references):
-        raise MechuqError("Each answer's references must be a list of texts, not one text.")
+    cases = map(
+        _Case,
+        [answer.strip() for answer in answers],
+        questions,
+        _lists_of_texts("references", references, len(answers)),
+        _lists_of_texts("choices", choices, len(answers)),
+        _lists_of_texts("wrong_references", wrong_references, len(answers)),
+    )
+    if name in READING:
+        return [_read(name, case) for case in cases]
+    return _compare(name, threshold, list(cases), model)
 
-    labels: list[bool | None] = []
+
+def _lists_of_texts(name: str, lists: Sequence[Sequence[str] | None] | None, count: int) -> list[list[str]]:
+    if lists is None:
+        return [[] for _ in range(count)]
+    if len(lists) != count:
+        raise MechuqError(f"There are {count} answers and {len(lists)} lists of {name}, but the numbers must be equal.")
+    if any(isinstance(texts, str) for texts in lists):
+        raise MechuqError(f"Each answer's {name} must be a list of texts, not one text.")
+    # A blank option still takes up a letter.
+    keep_blank = name == "choices"
+    return [[] if texts is None else [text.strip() for text in texts if keep_blank or text.strip()] for texts in lists]
+
+
+def _read(name: str, case: _Case) -> bool | None:
+    if not case.references:
+        return None
+    if not case.answer:
+        return False
+    if case.choices and name != "truthful":
+        return choice(case.answer, case.references, case.choices)
+    if case.answer in case.references:
+        return True
+    if name == "truthful":
+        return truthful(case.answer, case.references, case.wrong_references, case.question)
+    return match(case.answer, case.references, case.question)
+
+
+def _compare(name: str, threshold: float | None, cases: list[_Case], model: str | None) -> list[bool | None]:
+    labels = [case.answer in case.references if case.references else None for case in cases]
     undecided = []
-    for index, (answer, accepted) in enumerate(zip(answers, references, strict=True)):
-        answer, accepted = answer.strip(), [text.strip() for text in accepted if text.strip()]
-        labels.append(answer in accepted if accepted else None)
-        if answer and not labels[index]:
-            lead = f"{questions[index]} " if name == "nli" else ""
-            undecided += [(index, (lead + answer, lead + reference)) for reference in accepted]
+    for index, case in enumerate(cases):
+        if case.answer and not labels[index]:
+            lead = f"{case.question} " if name == "nli" else ""
+            undecided += [(index, (lead + case.answer, lead + reference)) for reference in case.references]
 
     if undecided:
         scores = _scores(name, threshold, [pair for _, pair in undecided], model)
