@@ -20,7 +20,7 @@ from mechuq.runs.shards import Shard
 from mechuq.store.folder import Folder
 from mechuq.store.recipe import Recipe
 from mechuq.store.run import Run
-from mechuq.store.schema import other_model
+from mechuq.store.schema import example_to_json, other_model
 
 DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
 T = TypeVar("T", PromptStyle, Decoding)
@@ -55,6 +55,7 @@ class Plan:
     shard: Shard
     batch_size: int
     recipe: Recipe | None = None  # a detector's, whose choices stand in place of any made from this data
+    default_rule: str = "match"
 
     @property
     def helper_models(self) -> list[str]:
@@ -110,8 +111,9 @@ class Plan:
             "model": describe_model(model),
             "data": _describe_data(self.examples),
             "settings": self.settings,
-            "shots": [asdict(shot) for shot in self.shots],
+            "shots": [example_to_json(shot) for shot in self.shots],
             "label": self.label,
+            "default_rule": self.default_rule,
             "methods": {self.recipe.name: dict(self.recipe.method)} if self.recipe else {},
             "versions": {library: version(library) for library in _LIBRARIES},
         }
@@ -189,6 +191,8 @@ def make_plan(
     for request in [request for request in wanted if request.fuses]:
         wanted = [*_parts_to_bring(request, wanted, folder, preset), *wanted]
 
+    default_rule = manifest.get("default_rule", "rouge_l") if manifest else "rouge_l" if preset == "paper" else "match"
+    examples = [replace(one, label_rule=default_rule) if one.label_rule == "match" else one for one in examples]
     first_shots = preset == "paper" if first_shots is None else first_shots
     if shots is None or isinstance(shots, int):
         count = _default_shots(examples) if shots is None else shots
@@ -219,6 +223,7 @@ def make_plan(
         first_shots,
         Shard.parse(shard),
         batch_size,
+        default_rule=default_rule,
     )
     if manifest:
         plan.require_match(manifest)
@@ -270,7 +275,7 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 def _describe_data(examples: Sequence[Example]) -> dict[str, Any]:
     """The digest ignores the order of the examples and the name of their file."""
-    digests = sorted(_digest(vars(example) | {"dataset": None}) for example in examples)
+    digests = sorted(_digest(example_to_json(example) | {"dataset": None}) for example in examples)
     return {"name": examples[0].dataset if examples else "", "count": len(examples), "digest": _digest(digests)}
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
@@ -34,7 +34,16 @@ ANSWERS = pa.schema(
         "prompt_seconds": pa.float64(),
         "answer_seconds": pa.float64(),
         "error": pa.string(),
-        "shortened": pa.bool_(),  # its context, in the prompt; a file may lack this column
+        # A file may lack any of the columns from here on.
+        "shortened": pa.bool_(),  # its context, in the prompt
+        "task": pa.string(),
+        "choices": pa.list_(pa.string()),
+        "wrong_references": pa.list_(pa.string()),
+        "solution": pa.string(),
+        "tools": pa.string(),  # JSON
+        "templated": pa.bool_(),
+        "samples": pa.list_(pa.string()),
+        "choice_probs": pa.list_(pa.float32()),
     }
 )
 
@@ -52,13 +61,28 @@ RESULTS = pa.schema(
 )
 
 
+# Every manifest and data digest has these fields of an example. Later ones count only where they are set.
+_FIRST_FIELDS = (
+    "id", "question", "context", "references", "group", "response", "messages", "correct", "answerable", "dataset",
+    "label_rule",
+)  # fmt: skip
+_LATER_DEFAULTS = {key: value for key, value in vars(Example("", "")).items() if key not in _FIRST_FIELDS}
+
+
+def example_to_json(example: Example) -> dict[str, Any]:
+    """Without the later fields that are at their defaults, so that a new field changes no stored digest."""
+    unset = [key for key, default in _LATER_DEFAULTS.items() if getattr(example, key) == default]
+    return {key: value for key, value in vars(example).items() if key not in unset}
+
+
 def example_to_row(example: Example) -> dict[str, Any]:
-    return asdict(example) | {"messages": json.dumps(example.messages)}
+    tools = None if example.tools is None else json.dumps(example.tools)
+    return vars(example) | {"messages": json.dumps(example.messages), "tools": tools}
 
 
 def example_from_row(row: dict[str, Any]) -> Example:
-    values = {field.name: row[field.name] for field in fields(Example)}
-    return Example(**values | {"messages": json.loads(row["messages"])})
+    values = {field.name: row[field.name] for field in fields(Example) if row.get(field.name) is not None}
+    return Example(**values | {key: json.loads(values[key]) for key in ("messages", "tools") if key in values})
 
 
 def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
