@@ -1,10 +1,15 @@
 """One question, with whatever is known about its answer."""
 
 import hashlib
+import string
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mechuq.errors import MechuqError
+
 TASKS = ("short", "choice", "reasoning", "sentence")
+MOST_OPTIONS = len(string.ascii_uppercase)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Example:
         tools: The tools that a chat may call, in OpenAI's JSON.
         templated: Whether `question` is the whole prompt, already in the model's format.
         samples: Other answers from the system that wrote `response`, for the sampling methods.
+        error: Why the row could not be read. Such an example has little but its id, and is never put to a model.
     """
 
     id: str
@@ -50,10 +56,37 @@ class Example:
     tools: list[dict[str, Any]] | None = None
     templated: bool = False
     samples: list[str] | None = None
+    error: str | None = None
 
     def __post_init__(self) -> None:
         if not self.group:
             object.__setattr__(self, "group", text_key(self.context or self.question))
+
+
+class Examples(list[Example]):
+    """The examples of a source, with a note of how its columns were read.
+
+    Attributes:
+        columns_used: For each part, such as "question" or "answer", the column that played it.
+        columns_ignored: The names of the other columns.
+    """
+
+    def __init__(
+        self,
+        examples: Iterable[Example] = (),
+        columns_used: Mapping[str, str] | None = None,
+        columns_ignored: Iterable[str] = (),
+    ) -> None:
+        super().__init__(examples)
+        self.columns_used = dict(columns_used or {})
+        self.columns_ignored = list(columns_ignored)
+
+
+def option_letter(index: int) -> str:
+    """The letter that an option is shown with: A for the first."""
+    if not 0 <= index < MOST_OPTIONS:
+        raise MechuqError(f"A question can have at most {MOST_OPTIONS} options, lettered A to Z.")
+    return string.ascii_uppercase[index]
 
 
 def text_key(text: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mechuq.data.columns import USUAL_NAMES, assign_roles, listing
-from mechuq.data.example import Example
+from mechuq.data.example import Example, Examples
 from mechuq.data.layouts import Layout, Record, find_layout, fold_keys, halueval_pair, squad_questions
 from mechuq.data.limits import require_shallow, require_usable
 from mechuq.data.rows import to_example, with_unique_ids
@@ -26,7 +26,8 @@ def read_examples(
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str = "utf-8-sig",
-) -> list[Example]:
+    templated: bool = False,
+) -> Examples:
     """Read questions, in the order of the source.
 
     Args:
@@ -37,11 +38,14 @@ def read_examples(
         split: For a dataset from the hub. The default is its validation split, or all of it where it has none.
         columns: Your names for columns, such as `{"question": "Frage"}`.
         encoding: Of a text file.
+        templated: Take each question as the whole prompt, already in the model's format.
     """
     columns = columns or {}
     try:
         name, records = read_records(source, split, encoding, columns.values())
-        return _examples(_question_records(records), name, context, pairs, columns)
+        examples = _examples(_question_records(records), name, context, pairs, columns)
+        examples[:] = [replace(example, templated=templated) for example in examples]
+        return examples
     except MechuqError as error:
         if isinstance(source, str | os.PathLike):
             raise MechuqError(f"{source}: {error}") from error
@@ -50,7 +54,7 @@ def read_examples(
 
 def _examples(
     records: Sequence[Record], name: str, context: bool | None, pairs: bool, columns: Mapping[str, str]
-) -> list[Example]:
+) -> Examples:
     folded_records = [fold_keys(record) for record in records]
     with _blaming("The data"):
         known = find_layout(folded_records)
@@ -74,7 +78,8 @@ def _examples(
     examples = _with_context(with_unique_ids(examples), context, layout.gives_context)
     for number, example in enumerate(examples, 1):  # only now, since a passage that is withheld may be of any size
         require_usable(example, f"Question {number}")
-    return examples
+    used = {role: spellings[0] for role, spellings in roles.items()}
+    return Examples(examples, used, [] if known else [column for column in found if column not in used.values()])
 
 
 def _question_records(records: Sequence[Any]) -> list[Record]:

@@ -23,7 +23,7 @@ def choose_shots(examples: Iterable[Example], count: int, seed: int, first: bool
     """Worked examples for a prompt, each from a different group: a seeded choice, or the `first` in the file."""
     if count < 0:
         raise MechuqError(f"The number of shots must be 0 or more, not {count}.")
-    candidates = [example for example in examples if example.answerable and example.references]
+    candidates = [example for example in examples if example.answerable and example.references and not example.error]
     if not first:
         candidates.sort(key=lambda example: seed_for(seed, "shot", example.id))
     by_group: dict[str, Example] = {}
