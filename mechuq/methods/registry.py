@@ -10,7 +10,7 @@ from typing import Any
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.methods.fusion import FUSED, is_fusion
-from mechuq.probes import PROBES
+from mechuq.probes import probe_kind
 
 Function = Callable[..., Any]
 # Those of `Run.table`, beside which each method gets one.
@@ -117,7 +117,7 @@ def method(
 
     Args:
         name: Its name in `methods=[...]` and in the report.
-        probe: What learns from its features: one of `mechuq.probes.PROBES`.
+        probe: What learns from its features: one of `mechuq.probes.PROBES`, or one from `register_probe`.
         paper: The settings that `preset="paper"` selects.
         prepare: Called once for a run folder, with the `Session` and the settings, to choose something from the
             data, or to refuse bad settings early. What it returns is stored as JSON, and is `case.prepared`.
@@ -127,7 +127,7 @@ def method(
         helpers: Which of its settings name a cross-encoder. `case.session.helper(name)` gives it, already loaded.
         streams: Whether it is cheap enough for `Detector.stream` to call on the answer so far, after every token.
     """
-    require_choice("probe", probe, PROBES)
+    probe_kind(probe)  # refuses an unknown one
     if {"pattern", "attn_scores"} & {*sites}:
         raise MechuqError("Attention patterns cannot be kept by position: read them with `case.model.lens`.")
     if streams and sites:
@@ -198,7 +198,7 @@ def _request(name: str, kind: str, found: Method, given: dict[str, Any], preset:
             )
     chosen = {"probe": found.probe, **defaults, **(found.paper if preset == "paper" else {}), **given}
     probe, limit = chosen.pop("probe"), chosen.pop("limit", None)
-    require_choice("probe", probe, PROBES)
+    probe_kind(probe)  # refuses an unknown one
     if limit is not None and limit < 1:
         raise MechuqError(f"The limit of {name} must be at least 1, not {limit}.")
     try:

@@ -3,11 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sklearn.base import BaseEstimator
-
-from mechuq.errors import require_choice
+from mechuq.probes.built_in import PROBES
 from mechuq.probes.fused import FusedProbe
 from mechuq.probes.linear import LinearProbe
+from mechuq.probes.registry import make_probe, probe_kind, reads_sequences, register_probe
 from mechuq.probes.sep import SEPProbe
 from mechuq.probes.signed_column import SignedColumn
 from mechuq.probes.splits import folds
@@ -28,27 +27,12 @@ __all__ = [
     "TransitionModel",
     "folds",
     "make_probe",
+    "probe_kind",
+    "reads_sequences",
+    "register_probe",
 ]
 
-_CLASS_NAMES = {
-    "mlp": "DUDProbe",
-    "icr": "ICRProbe",
-    "saplma": "SaplmaProbe",
-    "linear": "LinearProbe",
-    "sep": "SEPProbe",
-    "signed_column": "SignedColumn",
-    "transition": "TransitionModel",
-    "fused": "FusedProbe",
-}
 _TORCH_MODULES = {"DUDProbe": "mlp", "ICRProbe": "mlp", "SaplmaProbe": "mlp", "TransitionModel": "transition"}
-
-PROBES = tuple(_CLASS_NAMES)
-
-
-def make_probe(name: str, seed: int = 0) -> BaseEstimator:
-    """An unfitted probe with its default settings."""
-    require_choice("probe", name, PROBES)
-    return getattr(import_module(__name__), _CLASS_NAMES[name])(random_state=seed)
 
 
 def __getattr__(name: str) -> Any:

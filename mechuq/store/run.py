@@ -14,6 +14,7 @@ import pandas as pd
 from mechuq.data import Example
 from mechuq.errors import MechuqError
 from mechuq.methods import fusion
+from mechuq.probes import reads_sequences
 from mechuq.store.folder import Folder
 from mechuq.store.labelling import labels_of
 from mechuq.store.schema import ANSWERS, example_from_row
@@ -168,7 +169,7 @@ class Run:
         """
         arrays = self.arrays(method, "features")
         shapes = {array.shape for array in arrays if array is not None}
-        if self.methods[method].probe == "transition":
+        if reads_sequences(self.methods[method].probe):
             return as_sequences(arrays)
         if len(shapes) > 1:
             raise MechuqError(f"The features of {method} differ in shape between examples: {sorted(shapes)[:3]}.")
