@@ -1,10 +1,11 @@
 """FLUE's transition model: from the uncertainty of each token to the risk of the answer so far."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
-from jaxtyping import Float
+import torch
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.special import expit, logit
 from sklearn.preprocessing import StandardScaler
@@ -21,6 +22,8 @@ from mechuq.probes.training import INFERENCE_BATCH, Schedule, as_tensor, batches
 Tokens = Float[np.ndarray, "time variables"]
 
 SCHEDULE = Schedule(learning_rate=3e-3, batch_size=64, epochs=40, patience=8)
+# Answers are padded together up to this length, or up to this many times their mean length.
+_SHORT, _MOST_PADDING = 64, 4
 
 
 class TransitionModel(LogOddsMixin, Classifier):
@@ -59,12 +62,15 @@ class TransitionModel(LogOddsMixin, Classifier):
         self.mean_, self.scale_, self.example_shape_ = scaler.mean_, scaler.scale_, answers[0].shape[1:]
         lengths = np.array([len(answer) for answer in answers])
 
-        def loss(network: nn.Module, rows: Rows) -> Float[Tensor, ""]:
+        def summed_loss(network: nn.Module, rows: Rows, count: int) -> Float[Tensor, ""]:
             log_odds = network(self._padded([answers[row] for row in rows]))
             position, length = np.arange(1, log_odds.shape[1] + 1), lengths[rows, None]
-            weight = as_tensor(((position <= length) / length + (position == length)) / (2 * len(rows)))
+            weight = as_tensor(((position <= length) / length + (position == length)) / (2 * count))
             target = as_tensor(wrong[rows, None]).expand_as(log_odds)
             return binary_cross_entropy_with_logits(log_odds, target, weight, reduction="sum")
+
+        def loss(network: nn.Module, rows: Rows) -> Float[Tensor, ""]:
+            return torch.stack([summed_loss(network, part, len(rows)) for part in similar_lengths(rows, lengths)]).sum()
 
         self.weights_, self.held_out_losses_ = train(
             self._network, loss, wrong, groups, self.schedule, self.random_state
@@ -83,8 +89,9 @@ class TransitionModel(LogOddsMixin, Classifier):
         check_is_fitted(self)
         answers, network = _answers(X, len(self.mean_)), restore(self._network, self.weights_)
         results = [np.empty(0) for _ in answers]
-        filled = np.flatnonzero([len(answer) for answer in answers])
-        for rows in filter(len, batches(filled, INFERENCE_BATCH)):
+        lengths = np.array([len(answer) for answer in answers])
+        filled = batches(np.flatnonzero(lengths), INFERENCE_BATCH)
+        for rows in (part for batch in filled for part in similar_lengths(batch, lengths)):
             log_odds = network(self._padded([answers[row] for row in rows])).double().numpy()
             for row, tokens in zip(rows, log_odds, strict=True):
                 results[row] = tokens[: len(answers[row])]
@@ -98,6 +105,18 @@ class TransitionModel(LogOddsMixin, Classifier):
 
     def _network(self) -> nn.Module:
         return CausalModernTCN(len(self.mean_), self.channels, self.blocks, self.kernels, self.dropout)
+
+
+def similar_lengths(rows: Rows, lengths: Int[np.ndarray, " n"]) -> Iterator[Rows]:
+    """A batch in parts that need little padding, the longest first. A batch that needs little stays whole."""
+    while len(rows):
+        longest = lengths[rows].max()
+        if longest <= max(_SHORT, _MOST_PADDING * lengths[rows].mean()):
+            yield rows
+            return
+        is_long = lengths[rows] > longest / 2
+        yield rows[is_long]
+        rows = rows[~is_long]
 
 
 def _answers(X: Iterable[ArrayLike], variables: int | None = None) -> list[Tokens]:

@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from mechuq.errors import MechuqError
-from mechuq.probes import TransitionModel
+from mechuq.probes import TransitionModel, transition
 from mechuq.probes.tcn import CausalModernTCN
 from mechuq.probes.training import Schedule
 
@@ -30,6 +30,30 @@ def test_padding_and_batch_mates_never_change_a_risk(model):
     together = model.token_risk([*ANSWERS, np.full((50, 3), 1e3)])
     for answer, risk in zip(ANSWERS, together[:-1], strict=True):
         np.testing.assert_allclose(model.token_risk([answer])[0], risk, atol=1e-6)
+
+
+def test_long_answers_are_set_apart_with_the_results_of_one_padded_batch(monkeypatch):
+    answers = [*ANSWERS[:38], RNG.normal(size=(400, 3)), RNG.normal(size=(150, 3))]
+    model = TransitionModel(dropout=0, schedule=Schedule(1e-2, 16, 3, patience=3))  # dropout's draws follow the shapes
+    apart, losses = model.fit(answers, WRONG).token_risk(answers), model.held_out_losses_
+    monkeypatch.setattr(transition, "similar_lengths", lambda rows, lengths: [rows])
+    padded = model.fit(answers, WRONG).token_risk(answers)
+    np.testing.assert_allclose(np.concatenate(apart), np.concatenate(padded), atol=1e-4)
+    np.testing.assert_allclose(losses, model.held_out_losses_, atol=1e-5)
+
+
+def test_a_long_answer_pads_no_other(monkeypatch):
+    shapes, forward = set(), CausalModernTCN.forward
+    monkeypatch.setattr(CausalModernTCN, "forward", lambda self, x: shapes.add(x.shape[:2]) or forward(self, x))
+    answers = [*ANSWERS[:39], RNG.normal(size=(2000, 3))]
+    TransitionModel(schedule=Schedule(1e-2, 64, 1, None)).fit(answers, WRONG).token_risk(answers)
+    assert shapes == {(37, 19), (1, 2000)}
+
+
+@pytest.mark.parametrize("lengths", [[1] * 63 + [64], range(1, 512, 8)])
+def test_a_batch_with_little_padding_stays_whole_and_so_keeps_its_dropout(lengths):
+    rows = np.arange(64)[::-1]
+    np.testing.assert_array_equal(list(transition.similar_lengths(rows, np.array(lengths))), [rows])
 
 
 def test_nothing_leaks_from_later_tokens_or_batch_mates_in_training():
