@@ -1,4 +1,11 @@
-"""A detector on disk: `detector.json`, whose arrays lie in `weights.safetensors`. Nothing is pickled."""
+"""A detector on disk: `detector.json`, whose arrays lie in `weights.safetensors`. Nothing is pickled.
+
+Two files cannot be replaced at once, so saving takes three steps, and the folder loads after any of them:
+
+1. The new weights are written under a hidden name, made from their checksum.
+2. The description is replaced. It holds that checksum, so the folder is now the new detector.
+3. The new weights take the place of the old.
+"""
 
 import hashlib
 import json
@@ -14,6 +21,8 @@ from mechuq.storing import require_format, write_whole
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "detector.json", "weights.safetensors"
 _ARRAY = "$array"
+_WAITING = ".weights.{}.safetensors"
+_LEFT_BY_A_KILL = (_WAITING.format("*"), f".{_WAITING.format('*')}.*.tmp", f".{DESCRIPTION}.*.tmp")
 
 
 def require_free(folder: Path) -> None:
@@ -26,32 +35,50 @@ def require_free(folder: Path) -> None:
 
 def write(folder: Path, content: dict[str, Any]) -> None:
     require_free(folder)
+    plain, weights = _packed(content)
+    checksum = hashlib.sha256(weights).hexdigest()
+    description = {"format_version": FORMAT_VERSION, "weights_sha256": checksum, **plain}
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(waiting := folder / _WAITING.format(checksum), weights)
+    write_whole(folder / DESCRIPTION, json.dumps(description, indent=2).encode())
+    waiting.replace(folder / WEIGHTS)
+    for pattern in _LEFT_BY_A_KILL:
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
+def read(folder: Path) -> dict[str, Any]:
+    description = _description(folder)
+    for path in (folder / WEIGHTS, *folder.glob(_WAITING.format("*"))):
+        if path.is_file() and hashlib.sha256(weights := path.read_bytes()).hexdigest() == description["weights_sha256"]:
+            return _unpacked(description, weights)
+    raise MechuqError(f"{folder / WEIGHTS} is missing, damaged or from another detector.")
+
+
+def as_saved(content: dict[str, Any]) -> dict[str, Any]:
+    """What `read` would give back."""
+    return _unpacked(*_packed(content))
+
+
+def _packed(content: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
     arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(value: np.ndarray | np.generic) -> Any:
+    def set_aside(value: object) -> Any:
         if isinstance(value, np.generic):
             return value.item()
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+            raise MechuqError(f"Only numbers, texts and arrays of numbers are saved, not this {type(value).__name__}.")
         arrays[key := str(len(arrays))] = np.array(value, order="C")
         return {_ARRAY: key}
 
     # JSON has no NaN, which stands for a metric that could not be computed.
     plain = json.loads(json.dumps(content, default=set_aside), parse_constant=lambda constant: None)
-    weights = safetensors.numpy.save(arrays)
-    description = {"format_version": FORMAT_VERSION, "weights_sha256": hashlib.sha256(weights).hexdigest(), **plain}
-    folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / DESCRIPTION, json.dumps(description, indent=2).encode())
-    write_whole(folder / WEIGHTS, weights)
+    return plain, safetensors.numpy.save(arrays)
 
 
-def read(folder: Path) -> dict[str, Any]:
-    checksum = _description(folder)["weights_sha256"]
-    weights = (folder / WEIGHTS).read_bytes() if (folder / WEIGHTS).is_file() else b""
-    if hashlib.sha256(weights).hexdigest() != checksum:
-        raise MechuqError(f"{folder / WEIGHTS} is missing, damaged or from another detector.")
+def _unpacked(plain: dict[str, Any], weights: bytes) -> dict[str, Any]:
     arrays = safetensors.numpy.load(weights)
-    return json.loads(
-        (folder / DESCRIPTION).read_bytes(), object_hook=lambda part: arrays.get(part.get(_ARRAY, ""), part)
-    )
+    return json.loads(json.dumps(plain), object_hook=lambda part: arrays.get(part.get(_ARRAY, ""), part))
 
 
 def _description(folder: Path) -> dict[str, Any]:
