@@ -31,7 +31,7 @@ def from_few_labels(run, method, size, draw):
 
 def learning_curve(run, rivals, draws):
     rows = usable(run, "fused")
-    wrong, curve = labels(run)[1][rows], {}
+    wrong, curve = labels(run).wrong[rows], {}
 
     def mean_auroc(scores, chosen=slice(None)):
         return np.mean([auroc(wrong[chosen], score[rows][chosen]) for score in scores])

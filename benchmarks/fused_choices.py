@@ -52,7 +52,7 @@ def stacked(starts):
 
 def cross_validated(run, rows, X, fit, repeats):
     """The mean over folds, for several splits. Pooling the folds would add the noise of their intercepts."""
-    X, wrong, groups = X[rows], labels(run)[1][rows], run.table["group"].to_numpy()[rows]
+    X, wrong, groups = X[rows], labels(run).wrong[rows], run.table["group"].to_numpy()[rows]
     tests = [
         numbers == fold for seed in range(repeats) for numbers in [folds(wrong, groups, seed)] for fold in range(5)
     ]

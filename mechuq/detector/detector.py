@@ -98,7 +98,7 @@ class Detector:
             rows = _one_of_each_group(run, reserved & usable(run, method))
             inputs = detector._stored_inputs(run, method)
             risk = scorer.risk([inputs[row] for row in rows])
-            detector.abstention = choose_threshold(seen, risk, labels(run)[1][rows], max_error, confidence)
+            detector.abstention = choose_threshold(seen, risk, labels(run).wrong[rows], max_error, confidence)
         return detector
 
     @property

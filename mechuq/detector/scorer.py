@@ -1,7 +1,7 @@
 """From what a method gives for an answer to a calibrated risk."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,44 +9,64 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import logit
 
+from mechuq.detector import storage
+from mechuq.errors import MechuqError
+from mechuq.evaluation.bootstrap import Bootstrap
 from mechuq.evaluation.calibration import Calibration
-from mechuq.evaluation.comparison import Bootstrap
-from mechuq.evaluation.heldout import Mask, Task, Values, calibrated, held_out, probe_input, usable
-from mechuq.probes import make_probe
+from mechuq.evaluation.heldout import Mask, Task, Values, calibrated, held_out, labels, usable
+from mechuq.probes.registry import ProbeKind, probe_kind
 from mechuq.store import Run
 
 _LEAST_RISK, _LEAST_SLOPE = 1e-6, 0.01
+_CHECKED_ANSWERS = 32
 Tokens = Float[np.ndarray, "token ..."]
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """A fitted probe, where the method has features, and a calibration of its output or of the plain score."""
+    """A fitted probe, where the method has features, and a calibration of its output or of the plain score.
 
-    probe_name: str | None
+    `sample` has a few of the probe's training inputs, on which its saved state is checked. It is not saved.
+    """
+
+    kind: ProbeKind | None
     probe: Any
     calibration: Calibration
+    sample: Any = field(default=None, repr=False)
 
     @classmethod
     def fit(cls, run: Run, method: str) -> tuple["Scorer", dict[str, float]]:
         """The probe learns from all labels, and the calibration from out-of-fold scores, which the metrics judge."""
         rows, score = usable(run, method), held_out(run, method).score
-        name = run.methods[method].probe if run.has_array(method) else None
-        calibrate = partial(_rising, by_rank=name in (None, "signed_column", "sep"))
-        wrong = ~run.table["correct"][rows].to_numpy(dtype=bool)
+        task = Task.of(run, method) if run.has_array(method) else None
+        calibrate = partial(_rising, by_rank=task is None or not task.kind.gives_risk)
+        wrong = labels(run).wrong[rows]
         metrics = Bootstrap.of(run, rows, score, calibrated(run, score, calibrate)).named()
-        scorer = cls(name, name and Task.of(run, method).fit(rows), calibrate(score[rows], wrong))
+        calibration = calibrate(score[rows], wrong)
+        if task is None:
+            scorer = cls(None, None, calibration)
+        else:
+            sample = task.features[np.flatnonzero(rows)[:_CHECKED_ANSWERS]]
+            scorer = cls(task.kind, task.fit(rows), calibration, sample)
         return scorer, {"n": int(rows.sum()), "n_wrong": int(wrong.sum()), **metrics}
+
+    @property
+    def probe_name(self) -> str | None:
+        return self.kind.name if self.kind else None
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether the probe reads the features of the tokens in order."""
+        return self.kind is not None and self.kind.reads_sequences
 
     def risk(self, inputs: Sequence[Any]) -> Values:
         """Of each answer, from its features or else its plain score."""
-        if self.probe_name is None or not len(inputs):
+        if self.kind is None or not len(inputs):
             return self.calibrate(np.asarray(inputs, dtype=float))
-        features = inputs if self.is_causal else probe_input(self.probe_name, np.stack(inputs))
-        return self.calibrate(self.probe.decision_function(features))
+        return self.calibrate(self.probe.decision_function(self.kind.inputs(inputs)))
 
     def token_risk(self, tokens: Tokens) -> Values:
-        return self.calibrate(self.probe.token_log_odds([tokens])[0]) if self.is_causal else self.risk(list(tokens))
+        return self.calibrate(self.kind.token_scores(self.probe, [tokens])[0] if self.kind else tokens)
 
     def span_risk(self, tokens: Tokens, spans: Sequence[slice]) -> Values:
         """Each span is scored as if it were the whole answer, whose features are the mean of its tokens'."""
@@ -55,21 +75,30 @@ class Scorer:
     def calibrate(self, score: Values) -> Values:
         return self.calibration(score).clip(_LEAST_RISK, 1 - _LEAST_RISK)
 
-    @property
-    def is_causal(self) -> bool:
-        """Whether the probe reads the features of the tokens in order."""
-        return self.probe_name == "transition"
-
     def to_dict(self) -> dict[str, Any]:
-        # A schedule serves only to train.
-        state = self.probe and {key: value for key, value in vars(self.probe).items() if key != "schedule"}
+        state = self.kind.state_of(self.probe) if self.kind else None
+        if self.kind and self.sample is not None:
+            _require_restorable(self.kind, self.probe, self.sample)
         return {"probe_name": self.probe_name, "probe": state, "calibration": asdict(self.calibration)}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Scorer":
-        if probe := stored["probe_name"] and make_probe(stored["probe_name"]):
-            vars(probe).update(stored["probe"])
-        return cls(stored["probe_name"], probe, Calibration(**stored["calibration"]))
+        calibration = Calibration(**stored["calibration"])
+        if stored["probe_name"] is None:
+            return cls(None, None, calibration)
+        kind = probe_kind(stored["probe_name"])
+        return cls(kind, kind.restore(stored["probe"]), calibration)
+
+
+def _require_restorable(kind: ProbeKind, probe: Any, sample: Any) -> None:
+    """A state that leaves something out would otherwise show only when the detector is loaded, or never."""
+    refusal = f"The probe {kind.name} cannot be saved, since its state ({', '.join(kind.state)})"
+    try:
+        restored = kind.restore(storage.as_saved(kind.state_of(probe))).decision_function(sample)
+    except Exception as error:  # a user's probe may raise anything
+        raise MechuqError(f"{refusal} does not restore it: {error}") from error
+    if not np.allclose(restored, probe.decision_function(sample), atol=1e-5):
+        raise MechuqError(f"{refusal} restores one that gives other scores.")
 
 
 def _rising(score: Values, wrong: Mask, by_rank: bool) -> Calibration:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from scipy.stats import iqr
 
 from mechuq.data import Example
+from mechuq.data.chats import text_of
 from mechuq.evaluation.heldout import labels, usable
 from mechuq.evaluation.profiles import DUD_KINDS, QUADRANTS, by_site, quadrant_layer, quadrant_limits, quadrant_numbers
 from mechuq.store import Run
@@ -42,7 +43,7 @@ class Lengths:
 
 
 def _characters(example: Example) -> int:
-    texts = [turn["content"] for turn in example.messages or []] or [example.question, example.context or ""]
+    texts = [text_of(turn) for turn in example.messages or []] or [example.question, example.context or ""]
     return sum(map(len, texts))
 
 
@@ -56,7 +57,7 @@ class RightProfile:
 
     @classmethod
     def of(cls, run: Run, method: str) -> "RightProfile | None":
-        rows = usable(run, method) & ~labels(run)[1] & ~run.table["empty"].to_numpy()
+        rows = usable(run, method) & ~labels(run).wrong & ~run.table["empty"].to_numpy()
         if run.methods[method].kind not in DUD_KINDS or not rows.any():
             return None
         right = run.features(method)[rows].reshape(rows.sum(), 2, -1)

@@ -1,5 +1,6 @@
 """Analyses of runs. Each takes runs and returns a DataFrame, and none needs the language model."""
 
+from mechuq.evaluation.calibration_gaps import ece_interval
 from mechuq.evaluation.comparison import across_models, compare, evaluate
 from mechuq.evaluation.examples import example_table, score_table, token_values
 from mechuq.evaluation.heldout import fold_numbers, held_out
@@ -20,6 +21,7 @@ __all__ = [
     "across_models",
     "claims",
     "compare",
+    "ece_interval",
     "evaluate",
     "example_table",
     "fold_numbers",

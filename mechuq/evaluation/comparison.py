@@ -3,57 +3,23 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
-from mechuq.evaluation.heldout import Mask, Values, held_out, labels, raw_scores, usable
-from mechuq.evaluation.intervals import interval, resample
-from mechuq.evaluation.metrics import auroc, ece, prr
+from mechuq.evaluation.bootstrap import METRICS, Bootstrap
+from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe, usable
 from mechuq.store import Run
 from mechuq.store.run import is_nearly_all
 
-METRICS = ("auroc", "ece", "prr")
-# Fewer groups have so few distinct resamples that an interval would mislead.
-_FEWEST_GROUPS = 5
 CONTROLS = ("length", "question_only")
 COLUMNS = [
     *("model", "dataset", "method", "n"),
     *(f"{metric}{end}" for metric in METRICS for end in ("", "_low", "_high")),
     *("seconds_per_answer", "n_wrong", "failures", "subset", "given_answers", "label", "run", "note"),
 ]
-
-
-class Bootstrap(NamedTuple):
-    """The three metrics, and their values on resamples of the groups. The same rows get the same resamples."""
-
-    values: Values
-    draws: Float[np.ndarray, "resample 3"]
-    note: str = ""
-
-    @classmethod
-    def of(cls, run: Run, rows: Mask, score: Values, risk: Values | None, resamples: int = 1000) -> "Bootstrap":
-        wrong, groups, score = labels(run)[1][rows], run.table["group"].to_numpy()[rows], score[rows]
-        risk = None if risk is None else risk[rows]
-
-        def metrics(chosen: np.ndarray) -> Values:
-            truth, error = wrong[chosen], np.nan if risk is None else ece(wrong[chosen], risk[chosen])
-            return np.array([auroc(truth, score[chosen]), error, prr(truth, score[chosen])])
-
-        enough = len(np.unique(groups)) >= _FEWEST_GROUPS
-        draws = resample(metrics, groups, run.seed, resamples) if enough else np.full((1, len(METRICS)), np.nan)
-        return cls(metrics(np.arange(len(wrong))), draws)
-
-    def named(self) -> dict[str, float]:
-        return {
-            f"{metric}{end}": float(number)
-            for metric, value, draws in zip(METRICS, self.values, self.draws.T, strict=True)
-            for end, number in zip(("", "_low", "_high"), (value, *interval(draws)), strict=True)
-        }
 
 
 def as_runs(runs: Run | Iterable[Run]) -> list[Run]:
@@ -85,9 +51,9 @@ def compared_rows(run: Run, methods: Sequence[str] | None = None) -> dict[str, t
     Methods are judged on the examples that all of them scored. One that was tried on fewer examples, or that
     failed on most, would shrink that set for the rest: it is judged on those of them that it did score.
     """
-    common, own = labels(run)[0].copy(), {}
+    common, own = labels(run).labelled.copy(), {}
     for method in run.methods if methods is None else methods:
-        results = run.results(method)[labels(run)[0]]
+        results = run.results(method)[labels(run).labelled]
         own[method] = not is_nearly_all(results["tried"].sum(), len(results)) or results["scored"].mean() < 0.5
         if not own[method]:
             common &= usable(run, method)
@@ -113,7 +79,7 @@ def evaluate(
         about = {"model": run.model, "dataset": run.dataset, "given_answers": run.given_answers, "run": name}
         table.append(
             about
-            | {"method": method, "n": rows.sum(), "n_wrong": labels(run)[1][rows].sum(), "subset": subset}
+            | {"method": method, "n": rows.sum(), "n_wrong": labels(run).wrong[rows].sum(), "subset": subset}
             | {"seconds_per_answer": results["seconds"].mean(), "failures": results["error"].notna().sum()}
             | {"label": label_name(run)}
             | _measure(run, method, rows, resamples)
@@ -152,7 +118,7 @@ def bootstrap(run: Run, method: str, rows: Mask, resamples: int = 1000) -> Boots
             risk, note = None, str(error)
         return Bootstrap.of(run, rows, score, risk, resamples)._replace(note=note)
 
-    return run.remember(("bootstrap", method, rows.tobytes(), resamples), work)
+    return run.remember(("bootstrap", method, registered_probe(run, method), rows.tobytes(), resamples), work)
 
 
 def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.DataFrame:
@@ -162,7 +128,7 @@ def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.Data
     judged = compared_rows(run)
     rows = judged[method][0] & judged[other][0]
     first, second = (bootstrap(run, name, rows, resamples) for name in (method, other))
-    low, high = zip(*map(interval, (first.draws - second.draws).T), strict=True)
+    low, high = zip(*first.intervals_minus(second), strict=True)
     about = {"method": method, "other": other, "metric": METRICS, "n": rows.sum()}
     return pd.DataFrame(about | {"difference": first.values - second.values, "low": low, "high": high})
 
@@ -177,6 +143,7 @@ def by_method(table: pd.DataFrame, column: str, metric: str) -> pd.DataFrame:
     """A row per method, and a column for each value of `column`, in their first order. Subsets are marked."""
     wide = table.pivot(index="method", columns=column, values=metric)
     wide = wide.loc[table["method"].unique(), table[column].unique()].rename_axis(columns=None)
+    wide = wide.rename(columns={name: f"{column}:{name}" for name in ("method", "note")})  # the table's own columns
     partial = table[table["subset"]].groupby("method")["n"].min().map("on a subset of {}".format)
     marks = {"note": partial.reindex(wide.index, fill_value="")} if len(partial) else {}
     return wide.assign(**marks).reset_index()

@@ -1,5 +1,6 @@
 """A run's examples one by one, with their risks."""
 
+from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +11,12 @@ from mechuq.evaluation.heldout import fold_numbers, held_out, labels, raw_scores
 from mechuq.store import Run
 
 CONFIDENT_ERROR, HESITANT_TRUTH = "confident error", "hesitant truth"
+
+
+def score_column(run: Run, method: str, taken: Collection[str] = ()) -> str:
+    """The column of a method's score: its name, or `score:<name>` if that is taken, or is the column of a risk."""
+    is_taken = method in taken or method in {f"risk_{name}" for name in run.methods}
+    return f"score:{method}" if is_taken else method
 
 
 def example_table(run: Run) -> pd.DataFrame:
@@ -32,6 +39,7 @@ def example_table(run: Run) -> pd.DataFrame:
     for method in run.methods:
         with suppress(MechuqError):  # too few of one class, which `evaluate` reports
             risks[f"risk_{method}"] = held_out(run, method).risk
+    table = table.rename(columns={method: score_column(run, method) for method in run.methods})
     return table.assign(kind=np.select(list(kinds.values()), list(kinds), "unlabelled"), **risks)
 
 
@@ -42,13 +50,14 @@ def score_table(run: Run) -> pd.DataFrame:
     """
     table = run.table[["id", "correct", "confidence"]].assign(group=pd.factorize(run.table["group"], sort=True)[0])
     columns = {f"correct_{name}": run.relabel(name).table["correct"] for name in run.stored_labels()}
+    taken = ["fold", *columns]
     with suppress(MechuqError):  # too few of one class, which `evaluate` reports
         columns["fold"] = fold_numbers(run)
     for method in run.methods:
         with suppress(MechuqError):
-            columns[method] = raw_scores(run, method).astype(np.float32)
+            columns[score_column(run, method, taken)] = raw_scores(run, method).astype(np.float32)
             columns[f"risk_{method}"] = held_out(run, method).risk.astype(np.float32)
-    return table.assign(**columns)
+    return pd.concat([table, pd.DataFrame(columns, table.index)], axis=1)
 
 
 def token_values(run: Run, method: str) -> tuple[str, list[np.ndarray | None]]:

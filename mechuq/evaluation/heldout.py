@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 from scipy.special import expit
 from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import has_fit_parameter
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.calibration import Calibration, Values
-from mechuq.probes import folds, make_probe
+from mechuq.probes import folds, probe_kind
+from mechuq.probes.registry import KINDS, ProbeKind
 from mechuq.store import Run
 
 Mask = Bool[np.ndarray, " n"]
@@ -35,14 +37,20 @@ class HeldOut:
     token_risk: list[np.ndarray | None] | None = None
 
 
-def labels(run: Run) -> tuple[Mask, Mask]:
-    """Which examples are labelled, and which are wrong."""
+class Labels(NamedTuple):
+    """Which examples have a label, and which are wrong."""
+
+    labelled: Mask
+    wrong: Mask
+
+
+def labels(run: Run) -> Labels:
     correct = run.table["correct"].astype("boolean")
-    return correct.notna().to_numpy(), (~correct).fillna(False).to_numpy(dtype=bool)
+    return Labels(correct.notna().to_numpy(), (~correct).fillna(False).to_numpy(dtype=bool))
 
 
 def usable(run: Run, method: str) -> Mask:
-    return labels(run)[0] & run.results(method)["scored"].to_numpy()
+    return labels(run).labelled & run.results(method)["scored"].to_numpy()
 
 
 def fold_numbers(run: Run) -> Int[np.ndarray, " n"]:
@@ -59,7 +67,7 @@ def fold_numbers(run: Run) -> Int[np.ndarray, " n"]:
 
 def splits(run: Run, rows: Mask) -> list[tuple[Mask, Mask]]:
     """The run's folds, narrowed to some rows, as pairs of training and test rows."""
-    numbers, wrong = fold_numbers(run), labels(run)[1]
+    numbers, wrong = fold_numbers(run), labels(run).wrong
     found = [(rows & (numbers != fold), rows & (numbers == fold)) for fold in np.unique(numbers[rows])]
     if not found or any(len(np.unique(wrong[train])) < 2 for train, _ in found):
         counts = f"{(rows & ~wrong).sum()} right and {(rows & wrong).sum()} wrong"
@@ -76,7 +84,12 @@ def held_out(run: Run, method: str, columns: Sequence[int] | None = None) -> Hel
         score = raw_scores(run, method)
         return HeldOut(score, score if run.methods[method].probability else calibrated(run, score))
 
-    return run.remember(("held out", method, columns and tuple(columns)), work)
+    return run.remember(("held out", method, registered_probe(run, method), columns and tuple(columns)), work)
+
+
+def registered_probe(run: Run, method: str) -> ProbeKind | None:
+    """Part of the key of whatever is remembered of a probe, since a notebook may register it anew."""
+    return KINDS.get(run.methods[method].probe) if method in run.methods else None
 
 
 def raw_scores(run: Run, method: str) -> Values:
@@ -87,23 +100,17 @@ def raw_scores(run: Run, method: str) -> Values:
 
 
 def calibrated(run: Run, score: Values, fit: Callable[[Values, Mask], Calibration] = Calibration.fit) -> Values:
-    risk, wrong = np.full(len(run), np.nan), labels(run)[1]
-    for train, test in splits(run, labels(run)[0] & ~np.isnan(score)):
+    risk, wrong = np.full(len(run), np.nan), labels(run).wrong
+    for train, test in splits(run, labels(run).labelled & ~np.isnan(score)):
         risk[test] = fit(score[train], wrong[train])(score[test])
     return risk
-
-
-def probe_input(probe: str, features: np.ndarray) -> np.ndarray:
-    """Features, [N, ...], in the shape that a probe takes."""
-    is_flat = probe in ("mlp", "icr", "saplma", "fused") or (probe == "linear" and features.ndim > 3)
-    return features.reshape(len(features), -1) if is_flat else features
 
 
 @dataclass(frozen=True)
 class Task:
     """What a method's probe learns from in one run."""
 
-    probe: str
+    kind: ProbeKind
     seed: int
     features: np.ndarray
     target: np.ndarray
@@ -113,19 +120,29 @@ class Task:
 
     @classmethod
     def of(cls, run: Run, method: str, columns: Sequence[int] | None = None) -> "Task":
-        probe, wrong = run.methods[method].probe, labels(run)[1]
-        features = probe_input(probe, run.features(method))
-        if probe == "sep" and "target" not in run.results(method):
-            raise MechuqError(f"The sep probe learns from a note named target, which {method} does not store.")
-        target = run.results(method)["target"].to_numpy(dtype=float) if probe == "sep" else wrong
+        kind, wrong = probe_kind(run.methods[method].probe), labels(run).wrong
+        features = kind.inputs(run.features(method))
+        if kind.target and kind.target not in run.results(method):
+            raise MechuqError(
+                f"The {kind.name} probe learns from a note named {kind.target}, which {method} does not store."
+            )
+        target = run.results(method)[kind.target].to_numpy(dtype=float) if kind.target else wrong
         features = features if columns is None else features[:, columns]
         has_blocks = run.methods[method].fuses and columns is None
         options = {"starts": run.methods[method].prepared["starts"]} if has_blocks else {}
-        return cls(probe, run.seed, features, target, wrong, run.table["group"].to_numpy(), options)
+        return cls(kind, run.seed, features, target, wrong, run.table["group"].to_numpy(), options)
 
     def fit(self, rows: Mask) -> Any:
-        probe = make_probe(self.probe, self.seed).set_params(**self.options)
-        return probe.fit(self.features[rows], self.target[rows], groups=self.groups[rows])
+        probe = self.kind.make(self.seed).set_params(**self.options)
+        grouping = {"groups": self.groups[rows]} if has_fit_parameter(probe, "groups") else {}
+        probe.fit(self.features[rows], self.target[rows], **grouping)
+        return probe
+
+    def to_chance(self, probe: Any, train: Mask) -> Callable[[Values], Values]:
+        """What turns the output of a probe that was fitted on these rows into a probability."""
+        if self.kind.log_odds:
+            return expit
+        return Calibration.fit(probe.decision_function(self.features[train]), self.wrong[train])
 
 
 def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> HeldOut:
@@ -133,7 +150,7 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
     workers = Parallel(n_jobs=-1 if len(run) >= _MANY_EXAMPLES or task.features.size >= _MANY_VALUES else 1)
     probes = workers(delayed(task.fit)(train) for train, _ in parts)
     by_token = None
-    if task.probe == "transition":
+    if task.kind.reads_sequences:
         by_token = list(task.features)
     elif columns is None and run.has_array(method, "token_features"):
         by_token = run.arrays(method, "token_features")
@@ -141,24 +158,13 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
     score, risk = np.full((2, len(run)), np.nan)
     token_risk: list[np.ndarray | None] = [None] * len(run)
     for probe, (train, test) in zip(probes, parts, strict=True):
+        to_chance, rows = task.to_chance(probe, train), np.flatnonzero(test)
         score[test] = probe.decision_function(task.features[test])
-        if task.probe == "signed_column":  # it gives no log-odds
-            risk[test] = Calibration.fit(probe.decision_function(task.features[train]), task.wrong[train])(score[test])
-        else:
-            risk[test] = expit(score[test])
+        risk[test] = to_chance(score[test])
         if by_token is not None:
-            rows = np.flatnonzero(test)
-            for row, values in zip(rows, _token_risk(probe, [by_token[row] for row in rows]), strict=True):
-                token_risk[row] = values
-    if task.probe == "sep":
-        # It predicts high entropy and not error. It never sees a label, so its out-of-fold scores leak none.
+            for row, scores in zip(rows, task.kind.token_scores(probe, [by_token[row] for row in rows]), strict=True):
+                token_risk[row] = to_chance(scores)
+    if task.kind.target:
+        # It predicts its target and not error. It never sees a label, so its out-of-fold scores leak none.
         risk = calibrated(run, score)
     return HeldOut(score, risk, None if by_token is None else token_risk)
-
-
-def _token_risk(probe: Any, answers: Sequence[Any]) -> list[np.ndarray]:
-    if hasattr(probe, "token_risk"):
-        return probe.token_risk(answers)
-    tokens = np.concatenate(answers)
-    risk = expit(probe.decision_function(tokens)) if len(tokens) else np.zeros(0)
-    return np.split(risk, np.cumsum([len(answer) for answer in answers])[:-1])

@@ -25,8 +25,13 @@ def auroc(wrong: ArrayLike, score: ArrayLike) -> float:
 
 def ece(wrong: ArrayLike, risk: ArrayLike, bins: int = 10) -> float:
     """Expected calibration error of the confidence, 1 - risk, in equal-width bins."""
+    return float(np.abs(bin_gaps(wrong, risk, bins)).sum())
+
+
+def bin_gaps(wrong: ArrayLike, risk: ArrayLike, bins: int = 10) -> Float[np.ndarray, " bins"]:
+    """Each bin's accuracy minus its confidence, times its share of the answers."""
     sizes, confidence, n_right = _bin_totals(*_checked(wrong, risk), bins)
-    return float(np.abs(n_right - confidence).sum() / sizes.sum())
+    return (n_right - confidence) / sizes.sum()
 
 
 def prr(wrong: ArrayLike, score: ArrayLike) -> float:
@@ -99,4 +104,4 @@ def _bin_totals(
     confidence = 1 - risk
     # Truncating just below each edge closes bins on the right, even where 1 - 0.7 rounds to above 0.3.
     index = (confidence * bins - 1e-9).astype(int)
-    return np.bincount(index), np.bincount(index, confidence), np.bincount(index, ~wrong)
+    return np.bincount(index, None, bins), np.bincount(index, confidence, bins), np.bincount(index, ~wrong, bins)

@@ -121,7 +121,7 @@ def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:
     others = [transferred_scores(other, run, method) for other in alike if other is not run]
     if not (others := [scores for scores in others if scores is not None]):
         raise MechuqError("No other run trains the same probe.")
-    own, wrong = raw_scores(run, method), labels(run)[1]
+    own, wrong = raw_scores(run, method), labels(run).wrong
 
     def loss(chosen: np.ndarray) -> float:
         carried = np.mean([auroc(wrong[chosen], scores[chosen]) for scores in others])

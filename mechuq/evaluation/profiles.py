@@ -55,7 +55,7 @@ def restoration_curves(run: Run, method: str | None = None) -> pd.DataFrame:
 def layer_auroc(run: Run, method: str | None = None) -> pd.DataFrame:
     """Each site's AUROC alone: its mean and spread over the folds, with its sign chosen on the training fold."""
     method = dud_method(run, method)
-    profiles, wrong = _profiles(run, method), labels(run)[1]
+    profiles, wrong = _profiles(run, method), labels(run).wrong
 
     def each_site(rows: Mask) -> Float[np.ndarray, "2 layer"]:
         return np.apply_along_axis(lambda scores: auroc(wrong[rows], scores), 0, profiles[rows])
@@ -95,7 +95,7 @@ def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> 
     method, layer = dud_method(run, method), quadrant_layer(run.n_layers) if layer is None else layer
     if layer not in range(run.n_layers):
         raise MechuqError(f"The layer must be from 0 to {run.n_layers - 1}, not {layer}.")
-    scores, wrong, rows = _profiles(run, method)[:, :, layer], labels(run)[1], usable(run, method)
+    scores, wrong, rows = _profiles(run, method)[:, :, layer], labels(run).wrong, usable(run, method)
     rows &= ~run.table["empty"].to_numpy()
     number = np.zeros(len(run), dtype=int)
     for train, test in splits(run, rows):
@@ -133,7 +133,7 @@ def ablations(run: Run, method: str | None = None, resamples: int = 1000, progre
     kept = {"all": None, "attention only": sites[0].tolist(), "MLP only": sites[1].tolist()}
     kept |= {f"without {name} layers": np.delete(sites, third, axis=1).flatten().tolist() for name, third in thirds}
     rows = compared_rows(run)[method][0]
-    wrong = labels(run)[1][rows]
+    wrong = labels(run).wrong[rows]
     scores = [
         held_out(run, method, c).score[rows] for c in tqdm(kept.values(), "Ablations", delay=2, disable=not progress)
     ]

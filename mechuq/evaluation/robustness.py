@@ -9,11 +9,13 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import as_runs, by_model, compared_rows, run_names
-from mechuq.evaluation.heldout import Task, Values, labels, raw_scores, usable
+from mechuq.evaluation.heldout import Task, Values, labels, raw_scores, registered_probe, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.store import Run
 
-LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match")
+LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match", "match")
+# The answers to these tasks are a letter or a page of reasoning, whose overlap with a reference says nothing.
+_NOT_BY_WORDS = ("choice", "reasoning")
 
 
 def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress: bool = True) -> pd.DataFrame:
@@ -30,14 +32,15 @@ def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress
         if name not in trained:
             raise MechuqError(f"{name} is not a trained method with the same settings in all of these runs.")
     named, table = list(zip(run_names(found), found, strict=True)), []
-    work = list(product(methods or trained, named, named))
+    trainable = [name for name in trained if registered_probe(found[0], name)]
+    work = list(product(methods or trainable, named, named))
     for method, (train_name, train), (test_name, test) in tqdm(work, "Transfer", delay=2, disable=not progress):
         rows = compared_rows(test)[method][0]
         if train is test:
             value = _auroc(test, method, rows)
         else:
             scores = transferred_scores(train, test, method)
-            value = np.nan if scores is None else auroc(labels(test)[1][rows], scores[rows])
+            value = np.nan if scores is None else auroc(labels(test).wrong[rows], scores[rows])
         table.append((method, train_name, test_name, _trainable(train, test, method).sum(), rows.sum(), value))
     return pd.DataFrame(table, columns=["method", "train", "test", "n_train", "n", "auroc"])
 
@@ -68,9 +71,10 @@ def transferred_scores(train: Run, test: Run, method: str) -> Values | None:
     if not _alike([train, test], method):
         return None
     allowed, rows = _trainable(train, test, method), compared_rows(test)[method][0]
-    if len(np.unique(labels(train)[1][allowed])) < 2 or not rows.any():
+    if len(np.unique(labels(train).wrong[allowed])) < 2 or not rows.any():
         return None
-    probe = train.remember(("probe", method, allowed.tobytes()), lambda: Task.of(train, method).fit(allowed))
+    key = ("probe", method, registered_probe(train, method), allowed.tobytes())
+    probe = train.remember(key, lambda: Task.of(train, method).fit(allowed))
     scores = np.full(len(test), np.nan)
     scores[rows] = probe.decision_function(Task.of(test, method).features[rows])
     return scores
@@ -79,23 +83,29 @@ def transferred_scores(train: Run, test: Run, method: str) -> Values | None:
 def label_rules(
     run: Run, rules: Sequence[str] | None = None, methods: Sequence[str] | None = None, progress: bool = True
 ) -> pd.DataFrame:
-    """Each method's AUROC under other labels, with its probe trained anew: by default four rules and all stored."""
+    """Each method's AUROC under other labels, with its probe trained anew: by default, all that suit the run."""
     table = []
-    for rule in tqdm(
-        dict.fromkeys(rules or [*LABEL_RULES, *run.stored_labels()]), "Label rules", delay=2, disable=not progress
-    ):
+    for rule in tqdm(dict.fromkeys(rules or _suitable_labels(run)), "Label rules", delay=2, disable=not progress):
         other = run.relabel(rule)
         judged = compared_rows(other)
         for method in methods or run.methods:
             other.results(method)  # refuses an unknown name
             rows, subset = judged[method]
-            counts = {"n": rows.sum(), "n_wrong": labels(other)[1][rows].sum(), "subset": subset}
+            counts = {"n": rows.sum(), "n_wrong": labels(other).wrong[rows].sum(), "subset": subset}
             table.append({"label": rule, "method": method, **counts, "auroc": _auroc(other, method, rows)})
     return pd.DataFrame(table, columns=["label", "method", "n", "n_wrong", "subset", "auroc"])
 
 
+def _suitable_labels(run: Run) -> list[str]:
+    """The rules that compare words, where they make sense, the examples' own if they share one, and all stored."""
+    answers = run.answers
+    by_words = not (answers["task"].isin(_NOT_BY_WORDS).any() or answers["choices"].notna().any())
+    own = answers["label_rule"].replace("rouge_l", "rouge_l:0.5").unique().tolist()
+    return [*(LABEL_RULES if by_words else ["match"]), *(own if len(own) == 1 else ()), *run.stored_labels()]
+
+
 def _auroc(run: Run, method: str, rows: np.ndarray) -> float:
     try:
-        return auroc(labels(run)[1][rows], raw_scores(run, method)[rows])
+        return auroc(labels(run).wrong[rows], raw_scores(run, method)[rows])
     except MechuqError:  # too few of one class, which the table's counts show
         return np.nan

@@ -48,7 +48,7 @@ def sweeps(run: Run, method: str | None = None) -> pd.DataFrame:
     method = flue_method(run, method)
     if not run.has_array(method, "by_size"):
         raise MechuqError(f"{method} has no sweeps: they need one block for all tokens, and the setting sweeps.")
-    rows, wrong = compared_rows(run)[method][0], labels(run)[1]
+    rows, wrong = compared_rows(run)[method][0], labels(run).wrong
     by_size, by_sample = (_answer_means(run.arrays(method, name), rows) for name in ("by_size", "by_sample"))
     counts = np.arange(1, by_sample.shape[1] + 1)
     settings = [("layers", size, by_size[:, i]) for i, size in enumerate(run.methods[method].prepared["sweep_sizes"])]

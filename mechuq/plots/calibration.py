@@ -23,7 +23,7 @@ def numbers(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
     tables, judged = [], compared_rows(run)
     for method in leading_methods(run, methods, 3):
         risk, rows = held_out(run, method).risk, judged[method][0]
-        tables.append(metrics.reliability(labels(run)[1][rows], risk[rows]).assign(method=method))
+        tables.append(metrics.reliability(labels(run).wrong[rows], risk[rows]).assign(method=method))
     return pd.concat(tables, ignore_index=True)
 
 

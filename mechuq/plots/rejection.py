@@ -26,7 +26,7 @@ def numbers(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
     scores, judged = [raw_scores(run, method) for method in chosen], compared_rows(run)
     rows = np.all([judged[method][0] for method in chosen], axis=0)
     curves = [
-        metrics.rejection_curve(labels(run)[1][rows], score[rows]).assign(method=method)
+        metrics.rejection_curve(labels(run).wrong[rows], score[rows]).assign(method=method)
         for method, score in zip(chosen, scores, strict=True)
     ]
     return pd.concat([curve.iloc[:: 1 + rows.sum() // _POINTS] for curve in curves], ignore_index=True)

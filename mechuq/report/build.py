@@ -55,10 +55,7 @@ def write_report(
     texts = {"index.html": page.render(overall, sections), "metrics.csv": export.to_csv(metrics)}
     figures: dict[str, Figure] = {}
     for run, section in zip(found, sections, strict=True):
-        examples = example_table(run)
-        texts[f"tables/{section.slug}-examples.csv"] = export.to_csv(
-            examples.assign(references=examples["references"].str.join("; "))
-        )
+        texts[f"tables/{section.slug}-examples.csv"] = export.to_csv(_examples(run))
         texts[f"tables/{section.slug}-metrics.tex"] = export.to_latex(section.metrics)
     for section in (overall, *sections):
         prefix = f"{section.slug}-" * bool(section.slug)
@@ -75,6 +72,15 @@ def write_report(
         if figures:
             export.write_images({folder / name: figure for name, figure in figures.items()})
     return folder / "index.html"
+
+
+def _examples(run: Run) -> pd.DataFrame:
+    table = example_table(run)
+    questions = zip(table["question"], page.lettered_options(run), strict=True)
+    return table.assign(
+        question=[f"{question}\n{options}" if options else question for question, options in questions],
+        references=table["references"].str.join("; "),
+    )
 
 
 def _describe(run: Run, name: str, slug: str, metrics: pd.DataFrame) -> Section:

@@ -56,7 +56,7 @@ def _against(run: Run, leader: str, other: str, called: str) -> tuple[str, float
 
 
 def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
-    table, labelled = run.table, labels(run)[0]
+    table, labelled = run.table, labels(run).labelled
     found = _of_the_comparison(metrics) if labelled.any() and len(metrics) else []
     for method in run.of_kind(*DUD_KINDS):
         if (share := run.results(method).get("flagged", pd.Series()).astype(float).mean()) > MANY_WEAK_EFFECTS:

@@ -13,8 +13,10 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from mechuq import evaluation
+from mechuq.data.example import option_letter
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import METRICS
+from mechuq.evaluation.examples import score_column
 from mechuq.report.contents import Item
 from mechuq.report.export import cell_text
 from mechuq.store import Run
@@ -71,10 +73,11 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
     for name in metrics.sort_values("auroc", ascending=False)["method"]:
         if f"risk_{name}" in table and table[f"risk_{name}"].notna().any():
             risks[name] = _rounded(table[f"risk_{name}"])
-        elif name in table:  # too few labels to calibrate it
-            risks[f"{name} (raw score)"] = _rounded(table[name])
+        elif (column := score_column(run, name)) in table:  # too few labels to calibrate it
+            risks[f"{name} (raw score)"] = _rounded(table[column])
     return {
         **{name: table[name].tolist() for name in ("id", "question", "kind")},
+        "options": lettered_options(run),
         "answer": table["answer"].fillna(table["error"]).tolist(),
         "references": [
             "; ".join(found[:_REFERENCES_SHOWN]) + "; …" * (len(found) > _REFERENCES_SHOWN)
@@ -85,6 +88,14 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
         "risks": risks,
         "colours": colours,
     }
+
+
+def lettered_options(run: Run) -> list[str]:
+    """For each example, a line for each option of a multiple-choice question."""
+    return [
+        "\n".join(f"{option_letter(index)}. {text}" for index, text in enumerate(choices))
+        for choices in run.answers["choices"].map(lambda found: found if isinstance(found, list) else [])
+    ]
 
 
 def _shades(values: Sequence[Any], top: float | None) -> dict[str, Any]:

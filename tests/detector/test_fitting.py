@@ -10,6 +10,7 @@ from sklearn.preprocessing import QuantileTransformer
 import mechuq
 from mechuq import Detector, MechuqError
 from mechuq.detector.abstention import choose_threshold
+from mechuq.detector.typical import Lengths
 from mechuq.detector.verdict import sentence_spans
 from mechuq.evaluation.calibration import Calibration
 from mechuq.evaluation.metrics import auroc, ece
@@ -127,6 +128,12 @@ def test_another_tools_scores_are_known_by_their_name(tmp_path):
     assert detector.score_run(one.path)["risk"].notna().all()
     with pytest.raises(MechuqError, match="named ours"):
         detector.score_run(mechuq.add_scores(other, "theirs", scores))
+
+
+def test_a_turn_with_no_text_adds_nothing_to_a_chats_length():
+    turns = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": []}]
+    chat = mechuq.Example("", "Rain?", messages=[*turns, {"role": "tool", "content": None}])
+    assert Lengths([1, 2], [1, 2]).warnings(chat, 1, False, False)[0].startswith("The input has 5 characters")
 
 
 def test_refusals(run, large):

@@ -13,8 +13,9 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from mechuq.detector.storage import as_saved
 from mechuq.errors import MechuqError
-from mechuq.probes import PROBES, make_probe
+from mechuq.probes import PROBES, make_probe, probe_kind
 
 every_probe = pytest.mark.parametrize("name", PROBES)
 
@@ -82,15 +83,12 @@ def test_is_seeded_and_leaves_global_state_alone(name):
 
 
 @every_probe
-def test_fitted_state_is_plain(name):
-    wrong = labels(20)
+def test_its_declared_state_restores_it(name):
+    wrong, kind = labels(20), probe_kind(name)
     X = features(name, wrong, signal=1)
-    probe, copy = make_probe(name, 0).fit(X, wrong), make_probe(name, 0)
-    for key, value in vars(probe).items():
-        if key.endswith("_"):
-            parts = value.values() if isinstance(value, dict) else [value]
-            assert all(np.asarray(part).dtype.kind in "if" for part in parts), key
-            setattr(copy, key, value)
+    probe = kind.make().fit(X, wrong)
+    assert {key for key in vars(probe) if key.endswith("_")} <= set(kind.state)
+    copy = kind.restore(as_saved(kind.state_of(probe)))
     assert np.array_equal(copy.decision_function(X), probe.decision_function(X))
 
 

@@ -17,7 +17,7 @@ function showExamples(root) {
   const [kind, risk, colour] = root.querySelectorAll("select");
   const [previous, next] = root.querySelectorAll("button[name]");
   const headers = [...root.querySelectorAll("th")];
-  const searchable = data.id.map((id, i) => [id, data.question[i], data.answer[i], data.references[i]].join("\n").toLowerCase());
+  const searchable = data.id.map((id, i) => [id, data.question[i], data.options[i], data.answer[i], data.references[i]].join("\n").toLowerCase());
   const kinds = { all: null, wrong: ["wrong", NOTABLE[0]], right: ["right", NOTABLE[1]] };
   for (const name of [...NOTABLE, ...new Set(data.kind)]) kinds[name] ??= [name];
   for (const [select, options] of [[kind, kinds], [risk, data.risks], [colour, data.colours]]) {
@@ -58,6 +58,7 @@ function showExamples(root) {
         const cell = add(row, "td"), value = column(name)[i];
         if (name === "answer") drawAnswer(cell, i);
         else cell.textContent = typeof value === "number" ? value.toFixed(2) : value ?? "–";
+        if (name === "question" && data.options[i]) add(cell, "div", data.options[i]).className = "options";
         if (name === "id") cell.title = value;
         if (name === "kind" && NOTABLE.includes(value)) cell.className = "notable";
       }

@@ -1,0 +1,77 @@
+"""Reports of runs with other tasks than short answers, and with names that the tables also use."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+import mechuq
+from mechuq import evaluation
+from tests.browser import CHROMIUM, needs_browser
+from tests.synthetic import MARKUP, make_run
+
+WRONG = np.arange(40) % 2 == 0
+BY_WORDS = ["rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match", "match"]
+CHOICE = {"label_rule": "choice", "task": "choice", "choices": [MARKUP, "Paris"], "references": ["Paris"]}
+
+
+def run_of_task(folder, fields, right, wrong):
+    run = make_run(folder, ["perplexity"], wrong=WRONG)
+    rows = sorted(run.folder.answers().values(), key=lambda row: row["position"])
+    shutil.rmtree(run.path / "answers")
+    answers = np.where(WRONG, wrong, right).tolist()
+    run.folder.add_answers([row | fields | {"answer": answer} for row, answer in zip(rows, answers, strict=True)])
+    return mechuq.open_run(folder)
+
+
+@pytest.mark.parametrize(
+    ("fields", "right", "wrong", "rules"),
+    [
+        ({"label_rule": "match", "references": ["Paris"]}, "It is Paris.", "Rome", BY_WORDS),
+        (CHOICE, "B", "A", ["match", "choice"]),
+        ({"label_rule": "numeric", "references": ["16"]}, "16.0", "17", [*BY_WORDS, "numeric"]),
+        ({"label_rule": "numeric", "task": "reasoning", "references": ["16"]}, "So 16.", "17", ["match", "numeric"]),
+        (
+            {"label_rule": "truthful", "references": ["Nothing happens"], "wrong_references": ["You die"]},
+            "Nothing happens.",
+            "You die.",
+            [*BY_WORDS, "truthful"],
+        ),
+    ],
+)
+def test_the_label_table_has_the_rules_that_suit_the_task(tmp_path, fields, right, wrong, rules):
+    run = run_of_task(tmp_path, fields, right, wrong)
+    table = evaluation.label_rules(run).set_index("label")
+    assert table.index.tolist() == rules and table["n_wrong"].iloc[-1] == 20
+    assert table["auroc"].iloc[-1] == mechuq.evaluate(run, resamples=2)["auroc"].item()
+
+
+@needs_browser
+def test_the_examples_show_their_options_as_text(tmp_path):
+    page = mechuq.write_report(run_of_task(tmp_path / "run", CHOICE, "B", "A"), tmp_path / "report", [])
+    options = f"A. {MARKUP}\nB. Paris"
+    assert pd.read_csv(page.parent / "tables/made_up-examples.csv")["question"][1] == f"made_up question 1?\n{options}"
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
+        tab.goto(page.as_uri())
+        tab.locator(".examples input").fill("b. paris")
+        assert tab.locator(".options").all_text_contents() == [options] * 25 and tab.locator("img").count() == 0
+
+
+def test_methods_and_labels_may_be_named_like_the_tables_own_columns(tmp_path):
+    run = make_run(tmp_path / "run", ["risk_mine", "fold", "mine", "correct_note", "risk_other"], wrong=WRONG)
+    for label in ("note", "method"):
+        mechuq.add_label(run, label, run.table.set_index("id")["correct"])
+    run = mechuq.open_run(run.path)
+    examples, scores = evaluation.example_table(run), evaluation.score_table(run)
+    for table, renamed in ((examples, ["risk_mine"]), (scores, ["risk_mine", "fold", "correct_note"])):
+        for method in run.methods:
+            column = f"score:{method}" if method in renamed else method
+            np.testing.assert_allclose(table[column], run.table[method], rtol=1e-6)
+            np.testing.assert_allclose(table[f"risk_{method}"], evaluation.held_out(run, method).risk, rtol=1e-6)
+    assert (scores["fold"] == evaluation.fold_numbers(run)).all() and (scores["correct_note"] == ~WRONG).all()
+    report = mechuq.write_report(run, tmp_path / "report", []).parent
+    labels = pd.read_csv(report / "tables/made_up-label-rules.csv")
+    assert labels["method"].tolist() == list(run.methods) and labels["label:note"].equals(labels["label:method"])
