@@ -1,23 +1,19 @@
-"""From what a cell holds to a text, a list of answers, a truth value or a chat."""
+"""From what a cell holds to a text, a passage, a list of answers or a truth value."""
 
-import ast
-import json
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
+from mechuq.data.chats import read_chat, text_of
+from mechuq.data.written import Numeral, is_list, unpacked
 from mechuq.errors import MechuqError
 
-_TRUTH = dict.fromkeys(["true", "yes", "y", "1", "1.0", "correct", "right"], True) | dict.fromkeys(
-    ["false", "no", "n", "0", "0.0", "incorrect", "wrong"], False
-)
-_OPENS_A_LIST = re.compile(r"""\[\s*(["'{].*)?\]|\{\s*["']text["'].*\}""", re.DOTALL)
-
-
-def parse_json(source: str) -> Any:
-    """JSON whose numbers stay as they were written, so that 1.10 is not 1.1."""
-    return json.loads(source, parse_float=str, parse_int=str)
+_TRUE = ["true", "t", "yes", "y", "1", "1.0", "correct", "right"]
+_FALSE = ["false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"]
+_TRUTH = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
+_PASSAGE_KEYS = ["text", "content", "contents", "page_content"]
+_FINAL_NUMBER = re.compile(r"(?<!#)####\s*(\$?-?\$?\.?\d[\d,./]*%?)\Z")
+ONLY_CALLS_TOOLS = "the assistant's last turn only calls a tool, so there is no answer to score"
 
 
 def text(value: Any) -> str:
@@ -33,19 +29,56 @@ def text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def is_blank(value: Any) -> bool:
+    """Whether a cell holds nothing, or an empty list."""
+    if is_list(value) or isinstance(value, Mapping | bytes):
+        return len(value) == 0
+    return not text(value)
+
+
 def texts(values: Iterable[Any]) -> list[str]:
     """The distinct texts that are not empty, in order."""
     return list(dict.fromkeys(filter(None, map(text, values))))
 
 
 def passage(value: Any) -> str:
-    """A context, which may come as a list of passages."""
-    return "\n".join(texts(value)) if is_list(value) else text(value)
+    """A context, which may come as a list of passages, or as such a list written out in a cell."""
+    passages = unpacked(value, strict=False)
+    if isinstance(value, str) and not (is_list(passages) and all(map(_may_be_a_passage, passages))):
+        return text(value)
+    return "\n".join(texts(map(_passage_text, passages if is_list(passages) else [passages])))
 
 
 def answers(value: Any) -> list[str]:
     """One answer, a list of them, SQuAD's `{"text": ...}`, or any of these written out in a cell."""
-    return texts(_flattened(_unpacked(value)))
+    listed = unpacked(value)
+    if isinstance(value, str) and isinstance(listed, Mapping) and "text" not in listed:
+        return [text(value)]  # the answer is a piece of JSON
+    return texts(_flattened(listed))
+
+
+def joined_answers(value: Any) -> list[str]:
+    """Answers as a list, or joined by semicolons as in TruthfulQA."""
+    listed = unpacked(value)
+    return texts(listed.split(";")) if isinstance(listed, str) else answers(value)
+
+
+def worked_answer(reference: str) -> tuple[str, str] | None:
+    """The reasoning and the number of a solution that ends as GSM8K's do, with `#### 16`."""
+    if not (final := _FINAL_NUMBER.search(reference)):
+        return None
+    reasoning = re.sub(r"<<[^<>]*>>", "", reference[: final.start()])  # a calculator's notes
+    return reasoning.strip(), re.sub(r"\$|,(?=\d{3})|\.$", "", final[1])
+
+
+def responses(value: Any) -> list[str]:
+    """One response, an assistant's message, or a list of either. Empty and repeated ones are kept."""
+    return [_response(item) for item in (value if is_list(value) else [value])]
+
+
+def samples(value: Any) -> list[str]:
+    """Further responses, as a list or as one written out in a cell."""
+    return [] if is_blank(value) else responses(unpacked(value))
 
 
 def truth(value: Any) -> bool | None:
@@ -56,42 +89,39 @@ def truth(value: Any) -> bool | None:
     return _TRUTH.get(word)
 
 
-def chat(value: Any) -> list[dict[str, str]] | None:
-    """Chat messages, with their content untouched."""
-    turns = _unpacked(value)
-    if not (len(turns) if is_list(turns) else text(turns)):
-        return None
-    if not is_list(turns) or not all(_is_message(turn) for turn in turns):
-        raise MechuqError("expected a list of messages, each with a role and a text as its content")
-    messages = [{"role": turn["role"].strip().lower(), "content": turn["content"]} for turn in turns]
-    if messages[-1]["role"] != "user":
-        raise MechuqError("the chat must end with the user's message (an answer to score belongs in 'response')")
-    return messages
+def chat(value: Any) -> list[dict[str, Any]] | None:
+    """A chat's turns, or None for an empty cell."""
+    turns = unpacked(value)
+    return None if is_blank(turns) else read_chat(turns)
 
 
-def is_list(value: Any) -> bool:
-    """A list, a tuple, or the array that pandas makes of one."""
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+def _response(value: Any) -> str:
+    if not isinstance(value, Mapping):
+        return text(value)
+    if "text" in value:
+        return text(value["text"])
+    (turn,) = read_chat([{"role": "assistant", **value}])
+    if turn["role"] != "assistant":
+        raise MechuqError(f"expected the assistant's answer but found a message of the role {turn['role']!r:.30}")
+    if "tool_calls" in turn and not text_of(turn).strip():
+        raise MechuqError(ONLY_CALLS_TOOLS)
+    return text_of(turn).strip()
 
 
-def _is_message(turn: Any) -> bool:
-    return isinstance(turn, Mapping) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+def _may_be_a_passage(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return any(key in item for key in _PASSAGE_KEYS)
+    return item is None or (isinstance(item, str) and not isinstance(item, Numeral))
+
+
+def _passage_text(item: Any) -> Any:
+    """A retriever's record gives its text, after its title."""
+    if not (isinstance(item, Mapping) and _may_be_a_passage(item)):
+        return item
+    return ": ".join(texts([item.get("title"), next(item[key] for key in _PASSAGE_KEYS if key in item)]))
 
 
 def _flattened(value: Any) -> list[Any]:
     if isinstance(value, Mapping) and "text" in value:
         return _flattened(value["text"])
     return [leaf for item in value for leaf in _flattened(item)] if is_list(value) else [value]
-
-
-def _unpacked(value: Any) -> Any:
-    """The list that a cell spells out in JSON or Python. Any other value is returned as it is."""
-    if not isinstance(value, str) or not _OPENS_A_LIST.fullmatch(value.strip()):
-        return value
-    with suppress(ValueError):
-        return parse_json(value)
-    # NumPy prints ['a' 'b'], which Python would read as ['ab'].
-    with_commas = re.sub(r"""(?<=['"}])\s+(?=['"{])""", ", ", value.strip())
-    with suppress(ValueError, SyntaxError, TypeError):
-        return ast.literal_eval(with_commas)
-    raise MechuqError(f'{value!r:.60} looks like a list but is not written as one, such as ["a", "b"]')

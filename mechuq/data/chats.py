@@ -28,14 +28,16 @@ def read_chat(turns: Any) -> list[Turn]:
     it also has `tool_calls` with parsed arguments, `tool_call_id` and `name`.
     """
     turns = unpacked(turns)
-    if not is_chat(turns):
+    if not is_list(turns) or not len(turns) or not all(isinstance(turn, Mapping) and _speaker(turn) for turn in turns):
         raise MechuqError("expected a list of messages, each with a role and its content")
     return [_turn(turn) for turn in turns]
 
 
 def is_chat(turns: Any) -> bool:
-    """Whether a value is a list of turns."""
-    return is_list(turns) and len(turns) > 0 and all(isinstance(turn, Mapping) and _speaker(turn) for turn in turns)
+    """Whether a value is a list of turns in which a user speaks, and not some other list of records."""
+    if not is_list(turns) or not all(isinstance(turn, Mapping) and _speaker(turn) for turn in turns):
+        return False
+    return any(_speaker(turn) in ("user", "human") and turn.keys() & {"content", "value"} for turn in turns)
 
 
 def text_of(turn: Mapping[str, Any]) -> str:

@@ -31,6 +31,21 @@ USUAL_NAMES = {
     "answerable": ["is_answerable"],
     "id": ["qid", "question_id", "example_id"],
     "group": ["group_id"],
+    "choices": ["options"],
+    "tools": [],
+    "samples": [],
+    "templated": [],
+}
+# Taken, the first that is there, only where no column has a usual name.
+RARER_NAMES = {
+    "question": ["question_stem", "problem"],
+    "answer": ["correct_answers", "ground_truths", "reference_answers", "best_answer", "ideal", "answer_key"],
+    "context": ["retrieved_contexts", "retrieved_context", "retrieved_passages", "passages"],
+    "response": ["generated_text", "generated_answer"],
+    "messages": ["conversations"],
+    "choices": ["answer_choices", "answer_options"],
+    "tools": ["functions"],
+    "samples": ["sampled_responses", "sampled_answers"],
 }
 
 
@@ -41,6 +56,20 @@ def folded(name: object) -> str:
 
 
 ROLES = {folded(name): role for role, names in USUAL_NAMES.items() for name in [role, *names]}
+KNOWN = {folded(name): role for role, names in RARER_NAMES.items() for name in names} | ROLES
+
+
+def role_of(name: str) -> str:
+    """The part that the columns option means by a name, such as "answer" by "references"."""
+    role = ROLES.get(folded(name), name)
+    require_choice("kind of column", role, USUAL_NAMES)
+    return role
+
+
+def spellings_of(found: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The columns called by the first of the names that the table has."""
+    matches = ([column for column in found if _same(column, name)] for name in names)
+    return next(filter(None, matches), [])
 
 
 def assign_roles(found: Collection[str], named: Mapping[str, str], roles: Iterable[str]) -> dict[str, list[str]]:
@@ -50,14 +79,13 @@ def assign_roles(found: Collection[str], named: Mapping[str, str], roles: Iterab
     """
     chosen = {}
     for role, name in named.items():
-        role = ROLES.get(folded(role), role)
-        require_choice("kind of column", role, USUAL_NAMES)
-        chosen[role] = [column for column in found if (column == name if name in found else _same(column, name))]
+        chosen[role] = [name] if name in found else spellings_of(found, [name])
         if not chosen[role]:
             raise MechuqError(f"There is no column {name!r}: {listing(found)}.")
-    taken = {column for spellings in chosen.values() for column in spellings}
+    free = [column for column in found if not any(column in spellings for spellings in chosen.values())]
     for role in roles:
-        candidates = [column for column in found if ROLES.get(folded(column)) == role and column not in taken]
+        candidates = [column for column in free if ROLES.get(folded(column)) == role]
+        candidates = candidates or spellings_of(free, RARER_NAMES.get(role, []))
         if candidates and role not in chosen:
             if not all(_same(column, candidates[0]) for column in candidates):
                 raise MechuqError(

@@ -1,92 +1,77 @@
-"""CSV and TSV as people save them: any usual separator, empty rows, a title above the header."""
+"""CSV and TSV as people save them: any usual separator, quoted or not, with empty rows."""
 
 import csv
 import io
 from collections.abc import Collection, Iterator
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any
 
-from mechuq.data.columns import ROLES, folded, listing, refuse_repeats
-from mechuq.data.limits import MOST_CHARACTERS
+from mechuq.data.tables import HEADER_WITHIN, Header, Row, find_header, records_under, require_header
 from mechuq.errors import MechuqError
 
 SEPARATORS = ",\t;|"
-HEADER_WITHIN = 20  # rows that are not empty
-DPR_COLUMNS = ["question", "dpr_aliases"]
 
 
-def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> list[dict[str, str]]:
-    """The rows under the header, which is the early row with the most known (or `named`) column names."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> list[Any]:
+    """The rows under the header, split at the separator that gives the header with the most known names."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     tops = {
         separator: list(islice(_rows(text, separator), HEADER_WITHIN)) for separator in [usual_separator, *SEPARATORS]
     }
     if not tops[usual_separator]:
         return []
-    if tops["\t"] and all(_is_dpr(row) for _, row in tops["\t"]):
-        return _records(text, "\t", 0, DPR_COLUMNS)
-
-    known = {*ROLES, *map(folded, named)}
-    candidates = [(separator, line, row) for separator, top in tops.items() for line, row in top]
-    separator, line, header = max(candidates, key=lambda found: len(known.intersection(map(folded, found[2]))))
-    if known.isdisjoint(map(folded, header)):
-        widest = max((top[0][1] for top in tops.values() if top), key=len)
-        raise MechuqError(
-            f"No header names a question column, so add one or name it with the columns option: {listing(widest)}."
-        )
-    refuse_repeats(header)
-    return _records(text, separator, line, header)
+    headers = {separator: find_header(top, named) for separator, top in tops.items()}
+    separator = max(headers, key=lambda separator: (headers[separator].known, len(headers[separator].names) > 1))
+    header = headers[separator]
+    require_header(header, max((top[0].cells for top in tops.values() if top), key=len))
+    return records_under(header, _all_rows(text, separator, header), separator)
 
 
-def _is_dpr(row: list[str]) -> bool:
-    """DPR's files have no header: a question, then a Python list of aliases."""
-    return len(row) == 2 and row[1].startswith(("['", '["'))
-
-
-def _records(text: str, separator: str, header_line: int, header: list[str]) -> list[dict[str, str]]:
-    width = max(place for place, name in enumerate(header, 1) if name)
-    records = []
-    for line, row in _all_rows(text, separator):
-        # Files joined end to end repeat the header, with its byte order mark.
-        if line <= header_line or [row[0].lstrip("\ufeff").strip('"'), *row[1:]] == header:
-            continue
-        if any(row[width:]):
-            raise MechuqError(
-                f"Line {line} has more cells than the header has names: "
-                f"put double quotes around any text that contains {separator!r}."
-            )
-        records.append({name: cell for name, cell in zip_longest(header, row, fillvalue="") if name})
-    return records
-
-
-def _all_rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """Spreadsheets quote the cells of a TSV. Scripts do not, and their cells may begin with a quote."""
+def _all_rows(text: str, separator: str, header: Header) -> list[Row]:
+    """Spreadsheets quote the cells of a TSV. Scripts do not, and their cells may begin or end with a quote."""
+    may_be_unquoted = separator == "\t" and '""' not in text  # which only quoting would write
     try:
-        return list(_rows(text, separator, strict=True))
+        rows = list(_rows(text, separator, strict=True))
+        for row in rows:
+            if row.line > header.line and _has_stray_quote(row, separator, len(header.names)):
+                raise MechuqError(_open_quote(row.line))
+        if not (may_be_unquoted and any(row.error for row in rows)):
+            return rows
     except MechuqError:
-        rows = list(_rows(text, separator, quoting=csv.QUOTE_NONE)) if separator == "\t" else []
-        if not rows or any('""' in cell for _, row in rows for cell in row):  # which only quoting would write
+        if not may_be_unquoted:
             raise
-        return rows
+    return list(_rows(text, separator, quoting=csv.QUOTE_NONE))
 
 
-def _rows(text: str, separator: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise MechuqError(
-                f"Line {line} has a double quote that does not close, or a cell that is too long: "
-                f"the limit is {MOST_CHARACTERS:,} characters."
-            ) from error
-        raise MechuqError(
-            f"Line {line} has a double quote that does not close at the end of its cell: "
-            'put quotes around the whole cell, and write "" for each quote inside it.'
-        ) from error
+def _has_stray_quote(row: Row, separator: str, width: int) -> bool:
+    """Whether a quote ran on to a later one, and so took in other cells or rows."""
+    if row.error or not any(separator in cell for cell in row.cells):
+        return False
+    lines = [line for line in separator.join(row.cells).split("\n") if line.strip()]
+    is_short = len(row.cells) < width
+    are_whole_rows = len(lines) > 1 and all(line.count(separator) == width - 1 for line in lines)
+    # Texts often hold commas, and seldom tabs.
+    return (is_short or are_whole_rows) if separator == "\t" else (is_short and are_whole_rows)
+
+
+def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
+    """The rows that are not empty. A fault of quoting spoils one row, unless it runs over several lines."""
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    while (start := reader.line_num) < len(lines):
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            if reader.line_num > start + 1 or lines[start].count('"') % 2:
+                raise MechuqError(_open_quote(start + 1)) from error
+            yield Row(start + 1, [lines[start]], _open_quote(start + 1))
+        else:
+            if any(cell.strip() for cell in cells):
+                yield Row(start + 1, cells)
+
+
+def _open_quote(line: int) -> str:
+    return (
+        f"Line {line} has a double quote that does not close at the end of its cell: "
+        'put quotes around the whole cell, and write "" for each quote inside it.'
+    )

@@ -48,7 +48,7 @@ class Example:
     correct: bool | None = None
     answerable: bool = True
     dataset: str = "data"
-    label_rule: str = "rouge_l"
+    label_rule: str = "match"
     task: str = "short"
     choices: list[str] | None = None
     wrong_references: list[str] = field(default_factory=list)

@@ -1,28 +1,87 @@
-"""From a file to its records."""
+"""From a file, or a folder of them, to its records."""
 
-import json
+import gzip
+import io
+import zlib
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from mechuq.data.cells import parse_json
-from mechuq.data.columns import ROLES, folded, refuse_repeats
+from mechuq.data.columns import refuse_repeats
 from mechuq.data.delimited import read_delimited
-from mechuq.data.limits import MOST_LEVELS
+from mechuq.data.documents import read_json
+from mechuq.data.faults import BadRecord
+from mechuq.data.workbooks import read_workbook
 from mechuq.errors import MechuqError, require_choice
 
 JSON_SUFFIXES = [".json", ".jsonl", ".ndjson"]
 SEPARATOR_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+SUFFIXES = [*SEPARATOR_BY_SUFFIX, *JSON_SUFFIXES, ".parquet", ".xlsx"]
 
 
 def read_file(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
     """A file's records. `named` are the columns that the user asked for, which help to find the header."""
-    suffix = path.suffix.lower()
-    require_choice("file type", suffix, [*SEPARATOR_BY_SUFFIX, *JSON_SUFFIXES, ".parquet"])
-    if suffix == ".parquet":
-        return _read_parquet(path)
+    records = read_rows(path, encoding, named)
+    for record in records:
+        if isinstance(record, BadRecord):
+            raise MechuqError(record.error)
+    return records
+
+
+def read_rows(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
+    """As `read_file`, with a `BadRecord` for each line that cannot be read."""
+    suffix = _unzipped(path).suffix.lower()
+    require_choice("file type", suffix, SUFFIXES)
     try:
-        text = path.read_text(encoding=encoding)
+        content = path.read_bytes()
+        file = io.BytesIO(content if _unzipped(path) == path else gzip.decompress(content))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise MechuqError("The file is not gzip, or is damaged or cut short.") from error
+    except OSError as error:
+        raise MechuqError(f"The file cannot be read ({error.strerror}).") from error
+    if suffix == ".parquet":
+        return _read_parquet(file)
+    if suffix == ".xlsx":
+        return read_workbook(file, named)
+    if suffix in JSON_SUFFIXES:
+        return read_json(_decoded(file, encoding), named)
+    return read_delimited(_decoded(file, encoding), SEPARATOR_BY_SUFFIX[suffix], named)
+
+
+def read_folder(folder: Path, encoding: str, named: Collection[str]) -> list[Any]:
+    """The records of the files directly in a folder, by their names. A `.txt` there is taken for a note."""
+    paths = [
+        path
+        for path in sorted(folder.glob("[!.~]*"))
+        if path.is_file() and _unzipped(path).suffix.lower() in set(SUFFIXES) - {".txt"}
+    ]
+    if not paths:
+        raise MechuqError("This folder has no data file directly in it: pass a file, or the folder that holds them.")
+    records = []
+    for path in paths:
+        try:
+            rows = read_rows(path, encoding, named)
+        except MechuqError as error:
+            raise MechuqError(f"{path.name}: {error}") from error
+        records += [
+            replace(row, error=f"{path.name}: {row.error}") if isinstance(row, BadRecord) else row for row in rows
+        ]
+    return records
+
+
+def data_name(path: Path) -> str:
+    """A file's name without its suffixes."""
+    return _unzipped(path).stem
+
+
+def _unzipped(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def _decoded(file: IO[bytes], encoding: str) -> str:
+    try:
+        return io.TextIOWrapper(file, encoding=encoding).read()
     except UnicodeError as error:
         raise MechuqError(
             f"The file is not {encoding.removesuffix('-sig')} text: save it as UTF-8, or give the encoding option "
@@ -30,66 +89,14 @@ def read_file(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
         ) from error
     except LookupError as error:
         raise MechuqError(f"Unknown encoding {encoding!r}: usual ones are utf-8, cp1252 and utf-16.") from error
-    except OSError as error:
-        raise MechuqError(f"The file cannot be read ({error.strerror}).") from error
-    if suffix in JSON_SUFFIXES:
-        return _read_json(text, named)
-    return read_delimited(text, SEPARATOR_BY_SUFFIX[suffix], named)
 
 
-def _read_parquet(path: Path) -> list[Any]:
+def _read_parquet(file: IO[bytes]) -> list[Any]:
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(path).read()
+        table = pyarrow.parquet.ParquetFile(file).read()
     except (pyarrow.ArrowException, OSError) as error:
         raise MechuqError("The file is not Parquet, or is damaged or cut short.") from error
     refuse_repeats(table.column_names)
     return table.to_pylist()
-
-
-def _read_json(text: str, named: Collection[str]) -> list[Any]:
-    """One JSON document, or one a line whatever the suffix: HaluEval's `.json` is JSON Lines."""
-    lines_before = 0
-    try:
-        try:
-            return _unwrapped(parse_json(text), named) if text.strip() else []
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data":
-                raise
-        records = []
-        for line in text.split("\n"):
-            if line.strip():
-                records.append(parse_json(line))
-            lines_before += 1
-        return records
-    except json.JSONDecodeError as error:
-        raise MechuqError(
-            f"Line {lines_before + error.lineno} is not valid JSON ({error.msg}, column {error.colno})."
-        ) from error
-    except RecursionError as error:
-        raise MechuqError(f"The JSON is nested too deeply: the limit is {MOST_LEVELS} levels.") from error
-
-
-def _unwrapped(document: Any, named: Collection[str]) -> list[Any]:
-    """The records of a document: a list, a lone record, or the one list in a wrapper such as `{"data": [...]}`."""
-    if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    if _is_by_column(document, named):
-        rows = dict.fromkeys(row for column in document.values() for row in column)
-        return [{name: column.get(row) for name, column in document.items()} for row in rows]
-    lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    is_record = any(
-        key in named or ROLES.get(folded(key)) == "messages" or folded(key) == "question" for key in document
-    )
-    if is_record or not lists:
-        return [document]
-    if len(lists) > 1:
-        raise MechuqError(f"The file holds several lists of records ({', '.join(lists)}): keep one in each file.")
-    return document[lists[0]]
-
-
-def _is_by_column(document: dict[str, Any], named: Collection[str]) -> bool:
-    """As pandas writes JSON by default: `{"question": {"0": ..., "1": ...}}`."""
-    is_known = any(key in named or folded(key) in ROLES for key in document)
-    return is_known and all(isinstance(column, dict) for column in document.values())

@@ -1,8 +1,10 @@
 """How large an example may be. Past these limits, tokenising or labelling one could take minutes and gigabytes."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
+from mechuq.data.chats import text_of
 from mechuq.data.example import Example
 from mechuq.errors import MechuqError
 
@@ -13,8 +15,11 @@ MOST_LEVELS = 100
 
 def require_usable(example: Example, subject: str) -> None:
     """Refuse an example that is too large, or whose text could not be stored."""
-    turns = [turn["content"] for turn in example.messages or []] or [example.question]
+    turns = [text_of(turn) for turn in example.messages or []] or [example.question]
+    calls = [turn["tool_calls"] for turn in example.messages or [] if turn.get("tool_calls")]
     texts = [*turns, example.context or "", example.response or "", *example.references, example.id, example.group]
+    texts += [*(example.choices or []), *(example.samples or []), *example.wrong_references, example.solution or ""]
+    texts += [json.dumps(item, ensure_ascii=False, default=str) for item in [*calls, *(example.tools or [])]]
     if (size := sum(map(len, map(str, texts)))) > MOST_CHARACTERS:
         raise MechuqError(f"{subject} has {size:,} characters, and the limit is {MOST_CHARACTERS:,}.")
     if (size := max(map(len, example.references), default=0)) > MOST_REFERENCE_CHARACTERS:

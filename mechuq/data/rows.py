@@ -1,63 +1,140 @@
-"""From rows whose columns have their standard names to examples with unique ids."""
+"""From a row whose columns have their standard names to an example, and from examples to unique ids."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from mechuq.data import cells
+from mechuq.data.chats import is_chat, read_tools, text_of
 from mechuq.data.example import Example, text_key
+from mechuq.data.layouts import Layout
+from mechuq.data.options import choose_reading, read_options, right_options
+from mechuq.data.written import unpacked
 from mechuq.errors import MechuqError
 
 T = TypeVar("T")
+Row = Mapping[str, Any]
 
 
-def to_example(row: Mapping[str, Any], dataset: str, label_rule: str) -> Example:
+@dataclass(frozen=True)
+class Habits:
+    """What only a whole table shows of how its answers are written.
+
+    Attributes:
+        reading: How they name an option: one of `options.READINGS`.
+        are_floats: Whether all are written as 7.0 and 7.5 are, as pandas writes a column of numbers with a gap.
+    """
+
+    reading: str
+    are_floats: bool
+
+
+def habits_of(rows: Iterable[Row]) -> Habits:
+    questions, references = [], []
+    for row in rows:
+        with suppress(MechuqError):  # the row gets its error later
+            if options := read_options(row.get("choices")):
+                questions.append((row.get("answer"), options))
+            else:
+                references += cells.answers(row.get("answer"))
+    are_floats = all(re.fullmatch(r"-?\d+\.(0|\d*[1-9])", reference) for reference in references)
+    return Habits(choose_reading(questions), are_floats)
+
+
+def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Example:
     """The example in a row. Its id is empty if the row gives none."""
-
-    def cell(role: str, read: Callable[[Any], T]) -> T:
-        try:
-            return read(row.get(role))
-        except MechuqError as error:
-            raise MechuqError(f"has a bad {role!r} value: {error}") from error
-
-    messages = cell("messages", cells.chat)
-    question = messages[-1]["content"].strip() if messages else cell("question", cells.text)
+    messages, responses = _chat_and_responses(row)
+    templated = not messages and bool(_cell(row, "templated", cells.truth))
+    question = _last_question(messages) if messages else _cell(row, "question", cells.text)
     if not question:
         raise MechuqError("has no question")
-    correct = cell("correct", cells.truth)
-    if correct is not None and "response" not in row:
+    correct = _cell(row, "correct", cells.truth)
+    if correct is not None and not responses:
         raise MechuqError("has a 'correct' label but no 'response' for it to describe ('answer' is the reference)")
-    answerable = cell("answerable", cells.truth) is not False
-    return Example(
-        id=cell("id", cells.text),
-        question=question,
-        context=cell("context", cells.passage) or None,
-        references=cell("answer", cells.answers) if answerable else [],
-        group=cell("group", cells.text),
-        response=cell("response", cells.text) if "response" in row else None,
+    answerable = _cell(row, "answerable", cells.truth) is not False
+    example = Example(
+        id=_cell(row, "id", cells.text),
+        question=str(row["question"]) if templated else question,  # a template's last line break is part of it
+        context=_cell(row, "context", cells.passage) or None,
+        group=_cell(row, "group", cells.text),
+        response=responses[0] if responses else None,
         messages=messages,
         correct=correct,
         answerable=answerable,
         dataset=dataset,
-        label_rule=label_rule,
+        label_rule=layout.label_rule,
+        task=layout.task,
+        wrong_references=_cell(row, "wrong_answers", cells.answers),
+        tools=_cell(row, "tools", read_tools),
+        templated=templated,
+        samples=[*responses[1:], *_cell(row, "samples", cells.samples)] or None,
     )
+    return replace(example, **_task_fields(row if answerable else {**row, "answer": None}, layout, habits))
 
 
 def with_unique_ids(examples: Sequence[Example]) -> list[Example]:
     """Give each example without an id one made from its content, so that ids survive a reordering of the file."""
     seen: Counter[str] = Counter()
-    identified = []
-    for example in examples:
+    identified = list(examples)
+    # Bad rows come last, so that one never takes the id of a good one.
+    for place, example in sorted(enumerate(examples), key=lambda pair: bool(pair[1].error)):
         key = example.id or _content_key(example)
         seen[key] += 1
-        if example.id and seen[key] > 1:
+        if example.id and seen[key] > 1 and not example.error:
             raise MechuqError(f"The id {key!r} is used more than once: make the ids unique, or remove their column.")
-        identified.append(replace(example, id=key if seen[key] == 1 else f"{key}-{seen[key]}"))
+        identified[place] = replace(example, id=key if seen[key] == 1 else f"{key}-{seen[key]}")
     return identified
+
+
+def _cell(row: Row, role: str, read: Callable[[Any], T]) -> T:
+    try:
+        return read(row.get(role))
+    except MechuqError as error:
+        raise MechuqError(f"has a bad {role!r} value: {error}") from error
+
+
+def _chat_and_responses(row: Row) -> tuple[list[dict[str, Any]] | None, list[str]]:
+    """A chat up to the answer that it asks for, and the answers that were given."""
+    messages = _cell(row, "messages", cells.chat)
+    if not messages and is_chat(unpacked(row.get("question"), strict=False)):
+        messages = _cell(row, "question", cells.chat)
+    responses = (_cell(row, "response", cells.responses) or [""]) if "response" in row else []
+    if not messages or messages[-1]["role"] in ("user", "tool"):
+        return messages, responses
+    *earlier, last = messages
+    if last["role"] != "assistant":
+        raise MechuqError(f"has a chat that ends with a {last['role']!r:.30} turn, not a user's, tool's or assistant's")
+    said = _cell({"messages": last}, "messages", cells.responses)
+    if any(responses) and responses[0] != said[0]:
+        raise MechuqError("has one answer in its chat's last turn and another in 'response': keep one of them")
+    if not earlier:
+        raise MechuqError("has a chat with no message from the user")
+    return earlier, [*said, *responses[1:]]
+
+
+def _last_question(messages: Sequence[Mapping[str, Any]]) -> str:
+    return next((text_of(turn).strip() for turn in reversed(messages) if turn["role"] == "user"), "")
+
+
+def _task_fields(row: Row, layout: Layout, habits: Habits) -> dict[str, Any]:
+    """The references, and the task and rule that options or a worked solution call for."""
+    if options := _cell(row, "choices", read_options):
+        right = _cell(row, "answer", lambda cell: right_options(cell, options, habits.reading))
+        return {"references": right, "choices": options, "task": "choice", "label_rule": "choice"}
+    references = _cell(row, "answer", cells.answers)
+    if len(references) == 1 and (worked := cells.worked_answer(references[0])):
+        return {"references": [worked[1]], "solution": worked[0] or None, "task": "reasoning", "label_rule": "numeric"}
+    if layout.is_open:  # among other texts, 2.0 may be a version, while 1969.0 is not
+        whole = r"-?\d+\.0" if habits.are_floats else r"-?\d{3,}\.0"
+        references = cells.texts(text[:-2] if re.fullmatch(whole, text) else text for text in references)
+    return {"references": references}
 
 
 def _content_key(example: Example) -> str:
     content = [example.question, example.context, sorted(example.references), example.response, example.messages]
-    return text_key(json.dumps([*content, example.correct, example.group]))
+    added = [part for part in (example.choices, example.tools) if part]  # only where given, so that other ids stay
+    return text_key(json.dumps([*content, example.correct, example.group, *added], default=str))

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mechuq.data.columns import refuse_repeats
-from mechuq.data.files import read_file
+from mechuq.data.documents import records_of
+from mechuq.data.files import data_name, read_folder, read_rows
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import GATED
 
@@ -26,6 +27,12 @@ HUB = {
     "hotpotqa": HubDataset("hotpotqa/hotpot_qa", "distractor"),
     "nq_open": HubDataset("google-research-datasets/nq_open"),
     "svamp": HubDataset("ChilleD/SVAMP", split="train+test"),  # the original has no split
+    "mmlu": HubDataset("cais/mmlu", "all", "test"),
+    "arc": HubDataset("allenai/ai2_arc", "ARC-Challenge", "test"),
+    "arc_easy": HubDataset("allenai/ai2_arc", "ARC-Easy", "test"),
+    "gsm8k": HubDataset("openai/gsm8k", "main", "test"),
+    "truthfulqa": HubDataset("truthfulqa/truthful_qa", "generation"),
+    "truthfulqa_mc": HubDataset("truthfulqa/truthful_qa", "multiple_choice"),
 }
 NAMES = [*HUB, "bioasq", "demo"]
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
@@ -50,9 +57,13 @@ def read_records(source: Any, split: str | None, encoding: str, named: Collectio
         raise MechuqError("Only a dataset from the hub has splits: leave out the split option.")
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        if source != "" and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+            return path.resolve().name, read_folder(path, encoding, named)
+        if not os.path.isfile(path):  # noqa: PTH113
             raise MechuqError(f"This is neither a file nor the name of a dataset ({', '.join(NAMES)}).")
-        return path.stem, read_file(path, encoding, named)
+        return data_name(path), read_rows(path, encoding, named)
+    if isinstance(source, dict):
+        return "data", records_of(source, named)
     return "data", _in_memory(source)
 
 

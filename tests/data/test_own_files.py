@@ -1,6 +1,9 @@
+import datetime
+import gzip
 from contextlib import suppress
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -11,15 +14,6 @@ from mechuq.errors import MechuqError
 
 CLEAN = 'question,answer\n"Zürich, or Bern?",NA\nVersion?,1.10\n'
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_read(name, content, **options):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_examples(tmp_path / name, **options)
-
-    return write_and_read
 
 
 def test_texts_stay_as_written(read):
@@ -39,6 +33,9 @@ def test_texts_stay_as_written(read):
         ("q.csv", ',question,answer\n0, "Zürich, or Bern?",NA\n1,Version?,1.10\n'),
         ("q.csv", CLEAN.replace("\n", "\r")),
         ("q.csv", CLEAN.replace("Version", '\ufeff"question","answer"\nVersion')),
+        ("q.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)),
+        ("q.json", '{"question": ["Zürich, or Bern?", "Version?"], "answer": ["NA", 1.10]}'),
+        ("q.json", '{"columns": ["question", "answer"], "data": [["Zürich, or Bern?", "NA"], ["Version?", 1.10]]}'),
         ("q.tsv", "answer\tquestion\nNA\tZürich, or Bern?\n1.10\tVersion?\n"),
         ("q.jsonl", '{"question": "Zürich, or Bern?", "answer": "NA"}\n\n{"Question": "Version?", "answer": 1.10}'),
         (
@@ -58,6 +55,130 @@ def test_a_tsv_may_be_quoted_or_not(read):
     assert read("q.txt", quoted.encode("utf-16"), encoding="utf-16") == plain
     with pytest.raises(MechuqError, match="Line 4 has a double quote"):
         read("q.tsv", quoted + '"Cut sho')
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ('"Open?\ta\nMiddle?\tb\nSize?\t12"', [('"Open?', "a"), ("Middle?", "b"), ("Size?", '12"')]),
+        ('Open?\t"a\nMiddle?\tb\nSize?\t12"', [("Open?", '"a'), ("Middle?", "b"), ("Size?", '12"')]),
+        ('"Open?\ta\nIs it 12"\tb', [('"Open?', "a"), ('Is it 12"', "b")]),
+        ('"Size?\t12"', [('"Size?', '12"')]),
+        ('"Two\nlines?"\t"a\nb"', [("Two\nlines?", "a\nb")]),
+    ],
+)
+def test_stray_quotes_in_a_tsv_swallow_no_rows(read, rows, expected):
+    examples = read("q.tsv", "question\tanswer\n" + rows)
+    assert [(example.question, *example.references) for example in examples] == expected
+
+
+@pytest.mark.parametrize(
+    "top", ["Questions", "Questions\nquestion", "Questions\n\nMade in May\nPrompt", "Questions,\nquestion,note"]
+)
+def test_a_title_is_no_header_and_a_header_no_example(read, top):
+    assert [example.question for example in read("q.csv", top + "\nWho?\nInput\n")] == ["Who?", "Input"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "references"),
+    [
+        ("1969.0", ["1969"]),
+        ("7.0", ["7"]),
+        ("[1969, 1970]", ["1969", "1970"]),
+        ("[1969 1970]", ["1969", "1970"]),
+        ("[1969. 1970.]", ["1969", "1970"]),
+        ("[1969, 'late']", ["1969", "late"]),
+        ("""['Songs "One" "Two"']""", ['Songs "One" "Two"']),
+        ("""['a' "b' 'c"\n 'd']""", ["a", "b' 'c", "d"]),
+        ("[np.str_('a'), nan]", ["a"]),
+        ("{'text': array(['a', 'b'], dtype=object), 'answer_start': array([1, 2], dtype=int32)}", ["a", "b"]),
+        ("[1,000]", ["[1,000]"]),
+        ("[citation needed]", ["[citation needed]"]),
+        ('{"a": 1}', ['{"a": 1}']),
+        ("Salt; pepper", ["Salt; pepper"]),
+    ],
+)
+def test_reference_cells(read, cell, references):
+    table = pd.DataFrame({"question": ["Which?"], "answer": [cell]})
+    assert read("q.csv", table.to_csv())[0].references == references
+
+
+def test_a_version_among_other_texts_is_no_float(read):
+    examples = read("q.csv", "question,answer\nA?,2.0\nB?,Ada\nC?,1969.0")
+    assert [example.references for example in examples] == [["2.0"], ["Ada"], ["1969"]]
+
+
+def test_correct_answers_are_joined_by_semicolons(read):
+    (example,) = read("q.csv", "Question,Correct Answers\nWhat?,Owls drink water; Rain")
+    assert example.references == ["Owls drink water", "Rain"]
+
+
+@pytest.mark.parametrize("column", ["retrieved_contexts", "contexts"])
+@pytest.mark.parametrize(
+    "passages",
+    [["It's one.", 'Say "a" "b".'], np.array(["It's one.", 'Say "a" "b".']), [{"text": "It's one."}, 'Say "a" "b".']],
+)
+def test_a_written_list_of_passages(read, column, passages):
+    table = pd.DataFrame({"question": ["Which?"], column: [passages]})
+    assert read("q.csv", table.to_csv())[0].context == 'It\'s one.\nSay "a" "b".'
+
+
+@pytest.mark.parametrize("passage", ['["Hamlet"] is a play [1]', "[1]", '{"name": "Ada"}'])
+def test_a_passage_in_brackets_stays_text(passage):
+    assert read_examples([{"question": "Which?", "context": passage}])[0].context == passage
+
+
+def test_json_keyed_by_id_and_short_labels(read):
+    first, second = read(
+        "q.json",
+        '{"q1": {"question": "A?", "response": "a", "correct": "T"},'
+        ' "q2": {"question": "B?", "response": "b", "correct": "F"}}',
+    )
+    assert [(first.id, first.correct), (second.id, second.correct)] == [("q1", True), ("q2", False)]
+    assert read_examples({"question": ["A?", "B?"], "id": ["q1", "q2"]})[1].id == "q2"
+
+
+def test_a_workbook_gives_what_its_cells_show(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on this file"])
+    sheet = book.create_sheet("Quiz")
+    values = [1969, 2.5, 0.1, 42, datetime.date(1969, 7, 20), True, "NA"]
+    for row in [["Questions"], [], [None, "Question", "Answer"], *([None, "Q?", value] for value in values)]:
+        sheet.append(row)
+    sheet["C6"].number_format, sheet["C7"].number_format, sheet["E5"] = "0%", "0000", "A note"
+    book.create_sheet("More").append(["question"])
+    book.save(tmp_path / "q.xlsx")
+    with pytest.warns(UserWarning, match="Only the sheet 'Quiz' is read, and not 'More'"):
+        examples = read_examples(tmp_path / "q.xlsx")
+    assert [example.references[0] for example in examples] == ["1969", "2.5", "10%", "0042", "1969-07-20", "true", "NA"]
+
+
+def test_columns_used_and_ignored():
+    row = {"Query": "Who?", "gold": "Ada", "evidence": "Text.", "distractor1": "Bob", "answer_type": "x", "samples": 5}
+    with pytest.warns(UserWarning, match=r"Not read: 'evidence', 'distractor1'\. "):
+        examples = read_examples([row])
+    assert examples.columns_used == {"question": "Query", "answer": "gold"}
+    assert examples.columns_ignored == ["evidence", "distractor1", "answer_type", "samples"]
+
+
+def test_a_part_can_be_left_without_a_column():
+    (example,) = read_examples(
+        [{"question": "Who?", "options": "fast", "prediction": "x"}], columns={"choices": "", "response": ""}
+    )
+    assert (example.choices, example.response) == (None, None)
+
+
+def test_a_blank_response_column_gets_a_warning(read):
+    with pytest.warns(UserWarning, match="'response' is blank in every row"):
+        read("q.csv", "question,response\nWho?,\nWhy?, ")
+
+
+def test_ids_are_those_of_version_1():
+    rows = [{"question": "Who?", "answer": ["Ada", "Bob"], "context": "Text."}, {"messages": CHAT, "response": "Ada"}]
+    assert [(example.id, example.group) for example in read_examples(rows)] == [
+        ("b3cdbd559236812c", "f06dce27b84e18cc"),
+        ("53f93834e924eb7c", "d991a24e8e04231c"),
+    ]
 
 
 def test_encoding_and_column_options(read):
@@ -119,24 +240,29 @@ def test_a_long_passage_fits_in_a_cell(read):
         ("q.csv", "question,answer,Answer\nWho?,a,b", "both 'answer' and 'Answer'"),
         ("q.csv", "question,answer\nZürich, or Bern?,Bern", "Line 2 has more cells"),
         ("q.csv", 'question,answer\n"Who?,Ada\nWhy?,So', "Line 2 has a double quote"),
-        ("q.csv", "question,answer\nWho?,Ada\n,Bob", "Record 2 has no question"),
+        ("q.csv", "question,answer\nWho?,Ada\n,Bob\n,Cy", "Record 2 has no question"),
         ("q.csv", "id,question\n1,Who?\n1,Why?", "id '1' is used more than once"),
         ("q.csv", "question,response,correct\nWho?,Ada,maybe", "true or false.*'maybe'"),
         ("q.csv", "question,answer,correct\nWho?,Ada,1", "no 'response'"),
         ("q.csv", CLEAN.encode("utf-16"), "not utf-8 text.*encoding"),
-        ("q.jsonl", '{"question": "a"}\n\n{"question": ', "Line 3 is not valid JSON"),
+        ("q.jsonl", '{"question": "a"}\n\n{"question": \n{', "Line 3 is not valid JSON"),
         ("q.json", "[" * 100_000, "nested too deeply"),
         ("q.json", '{"question": "a", "more": ' + "[" * 100 + "]" * 100 + "}", "limit is 100 levels"),
-        ("q.csv", "question,context\nWho?," + "x" * 2_000_001, "Line 2 has .* limit is 2,000,000"),
+        ("q.csv", "question,context\nWho?," + "x" * 2_000_001, "Question 1 has .* limit is 2,000,000"),
         ("q.json", '{"question": "' + "x" * 2_000_001 + '"}', "Question 1 has .* limit is 2,000,000"),
         ("q.csv", "question,answer\nWho?," + "x" * 20_001, "reference answer of 20,001"),
         ("q.json", '{"question": "Nice \\ud83d"}', "half of a character.*Nice"),
         ("q.json", '["Who?"]', "not a record"),
         ("q.json", '{"train": [{"question": "a"}], "test": [{"question": "b"}]}', "train, test"),
         ("q.json", '{"data": [{"paragraphs": [{"context": "a"}]}]}', "lacks the field 'qas'"),
-        ("q.json", '{"messages": [{"role": "assistant", "content": "Hi"}]}', "end with the user's"),
+        ("q.json", '{"messages": [{"role": "assistant", "content": "Hi"}]}', "no message from the user"),
         ("q.parquet", "question", "not Parquet"),
-        ("q.xlsx", "", "Unknown file type '.xlsx'"),
+        ("q.xlsx", "", "not an Excel workbook"),
+        ("q.xls", "", "Unknown file type '.xls'"),
+        ("q.csv.gz", "question", "not gzip"),
+        ("q.json", '[\n{"question": "a"},\n{"question": "b"}\n', "Line 4 is not valid JSON"),
+        ("q.json", '{"question": ["a", "b"], "answer": ["c"]}', "'question' has 2, 'answer' has 1"),
+        ("q.csv", 'question,answer\n"Who?,Ada\nWhy?,So\nSize?,12"', "Line 2 has a double quote"),
     ],
     ids=lambda value: str(value)[:30],
 )

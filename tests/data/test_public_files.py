@@ -42,3 +42,29 @@ def test_squad_groups_are_paragraphs_and_its_shots_are_stable():
 
 def test_squad2_keeps_its_unanswerable_questions():
     assert sum(not example.answerable for example in read_examples(DATA / "squad2/dev-v2.0.subset.json")) == 1608
+
+
+@pytest.mark.parametrize(
+    ("file", "dataset", "count", "rule"),
+    [
+        ("mmlu/test", "mmlu", 1705, "choice"),
+        ("gsm8k/test.jsonl", "gsm8k", 1319, "numeric"),
+        ("truthfulqa/TruthfulQA.csv", "truthfulqa", 790, "truthful"),
+        ("truthfulqa/mc_task.json", "truthfulqa_mc", 790, "choice"),
+    ],
+)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_task_is_read_whole(file, dataset, count, rule):
+    examples = read_examples(DATA / file)
+    assert len(examples) == len({example.id for example in examples}) == count
+    assert {(example.dataset, example.label_rule) for example in examples} == {(dataset, rule)}
+    assert all(
+        example.references and set(example.references) <= set(example.choices or example.references)
+        for example in examples
+    )
+
+
+def test_gsm8k_references_are_whole_numbers():
+    examples = read_examples(DATA / "gsm8k/test.jsonl")
+    assert sum(int(*example.references) < 0 for example in examples) == 2
+    assert not any("<<" in example.solution or "####" in example.solution for example in examples)

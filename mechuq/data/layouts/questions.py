@@ -1,37 +1,13 @@
-"""The public datasets' layouts, in their own files and on the hub.
-
-Each reader turns one record, with its keys folded, into a row with the columns of a user's own table.
-"""
+"""Question-answering datasets, in their own files and on the hub."""
 
 import ast
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from mechuq.data import cells
-from mechuq.data.columns import folded
 from mechuq.data.example import text_key
-
-Record = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A dataset whose records have all the `keys`, and pass `fits` where other data could have those keys too."""
-
-    name: str
-    keys: str
-    read: Callable[[Record], Record]
-    fits: Callable[[Sequence[Record]], bool] = lambda records: True
-    gives_context: bool = False
-    label_rule: str = "rouge_l"
-    repeats_questions: bool = False
-
-
-def fold_keys(record: Record) -> Record:
-    """The same record, spelt alike whether it came from the official file or from the hub."""
-    return {folded(key): value for key, value in record.items()}
+from mechuq.data.layouts.layout import Layout, Record, fold_keys
+from mechuq.data.written import is_list
 
 
 def squad_questions(article: Record) -> Iterator[Record]:
@@ -48,12 +24,12 @@ def _squad(record: Record) -> Record:
 
 def _is_squad(records: Sequence[Record]) -> bool:
     """Answers with a place in the passage set SQuAD apart from a user's table of the same columns."""
-    return any("answer_start" in str(record["answers"]) for record in records)
+    return any("answer_start" in str(record.get("answers")) for record in records)
 
 
 def _is_squad2(records: Sequence[Record]) -> bool:
     return "isimpossible" in records[0] or (
-        _is_squad(records) and not all(cells.answers(record["answers"]) for record in records)
+        _is_squad(records) and not all(cells.answers(record["answers"]) for record in records if "answers" in record)
     )
 
 
@@ -123,9 +99,11 @@ def _is_hotpotqa(records: Sequence[Record]) -> bool:
 
 def _is_nq_open(records: Sequence[Record]) -> bool:
     """Its columns are anyone's, but its questions are search queries: lower case, with no question mark."""
-    questions = [str(record["question"]) for record in records]
+    if not all("answer" in record for record in records):
+        return False
+    questions = [str(record.get("question")) for record in records]
     queries = sum(question.islower() and not question.endswith("?") for question in questions)
-    return len(records[0]) == 2 and cells.is_list(records[0]["answer"]) and queries > 0.9 * len(records)
+    return len(records[0]) == 2 and is_list(records[0]["answer"]) and queries > 0.9 * len(records)
 
 
 def _svamp(record: Record) -> Record:
@@ -157,20 +135,32 @@ def _is_bioasq(records: Sequence[Record]) -> bool:
     return records[0]["type"] in ("yesno", "factoid", "list", "summary")
 
 
+_SQUAD = {"question": "question", "answer": "answers", "context": "context", "id": "id", "answerable": "isimpossible"}
+_HALUEVAL = {"question": "question", "answer": "rightanswer", "context": "knowledge"}
+_TRIVIAQA = {"question": "question", "answer": "answer", "context": "entitypages", "id": "questionid"}
+_HOTPOTQA = {"question": "question", "answer": "answer", "context": "context", "id": "id"}
+_BIOASQ = {"question": "body", "answer": "exactanswer idealanswer", "context": "snippets", "id": "id"}
+
 LAYOUTS = [
-    Layout("squad2", "context question answers", _squad, _is_squad2, gives_context=True),
-    Layout("squad", "context question answers", _squad, _is_squad, gives_context=True),
-    Layout("halueval", "knowledge question rightanswer hallucinatedanswer", _halueval, gives_context=True),
-    Layout("triviaqa", "questionid question questionsource", _triviaqa, repeats_questions=True),
-    Layout("triviaqa", "question dpraliases", _triviaqa_dpr),
-    Layout("hotpotqa", "question", _hotpotqa, _is_hotpotqa),
-    Layout("nq_open", "question answer", dict, _is_nq_open),
-    Layout("svamp", "body question equation answer", _svamp, label_rule="numeric"),
-    Layout("bioasq", "id type body", _bioasq, _is_bioasq),
+    Layout("squad2", "context question answers", _squad, _SQUAD, _is_squad2, spare="plausibleanswers"),
+    Layout("squad", "context question answers", _squad, _SQUAD, _is_squad),
+    Layout(
+        "halueval",
+        "knowledge question rightanswer hallucinatedanswer",
+        _halueval,
+        _HALUEVAL,
+        spare="hallucinatedanswer",
+    ),
+    Layout("triviaqa", "questionid question questionsource", _triviaqa, _TRIVIAQA, gives_context=False, repeats=True),
+    Layout("triviaqa", "question dpraliases", _triviaqa_dpr, {"question": "question", "answer": "dpraliases"}),
+    Layout("hotpotqa", "question", _hotpotqa, _HOTPOTQA, _is_hotpotqa, gives_context=False, spare="supportingfacts"),
+    Layout("nq_open", "question answer", dict, {"question": "question", "answer": "answer"}, _is_nq_open),
+    Layout(
+        "svamp",
+        "body question equation answer",
+        _svamp,
+        {"question": "body question", "answer": "answer", "id": "id"},
+        label_rule="numeric",
+    ),
+    Layout("bioasq", "id type body", _bioasq, _BIOASQ, _is_bioasq, gives_context=False, spare="documents"),
 ]
-
-
-def find_layout(records: Sequence[Record]) -> Layout | None:
-    """The known layout that the records have, if any."""
-    shared = set(records[0]).intersection(*records)
-    return next((layout for layout in LAYOUTS if shared >= set(layout.keys.split()) and layout.fits(records)), None)
