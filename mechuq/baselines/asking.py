@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mechuq.data import Example
 from mechuq.model import Decoding, Model, PrefixCache, Prompter, generation
 from mechuq.model.prefix import common_length
 from mechuq.text.prompts import Message, message
@@ -51,10 +52,14 @@ def p_true(
 
 
 def stated_confidence(
-    model: Model, prompter: Prompter, start: generation.Prefill, chat: Sequence[Message], answer: str
+    model: Model, prompter: Prompter, start: generation.Prefill, chat: Example | Sequence[Message], answer: str
 ) -> str:
     """What the model writes when asked, after its answer, how sure it is. The reply's first words are given."""
-    ids = prompter.chat_ids([*chat, message("assistant", answer), message("user", HOW_SURE)], CONFIDENCE)
+    turns = [message("assistant", answer), message("user", HOW_SURE)]
+    if isinstance(chat, Example):
+        ids = prompter.chat_ids(turns, CONFIDENCE, after=chat)
+    else:
+        ids = prompter.chat_ids([*chat, *turns], CONFIDENCE)
     follow_up = generation.prefill(model, ids, start.past.first(common_length(start.ids, ids)))
     # Not `greedy`: a checkpoint's repetition penalty would count against the question's own 0 and 100.
     [(reply, _)] = generation.write(model, follow_up, Decoding(max_new_tokens=6), lambda ids, logits: logits.argmax(-1))

@@ -9,8 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq import hooks
-from mechuq.model import Decoding, Model, generation
+from mechuq.model import Answer, Decoding, Model, Prompt, generation
 from mechuq.model.generation import Prefill
+from mechuq.model.prefix import common_length
 
 _RIDGE = 1e-3
 
@@ -38,7 +39,8 @@ def draw_samples(
     """Sample from the whole vocabulary, in one batch that shares the prompt's keys and values."""
     generator = torch.Generator().manual_seed(seed)
     seen: dict[str, Tensor] = {}
-    states = torch.zeros(count, model.d_model, device=model.device)
+    # Of every token, since a stop text is known only some tokens after the answer's last. The first is for no token.
+    states = [[torch.zeros(model.d_model)] for _ in range(count)]
 
     def choose(ids: Tensor, logits: Float[Tensor, "row vocab"]) -> Int[Tensor, " row"]:
         # One uniform number a row, drawn on the CPU, gives the same samples on every device.
@@ -47,14 +49,35 @@ def draw_samples(
         return torch.searchsorted(cumulative, uniform * cumulative[:, -1:])[:, 0].clamp_max(logits.shape[1] - 1)
 
     def keep_states(rows: list[int]) -> None:
-        states[rows] = seen.popitem()[1][:, -1].to(states)
+        for row, state in zip(rows, seen.popitem()[1][:, -1], strict=True):
+            states[row].append(state)
 
-    record = hooks.record(seen, [(model.n_layers - 1) // 2], ["resid_post"], positions=slice(-1, None))
+    record = hooks.record(seen, [_middle_layer(model)], ["resid_post"], positions=slice(-1, None))
     written = generation.write(model, start, decoding, choose, count, record, keep_states)
     return [
-        Sample(answer.text, answer.ids, log_probs[: len(answer.ids) or None], state)
-        for (answer, log_probs), state in zip(written, states.cpu(), strict=True)
+        Sample(answer.text, answer.ids, log_probs[: len(answer.ids) or None], _last_state(read, answer))
+        for (answer, log_probs), read in zip(written, states, strict=True)
     ]
+
+
+def _last_state(states: list[Tensor], answer: Answer) -> Float[Tensor, " d_model"]:
+    """A last token that also ends the line is never read, so the one before it stands in."""
+    index = min(len(answer.ids), len(states) - 1) if len(answer.ids) else -1
+    return states[index].float().cpu()
+
+
+@torch.no_grad()
+def read_sample(model: Model, start: Prefill, prompt: Prompt, answer: Answer) -> Sample:
+    """A sample that another system drew, teacher-forced. An empty one has the chance that the model stops at once."""
+    if not len(answer.ids):
+        stopping = model.readout(start.state)[0, 0].log_softmax(-1)[sorted(model.stop_ids)].logsumexp(0, keepdim=True)
+        return Sample(answer.text, answer.ids, stopping.cpu(), torch.zeros(model.d_model))
+    reading = generation.read(model, prompt.ids, answer.ids, start.past.first(common_length(start.ids, prompt.ids)))
+    return Sample(answer.text, answer.ids, reading.log_probs, reading.states[-1, _middle_layer(model)].float().cpu())
+
+
+def _middle_layer(model: Model) -> int:
+    return (model.n_layers - 1) // 2
 
 
 def ln_entropy(log_probs: Sequence[Float[Tensor, " token"]]) -> float:

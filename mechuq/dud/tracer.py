@@ -62,11 +62,13 @@ def trace(
     require_choice("preset", preset, ("default", "paper"))
     if not isinstance(noise, Noise):
         noise = Noise(Noise.level if noise is None else noise, "prompt" if preset == "paper" else Noise.span)
-    prompt = Prompter(wrapped.text, style).prompt(lone_example(question, context))
+    prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
+    prompt = prompter.prompt(example)
     wrapped.require_fit(len(prompt.ids))
     drawn, prefix = noise.draw(wrapped, prompt.mask(noise.span)), PrefixCache(wrapped)
     clean = None
-    if answer is None:
+    if example.response is None:
+        prompter.require_answerable(example, decoding or Decoding())
         wanted = () if noise.span == "prompt" else CLEAN_SITES.get(method, ())
         sites = [site for site in wanted if wrapped.has_site(site)]
         start = generation.prefill(wrapped, prompt.ids, prefix.past(prompt.ids[: prompt.query_start]), sites=sites)
@@ -74,7 +76,7 @@ def trace(
         if sites:
             clean = clean_pass(wrapped, start, generation.read(wrapped, prompt.ids, found.ids, start.past, sites))
     else:
-        found = generation.given_answer(wrapped, answer)
+        found = prompter.answer(example, decoding)
     result = trace_ids(
         wrapped, prompt.ids, found.ids, drawn, restore, method, memory=memory, prefix=prefix, clean=clean
     )

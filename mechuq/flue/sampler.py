@@ -52,13 +52,15 @@ def sample_layers(
     """
     wrapped = as_model(model)
     watch = hooks.mix_layers(wrapped.readout, range(wrapped.n_layers), samples, alpha, seed)
-    prompt = Prompter(wrapped.text, style).prompt(lone_example(question, context))
-    if answer is None:
+    prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
+    prompt = prompter.prompt(example)
+    if example.response is None:
+        prompter.require_answerable(example, decoding or Decoding())
         start = generation.prefill(wrapped, prompt.ids, hooks=watch)
         found = generation.greedy(wrapped, start, decoding or Decoding(), watch)
         states = watch.states[0]
     else:
-        found = generation.given_answer(wrapped, answer)
+        found = prompter.answer(example, decoding)
         states = generation.read(wrapped, prompt.ids, found.ids).states
     similarity = cosines(states[: max(1, len(found.ids))]).mean(0)
     block = choose_block(layers, similarity, epsilon)

@@ -4,12 +4,13 @@ import json
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from mechuq.baselines.sampling import Sample, draw_samples
+from mechuq.baselines.sampling import Sample, draw_samples, read_sample
 from mechuq.data import Example, seed_for
 from mechuq.labels import CrossEncoder
 from mechuq.methods.ledger import Ledger
@@ -122,7 +123,12 @@ class Case:
 
     @property
     def prompt(self) -> Prompt:
-        return self.share("prompt", lambda: self.session.prompter.prompt(self.example))
+        def work() -> Prompt:
+            if self.example.response is None:
+                self.session.prompter.require_answerable(self.example, self.session.decoding)
+            return self.session.prompter.prompt(self.example)
+
+        return self.share("prompt", work)
 
     @property
     def prefill(self) -> Prefill:
@@ -140,7 +146,7 @@ class Case:
 
         def work() -> Answer:
             if self.example.response is not None:
-                return generation.given_answer(self.model, self.example.response)
+                return self.session.prompter.answer(self.example, self.session.decoding)
             return generation.greedy(self.model, self.prefill, self.session.decoding)
 
         return self.share("answer", work)
@@ -156,6 +162,20 @@ class Case:
 
     @property
     def samples(self) -> list[Sample]:
-        """Ten other answers, sampled at temperature 1."""
-        decoding, seed = self.session.decoding, self.seed("samples")
-        return self.share("samples", lambda: draw_samples(self.model, self.prefill, decoding, seed, self.SAMPLES))
+        """Ten other answers, sampled at temperature 1, or up to ten of those that came with the example."""
+        return self.sampled()
+
+    def sampled(self, count: int = SAMPLES, temperature: float = 1.0) -> list[Sample]:
+        """As `samples`, with another count or temperature. Methods that ask for the same ones share them."""
+        prompter, decoding = self.session.prompter, self.session.decoding
+
+        def read(text: str) -> Sample:
+            return read_sample(self.model, self.prefill, *prompter.answered(self.example, text, decoding))
+
+        def draw() -> list[Sample]:
+            prompter.require_answerable(self.example, decoding)
+            return draw_samples(self.model, self.prefill, decoding, self.seed("samples"), count, temperature)
+
+        if given := self.example.samples:
+            return [self.share(("given sample", text), partial(read, text)) for text in given[:count]]
+        return self.share(("samples", count, temperature), draw)

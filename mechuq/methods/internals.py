@@ -45,11 +45,14 @@ def question_only(case: Case, layers: Any = None) -> Signals:
 
 
 @method(probe="sep", prepare=_candidate_layers, helpers=["nli_model"], streams=True)
-def sep(case: Case, layers: Any = None, nli_model: str = NLI_MODEL) -> Signals:
+def sep(
+    case: Case, layers: Any = None, nli_model: str = NLI_MODEL, samples: int = Case.SAMPLES, temperature: float = 1.0
+) -> Signals:
     # The entropy is only the training target. Scoring a new answer needs no samples, so they are not its cost.
     if case.session.scoring:
         return Signals(features=_after_answer(case))
-    clusters = case.ledger.share(("sep target", nli_model), lambda: sampling.clusters(case, nli_model), charge=False)
+    settings = (nli_model, samples, temperature)
+    clusters = case.ledger.share(("sep target", *settings), lambda: sampling.clusters(case, *settings), charge=False)
     return Signals(features=_after_answer(case), notes={"target": semantic.discrete_entropy(clusters)})
 
 

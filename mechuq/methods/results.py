@@ -8,6 +8,7 @@ import torch
 
 from mechuq.errors import MechuqError
 from mechuq.methods.case import Case
+from mechuq.methods.options import choice_probs
 from mechuq.methods.registry import Request, Signals
 from mechuq.storing import Row
 
@@ -21,6 +22,7 @@ def answer_row(case: Case) -> Row:
         "tokens": case.model.text.pieces(answer.ids.tolist()),
         "log_probs": clean.log_probs.tolist(),
         "entropy": clean.entropy.tolist(),
+        "choice_probs": choice_probs(case),
         "truncated": answer.truncated,
         "shortened": case.prompt.shortened,
         "prompt_seconds": case.ledger.cost("prefill"),

@@ -1,69 +1,27 @@
-"""Prompts: an instruction, worked examples and a query, as a chat or as plain text."""
+"""From an example to tokens: an instruction, worked examples and a query, and the response that follows them."""
 
-import json
-import re
-import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
-from jinja2 import TemplateError
 from torch import Tensor
 
 from mechuq.data import Example
 from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError, require_choice
+from mechuq.text import chats
+from mechuq.text.chats import MARK, Message, lone_example, message
+from mechuq.text.stopping import Answer, Decoding
+from mechuq.text.style import PromptStyle
+from mechuq.text.tasks import task_name, worked_answer
+from mechuq.text.template import THINK_END, Template, opens_reasoning
 from mechuq.text.tokens import Text
 
-Message = dict[str, str]
+__all__ = ["SPANS", "Message", "Prompt", "PromptStyle", "Prompter", "lone_example", "message"]
 SPANS = ("query", "context", "question", "prompt")
-_MARK = "\U000ffffd"
-
-
-@dataclass(frozen=True)
-class PromptStyle:
-    """The words around a question.
-
-    Attributes:
-        instruction: The system message. The default depends on whether there is a context.
-        query: A format with `{question}`, and `{context}` if wanted. It serves the shots too.
-        shots_in_system: Put the shots in the system message, as the DUD paper does, and not in turns of their own.
-            The default follows the run's preset.
-        thinking: Let the model reason before it answers, where its chat template has a switch for that.
-        max_prompt_tokens: Cut the end off the context of a prompt that is longer, and flag it as `shortened`.
-    """
-
-    instruction: str | None = None
-    query: str | None = None
-    shots_in_system: bool | None = None
-    thinking: bool = False
-    max_prompt_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        try:
-            fields = [
-                name for _, name, _, _ in string.Formatter().parse(self.query or "{question}") if name is not None
-            ]
-        except ValueError:
-            fields = []
-        if sorted(fields) not in (["question"], ["context", "question"]):
-            raise MechuqError("A query format needs {question} once, may have {context} once, and no other braces.")
-        if self.max_prompt_tokens is not None and self.max_prompt_tokens < 1:
-            raise MechuqError(f"max_prompt_tokens must be at least 1, not {self.max_prompt_tokens}.")
-
-    def instruction_for(self, example: Example) -> str:
-        if self.instruction is not None:
-            return self.instruction
-        task = "Answer each question from its context." if example.context else "Answer each question."
-        return f"{task} Give only the answer, in as few words as you can."
-
-    def query_for(self, example: Example) -> str:
-        default = "Context: {context}\n" * bool(example.context) + "Question: {question}\nAnswer:"
-        return (self.query or default).format(context=example.context or "", question=example.question)
+_FIRST_WORDS = 64  # characters of a response, which settle how it joins its prompt
 
 
 @dataclass(frozen=True)
@@ -97,11 +55,37 @@ class Prompter:
         self, text: Text, style: PromptStyle | None = None, shots: Sequence[Example] = (), today: date | None = None
     ) -> None:
         self.text, self.style, self.shots, self.today = text, style or PromptStyle(), shots, today or date.today()
+        self.template = Template(text, self.today)
 
     def prompt(self, example: Example) -> Prompt:
+        """The tokens before the answer. With those of a given response, they are the tokens of the whole chat."""
         require_usable(example, "The question")
         fitted = self.fitted(example)
         return replace(self._whole(fitted), shortened=fitted is not example)
+
+    def answer(self, example: Example, decoding: Decoding | None = None) -> Answer:
+        """The example's `response`. All of it is scored, and its text is what follows `answer_after`."""
+        response = example.response or ""
+        after = (decoding or Decoding()).after_reasoning(response)
+        text = (response if after is None else after).strip()
+        ids = self.text.encode_after(*self._prompt_and_reply(self.fitted(example)))[1] if text else []
+        return Answer(text, torch.tensor(ids, dtype=torch.long))
+
+    def answered(self, example: Example, response: str, decoding: Decoding | None = None) -> tuple[Prompt, Answer]:
+        """The prompt and the answer, had the example come with this response."""
+        example = replace(example, response=response)
+        return self.prompt(example), self.answer(example, decoding)
+
+    def reasons_first(self, example: Example) -> bool:
+        """Whether the model, answering by itself, reasons before it answers."""
+        return self.style.thinking or opens_reasoning(self._rendered(example, thinking=False))
+
+    def require_answerable(self, example: Example, decoding: Decoding) -> None:
+        """Refuse to take the first line of a model's reasoning for its answer."""
+        if not decoding.answer_after and not decoding.multiline and opens_reasoning(self._rendered(example, False)):
+            raise MechuqError(
+                f'This prompt makes the model reason first, so say what ends that, as in --answer-after "{THINK_END}".'
+            )
 
     def fitted(self, example: Example) -> Example:
         """The example with as much of its context as `max_prompt_tokens` leaves room for."""
@@ -116,122 +100,71 @@ class Prompter:
             example = replace(example, context=kept)
         return example
 
-    def _whole(self, example: Example) -> Prompt:
-        def render(version: Example) -> str:
-            return self.render(self.messages(version), example.messages is not None, self.style.thinking)
-
-        rendered = render(example)
-        ids, offsets = self._encode(rendered)
-
-        def tokens_of(marked: Example) -> range:
-            """Find a text by where a mark in its place ends up, whatever the template does around it."""
-            before, mark, after = render(marked).partition(_MARK)
-            start, stop = len(before), len(rendered) - len(after)
-            inside = [i for i, (first, last) in enumerate(offsets) if mark and first < stop and last > start]
-            return range(inside[0], inside[-1] + 1) if inside else range(0)
-
-        has_context = example.context and example.messages is None
-        context = tokens_of(replace(example, context=_MARK)) if has_context else range(0)
-        return Prompt(torch.tensor(ids), context, tokens_of(_with_marked_question(example)))
-
-    def chat_ids(self, messages: Sequence[Message], reply: str = "") -> Int[Tensor, " pos"]:
-        """Any chat, followed by the first words of the model's reply."""
-        gap = " " if reply and not self.text.has_chat else ""
-        return torch.tensor(self._encode(self.render(messages) + gap + reply)[0])
-
     def messages(self, example: Example) -> list[Message]:
         if example.messages is not None:
-            return example.messages
+            return chats.completed(example)
         style = self.style
         instruction, turns = style.instruction_for(example), []
         if style.shots_in_system and self.shots:
-            worked = [f"{style.query_for(shot)} {shot.references[0]}" for shot in self.shots]
+            worked = [f"{style.query_for(shot)} {worked_answer(shot)}" for shot in self.shots]
             instruction = "\n\n".join([instruction, *worked, "Here is your question."])
         else:
             for shot in self.shots:
-                turns += [message("user", style.query_for(shot)), message("assistant", shot.references[0])]
+                turns += [message("user", style.query_for(shot)), message("assistant", worked_answer(shot))]
         system = [message("system", instruction)] if instruction else []
         return [*system, *turns, message("user", style.query_for(example))]
 
     def render(self, messages: Sequence[Message], labelled: bool = False, thinking: bool = False) -> str:
         """The text of a chat. For a base model, `labelled` writes out who speaks."""
-        messages = [{**turn, "content": self.text.escape(turn["content"])} for turn in messages]
-        if not self.text.has_chat:
-            return _plain_text(messages, labelled)
-        if len(messages) > 1 and messages[0]["role"] == "system" and not self._has_system_role:
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        try:
-            return self._apply_template(messages, thinking)
-        except TemplateError as error:
-            raise MechuqError(f"The model's chat template refuses this chat: {error}") from error
+        return self.template.render(messages, None, labelled, thinking)
 
-    def _apply_template(self, messages: Sequence[Message], thinking: bool = False) -> str:
-        return self.text.tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=thinking,
-            chat_template=self._template,
-        )
+    def chat_ids(
+        self, messages: Sequence[Message], reply: str = "", after: Example | None = None
+    ) -> Int[Tensor, " pos"]:
+        """Any chat, followed by the first words of the model's reply. It may go on from the prompt of an example."""
+        rendered = self.render(messages) if after is None else self._rendered(self.fitted(after), False, messages)
+        whole = "".join(self.template.with_reply(rendered, reply))
+        return torch.tensor(self._encode(whole, templated=bool(after and after.templated))[0])
 
-    @cached_property
-    def _template(self) -> str:
-        """The chat template, with `today` written in place of the clock. A template cannot be passed a function."""
-        clock = r"""strftime_now\((["'])(.*?)\1\)"""
-        return re.sub(
-            clock, lambda call: json.dumps(self.today.strftime(call[2])), self.text.tokenizer.get_chat_template()
-        )
+    def _rendered(self, example: Example, thinking: bool, more: Sequence[Message] = ()) -> str:
+        if example.templated:
+            chats.require_held(example)
+            return example.question + (self.template.continuation(more) if more else "")
+        turns = [*self.messages(example), *more]
+        return self.template.render(turns, example.tools, example.messages is not None, thinking)
 
-    @cached_property
-    def _has_system_role(self) -> bool:
-        try:
-            return _MARK in self._apply_template([message("system", _MARK), message("user", "?")])
-        except TemplateError:
-            return False
+    def _prompt_and_reply(self, example: Example) -> tuple[str, str]:
+        response = self.text.escape(example.response or "")
+        if example.templated:
+            return self.template.verbatim_with_reply(self._rendered(example, False), response)
+        thinking = self.style.thinking or THINK_END in response
+        return self.template.with_reply(self._rendered(example, thinking), response.strip(), thinking)
 
-    def _encode(self, rendered: str) -> tuple[list[int], list[tuple[int, int]]]:
-        ids, offsets = self.text.encode(rendered)
-        if self.text.adds_bos and not self.text.has_chat:  # a chat template writes its own
-            return [self.text.tokenizer.bos_token_id, *ids], [(0, 0), *offsets]
-        return ids, offsets
+    def _whole(self, example: Example) -> Prompt:
+        rendered, reply = self._prompt_and_reply(example)
+        ids, offsets = self._encode(rendered, example.templated)
+        if reply:
+            kept = max(1, len(ids) - self.text.encode_after(rendered, reply[:_FIRST_WORDS])[0])
+            del ids[kept:], offsets[kept:]
 
+        def tokens_of(marked: Example) -> range:
+            """Find a text by where a mark in its place ends up, whatever the template does around it."""
+            before, mark, after = self._prompt_and_reply(marked)[0].partition(MARK)
+            start, stop = len(before), len(rendered) - len(after)
+            inside = [i for i, (first, last) in enumerate(offsets) if mark and first < stop and last > start]
+            return range(inside[0], inside[-1] + 1) if inside else range(0)
 
-def message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+        context = tokens_of(chats.with_marked_context(example)) if example.context else range(0)
+        if example.templated:  # nothing tells its question from the words around it
+            has_bos = ids[0] == self.text.tokenizer.bos_token_id
+            return Prompt(torch.tensor(ids), context, range(int(has_bos), len(ids)))
+        marked = replace(chats.with_marked_question(example), task=task_name(example))
+        return Prompt(torch.tensor(ids), context, tokens_of(marked))
 
-
-def lone_example(question: str | Sequence[Message], context: str | None = None, answer: str | None = None) -> Example:
-    """An example from a question, or from a chat given in its place."""
-    if isinstance(question, str):
-        if not question.strip():
-            raise MechuqError("The question is empty.")
-        return Example("", question.strip(), (context or "").strip() or None, response=answer)
-    chat: list[Any] = list(question) if isinstance(question, Sequence) else []
-    well_formed = all(
-        isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in chat
-    )
-    asked = [turn["content"] for turn in chat if turn["role"] == "user"] if well_formed else []
-    if not asked:
-        raise MechuqError(
-            "A question is a text, or a list of messages with a role and a content, one of them a user's."
-        )
-    if context:
-        raise MechuqError("A chat is used verbatim, so put the context in one of its messages.")
-    return Example("", asked[-1], messages=chat, response=answer)
-
-
-def _with_marked_question(example: Example) -> Example:
-    if example.messages is None:
-        return replace(example, question=_MARK)
-    chat = list(example.messages)
-    last = max((index for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat) - 1)
-    chat[last] = {**chat[last], "content": _MARK}
-    return replace(example, messages=chat)
-
-
-def _plain_text(messages: Sequence[Message], labelled: bool) -> str:
-    if labelled:
-        return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n\n" for turn in messages) + "Assistant:"
-    joined = "".join((" " if turn["role"] == "assistant" else "\n\n") + turn["content"] for turn in messages)
-    return joined.lstrip()
+    def _encode(self, rendered: str, templated: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
+        """With one BOS, where the model takes one."""
+        (ids, offsets), bos = self.text.encode(rendered), self.text.tokenizer.bos_token_id
+        while templated and ids[:2] == [bos, bos]:
+            del ids[0], offsets[0]
+        written = ids[:1] == [bos] or (self.text.has_chat and not templated)  # a chat template writes its own
+        return ([bos, *ids], [(0, 0), *offsets]) if self.text.adds_bos and not written else (ids, offsets)

@@ -14,6 +14,8 @@ from mechuq.text.tokens import Text
 class Decoding:
     """An answer ends at a stop token, after `max_new_tokens`, or at a line end unless `multiline`.
 
+    White space before its first word does not end it.
+
     For a model that reasons first, `answer_after` is the text that ends its reasoning, such as "</think>".
     The answer's text is what follows that, and its tokens include the reasoning.
 
@@ -28,6 +30,15 @@ class Decoding:
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise MechuqError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        if self.stop_at == "":
+            raise MechuqError("stop_at cannot be empty.")
+
+    def after_reasoning(self, reply: str) -> str | None:
+        """What follows `answer_after`, or None while that has not come. Without one, the whole reply."""
+        if not self.answer_after:
+            return reply
+        _, found, after = reply.partition(self.answer_after)
+        return after if found else None
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,7 @@ class Draft:
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     ended: bool = False
+    _length: int | None = None  # of the text before `stop_at`, which may begin inside the last token
 
     def add(self, token: int, log_prob: float) -> None:
         """A token like ".\\n" is part of the answer, and also ends it."""
@@ -56,20 +68,40 @@ class Draft:
         if token in self.stop_ids:
             self.ended = True
             return
-        before, line_end, _ = self.text.decode([token]).partition("\n")
-        self.ended = bool(line_end) and not self.decoding.multiline and self._has_begun(before)
-        if before.strip() or not self.ended:
-            self.ids.append(token)
+        self.ids.append(token)
+        if (stop := self.decoding.stop_at) and self._has_reached(stop):
+            self._end_before(stop)
+        elif not self.decoding.multiline and "\n" in (piece := self.text.decode([token])):
+            self.ended = "\n" in self._answer_so_far().lstrip()
+            if self.ended and self._ends_line_at_once(piece):
+                self.ids.pop()
 
     def answer(self) -> Answer:
         """Reasoning that is cut off leaves an empty answer. A reply that ends without any is the answer, whole."""
-        text, one_line = self.text.decode(self.ids), not self.decoding.multiline
-        if marker := self.decoding.answer_after:
-            _, found, after = text.partition(marker)
-            text, one_line = (after.lstrip(), one_line) if found else (text * self.ended, False)
-        text = (text.partition("\n")[0] if one_line else text).strip()
+        reply = self.text.decode(self.ids)[: self._length]
+        text = self.decoding.after_reasoning(reply)
+        if text is None:
+            text = reply if self.ended else ""
+        elif not self.decoding.multiline:
+            text = text.lstrip().partition("\n")[0]
+        text = text.strip()
         return Answer(text, torch.tensor(self.ids if text else [], dtype=torch.long), not self.ended)
 
-    def _has_begun(self, more: str) -> bool:
-        marker = self.decoding.answer_after
-        return not marker or bool((self.text.decode(self.ids) + more).partition(marker)[2].strip())
+    def _answer_so_far(self) -> str:
+        return self.decoding.after_reasoning(self.text.decode(self.ids)) or ""
+
+    def _ends_line_at_once(self, piece: str) -> bool:
+        """Whether the last token, whose text is `piece`, adds no word to the answer's line."""
+        earlier = self._answer_so_far()[: -len(piece)]
+        return bool(earlier.strip()) and not piece.partition("\n")[0].strip()
+
+    def _has_reached(self, stop: str) -> bool:
+        # The last tokens are asked first, since decoding all of them at every step would take quadratic time.
+        return stop in self.text.decode(self.ids[-len(stop.encode()) - 1 :]) and stop in self._answer_so_far()
+
+    def _end_before(self, stop: str) -> None:
+        self.ended, reply, answer = True, self.text.decode(self.ids), self._answer_so_far()
+        kept = (reply.removesuffix(answer) + answer.partition(stop)[0]).rstrip()
+        self._length = len(kept)
+        while self.ids and self.text.decode(self.ids[:-1]).startswith(kept):
+            self.ids.pop()

@@ -1,5 +1,6 @@
 """What each task asks of a model: its instruction, how a shot answers, and how long an answer may be."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -30,10 +31,14 @@ _TASKS = {
 }
 
 
-def task_of(example: Example) -> Task:
+def task_name(example: Example) -> str:
     """An example with options is a multiple-choice question, unless it names another task."""
     require_choice("task", example.task, _TASKS)
-    return _TASKS["choice" if example.choices and example.task == "short" else example.task]
+    return "choice" if example.choices and example.task == "short" else example.task
+
+
+def task_of(example: Example) -> Task:
+    return _TASKS[task_name(example)]
 
 
 def default_instruction(example: Example) -> str:
@@ -50,6 +55,13 @@ def with_options(question: str, choices: Sequence[str] | None) -> str:
     """The question, with a line for each option."""
     options = [f"{option_letter(index)}. {choice}" for index, choice in enumerate(choices or [])]
     return "\n".join([question, *options])
+
+
+def spelled_out(answer: str, choices: Sequence[str] | None) -> str:
+    """The option's text in place of a bare letter, which means nothing to a reader who has not seen the options."""
+    by_letter = {option_letter(index): choice for index, choice in enumerate(choices or [])}
+    letter = re.fullmatch(r"\(?([A-Z])[.)]?", answer)
+    return by_letter.get(letter[1], answer) if letter else answer
 
 
 def worked_answer(shot: Example) -> str:

@@ -11,6 +11,7 @@ from mechuq.errors import MechuqError
 
 _PRIVATE_USE = 0x100000
 _DECODED_BEFORE = 16
+_ENCODED_BEFORE = 64
 
 
 class Text:
@@ -76,8 +77,21 @@ class Text:
             ids += found["input_ids"]
         return ids, offsets
 
+    def encode_after(self, before: str, text: str) -> tuple[int, list[int]]:
+        """The tokens of a text that follows another, and how many of the other's last tokens they replace.
+
+        Alone, a text may be encoded otherwise: SentencePiece puts a space before it, and a space that ends `before`
+        would not join its first word.
+        """
+        end = before[-_ENCODED_BEFORE:]
+        alone, together = self.encode(end)[0], self.encode(end + text)[0]
+        kept = len(alone)
+        while alone[:kept] != together[:kept]:
+            kept -= 1
+        return len(alone) - kept, together[kept:]
+
     def encode_answer(self, answer: str) -> list[int]:
-        """An answer as the model would have written it after its prompt."""
+        """An answer without its prompt. `Prompter.answer` gives the tokens that it has after one."""
         answer = self.escape(answer.strip())
         if self.has_chat or not answer:
             return self.encode(answer)[0]

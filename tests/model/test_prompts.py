@@ -112,7 +112,7 @@ def test_a_long_context_is_shortened_to_fit_and_no_further(most):
     [
         (lambda: lone_example(" "), "empty"),
         (lambda: lone_example([{"content": "Hi"}]), "a role and a content"),
-        (lambda: lone_example(CHAT, "Context"), "verbatim"),
+        (lambda: lone_example(CHAT[:1]), "no message from a user"),
         (lambda: Prompter(text_of(), PromptStyle(max_prompt_tokens=9)).prompt(EXAMPLE), "cannot be shortened to 9"),
         (lambda: Prompter(text_of()).prompt(Example("", "a" * 2_000_001)), "the limit is 2,000,000"),
         (lambda: PromptStyle(query="{passage}"), "needs {question}"),
