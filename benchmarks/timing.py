@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from mechuq.model import projection
+from mechuq.engine import projection
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 import typer
-from mechuq.model.projection import MKL_IS_SLOW, product
+from mechuq.engine.projection import MKL_IS_SLOW, product
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 

@@ -14,7 +14,7 @@ import mechuq
 from benchmarks.timing import SMALL, against_the_loop, hardware
 from benchmarks.workload import NOISED, SHARED, Workload
 from mechuq import hooks
-from mechuq.model import projection
+from mechuq.engine import projection
 
 
 def lens_utility(work, layers):

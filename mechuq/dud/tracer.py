@@ -8,6 +8,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -15,13 +16,15 @@ from torch import Tensor
 
 from mechuq.dud.noise import Noise
 from mechuq.dud.result import Trace
+from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading
+from mechuq.engine.lone import answer_alone
+from mechuq.engine.memory import in_groups
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks import MODULES, hook_name
-from mechuq.model import Decoding, Model, PrefixCache, Prompter, PromptStyle, as_model, generation
-from mechuq.model.generation import Prefill, Reading
+from mechuq.hooks import MODULES
+from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
-from mechuq.patching import CleanPass, Experiment, run_experiment
-from mechuq.patching.engine import METHODS, one_sequence
+from mechuq.patching import CleanPass, Experiment, Patch, run_experiments
+from mechuq.patching.sweep import METHODS, one_sequence, tokens_at_once
 from mechuq.text.prompts import Message, lone_example
 
 RESTORE = ("all", "answer")
@@ -29,6 +32,17 @@ RESTORE = ("all", "answer")
 CLEAN_SITES = {"exact": MODULES, "gradient": (*MODULES, "z")}
 
 
+class Subject(NamedTuple):
+    """An answer to trace, with its noise. The `clean` pass and the prompt's `past` save work where they are at hand."""
+
+    prompt: Int[Tensor, " pos"]
+    answer: Int[Tensor, " token"]
+    draws: Float[Tensor, "draw pos d_model"]
+    clean: CleanPass | None = None
+    past: Past = NO_PAST
+
+
+@torch.inference_mode(False)  # in which the gradient method could not work
 def trace(
     model: Model | Lens,
     question: str | Sequence[Message],
@@ -65,21 +79,12 @@ def trace(
     prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
     prompt = prompter.prompt(example)
     wrapped.require_fit(len(prompt.ids))
-    drawn, prefix = noise.draw(wrapped, prompt.mask(noise.span)), PrefixCache(wrapped)
-    clean = None
-    if example.response is None:
-        prompter.require_answerable(example, decoding or Decoding())
-        wanted = () if noise.span == "prompt" else CLEAN_SITES.get(method, ())
-        sites = [site for site in wanted if wrapped.has_site(site)]
-        start = generation.prefill(wrapped, prompt.ids, prefix.past(prompt.ids[: prompt.query_start]), sites=sites)
-        found = generation.greedy(wrapped, start, decoding or Decoding())
-        if sites:
-            clean = clean_pass(wrapped, start, generation.read(wrapped, prompt.ids, found.ids, start.past, sites))
-    else:
-        found = prompter.answer(example, decoding)
-    result = trace_ids(
-        wrapped, prompt.ids, found.ids, drawn, restore, method, memory=memory, prefix=prefix, clean=clean
-    )
+    drawn = noise.draw(wrapped, prompt.mask(noise.span))
+    # Generation does not record the words before the query, so it cannot serve noise on the whole prompt.
+    sites = [site for site in CLEAN_SITES.get(method, ()) if wrapped.has_site(site) and noise.span != "prompt"]
+    start, found, reading = answer_alone(wrapped, prompter, example, prompt, decoding or Decoding(), sites)
+    subject = Subject(prompt.ids, found.ids, drawn, clean_pass(wrapped, start, reading), start.past)
+    [result] = trace_batch(wrapped, [subject], restore, method, memory)
     prompt_tokens = wrapped.text.pieces(prompt.ids.tolist()) if method == "gradient" else []
     return replace(
         result, answer=found.text, tokens=wrapped.text.pieces(found.ids.tolist()), prompt_tokens=prompt_tokens
@@ -87,15 +92,13 @@ def trace(
 
 
 def clean_pass(model: Model, start: Prefill, reading: Reading) -> CleanPass | None:
-    """The passes that wrote an answer, joined into one. A user's hook may act otherwise on a sequence in parts."""
+    """The passes that generated an answer, joined into one. A user's hook may act otherwise on a sequence in parts."""
     if model.has_user_hooks:
         return None
-    # Other methods of a run may have kept other sites.
-    names = (hook_name(site, layer) for site in CLEAN_SITES["gradient"] for layer in range(model.n_layers))
     joined = {
-        name: torch.cat([start.activations[name][:, :-1], reading.activations[name][:, :-1]], dim=1)
-        for name in names
-        if name in start.activations
+        site: torch.cat([prompt[:, :-1], reading.by_site[site][:, :-1]], dim=1)
+        for site, prompt in start.by_site.items()
+        if site in CLEAN_SITES["gradient"]  # other methods of a run may have kept other sites
     }
     return CleanPass(reading.log_probs, joined, start.skipped)
 
@@ -120,33 +123,59 @@ def trace_ids(
     to compute that only once. A `clean` pass over the same prompt and answer, from `clean_pass`, saves another.
     """
     wrapped = as_model(model)
-    require_choice("restore", restore, RESTORE)
-    require_choice("tracing method", method, METHODS)
     prompt, answer = one_sequence(wrapped, prompt_ids, "prompt_ids"), one_sequence(wrapped, answer_ids, "answer_ids")
     draws = _draws(wrapped, len(prompt), Noise() if noise is None else noise)
-    if not len(answer):
-        nothing = torch.zeros(2, wrapped.n_layers, 0)
-        return Trace(nothing[0, 0], nothing[0, 0], None if method == "gradient" else nothing, nothing.sum(-1))
+    return trace_batch(wrapped, [Subject(prompt, answer, draws, clean)], restore, method, memory, prefix)[0]
 
-    ids, prefix = torch.cat([prompt, answer[:-1]]), prefix or PrefixCache(wrapped)
-    measure = partial(wrapped.log_probs, tokens=answer)
-    experiment = Experiment(wrapped, ids, ids, measure, len(answer), only_last=restore == "answer", clean=clean)
-    patches = [run_experiment(replace(experiment, noise=draw), method, prefix, memory) for draw in draws]
+
+@torch.inference_mode(False)
+def trace_batch(
+    model: Model,
+    subjects: Sequence[Subject],
+    restore: str = "all",
+    method: str = "exact",
+    memory: int | None = None,
+    prefix: PrefixCache | None = None,
+) -> list[Trace]:
+    """A trace of each subject. Every draw of noise is an experiment, and as many as fit share their passes."""
+    require_choice("restore", restore, RESTORE)
+    require_choice("tracing method", method, METHODS)
+    prefix, by_subject = prefix or PrefixCache(model), [_experiments(model, one, restore) for one in subjects]
+    every = (experiment for own in by_subject for experiment in own)
+    groups = in_groups(every, lambda one: len(one.clean_ids) - one.shared, tokens_at_once(model, method))
+    patches = (patch for group in groups for patch in run_experiments(group, method, prefix, memory))
+    return [
+        _trace(model, subject, [next(patches) for _ in own], method != "gradient")
+        for subject, own in zip(subjects, by_subject, strict=True)
+    ]
+
+
+def _experiments(model: Model, subject: Subject, restore: str) -> list[Experiment]:
+    prompt, answer, draws, clean, past = subject
+    ids, measure = torch.cat([prompt, answer[:-1]]), partial(model.log_probs, tokens=answer)
+    whole = Experiment(model, ids, ids, measure, len(answer), only_last=restore == "answer", clean=clean, past=past)
+    return [replace(whole, noise=draw) for draw in draws] if len(answer) else []
+
+
+def _trace(model: Model, subject: Subject, patches: Sequence[Patch], exact: bool) -> Trace:
+    if not patches:
+        nothing = torch.zeros(2, model.n_layers, 0)
+        return Trace(nothing[0, 0], nothing[0, 0], nothing if exact else None, nothing.sum(-1))
 
     def stacked(name: str) -> Tensor:
         return torch.stack([getattr(found, name) for found in patches])
 
-    first, exact = patches[0], method != "gradient"
-    if not all(stacked(name).isfinite().all() for name in ("clean", "corrupt", "effects")):
-        raise MechuqError(f"The trace has values that are not finite in {wrapped.dtype}: try a wider dtype.")
+    clean, corrupt, effects = patches[0].clean, stacked("corrupt"), stacked("effects")
+    if not torch.cat([clean, corrupt.flatten(), effects.flatten()]).isfinite().all():
+        raise MechuqError(f"The trace has values that are not finite in {model.dtype}: try a wider dtype.")
     return Trace(
-        p_clean=first.clean.exp(),
-        p_corrupt=stacked("corrupt").exp().mean(0),
+        p_clean=clean.exp(),
+        p_corrupt=corrupt.exp().mean(0),
         p_restored=stacked("restored").exp().mean(0) if exact else None,
-        log_effects=stacked("effects").mean((0, -1) if exact else 0),
+        log_effects=effects.mean((0, -1) if exact else 0),
         position_effects=None if exact else stacked("position_effects").mean(0),
-        head_effects=None if first.head_effects is None else stacked("head_effects").mean(0),
-        noise_ratio=_size(draws) / wrapped.embedding_spread,
+        head_effects=None if patches[0].head_effects is None else stacked("head_effects").mean(0),
+        noise_ratio=_size(subject.draws) / model.embedding_spread,
     )
 
 

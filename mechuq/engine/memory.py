@@ -54,7 +54,9 @@ def most_rows(model: Model) -> int:
 
 def answers_at_once(model: Model, tokens: int) -> int:
     """How many answers of so many tokens can be generated beside a batch of prompts."""
-    return min(most_rows(model), budget(model) // 2 // (min(tokens, model.window) * cache_bytes(model) + logits_bytes(model)))
+    return min(
+        most_rows(model), budget(model) // 2 // (min(tokens, model.window) * cache_bytes(model) + logits_bytes(model))
+    )
 
 
 def tokens_per_pass(model: Model, is_fast: bool, longest: int, memory: int | None = None) -> int:

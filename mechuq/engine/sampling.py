@@ -44,7 +44,10 @@ def draw_samples(
     temperature: float = 1.0,
 ) -> list[list[Sample]]:
     """`count` samples for each prompt, from the whole vocabulary. They share its keys and values."""
-    choose, repeated = Sampler(model, decoding, seeds, count, temperature), [one for one in starts for _ in range(count)]
+    choose, repeated = (
+        Sampler(model, decoding, seeds, count, temperature),
+        [one for one in starts for _ in range(count)],
+    )
     rows = Generation(model, repeated, decoding, choose, Record([_middle_layer(model)])).finish()
     answers, nothing = [row.draft.answer() for row in rows], torch.zeros(model.d_model, device=model.device)
     places = [_last_token(row, answer) for row, answer in zip(rows, answers, strict=True)]

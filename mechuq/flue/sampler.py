@@ -8,13 +8,15 @@
 import warnings
 from collections.abc import Iterable, Sequence
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq import hooks
+from mechuq.engine.lone import answer_alone
 from mechuq.flue.layers import Block, States, choose_block, cosines
 from mechuq.flue.result import LayerSample
-from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model, generation
+from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
 from mechuq.text.prompts import Message, lone_example
 
@@ -51,23 +53,16 @@ def sample_layers(
         decoding: Where the answer ends.
     """
     wrapped = as_model(model)
-    watch = hooks.mix_layers(wrapped.readout, range(wrapped.n_layers), samples, alpha, seed)
+    mixer = hooks.Mixer(wrapped.readout, samples, alpha, seed)
     prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
-    prompt = prompter.prompt(example)
-    if example.response is None:
-        prompter.require_answerable(example, decoding or Decoding())
-        start = generation.prefill(wrapped, prompt.ids, hooks=watch)
-        found = generation.greedy(wrapped, start, decoding or Decoding(), watch)
-        states = watch.states[0]
-    else:
-        found = prompter.answer(example, decoding)
-        states = generation.read(wrapped, prompt.ids, found.ids).states
+    _, found, clean = answer_alone(wrapped, prompter, example, prompter.prompt(example), decoding or Decoding())
+    states = clean.states
     similarity = cosines(states[: max(1, len(found.ids))]).mean(0)
     block = choose_block(layers, similarity, epsilon)
     warn_of_doubts(wrapped, block)
     states = states[: len(found.ids)]
     used = block.used(states, beta)
-    measures = dict(zip(hooks.MEASURES, measure_tokens(watch.mixer, states, used, found.ids).T, strict=True))
+    measures = dict(zip(hooks.MEASURES, measure_tokens(mixer, states, used, found.ids).T, strict=True))
     return LayerSample(found.text, wrapped.text.pieces(found.ids.tolist()), measures, used, similarity, block.note)
 
 
@@ -86,5 +81,7 @@ def measure_tokens(
     mixer: hooks.Mixer, states: States, used: Bool[Tensor, "token layer"], tokens: Int[Tensor, " token"]
 ) -> Float[Tensor, "token 4"]:
     """The four measures of every token, reading out only the layers that some token uses."""
+    if not len(tokens):
+        return torch.zeros(0, len(hooks.MEASURES))
     layers = used.any(0).nonzero()[:, 0].tolist()
     return mixer.measure(states[:, layers], layers, tokens, used[:, layers])

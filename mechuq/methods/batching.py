@@ -1,53 +1,65 @@
-"""Writing the answers of several examples at once. A step costs little more for eight answers than for one."""
+"""Which examples go into one batch: as many as memory holds, and on a CPU no more than take about a minute."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from mechuq.data import Example
-from mechuq.methods.case import Case, Session
-from mechuq.model import generation
+from mechuq.engine import memory
+from mechuq.engine.cache import common_length
+from mechuq.errors import MechuqError
+from mechuq.methods.batch import Batch
+from mechuq.methods.case import Case
+from mechuq.methods.session import Session
 
-# Every prompt of a batch keeps its keys and values until its methods have run, and for tracing its activations too.
-_TOKENS_AT_ONCE, _TRACED_TOKENS_AT_ONCE = 8192, 4096
-
-
-def answered_cases(session: Session, examples: Iterable[Example]) -> Iterator[Case]:
-    """A case for each example, in order. Each is let go of as it is handed out, so that its tensors can be freed."""
-    size = session.batch_size if session.model.takes_fused_path() else 1
-    tokens = _TRACED_TOKENS_AT_ONCE if session.sites else _TOKENS_AT_ONCE
-    batch: list[Case] = []
-    for example in examples:
-        case = Case(session, example)
-        if batch and (len(batch) == size or sum(map(_tokens, [*batch, case])) > tokens):
-            yield from _answer(batch)
-        batch.append(case)
-    yield from _answer(batch)
+# An interruption loses the batch that is being answered.
+_CPU_OPERATIONS, _LEAST_ROWS = 4e12, 8
 
 
-def _is_waiting(case: Case) -> bool:
-    return not case.stored and case.example.response is None
+def batched_cases(session: Session, work: Iterable[tuple[Example, Collection[str]]]) -> Iterator[Case]:
+    """A case for each example, with the names of the methods that will be applied to it, in order."""
+    batch, load = Batch(session), _Load(session)
+    for example, methods in work:
+        case = Case(session, example, methods, batch)
+        if not load.take(case):
+            yield from batch
+            batch, load = Batch(session), _Load(session)
+            case.batch = batch
+            load.take(case)
+        batch.waiting.append(case)
+    yield from batch
 
 
-def _tokens(case: Case) -> int:
-    return len(case.prompt.ids) if _is_waiting(case) else 0
+def cases_of(session: Session, examples: Iterable[Example]) -> Iterator[Case]:
+    return batched_cases(session, ((example, ()) for example in examples))
 
 
-def _answer(batch: list[Case]) -> Iterator[Case]:
-    try:
-        _write_together([case for case in batch if _is_waiting(case)])
-    except Exception:
-        # Each now answers alone and from the start, and meets its own failure if it has one.
-        batch[:] = [Case(case.session, case.example) for case in batch]
-    while batch:
-        yield batch.pop(0)
+class _Load:
+    """What the cases of a batch hold until their methods have run, and what answering them computes."""
 
+    def __init__(self, session: Session) -> None:
+        self.session, model = session, session.model
+        self.most_rows = 1 if model.has_user_hooks else session.batch_size or memory.most_rows(model)
+        self.most_bytes = memory.budget(model)
+        self.most_tokens = _CPU_OPERATIONS / (2 * model.n_weights) if model.device.type == "cpu" else float("inf")
+        self.rows = self.bytes = self.tokens = 0
+        self._last_ids = None
 
-def _write_together(cases: list[Case]) -> None:
-    """The batch's time is shared out by the steps that each answer took."""
-    if len(cases) < 2:
-        return
-    session, starts = cases[0].session, [case.prefill for case in cases]
-    began = session.clock()
-    answers = generation.greedy_batch(session.model, starts, session.decoding)
-    per_step = (session.clock() - began) / sum(len(answer.ids) + 1 for answer in answers)
-    for case, answer in zip(cases, answers, strict=True):
-        case.ledger.enter("answer", answer, per_step * (len(answer.ids) + 1), {"prefill"})
+    def take(self, case: Case) -> bool:
+        """Whether the batch has room for this case too."""
+        size, tokens = self._cost(case)
+        self.rows, self.bytes, self.tokens = self.rows + 1, self.bytes + size, self.tokens + tokens
+        is_quick = self.rows <= _LEAST_ROWS or self.tokens <= self.most_tokens
+        return self.rows == 1 or (self.rows <= self.most_rows and self.bytes <= self.most_bytes and is_quick)
+
+    def _cost(self, case: Case) -> tuple[int, int]:
+        try:
+            prompt = case.prompt
+        except MechuqError:  # which its own turn records
+            return 0, 0
+        model, sites = self.session.model, len(self.session.sites)
+        own = len(prompt.ids) - (0 if self._last_ids is None else common_length(self._last_ids, prompt.ids))
+        self._last_ids = prompt.ids
+        answer = case.most_new_tokens or len(case.answer.ids)
+        recorded = sites * (len(prompt.ids) - prompt.query_start) + (1 + sites) * answer
+        size = (own + answer) * memory.cache_bytes(model) + recorded * memory.site_bytes(model)
+        likely = answer // 4 if case.most_new_tokens else answer  # most answers end long before their limit
+        return size + memory.logits_bytes(model), own + likely

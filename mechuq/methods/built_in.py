@@ -1,5 +1,5 @@
-"""The built-in methods. Each is one function, registered just as a user's is."""
+"""The built-in methods, a family to a module. Each is one function, registered just as a user's is."""
 
-from mechuq.methods import fusing, internals, likelihood, mixing, sampling, tracing
+from mechuq.methods import asking, dropout, dud, flue, fused, internals, likelihood, sampling
 
-__all__ = ["fusing", "internals", "likelihood", "mixing", "sampling", "tracing"]
+__all__ = ["asking", "dropout", "dud", "flue", "fused", "internals", "likelihood", "sampling"]

@@ -1,69 +1,30 @@
 """What a method is given: one example, and the work on it that all methods share."""
 
+import copy
 import json
-import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from mechuq.baselines.sampling import Sample, draw_samples, read_sample
+from mechuq import engine
 from mechuq.data import Example, seed_for
-from mechuq.labels import CrossEncoder
+from mechuq.engine import Prefill, Reading, memory
+from mechuq.engine.cache import common_length
+from mechuq.engine.sampling import Sample, draw_samples, read_samples
+from mechuq.methods.batch import Batch, Need
 from mechuq.methods.ledger import Ledger
-from mechuq.model import Answer, Decoding, Model, PrefixCache, Prompt, Prompter, generation
-from mechuq.model.generation import Prefill, Reading
-from mechuq.storing import Row
+from mechuq.methods.session import Session
+from mechuq.model import Answer, Prompt
 
 T = TypeVar("T")
 
 
-@dataclass
-class Session:
-    """What the examples of a run have in common, for as long as one process works on it.
-
-    Attributes:
-        pool: Every example that the run could take, in the order of the seeded sample.
-        answers: Those stored earlier, by id.
-        sites: The activations that the passes over a prompt and its answer keep, for methods that trace.
-        batch_size: The most answers to write at once.
-        scoring: Whether a detector is at work. Methods then skip what serves only training and figures.
-    """
-
-    model: Model
-    prompter: Prompter
-    decoding: Decoding
-    seed: int
-    pool: Sequence[Example]
-    answers: Mapping[str, Row]
-    sites: Sequence[str] = ()
-    batch_size: int = 1
-    scoring: bool = False
-    _kept: dict[Hashable, Any] = field(default_factory=dict)
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._kept:
-            self._kept[key] = make()
-        return self._kept[key]
-
-    def prefix(self, purpose: str = "answer") -> PrefixCache:
-        """Each kind of prompt has a prefix of its own."""
-        return self.once(("prefix", purpose), lambda: PrefixCache(self.model))
-
-    def helper(self, name: str) -> CrossEncoder:
-        return self.once(("helper", name), lambda: CrossEncoder(name, str(self.model.device)))
-
-    def clock(self) -> float:
-        if self.model.device.type == "cuda":
-            torch.cuda.synchronize(self.model.device)
-        return time.perf_counter()
-
-
 class Case:
-    """One example. Each property is computed when a method first asks for it, and its time is charged to all who do.
+    """One example. Each property is computed when a method first asks for it, together with those of the cases that
+    follow in its batch, and its time is charged to every method that asks.
 
     Attributes:
         example: The question, with its context and references.
@@ -73,10 +34,14 @@ class Case:
 
     SAMPLES = 10
 
-    def __init__(self, session: Session, example: Example) -> None:
+    def __init__(
+        self, session: Session, example: Example, methods: Collection[str] = (), batch: Batch | None = None
+    ) -> None:
         self.session, self.example, self.model = session, example, session.model
+        self.methods, self.batch = methods, batch or Batch(session)
+        self.method: str | None = None
         self.prepared: Any = None
-        self.ledger = Ledger(session.clock)
+        self.ledger = Ledger()
         self._by_token: dict[Hashable, Tensor] = {}
         self.stored = session.answers.get(example.id)
         if self.stored:
@@ -86,13 +51,25 @@ class Case:
             self.ledger.enter("answer", answer, self.stored["answer_seconds"], needs)
             self.ledger.seconds["prefill"] = self.stored["prompt_seconds"]
 
+    def seen_by(self, method: str | None, prepared: Any) -> "Case":
+        """This case as one method is given it. All that is computed for either is there for both."""
+        view = copy.copy(self)
+        view.method, view.prepared = method, prepared
+        return view
+
+    def get(self, need: Need[T]) -> T:
+        """The result of work that is done for many cases at once."""
+        if need.key not in self.ledger:
+            self.ledger.uncharged(partial(self.batch.compute, self, need))
+        return self.ledger.use(need.key)
+
     def share(self, key: Hashable, work: Callable[[], T]) -> T:
         """Do `work` once for this example, however many methods ask for it under this key."""
         return self.ledger.share(key, work)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Make something once for the whole run, such as a helper model. No method is charged for the time."""
-        return self.ledger.share(("once", key), lambda: self.session.once(key, make), charge=False)
+        return self.ledger.uncharged(partial(self.session.once, key, make))
 
     def seed(self, purpose: str) -> int:
         """A seed that depends on the run's seed and the example's id, and not on the order of the work.
@@ -114,51 +91,48 @@ class Case:
         return self.share(key, extend)
 
     def so_far(self, answer: Answer, clean: Reading) -> "Case":
-        """This example with more of its answer written, and the values of `by_token` up to here."""
-        part = Case(self.session, self.example)
-        part.prepared, part._by_token = self.prepared, dict(self._by_token)
+        """This example with more of its answer generated, and the values of `by_token` up to here."""
+        part = Case(self.session, self.example).seen_by(self.method, self.prepared)
+        part._by_token = dict(self._by_token)
         for key, value in {"prompt": self.prompt, "prefill": self.prefill, "answer": answer, "clean": clean}.items():
             part.ledger.enter(key, value, 0.0, set())
         return part
+
+    @property
+    def most_new_tokens(self) -> int:
+        """How many tokens the model may yet generate for the answer: none, if that is given or stored."""
+        if self.example.response is not None or "answer" in self.ledger:
+            return 0
+        return min(self.session.decoding.max_new_tokens, self.model.window - len(self.prompt.ids))
 
     @property
     def prompt(self) -> Prompt:
         def work() -> Prompt:
             if self.example.response is None:
                 self.session.prompter.require_answerable(self.example, self.session.decoding)
-            return self.session.prompter.prompt(self.example)
+            prompt = self.session.prompter.prompt(self.example)
+            self.model.require_fit(len(prompt.ids))
+            return prompt
 
         return self.share("prompt", work)
 
     @property
     def prefill(self) -> Prefill:
         """The prompt, read by the model."""
-
-        def work() -> Prefill:
-            past = self.session.prefix().past(self.prompt.ids[: self.prompt.query_start])
-            return generation.prefill(self.model, self.prompt.ids, past, sites=self.session.sites)
-
-        return self.share("prefill", work)
+        return self.get(_PREFILL)
 
     @property
     def answer(self) -> Answer:
         """The answer under judgement: its `text` and its `ids`."""
-
-        def work() -> Answer:
-            if self.example.response is not None:
-                return self.session.prompter.answer(self.example, self.session.decoding)
-            return generation.greedy(self.model, self.prefill, self.session.decoding)
-
-        return self.share("answer", work)
+        if self.example.response is not None:
+            return self.share("answer", lambda: self.session.prompter.answer(self.example, self.session.decoding))
+        return self.get(_GENERATED)
 
     @property
     def clean(self) -> Reading:
         """The clean pass over the answer: each token's `log_probs` and `entropy`, and every layer's `states`."""
-
-        def work() -> Reading:
-            return generation.read(self.model, self.prompt.ids, self.answer.ids, self.prefill.past, self.session.sites)
-
-        return self.share("clean", work)
+        _ = self.answer  # the passes that generate one are its clean pass
+        return self.get(_READ)
 
     @property
     def samples(self) -> list[Sample]:
@@ -167,15 +141,58 @@ class Case:
 
     def sampled(self, count: int = SAMPLES, temperature: float = 1.0) -> list[Sample]:
         """As `samples`, with another count or temperature. Methods that ask for the same ones share them."""
-        prompter, decoding = self.session.prompter, self.session.decoding
+        if self.example.samples:
+            return self.share(("given samples", count), partial(_given_samples, self, count))
+        self.session.prompter.require_answerable(self.example, self.session.decoding)
+        need = Need(
+            ("samples", count, temperature),
+            partial(_draw, count=count, temperature=temperature),
+            after=["prefill"],
+            applies=lambda case: not case.example.samples,
+            size=lambda case: count,
+            most=memory.answers_at_once(self.model, self.session.decoding.max_new_tokens),
+            effort=lambda samples: sum(len(sample.ids) + 1 for sample in samples),
+        )
+        return self.get(need)
 
-        def read(text: str) -> Sample:
-            return read_sample(self.model, self.prefill, *prompter.answered(self.example, text, decoding))
 
-        def draw() -> list[Sample]:
-            prompter.require_answerable(self.example, decoding)
-            return draw_samples(self.model, self.prefill, decoding, self.seed("samples"), count, temperature)
+def _prefill(cases: Sequence[Case]) -> list[Prefill]:
+    session, prompts = cases[0].session, [case.prompt for case in cases]
+    shots = min(min(prompt.query_start, common_length(prompts[0].ids, prompt.ids)) for prompt in prompts)
+    known, room = session.prefix().past(prompts[0].ids[:shots]), sum(case.most_new_tokens for case in cases)
+    return engine.prefill(session.model, prompts, known, session.sites, room)
 
-        if given := self.example.samples:
-            return [self.share(("given sample", text), partial(read, text)) for text in given[:count]]
-        return self.share(("samples", count, temperature), draw)
+
+def _generate(cases: Sequence[Case]) -> list[Answer]:
+    generated = engine.greedy(cases[0].model, [case.prefill for case in cases], cases[0].session.decoding)
+    for case, (_, clean) in zip(cases, generated, strict=True):
+        case.ledger.enter("clean", clean, 0.0, {"answer"})
+    return [answer for answer, _ in generated]
+
+
+def _read(cases: Sequence[Case]) -> list[Reading]:
+    return engine.read(cases[0].model, [case.prefill for case in cases], [case.answer.ids for case in cases])
+
+
+def _draw(cases: Sequence[Case], count: int, temperature: float) -> list[list[Sample]]:
+    starts, seeds = [case.prefill for case in cases], [case.seed("samples") for case in cases]
+    return draw_samples(cases[0].model, starts, cases[0].session.decoding, seeds, count, temperature)
+
+
+def _given_samples(case: Case, count: int) -> list[Sample]:
+    prompter, texts = case.session.prompter, (case.example.samples or [])[:count]
+    given = [prompter.answered(case.example, text, case.session.decoding) for text in texts]
+    return read_samples(case.model, case.prefill, given)
+
+
+_PREFILL = Need("prefill", _prefill, ["prompt"], size=lambda case: len(case.prompt.ids) - case.prompt.query_start)
+_GENERATED = Need(
+    "answer",
+    _generate,
+    ["prefill"],
+    lambda case: case.example.response is None,
+    effort=lambda found: len(found.ids) + 1,
+)
+_READ = Need(
+    "clean", _read, ["prefill", "answer"], lambda case: not case.most_new_tokens, lambda case: len(case.answer.ids)
+)

@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechuq.baselines import attention, semantic
-from mechuq.baselines.attention import Inspection
 from mechuq.errors import MechuqError
 from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
-from mechuq.methods import sampling
-from mechuq.methods.case import Case, Session
+from mechuq.methods import attention, sampling, semantic
+from mechuq.methods.attention import Inspection
+from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
+from mechuq.methods.session import Session
 
 _CANDIDATE_LAYERS = 8
 

@@ -5,8 +5,8 @@ import re
 import torch
 
 from mechuq.data.example import option_letter
+from mechuq.engine.cache import common_length
 from mechuq.methods.case import Case
-from mechuq.model.prefix import common_length
 from mechuq.text.tasks import task_name
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from mechuq import Decoding, Example
 from mechuq.baselines import asking, attention
-from mechuq.baselines.dropout import dropout_measures
+from mechuq.methods.dropout import dropout_measures
 from mechuq.baselines.sampling import draw_samples
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.model import PrefixCache, Prompter, generation

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mechuq.model import projection
+from mechuq.engine import projection
 
 
 @pytest.mark.parametrize("one_dnn", [False, *[True] * torch.backends.mkldnn.is_available()])

@@ -319,7 +319,7 @@ def test_a_method_added_later_is_charged_for_the_stored_answer(run_in):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_a_method_may_edit_the_weights(run_in, model, monkeypatch):
-    monkeypatch.setattr("mechuq.model.projection.MKL_IS_SLOW", True)
+    monkeypatch.setattr("mechuq.engine.projection.MKL_IS_SLOW", True)
     weight = model.lens.original_model.lm_head.original_component.weight
 
     @mechuq.method

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Decoding, Example, MechuqError
 from mechuq.baselines.sampling import draw_samples
-from mechuq.methods.case import Case, Session
+from mechuq.methods.case import Case
+from mechuq.methods.session import Session
 from mechuq.methods.registry import requests
 from mechuq.methods.results import answer_row, result_row
 from mechuq.text.prompts import Prompter, message

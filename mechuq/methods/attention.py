@@ -8,13 +8,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq import hooks
-from mechuq.baselines.sampling import log_volume
+from mechuq.engine import NO_PAST, Past
 from mechuq.errors import MechuqError
 from mechuq.hooks import hook_name
+from mechuq.methods.volume import log_volume
 from mechuq.model import Model
 from mechuq.model.devices import stack_on_cpu
-from mechuq.model.model import NO_PAST
-from mechuq.model.past import Past
 
 # Patterns need eager attention, which holds a score for each head, query and key. So queries go in blocks.
 _BLOCK = 512

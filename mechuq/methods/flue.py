@@ -1,24 +1,28 @@
-"""FLUE as methods of a run, and MC dropout, which it claims to approximate."""
+"""FLUE as methods of a run."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from mechuq.baselines.dropout import SPANS, dropout_measures
 from mechuq.errors import MechuqError, require_choice
 from mechuq.flue.layers import Block, choose_block, cosines
 from mechuq.flue.sampler import measure_tokens, warn_of_doubts
 from mechuq.flue.sweeps import block_sizes, sweep
 from mechuq.hooks import MEASURES, Mixer
-from mechuq.methods.batching import answered_cases
-from mechuq.methods.case import Case, Session
+from mechuq.methods.batch import Need
+from mechuq.methods.batching import cases_of
+from mechuq.methods.case import Case
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
+from mechuq.methods.session import Session
 
+T = TypeVar("T")
 _PAPER = {"calibration_examples": 100}
+_TOKENS_AT_ONCE = 256
 
 
 def _choose_layers(
@@ -45,7 +49,7 @@ def _choose_layers(
 def _similarity(session: Session, count: int) -> Tensor:
     """The mean cosine map over the first examples of the seeded sample, whatever the run's limit."""
     maps = []
-    for case in answered_cases(session, session.pool[: max(1, count)]):
+    for case in cases_of(session, session.pool[: max(1, count)]):
         try:
             maps.append(cosines(case.clean.states[: max(1, len(case.answer.ids))]).mean(0))
         except MechuqError:  # the run records it, if its limit reaches this example
@@ -60,25 +64,34 @@ def _mixer(case: Case, samples: int, alpha: float) -> Mixer:
 
 
 def _measures(case: Case, beta: float, samples: int, alpha: float) -> Tensor:
-    layers = case.prepared["layers"]
+    block, mixer = Block(case.prepared["layers"]), _mixer(case, samples, alpha)
+    key = ("flue", json.dumps(block.layers), beta, samples, alpha)
 
-    def work(tokens: slice) -> Tensor:
-        states, ids = case.clean.states[tokens], case.answer.ids[tokens]
-        return measure_tokens(_mixer(case, samples, alpha), states, Block(layers).used(states, beta), ids)
+    def work(cases: Sequence[Case], first: int) -> Sequence[Tensor]:
+        states = torch.cat([one.clean.states[first:-1] for one in cases])
+        ids = [one.answer.ids[first:] for one in cases]
+        return measure_tokens(mixer, states, block.used(states, beta), torch.cat(ids)).split([len(own) for own in ids])
 
-    return case.by_token(("flue", json.dumps(layers), beta, samples, alpha), work)
+    return case.by_token(key, lambda new: case.get(_by_tokens((*key, new.start), partial(work, first=new.start))))
 
 
 def _arrays(case: Case, values: Tensor, samples: int, alpha: float, sweeps: bool) -> dict[str, Tensor]:
     arrays = {"tokens": values[:, 0], "measures": values}
     if sweeps and not case.session.scoring and (layers := case.prepared["layers"]):
-        mixer, states = _mixer(case, samples, alpha), case.clean.states[:-1]
-        key = ("flue sweeps", json.dumps(layers), samples, alpha)
+        mixer = _mixer(case, samples, alpha)
+
+        def work(cases: Sequence[Case]) -> list[tuple[Tensor, ...]]:
+            found = sweep(mixer, torch.cat([one.clean.states[:-1] for one in cases]), layers)
+            return list(zip(*(part.split([len(one.answer.ids) for one in cases]) for part in found), strict=True))
+
         # They serve a figure and not the score, so they are no part of the method's cost.
-        arrays["by_size"], arrays["by_sample"] = case.ledger.share(
-            key, lambda: sweep(mixer, states, layers), charge=False
-        )
+        need = _by_tokens(("flue sweeps", json.dumps(layers), samples, alpha), work)
+        arrays["by_size"], arrays["by_sample"] = case.ledger.uncharged(lambda: case.get(need))
     return arrays
+
+
+def _by_tokens(key: Hashable, work: Callable[[Sequence[Case]], Sequence[T]]) -> Need[T]:
+    return Need(key, work, ["clean"], size=lambda case: len(case.answer.ids), most=_TOKENS_AT_ONCE)
 
 
 @method(probe="transition", paper=_PAPER | {"measures": MEASURES[:1]}, prepare=_choose_layers, streams=True)
@@ -111,17 +124,3 @@ def flue_mean(
 ) -> Signals:
     values = _measures(case, beta, samples, alpha)
     return Signals(or_uniform(case, values[:, 0]).mean().item(), arrays=_arrays(case, values, samples, alpha, sweeps))
-
-
-def _check_dropout(session: Session, rate: float, samples: int, span: str) -> None:
-    require_choice("dropout span", span, SPANS)
-    if not 0 <= rate < 1 or samples < 1:
-        raise MechuqError(f"MC dropout needs 0 <= rate < 1 and samples >= 1, not {rate} and {samples}.")
-
-
-@method(prepare=_check_dropout)
-def mc_dropout(case: Case, rate: float = 0.1, samples: int = 10, span: str = "answer") -> Signals:
-    first = {"answer": len(case.prompt.ids) - 1, "query": case.prompt.query_start, "prompt": 0}[span]
-    values = dropout_measures(case.model, case.prefill, case.answer.ids, first, rate, samples, case.seed("dropout"))
-    total = values[:, MEASURES.index("total_entropy")]
-    return Signals(or_uniform(case, total).mean().item(), arrays={"tokens": total, "measures": values})

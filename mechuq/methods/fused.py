@@ -11,11 +11,10 @@ from mechuq.methods.results import result_row
 
 @method(probe="fused")
 def fused(case: Case, parts: Any = None) -> Signals:
-    prepared, arrays = case.prepared, []
-    for part in prepared["parts"]:
-        case.prepared = part["prepared"]
-        arrays.append((part["kind"], result_row(case, _request(part))["arrays"][fusion.ARRAY_OF[part["kind"]]]))
-    case.prepared = prepared
+    arrays = []
+    for part in case.prepared["parts"]:
+        row = result_row(case.seen_by(case.method, part["prepared"]), _request(part))
+        arrays.append((part["kind"], row["arrays"][fusion.ARRAY_OF[part["kind"]]]))
     return Signals(features=fusion.features(case.clean.log_probs.numpy(), case.clean.entropy.numpy(), arrays))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
 
-from mechuq.baselines.sampling import Sample
+from mechuq.engine.sampling import Sample
 
 Similarity = Callable[[Sequence[tuple[str, str]]], np.ndarray]
 TEMPERATURE = 1e-3

@@ -1,0 +1,47 @@
+"""MC dropout. Llama-like models have none of their own, so it is put on every attention and MLP output."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechuq.engine import Prefill, Row, forward
+from mechuq.engine.prefix import shares_prefixes
+from mechuq.errors import MechuqError, require_choice
+from mechuq.hooks import MEASURES, Edit
+from mechuq.hooks.mixing import ensemble_measures
+from mechuq.methods.case import Case
+from mechuq.methods.likelihood import or_uniform
+from mechuq.methods.registry import Signals, method
+from mechuq.methods.session import Session
+from mechuq.model import Model
+
+SPANS = ("answer", "query", "prompt")
+
+
+@torch.no_grad()
+def dropout_measures(
+    model: Model, start: Prefill, answer: Int[Tensor, " token"], first: int, rate: float, samples: int, seed: int
+) -> Float[Tensor, "token 4"]:
+    """FLUE's four token measures over teacher-forced passes, with dropout from position `first` on."""
+    if not len(answer):
+        return torch.zeros(0, len(MEASURES))
+    ids, past = torch.cat([start.ids, answer[:-1]]), start.past.first(first if shares_prefixes(model) else 0)
+    dropped = Edit.dropout(rate, range(model.n_layers), range(first, len(ids)), model.d_model, samples, seed)
+    outputs = forward(model, [Row(ids[past.length :], past, edits=edits, last=len(answer)) for edits in dropped])
+    states, step = torch.stack([output.final for output in outputs], dim=1), max(1, model.readout_chunk // samples)
+    chunks = zip(states.split(step), answer.split(step), strict=True)
+    return torch.cat([ensemble_measures(model.readout(some).log_softmax(-1), tokens) for some, tokens in chunks]).cpu()
+
+
+def _check_dropout(session: Session, rate: float, samples: int, span: str) -> None:
+    require_choice("dropout span", span, SPANS)
+    if not 0 <= rate < 1 or samples < 1:
+        raise MechuqError(f"MC dropout needs 0 <= rate < 1 and samples >= 1, not {rate} and {samples}.")
+
+
+@method(prepare=_check_dropout)
+def mc_dropout(case: Case, rate: float = 0.1, samples: int = 10, span: str = "answer") -> Signals:
+    first = {"answer": len(case.prompt.ids) - 1, "query": case.prompt.query_start, "prompt": 0}[span]
+    values = dropout_measures(case.model, case.prefill, case.answer.ids, first, rate, samples, case.seed("dropout"))
+    total = values[:, MEASURES.index("total_entropy")]
+    return Signals(or_uniform(case, total).mean().item(), arrays={"tokens": total, "measures": values})

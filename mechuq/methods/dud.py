@@ -1,0 +1,67 @@
+"""DUD as methods of a run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mechuq.dud import Noise, Trace
+from mechuq.dud.tracer import CLEAN_SITES, Subject, clean_pass, trace_batch
+from mechuq.methods.batch import Need
+from mechuq.methods.case import Case
+from mechuq.methods.registry import Signals, method
+from mechuq.methods.session import Session
+from mechuq.patching.sweep import tokens_at_once
+
+
+def _check(session: Session, noise: float, span: str, relative: bool, draws: int) -> dict[str, Any]:
+    setting = Noise(noise, span, relative, draws)
+    return {"noise_ratio": setting.deviation(session.model) / session.model.embedding_spread}
+
+
+def _trace(cases: Sequence[Case], noise: Noise, restore: str, tracer: str) -> list[Trace]:
+    model = cases[0].model
+    subjects = [
+        Subject(
+            case.prompt.ids,
+            case.answer.ids,
+            replace(noise, seed=case.seed("noise")).draw(model, case.prompt.mask(noise.span)),
+            clean_pass(model, case.prefill, case.clean),
+            case.prefill.past,
+        )
+        for case in cases
+    ]
+    return trace_batch(model, subjects, restore, tracer, prefix=cases[0].session.prefix())
+
+
+def _noised_tokens(case: Case, noise: Noise) -> int:
+    first = 0 if noise.span == "prompt" else case.prompt.query_start
+    return noise.draws * (len(case.prompt.ids) - first + len(case.answer.ids))
+
+
+def _register(name: str, restore: str, tracer: str) -> None:
+    @method(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=CLEAN_SITES[tracer])
+    def dud(
+        case: Case, noise: float = Noise.level, span: str = Noise.span, relative: bool = False, draws: int = 1
+    ) -> Signals:
+        setting = Noise(noise, span, relative, draws)
+        need = Need(
+            ("trace", setting, restore, tracer),
+            partial(_trace, noise=setting, restore=restore, tracer=tracer),
+            after=["clean", "prefill"],
+            size=partial(_noised_tokens, noise=setting),
+            most=tokens_at_once(case.model, tracer),
+        )
+        found = case.get(need)
+        arrays = {"p_corrupt": found.p_corrupt, "log_effects": found.log_effects}
+        notes = {"total_effect": found.total_effect.item(), "flagged": found.flagged}
+        if found.scores is None or found.token_scores is None:
+            by_head = {} if found.head_effects is None else {"head_effects": found.head_effects}
+            return Signals(features=found.log_effects.flatten(), arrays=arrays | by_head, notes=notes)
+        by_token = {"p_restored": found.p_restored, "token_features": found.token_scores.flatten(0, 1).T}
+        return Signals(features=found.scores.flatten(), arrays=arrays | by_token, notes=notes)
+
+
+_register("dud", "all", "exact")
+_register("dud_answer", "answer", "exact")
+_register("dud_gradient", "all", "gradient")
