@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 import typer
-from mechuq.engine.projection import MKL_IS_SLOW, product
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -12,6 +11,7 @@ import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
 from benchmarks.timing import SMALL, against_the_loop, hardware, with_the_loops_products
 from benchmarks.workload import NOISED, SHARED, TRACERS, Workload
+from mechuq.engine.projection import MKL_IS_SLOW, product
 
 PRODUCT = "matrix product"
 

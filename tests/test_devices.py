@@ -9,8 +9,10 @@ import torch
 import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
 from mechuq.dud import trace_ids
+from mechuq.engine import greedy, prefill
+from mechuq.engine.sampling import draw_samples
 from mechuq.methods.registry import requests
-from mechuq.model import generation
+from mechuq.model import Prompt
 from tests import tiny
 from tests.pretend_gpu import PretendGPU, move
 
@@ -25,7 +27,7 @@ TWO_GPUS |= {f"model.layers.{layer}": layer // 2 for layer in range(tiny.N_LAYER
 def pretended(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: {})
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: torch.zeros(1, device="cuda:0").item())  # a wait
 
     def load(folder, device_map=None):
         model = mechuq.load(folder, "cpu")
@@ -79,12 +81,42 @@ def test_a_trace_waits_for_the_gpu_only_to_fetch_its_results(pretended, folder_o
     assert 0 < gpu.waits <= 4
 
 
-def test_generation_waits_for_the_gpu_once_a_step(pretended, folder_of):
-    model = pretended(folder_of("llama"))
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_generation_waits_for_the_gpu_every_fourth_step(pretended, folder_of, name):
+    model = pretended(folder_of(name))
     with PretendGPU() as gpu:
-        starts = [generation.prefill(model, ids) for ids in (PROMPT, PROMPT[:5])]
-        answers = generation.greedy_batch(model, starts, mechuq.Decoding(6, multiline=True))
-    assert gpu.waits == max(len(answer.ids) for answer in answers) == 6
+        starts = prefill(model, [Prompt(PROMPT), Prompt(PROMPT[:5])])
+        generated = greedy(model, starts, mechuq.Decoding(12, multiline=True))
+    assert max(len(answer.ids) for answer, _ in generated) == 12 and gpu.waits == 3
+
+
+@pytest.mark.parametrize("multiline", [False, True])
+def test_samples_that_end_between_waits_are_those_of_the_cpu(pretended, folder_of, model, monkeypatch, multiline):
+    def sampled(model):
+        monkeypatch.setattr(model, "stop_ids", frozenset(range(0, tiny.VOCABULARY, 15)))
+        monkeypatch.setattr(
+            model.text, "decode", lambda ids: "".join(["a", " ", "b", "\n", "c.\n"][i % 9 // 2] for i in ids)
+        )
+        starts = prefill(model, [Prompt(PROMPT), Prompt(PROMPT[:5])])
+        return [one for own in draw_samples(model, starts, mechuq.Decoding(12, multiline), [0, 1], 20) for one in own]
+
+    expected, on_gpu = sampled(model), pretended(folder_of("llama"))
+    with PretendGPU() as gpu:
+        found = sampled(on_gpu)
+    assert len({len(sample.ids) for sample in expected}) > 3 and gpu.waits <= 4
+    assert [sample.ids.tolist() for sample in found] == [sample.ids.tolist() for sample in expected]
+    torch.testing.assert_close([one.state for one in found], [one.state for one in expected], atol=1e-4, rtol=0)
+
+
+def test_a_runs_waits_do_not_grow_with_its_examples(pretended, folder_of, tmp_path):
+    model, waits = pretended(folder_of("llama")), []
+    for count in (4, 24):
+        examples = [mechuq.Example(f"e{i}", f"Why {i}?") for i in range(count)]
+        with PretendGPU() as gpu:
+            options = {"decoding": mechuq.Decoding(8, multiline=True), "progress": False}
+            mechuq.run(model, examples, tmp_path / str(count), ["perplexity", "token_entropy"], **options)
+        waits.append(gpu.waits)
+    assert waits[1] <= min(waits[0], 5)
 
 
 @pytest.mark.gpu
@@ -104,7 +136,7 @@ def test_a_model_spread_over_gpus_gives_the_results_of_the_cpu(folder_of, model,
 def test_bfloat16_on_cuda_is_near_float32(folder_of, model, options):
     half = mechuq.load(folder_of("llama"), "cuda", "bfloat16")
     found, expected = (trace_ids(one, PROMPT, ANSWER, **options).log_effects for one in (half, model))
-    assert half.fused
+    assert half.is_fast
     assert (found - expected).norm() < 0.3 * expected.norm()
 
 

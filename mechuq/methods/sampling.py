@@ -1,8 +1,11 @@
 """Methods that sample other answers. Those with like settings share their samples."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from mechuq.engine.sampling import Sample
 from mechuq.errors import MechuqError
@@ -44,16 +47,19 @@ def meanings(case: Case, samples: int, temperature: float) -> list[str]:
     return [spelled_out(sample.text, case.example.choices) for sample in case.sampled(samples, temperature)]
 
 
-def _log_probs(samples: list[Sample]) -> list[torch.Tensor]:
+def _log_probs(samples: list[Sample]) -> list[Tensor]:
     return [sample.log_probs for sample in samples]
+
+
+def mean_surprisal(log_probs: Sequence[Float[Tensor, " token"]]) -> float:
+    """Minus the mean over samples of their mean token log-probability."""
+    return -torch.stack([sample.mean() for sample in log_probs]).mean().item()
 
 
 @method(prepare=check)
 def ln_entropy(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> Signals:
-    """Minus the mean over samples of their mean token log-probability."""
     drawn = case.sampled(samples, temperature)
-    score = -torch.stack([sample.log_probs.mean() for sample in drawn]).mean().item()
-    return Signals(score, notes={"samples": [sample.text for sample in drawn]})
+    return Signals(mean_surprisal(_log_probs(drawn)), notes={"samples": [sample.text for sample in drawn]})
 
 
 @method(prepare=check, helpers=["nli_model"])

@@ -1,5 +1,4 @@
 import gc
-import itertools
 from functools import partial
 from unittest import mock
 
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import MechuqError, Noise
 from mechuq.dud import Trace, trace_ids, tracer
+from mechuq.dud.tracer import Subject, trace_batch
 from mechuq.model import PrefixCache
 from tests import oracle, tiny
 
@@ -37,8 +37,8 @@ def test_every_exact_path_equals_hugging_face_hooks(model_of, name, restore, mon
     assert (expected[2] - expected[1]).abs().mean() > 0.005, "restoring must matter, or this test shows nothing"
     assert model.shortcuts.cache and model.shortcuts.fork
     assert_logs_close(trace_ids(model, PROMPT, ANSWER, noise, restore, "reference"), *expected)
-    for fused in {model.fused, False}:
-        monkeypatch.setattr(model, "fused", fused)
+    for fast in {model.fast, False}:
+        monkeypatch.setattr(model, "fast", fast)
         for memory in (None, 1):
             assert_logs_close(trace_ids(model, PROMPT, ANSWER, noise, restore, memory=memory), *expected)
 
@@ -169,21 +169,23 @@ def test_a_prefix_cache_serves_different_prompts(model):
         assert_close(found.p_restored, trace_ids(model, prompt, ANSWER, noise_on(start, 13)).p_restored)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_running_out_of_memory_shrinks_the_group(model_of, name, monkeypatch):
-    model = model_of(name)
-    expected, states, refused = trace_ids(model, PROMPT, ANSWER), model.states, []
-    calls = itertools.count()  # the first is the clean pass
-
-    def at_most_one_layer(ids, hooks, *rest, **options):
-        if sum("mlp_out" in name for name, _ in hooks) > 1 and next(calls):
-            refused.append(1)
-            raise torch.OutOfMemoryError
-        return states(ids, hooks, *rest, **options)
-
-    monkeypatch.setattr(model, "states", at_most_one_layer)
-    assert_close(trace_ids(model, PROMPT, ANSWER).p_restored, expected.p_restored)
-    assert refused
+@pytest.mark.parametrize("name", [*tiny.SUPPORTED, *tiny.FURTHER])
+def test_a_batch_of_unequal_answers_is_traced_as_each_is_by_the_plain_loop(model_of, name, monkeypatch):
+    model, subjects = model_of(name), []
+    for shared, own, length in ((8, 5, 3), (8, 1, 0), (3, 14, 1), (8, 2, 6)):
+        prompt = torch.cat([PROMPT[:shared], tiny.random_ids(own, seed=own)])
+        noise = mechuq.Noise(0.3, seed=own).draw(model, torch.arange(len(prompt)) >= shared)
+        subjects.append(Subject(prompt, tiny.random_ids(length, seed=length), noise))
+    for restore in ("all", "answer"):
+        for subject, found in zip(subjects, trace_batch(model, subjects, restore), strict=True):
+            expected = trace_ids(model, *subject[:3], restore, "reference")
+            assert_close(found.p_restored.log(), expected.p_restored.log(), atol=1e-3, rtol=0)
+    together = trace_batch(model, subjects, method="gradient")
+    monkeypatch.setattr(model, "fast", False)
+    for subject, found in zip(subjects, together, strict=True):
+        expected = trace_ids(model, *subject[:3], method="gradient")
+        for part in ("position_effects", "head_effects"):
+            assert_close(getattr(found, part), getattr(expected, part), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

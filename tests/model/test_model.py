@@ -18,7 +18,7 @@ PROMPT, ANSWER = tiny.random_ids(12), tiny.random_ids(3, seed=1)
 @torch.no_grad()
 def test_logits_equal_hugging_faces_with_and_without_a_past(model_of, name):
     model, expected = model_of(name), tiny.hf_model(name)(PROMPT[None]).logits
-    assert model.fused == (name in ("llama", "qwen2", "qwen3", "mistral"))
+    assert model.fused == model.fast == (name in tiny.SUPPORTED)
     assert_close(model.readout(model.states(PROMPT)), expected, atol=1e-3, rtol=0)
     past = model.advance(PROMPT[:10])[1].first(8)
     for _ in range(2):  # using a past must not change it
@@ -27,19 +27,19 @@ def test_logits_equal_hugging_faces_with_and_without_a_past(model_of, name):
 
 def test_a_model_without_shortcuts_gives_the_same_results(model, monkeypatch):
     expected = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
-    monkeypatch.setattr(model, "shortcuts", type(model.shortcuts)(cache=False, fork=False, fused=False))
+    monkeypatch.setattr(model, "shortcuts", type(model.shortcuts)(cache=False, fork=False, fast=False))
     monkeypatch.setattr(model, "fused", False)
     found = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
     assert found.tokens == expected.tokens
     assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
 
 
-def test_a_changed_block_is_not_fused(folder_of):
+def test_a_changed_block_is_not_fast(folder_of):
     lens = TransformerBridge.boot_transformers(folder_of("llama"), device="cpu")
     mlp = lens.blocks[1].mlp
     forward = mlp.hook_out.forward
     mlp.hook_out.forward = lambda x: forward(2 * x)
-    with pytest.warns(UserWarning, match="fused=False"):
+    with pytest.warns(UserWarning, match="fast=False"):
         assert not as_model(lens).fused
 
 
@@ -103,7 +103,7 @@ def test_a_lens_that_is_first_seen_with_a_steering_hook_is_accepted(own_lens):
 
 
 @pytest.mark.parametrize("kind", ["backward", "global"])
-def test_the_fused_path_bypasses_no_kind_of_hook(model, kind):
+def test_the_fast_path_bypasses_no_kind_of_hook(model, kind):
     seen, mlp = [], model.lens.original_model.model.layers[2].mlp.original_component
     add = (
         mlp.register_full_backward_hook if kind == "backward" else torch.nn.modules.module.register_module_forward_hook

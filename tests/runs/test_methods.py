@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import mechuq
-from mechuq.baselines import asking
+from mechuq import engine
 from mechuq.data import seed_for
-from mechuq.methods import case
+from mechuq.methods import asking, case
 from mechuq.methods.registry import built_in_names
-from mechuq.model import Prompter, generation
+from mechuq.model import Prompter
 from tests import oracle, tiny
 from tests.synthetic import PLAIN, TRAINED
 
@@ -39,7 +39,7 @@ def assert_all_scored(run):
 def test_all_methods_share_one_answer_one_clean_pass_and_one_batch_of_samples(run_in, settings, monkeypatch):
     run_in(methods=["p_true", "flue"], settings={"flue": settings["flue"]}, limit=1)  # these prepare on other examples
     calls = []
-    for module, name in ((generation, "read"), (case, "draw_samples")):
+    for module, name in ((engine, "prefill"), (engine, "greedy"), (engine, "read"), (case, "draw_samples")):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, f=function: calls.append(f.__name__) or f(*args))
     run = run_in(
@@ -47,7 +47,7 @@ def test_all_methods_share_one_answer_one_clean_pass_and_one_batch_of_samples(ru
         limit=3,
         settings={k: v for k, v in settings.items() if k != "flue_mean"},
     )
-    assert sorted(calls) == ["draw_samples"] * 3 + ["read"] * 3
+    assert sorted(calls) == ["draw_samples", "greedy", "prefill", "read"]  # `read` is for the stored answer
     assert_all_scored(run)
     assert {name: run.methods[name].probe for name in run.methods if run.has_array(name)} == TRAINED
     assert set(built_in_names()) == {*PLAIN, *TRAINED}
@@ -69,7 +69,7 @@ def test_a_proxy_scores_another_runs_answers_without_generating(run_in, model_of
     settings = {"model": model_of("gpt2"), "label": "f1", "style": mechuq.PromptStyle("Guess.")}
     run_in("proxy", ["length"], examples=run_in("first", limit=2, **settings))
     first = run_in("first", **settings)
-    monkeypatch.setattr(generation, "write", None)
+    monkeypatch.setattr(engine, "greedy", None)
     proxy = run_in("proxy", ["flue_mean"], examples=first, settings={"flue_mean": {"layers": [2, 3]}})
     columns = ["id", "answer", "correct"]
     assert sorted(proxy.table[columns].to_numpy().tolist()) == sorted(first.table[columns].to_numpy().tolist())
@@ -115,7 +115,7 @@ def test_flue_in_a_run_equals_flue_for_one_question(run_in, model, examples, lay
 
 
 def test_asking_methods_score_the_chance_of_being_wrong(run_in, monkeypatch):
-    monkeypatch.setattr(asking, "p_true", lambda *arguments: 0.7)
+    monkeypatch.setattr(asking, "chance_of_true", lambda *arguments: 0.7)
     monkeypatch.setattr(asking, "stated_confidence", lambda *arguments: "90%.")
     run = run_in(methods=["p_true", "verbalized"], limit=1, shots=2)
     assert run.table.loc[0, ["p_true", "verbalized"]].tolist() == pytest.approx([0.3, 0.1])

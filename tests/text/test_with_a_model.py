@@ -8,11 +8,11 @@ from torch.testing import assert_close
 
 import mechuq
 from mechuq import Decoding, Example, MechuqError
-from mechuq.baselines.sampling import draw_samples
+from mechuq.engine.sampling import draw_samples
 from mechuq.methods.case import Case
-from mechuq.methods.session import Session
 from mechuq.methods.registry import requests
 from mechuq.methods.results import answer_row, result_row
+from mechuq.methods.session import Session
 from mechuq.text.prompts import Prompter, message
 from tests import tiny
 from tests.text import formats
@@ -83,10 +83,10 @@ def test_the_count_and_the_temperature_are_settings(model):
 
 def test_a_sample_that_meets_the_stop_text_has_the_state_of_its_own_last_token(model):
     start = case_of(model, ASKED).prefill
-    [free] = draw_samples(model, start, Decoding(60, multiline=True), seed=0, count=1)
+    [[free]] = draw_samples(model, [start], Decoding(60, multiline=True), [0], count=1)
     words = (model.text.decode(free.ids[at : at + 3].tolist()) for at in range(2, 57))
     stop = next(text for text in words if text.isascii())
-    [cut] = draw_samples(model, start, Decoding(60, multiline=True, stop_at=stop), seed=0, count=1)
+    [[cut]] = draw_samples(model, [start], Decoding(60, multiline=True, stop_at=stop), [0], count=1)
     assert cut.text == free.text.partition(stop)[0].strip()
     expected = hugging_face(torch.cat([start.ids, cut.ids]), len(cut.ids))
     assert_close((cut.log_probs, cut.state), expected, atol=1e-3, rtol=0)

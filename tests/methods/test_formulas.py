@@ -9,9 +9,8 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import softmax
 from scipy.stats import zscore
 
-from mechuq.baselines import asking, attention, sampling, sar, semantic
 from mechuq.hooks.mixing import ensemble_measures
-from mechuq.methods import likelihood
+from mechuq.methods import asking, attention, likelihood, sampling, sar, semantic
 
 
 def logs(*probabilities):
@@ -32,7 +31,7 @@ def test_likelihood_scores():
 
 
 def test_length_normalised_and_semantic_entropy():
-    assert sampling.ln_entropy(SAMPLES) == close(1.4607)
+    assert sampling.mean_surprisal(SAMPLES) == close(1.4607)
     assert semantic.weighted_entropy([0, 0, 1], SAMPLES) == close(0.3622)
     assert semantic.discrete_entropy([0, 0, 1]) == close(0.6365)
 

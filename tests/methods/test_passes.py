@@ -6,24 +6,28 @@ from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from mechuq import Decoding, Example
-from mechuq.baselines import asking, attention
-from mechuq.methods.dropout import dropout_measures
-from mechuq.baselines.sampling import draw_samples
+from mechuq.engine import PrefixCache, prefill
+from mechuq.engine.sampling import draw_samples
 from mechuq.hooks.mixing import ensemble_measures
-from mechuq.model import PrefixCache, Prompter, generation
+from mechuq.methods import asking, attention
+from mechuq.methods.dropout import dropout_measures
+from mechuq.model import Prompt, Prompter
 from tests import oracle, tiny
 
 PROMPT, ANSWER = tiny.random_ids(10), tiny.random_ids(3, seed=1)
 WHOLE = torch.cat([PROMPT, ANSWER])
 
 
+def start_of(model, ids=PROMPT):
+    return prefill(model, [Prompt(ids)])[0]
+
+
 def test_samples_carry_their_own_log_probabilities_and_middle_state(model):
-    start = generation.prefill(model, PROMPT)
-    samples = draw_samples(model, start, Decoding(4, multiline=True), seed=0)
+    start, decoding = start_of(model), Decoding(4, multiline=True)
+    [samples] = draw_samples(model, [start], decoding, [0])
     assert len({sample.text for sample in samples}) > 5
-    assert [s.text for s in draw_samples(model, start, Decoding(4, multiline=True), seed=0)] == [
-        s.text for s in samples
-    ]
+    _, in_a_batch = draw_samples(model, [start_of(model, WHOLE), start], decoding, [1, 0])
+    assert [sample.text for sample in in_a_batch] == [sample.text for sample in samples]
     for sample in filter(lambda sample: sample.text, samples):
         output = tiny.hf_model()(torch.cat([PROMPT, sample.ids])[None], output_hidden_states=True)
         expected = output.logits[0, 9:-1].log_softmax(-1)[range(len(sample.ids)), sample.ids]
@@ -32,7 +36,7 @@ def test_samples_carry_their_own_log_probabilities_and_middle_state(model):
 
 
 def test_samples_follow_the_models_distribution(model):
-    samples = draw_samples(model, generation.prefill(model, PROMPT), Decoding(1), seed=0, count=2000)
+    [samples] = draw_samples(model, [start_of(model)], Decoding(1), [0], count=2000)
     likeliest, _ = tiny.hf_model()(PROMPT[None]).logits[0, -1].double().softmax(-1).detach().topk(5)
     counts = [sum(abs(sample.log_probs[0].exp() - chance) < 1e-5 for sample in samples) for chance in likeliest]
     assert chisquare([*counts, 2000 - sum(counts)], [*(2000 * likeliest), 2000 * (1 - likeliest.sum())]).pvalue > 0.001
@@ -65,7 +69,7 @@ def test_dropout_equals_hugging_face_hooks_with_the_same_masks(model_of, name, f
             module.register_forward_hook(drop)
     log_probs = source(WHOLE[:-1].repeat(4, 1)).logits[:, 9:].log_softmax(-1)
     expected = torch.stack([ensemble_measures(log_probs[:, index], token) for index, token in enumerate(ANSWER)])
-    found = dropout_measures(model, generation.prefill(model, PROMPT), ANSWER, first, 0.2, 4, seed=5)
+    found = dropout_measures(model, start_of(model), ANSWER, first, 0.2, 4, seed=5)
     assert_close(found, expected, atol=1e-3, rtol=0)
 
 
@@ -81,14 +85,14 @@ def test_p_true_is_the_probability_of_a_after_the_worked_examples(model):
     )
     ids, count = torch.tensor(model.tokenizer.encode(text)), len(model.tokenizer.encode(" A"))
     log_probs = tiny.hf_model()(ids[None]).logits[0, -count - 1 : -1].log_softmax(-1)[range(count), ids[-count:]]
-    found = asking.p_true(model, Prompter(model.text), PrefixCache(model), worked, asked)
+    found = asking.chance_of_true(model, Prompter(model.text), PrefixCache(model), worked, asked)
     assert found == pytest.approx(log_probs.sum().exp().item(), rel=1e-3)
     assert "Ann\nBo\nCy\nCandidate answer: Cy" in str(asked)
 
 
 def test_the_stated_confidence_is_a_greedy_reply_about_the_given_answer(model):
     prompter, example = Prompter(model.text), Example("", "Who?")
-    start = generation.prefill(model, prompter.prompt(example).ids)
+    start = start_of(model, prompter.prompt(example).ids)
     reply = asking.stated_confidence(model, prompter, start, prompter.messages(example), "Ann")
     asked = f"Ann<|end|>\n<|start|>user\n{asking.HOW_SURE}<|end|>\n<|start|>assistant\n{asking.CONFIDENCE}"
     ids = torch.cat([start.ids, torch.tensor(model.tokenizer.encode(asked))])[None]

@@ -1,4 +1,5 @@
-from itertools import takewhile
+from itertools import count, takewhile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ from torch.testing import assert_close
 
 import mechuq
 from mechuq import Decoding
-from mechuq.model import Prompter, generation
+from mechuq.engine import Generation, Record, greedy, prefill, read
+from mechuq.model import Prompt, Prompter
 from mechuq.text.stopping import Draft
 from tests import tiny
 
@@ -14,16 +16,13 @@ PROMPT = tiny.random_ids(9)
 FREE = Decoding(12, multiline=True)
 
 
+def answers_to(model, prompts, decoding=FREE):
+    return [answer for answer, _ in greedy(model, prefill(model, [Prompt(ids) for ids in prompts]), decoding)]
+
+
 def hugging_face_answer(source, ids, stops, count, **options):
     written = source.generate(ids[None], do_sample=False, max_new_tokens=count, eos_token_id=list(stops), **options)
     return [token for token in written[0, len(ids) :].tolist() if token not in stops]
-
-
-@pytest.mark.parametrize("name", tiny.MODELS)
-def test_greedy_answers_equal_hugging_faces(model_of, name):
-    model = model_of(name)
-    answer = generation.greedy(model, generation.prefill(model, PROMPT), FREE)
-    assert answer.ids.tolist() == hugging_face_answer(tiny.hf_model(name), PROMPT, model.stop_ids, 12)
 
 
 def test_the_checkpoints_stop_ids_and_repetition_penalty_are_kept(tmp_path):
@@ -35,51 +34,56 @@ def test_the_checkpoints_stop_ids_and_repetition_penalty_are_kept(tmp_path):
     tiny.save(tmp_path, "gpt2")
     source.save_pretrained(tmp_path)
     model = mechuq.load(tmp_path)
-    answer = generation.greedy(model, generation.prefill(model, PROMPT), FREE)
+    [answer] = answers_to(model, [PROMPT])
     assert answer.ids.tolist() == free[: free.index(free[-2])] and not answer.truncated
 
 
-@pytest.mark.parametrize("common", [0, 5])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt2"])
-def test_prompts_of_any_length_answer_in_a_batch_as_if_alone(model_of, name, common, monkeypatch):
+@pytest.mark.parametrize("name", [*tiny.MODELS, *tiny.FURTHER])
+def test_prompts_of_any_length_answer_in_a_batch_as_in_hugging_face(model_of, name, monkeypatch):
     model, source = model_of(name), tiny.hf_model(name)
-    monkeypatch.setattr(model.generation_config, "repetition_penalty", 1.3)
-    prompts = [torch.cat([PROMPT[:common], tiny.random_ids(length, seed=length)]) for length in (3, 40, 1, 12)]
+    assert model.stop_ids
+    monkeypatch.setattr(type(model), "generation_config", SimpleNamespace(repetition_penalty=1.3))
+    shapes = ((5, 3), (5, 40), (0, 1), (7, 12))
+    prompts = [torch.cat([PROMPT[:common], tiny.random_ids(own, seed=own)]) for common, own in shapes]
     free = [hugging_face_answer(source, ids, [1], 12, repetition_penalty=1.3) for ids in prompts]
     monkeypatch.setattr(model, "stop_ids", frozenset({1, free[0][2], free[1][6]}))
     expected = [hugging_face_answer(source, ids, model.stop_ids, 12, repetition_penalty=1.3) for ids in prompts]
     assert len({len(answer) for answer in expected}) > 1
-    answers = generation.greedy_batch(model, [generation.prefill(model, ids) for ids in prompts], FREE)
+    answers = answers_to(model, prompts)
     assert [answer.text for answer in answers] == [model.text.decode(ids).strip() for ids in expected]
 
 
 def test_a_prompt_near_the_window_does_not_cut_the_others_of_its_batch(model):
-    starts = [generation.prefill(model, ids) for ids in (tiny.random_ids(model.window - 2), PROMPT)]
-    assert [len(answer.ids) for answer in generation.greedy_batch(model, starts, FREE)] == [2, 12]
+    answers = answers_to(model, [tiny.random_ids(model.window - 2), PROMPT])
+    assert [(len(answer.ids), answer.truncated) for answer in answers] == [(2, True), (12, True)]
 
 
-def scripted(model, scripts, decoding):
-    """Write given token ids, a script for each row."""
-    step, rows = iter(range(100)), list(range(len(scripts)))
+def scripted(model, scripts, decoding, steps_per_wait=1):
+    """Generate given token ids, a script for each row. A row that runs past its end repeats its first token."""
+    steps = count()
 
-    def choose(ids, logits):
-        index = next(step)
-        return torch.tensor([scripts[row][index] for row in rows])
+    def choose(rows, logits):
+        step = next(steps)
+        return torch.tensor([scripts[row][step if step < len(scripts[row]) else 0] for row in rows])
 
-    def follow(active):
-        rows[:] = active
+    starts = prefill(model, [Prompt(PROMPT)] * len(scripts))
+    generation = Generation(model, starts, decoding, choose, Record(range(tiny.N_LAYERS)))
+    list(generation.steps(steps_per_wait))
+    return generation.rows
 
-    return generation.write(model, generation.prefill(model, PROMPT), decoding, choose, len(scripts), after_pass=follow)
 
-
+@pytest.mark.parametrize("steps_per_wait", [1, 4])
 @pytest.mark.parametrize("name", ["llama", "gpt2", *["llama-hooked"] * tiny.LENS_3])
-def test_rows_that_stop_at_different_steps_are_as_if_alone(model_of, name):
+def test_rows_that_stop_at_different_steps_are_as_if_alone(model_of, name, steps_per_wait):
     model, source = model_of(name), tiny.hf_model(name)
     scripts = [[*model.text.encode(text)[0], 1] for text in ("abc", "z", "uvwxyz", "pq")]
-    for script, (answer, log_probs) in zip(scripts, scripted(model, scripts, FREE), strict=True):
-        logits = source(torch.cat([PROMPT, torch.tensor(script)])[None]).logits[0, 8:-1]
-        assert answer.ids.tolist() == script[:-1]
-        assert_close(log_probs, logits.log_softmax(-1)[range(len(script)), script], atol=1e-3, rtol=0)
+    for script, row in zip(scripts, scripted(model, scripts, FREE, steps_per_wait), strict=True):
+        output = source(torch.cat([PROMPT, torch.tensor(script)])[None], output_hidden_states=True)
+        own, clean = torch.distributions.Categorical(logits=output.logits[0, 8:-1]), row.reading(len(script) - 1)
+        assert row.draft.answer().ids.tolist() == script[:-1]
+        assert_close(torch.tensor(row.draft.log_probs), own.log_prob(torch.tensor(script)), atol=1e-3, rtol=0)
+        assert_close(clean.entropy, own.entropy()[:-1], atol=1e-3, rtol=0)
+        assert_close(clean.states[:, 1], output.hidden_states[2][0, 8:-1], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -93,25 +97,21 @@ def test_rows_that_stop_at_different_steps_are_as_if_alone(model_of, name):
     ],
 )
 def test_where_an_answer_ends(model, written, decoding, text, truncated):
-    [(answer, _)] = scripted(model, [model.text.encode(written)[0]], decoding)
+    answer = scripted(model, [model.text.encode(written)[0]], decoding)[0].draft.answer()
     assert (answer.text, answer.ids.tolist(), answer.truncated) == (text, model.text.encode(text)[0], truncated)
 
 
-def test_an_answer_is_cut_at_the_window(model):
-    start = generation.prefill(model, tiny.random_ids(model.window - 2))
-    answer = generation.greedy(model, start, FREE)
-    assert len(answer.ids) == 2 and answer.truncated
-
-
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_reading_equals_hugging_face(model_of, name):
-    model, answer = model_of(name), tiny.random_ids(4, seed=1)
-    reading = generation.read(model, PROMPT, answer, generation.prefill(model, PROMPT).past)
-    output = tiny.hf_model(name)(torch.cat([PROMPT, answer])[None], output_hidden_states=True)
-    own = torch.distributions.Categorical(logits=output.logits[0, 8:-1])
-    assert_close(reading.log_probs, own.log_prob(answer), atol=1e-3, rtol=0)
-    assert_close(reading.entropy, own.entropy(), atol=1e-3, rtol=0)
-    assert_close(reading.states[:, 1], output.hidden_states[2][0, 8:], atol=1e-3, rtol=0)
+def test_reading_given_answers_equals_hugging_face(model_of, name):
+    model, prompts = model_of(name), [PROMPT, PROMPT[:4], tiny.random_ids(20, seed=2)]
+    answers = [tiny.random_ids(length, seed=1) for length in (4, 0, 1)]
+    readings = read(model, prefill(model, [Prompt(ids) for ids in prompts]), answers)
+    for ids, answer, reading in zip(prompts, answers, readings, strict=True):
+        output = tiny.hf_model(name)(torch.cat([ids, answer])[None], output_hidden_states=True)
+        every = output.logits[0, len(ids) - 1 : -1].log_softmax(-1)
+        assert_close(reading.log_probs, every[range(len(answer)), answer], atol=1e-3, rtol=0)
+        assert_close(reading.entropy, -(every.exp() * every).sum(-1), atol=1e-3, rtol=0)
+        assert_close(reading.states[:, 1], output.hidden_states[2][0, len(ids) - 1 :], atol=1e-3, rtol=0)
 
 
 @pytest.mark.hub
@@ -122,7 +122,7 @@ def test_a_real_model_answers_as_in_hugging_face():
     model = mechuq.load(name, "cpu")
     prompter, example = Prompter(model.text), mechuq.Example("", "What is the capital of France?")
     ids = model.tokenizer.apply_chat_template(prompter.messages(example), add_generation_prompt=True)["input_ids"]
-    assert prompter.prompt(example).ids.tolist() == ids and model.fused
+    assert prompter.prompt(example).ids.tolist() == ids and model.is_fast
     source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = hugging_face_answer(source, torch.tensor(ids), model.stop_ids, 12)
     found = mechuq.sample_layers(model, example.question, decoding=FREE)
