@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 import mechuq
 from benchmarks.timing import LARGER, SMALL, hardware, peak_megabytes, side_by_side
 from mechuq import hooks
-from mechuq.model import Prompter, generation, projection
+from mechuq.engine import greedy, prefill, projection
+from mechuq.model import Prompt, Prompter
 
 CONTEXT = (
     "The harbour town kept a lighthouse on its northern point. Its first keeper was a former cook, who wrote down "
@@ -41,7 +42,7 @@ def time_ratios(name, tokens, repeats):
 
     contenders = {
         "with": with_flue,
-        "without": lambda: generation.greedy(model, generation.prefill(model, ids), decoding),
+        "without": lambda: greedy(model, prefill(model, [Prompt(ids)]), decoding),
         "hugging face": hugging_face,
         "hook": hook_in_the_bridge,
         "no hook": lambda: hugging_face(model.lens.original_model),

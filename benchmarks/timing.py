@@ -10,18 +10,17 @@ import pandas as pd
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from mechuq.engine import projection
-
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def side_by_side(contenders, repeats):
     """Seconds, with a row per round. The contenders take turns, so that a busy machine slows them all alike."""
-
-    def now():
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
     def timed(work):
         start = now()
@@ -33,7 +32,7 @@ def side_by_side(contenders, repeats):
 
 def with_the_loops_products(work):
     """`work`, without the oneDNN products that only mechuq takes on AMD processors."""
-    return patch.object(projection, "MKL_IS_SLOW", False)(lambda: work())
+    return patch("mechuq.engine.projection.MKL_IS_SLOW", False)(lambda: work())
 
 
 def against_the_loop(work, contenders, repeats, scales=None):

@@ -17,7 +17,7 @@ PRODUCT = "matrix product"
 
 
 class Operations(TorchDispatchMode):
-    """Counts those of matrix products and attention. `FlopCounterMode` has hooks, which turn the fused path off."""
+    """Counts those of matrix products and attention. `FlopCounterMode` has hooks, which turn the fast path off."""
 
     count = 0
 

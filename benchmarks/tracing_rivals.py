@@ -73,10 +73,10 @@ def main(name: str = SMALL, dtype: str | None = None, rows: int = 6, repeats: in
     work, paper = Workload(model), Workload(model, shared=0, noised=SHARED + NOISED)
     layers = torch.linspace(1, model.n_layers - 2, rows // 2).long().tolist()
 
-    def without_fused_attention():
-        model.fused = False
+    def through_the_bridge():
+        model.fast = False
         trace = work.alone()
-        model.fused = model.shortcuts.fused
+        model.fast = model.shortcuts.fast
         return trace
 
     rivals = {
@@ -84,7 +84,7 @@ def main(name: str = SMALL, dtype: str | None = None, rows: int = 6, repeats: in
         "nnsight, batched": (partial(WithNnsight(work, cached=False), layers), 2 * len(layers)),
         "nnsight, batched, with a cached prefix": (partial(WithNnsight(work, cached=True), layers), 2 * len(layers)),
     }
-    ours = {"dud, alone": work.alone, "dud, without the fused path": without_fused_attention}
+    ours = {"dud, alone": work.alone, "dud, through the bridge": through_the_bridge}
     found = {}
     contenders = {label: run for label, (run, _) in rivals.items()} | ours | {"dud, paper preset": paper.alone}
     kept = {label: lambda label=label, run=run: found.update({label: run()}) for label, run in contenders.items()}

@@ -8,7 +8,8 @@ import mechuq
 from mechuq import hooks
 from mechuq.dud import trace_ids
 from mechuq.dud.tracer import CLEAN_SITES, clean_pass
-from mechuq.model import PrefixCache, generation
+from mechuq.engine import PrefixCache, prefill, read
+from mechuq.model import Prompt
 
 SHARED, NOISED, ANSWER = 415, 125, 6
 TRACERS = {"dud": {}, "dud_answer": {"restore": "answer"}, "dud_gradient": {"method": "gradient"}}
@@ -30,8 +31,9 @@ class Workload:
     def generation(self):
         """What a run has in hand once it has the answer."""
         sites = [site for site in CLEAN_SITES["gradient"] if self.model.has_site(site)]
-        start = generation.prefill(self.model, self.prompt, self.prefix.past(self.ids[: self.shared]), sites=sites)
-        return start, generation.read(self.model, self.prompt, self.answer, start.past, sites)
+        prompt = Prompt(self.prompt, question=range(self.shared, len(self.prompt)))
+        [start] = prefill(self.model, [prompt], self.prefix.past(self.ids[: self.shared]), sites)
+        return start, read(self.model, [start], [self.answer])[0]
 
     def plain_pass(self):
         """One of the plain loop's 2L + 2 equal passes."""

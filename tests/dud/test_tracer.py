@@ -1,5 +1,4 @@
 import gc
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,6 +11,7 @@ import mechuq
 from mechuq import MechuqError, Noise
 from mechuq.dud import Trace, trace_ids, tracer
 from mechuq.dud.tracer import Subject, trace_batch
+from mechuq.engine import passes
 from mechuq.model import PrefixCache
 from tests import oracle, tiny
 
@@ -139,13 +139,11 @@ def test_trace_puts_noise_on_the_span(model, options, span):
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
 def test_the_passes_that_wrote_an_answer_serve_as_the_clean_one(model_of, name, options, monkeypatch):
     def traced():
-        passes = mock.Mock(wraps=type(model).states)
-        with mock.patch.object(model, "states", partial(passes, model)):
+        with mock.patch.object(passes, "one_pass", wraps=passes.one_pass) as counted:
             found = mechuq.trace(model, "Who?", "It was Ann.", decoding=mechuq.Decoding(4), **options)
-        return found, passes.call_count
+        return found, counted.call_count
 
     model = model_of(name)
-    assert model.embedding_spread  # its one pass is not to be counted
     reused, fewer = traced()
     monkeypatch.setattr(tracer, "clean_pass", lambda *arguments: None)
     anew, more = traced()
