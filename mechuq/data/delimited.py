@@ -23,7 +23,8 @@ def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> l
     headers = {separator: find_header(top, named) for separator, top in tops.items()}
     separator = max(headers, key=lambda separator: (headers[separator].known, len(headers[separator].names) > 1))
     header = headers[separator]
-    require_header(header, max((top[0].cells for top in tops.values() if top), key=len))
+    widest = max((top[0].cells for top in tops.values() if top), key=len)
+    require_header(header, widest)
     return records_under(header, _all_rows(text, separator, header), separator)
 
 

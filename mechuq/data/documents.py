@@ -29,7 +29,7 @@ def read_json(text: str, named: Collection[str]) -> list[Any]:
 def records_of(document: Any, named: Collection[str]) -> list[Any]:
     """A list, a lone record, columns, records by id, or the one list in a wrapper such as `{"data": [...]}`."""
     if not isinstance(document, dict):
-        return document if isinstance(document, list) and not _is_one_chat(document, named) else [document]
+        return document if isinstance(document, list) and not _is_one_exchange(document, named) else [document]
     if _is_by_column(document, named):
         rows = dict.fromkeys(row for column in document.values() for row in column)
         return [{name: column.get(row) for name, column in document.items()} for row in rows]
@@ -66,7 +66,11 @@ def _has_known(record: Mapping[str, Any], named: Collection[str]) -> bool:
     return any(key in named or folded(key) in KNOWN for key in record)
 
 
-def _is_one_chat(document: list[Any], named: Collection[str]) -> bool:
+def _is_one_exchange(document: list[Any], named: Collection[str]) -> bool:
+    """A log of one line, which is a request and its reply, or the turns of a chat."""
+    match document:
+        case [{"messages": _}, {"choices": _} as reply, *_]:
+            return "messages" not in reply
     return is_chat(document) and not _has(document[0], "question") and document[0].keys().isdisjoint(named)
 
 

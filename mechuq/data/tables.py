@@ -65,6 +65,8 @@ def records_under(header: Header, rows: Iterable[Row], separator: str = ",") -> 
         # Files joined end to end repeat the header, with its byte order mark.
         if line <= header.line or [cells[0].strip('\ufeff" '), *map(str.strip, cells[1:])] == names:
             continue
+        if cells == ["```"]:  # the end of a table copied from a chat
+            continue
         if _filled(cells[width:]):
             error = (
                 f"Line {line} has more cells than the header has names: "

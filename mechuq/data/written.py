@@ -10,7 +10,7 @@ from typing import Any
 from mechuq.errors import MechuqError
 
 _OPENS_A_LIST = re.compile(r"""\[\s*((["'{]|np\.str_\().*)?\]|\{\s*["']text["'].*\}""", re.DOTALL)
-_MAY_BE_A_LIST = re.compile(r"""\[(\s*(-?\d|\[|None|nan|null|np\.)).*\]|\(["'].*,.*\)|\{\s*["'].*\}""", re.DOTALL)
+_MAY_BE_A_LIST = re.compile(r"""\[(\s*(-?\d|\[|None|nan|null|np\.)).*\]|\(["'][^,]*,.*\)|\{\s*["'].*\}""", re.DOTALL)
 _NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d*)?"
 _NUMBERS = re.compile(rf"\[\s*{_NUMBER}(?:(?:,\s*|\s+){_NUMBER})*\s*\]")
 _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")""", re.DOTALL)
@@ -54,13 +54,12 @@ def unpacked(value: Any, strict: bool = True) -> Any:
     if _NUMBERS.fullmatch(cell):
         return [Numeral(number.removesuffix(".")) for number in re.findall(_NUMBER, cell)]
     is_meant = _OPENS_A_LIST.fullmatch(cell)
-    if not is_meant and not _MAY_BE_A_LIST.fullmatch(cell):
+    if not is_meant and not (_MAY_BE_A_LIST.fullmatch(cell) and _QUOTED.search(cell)):
         return value
     with suppress(ValueError):
         return parse_json(cell)
-    if is_meant or _QUOTED.search(cell):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
-            return ast.literal_eval(_as_python(cell))
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        return ast.literal_eval(_as_python(cell))
     if is_meant and strict:
         raise MechuqError(f'{value!r:.60} looks like a list but is not written as one, such as ["a", "b"]')
     return value
@@ -70,7 +69,7 @@ def _as_python(cell: str) -> str:
     """Undo NumPy's way of printing, which has no commas, and leave what is inside quotes alone."""
     pieces = _QUOTED.split(cell)
     for place in range(0, len(pieces), 2):
-        between = re.sub(r"\b(array|np\.\w+)\(", "(", pieces[place])
+        between = re.sub(r"\b(array|np\.\w+)\(", "(", re.sub(r"\s+", " ", pieces[place]))
         between = re.sub(r",\s*dtype=\w+", "", between)
         between = re.sub(r"\b(nan|null)\b", "None", between)
         pieces[place] = re.sub(r"(^|[}\]]|None)\s+(?=$|[{\[]|None)", r"\1, ", between)

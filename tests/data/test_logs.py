@@ -94,7 +94,7 @@ def test_a_batch_is_joined_by_custom_id(read, tmp_path):
     outputs = [batch_output(key, completion(key.upper())) for key in "cab"]
     outputs.append(batch_output("d", {"error": {"message": "Too long"}}, 400))
     assert [example.response for example in read("in.jsonl", inputs)] == [None] * 5
-    with pytest.raises(MechuqError, match="holds no prompts.*requests option"):
+    with pytest.raises(MechuqError, match=r"holds no prompts.*requests option"):
         read("out.jsonl", outputs)
     with pytest.warns(UserWarning, match=r"2 of the 5 rows.*failed \(Too long\)"):
         examples = read("out.jsonl", outputs, requests=tmp_path / "in.jsonl")

@@ -63,7 +63,7 @@ def _failure(record: Record) -> str:
     errors = [record.get("error"), reply.get("error"), _body(reply).get("error")]
     if error := next((error for error in errors if not cells.is_blank(error) and error is not False), None):
         return str(error.get("message") or error if isinstance(error, Mapping) else error)
-    status = cells.text(reply.get("status_code"))
+    status = cells.text(reply.get("status_code")).removesuffix(".0")
     return "" if status in ("", "200") else f"status {status}"
 
 
