@@ -1,5 +1,7 @@
 """What everything that mechuq stores has in common: files that are whole or absent, and a format version."""
 
+import hashlib
+import json
 import os
 import uuid
 from pathlib import Path
@@ -13,6 +15,11 @@ Row = dict[str, Any]
 def require_format(folder: Path, found: object, known: int) -> None:
     if found != known:
         raise MechuqError(f"{folder} has format version {found}, which needs a newer mechuq.")
+
+
+def digest(value: object) -> str:
+    """A short name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def write_whole(path: Path, content: bytes) -> None:

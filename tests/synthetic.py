@@ -1,13 +1,13 @@
 """A run folder of made-up results, with the shapes and probes of the real methods. It needs no model."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from mechuq import Example, open_run
 from mechuq.store.folder import Folder
-from mechuq.store.run import StoredMethod
+from mechuq.store.results import StoredMethod
 from mechuq.store.schema import example_to_row
 
 MARKUP = '<img src=x onerror="window.attacked=1"></script> & $x$'
@@ -48,6 +48,7 @@ def make_run(
     for index, is_wrong in enumerate(wrong):
         question = MARKUP if index == 0 else f"{dataset} question {index}?"
         example = Example(f"q{index}", question, None, ["right answer"], f"{dataset}{index // 2}", dataset=dataset)
+        example = replace(example, label_rule="rouge_l")
         # Every third right answer is right by ROUGE-L, and not by exact match.
         tokens = ["wrong", " <b>one"] if is_wrong else ["right", " answer", *[" indeed"] * (index % 3 == 0)]
         by_token = {"log_probs": -rng.random(len(tokens)), "entropy": rng.random(len(tokens)), "tokens": tokens}

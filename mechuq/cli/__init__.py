@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from mechuq.cli.detecting import fit, score
+from mechuq.cli.labelling import label
 from mechuq.cli.options import option
-from mechuq.cli.results import add_label, join, redraw, report, sample
+from mechuq.cli.results import join, redraw, report, sample
 from mechuq.cli.running import run
 from mechuq.cli.studying import study
 from mechuq.errors import MechuqError
@@ -32,8 +33,8 @@ def demo(out: Annotated[Path, option("Where to put the run and its report.")] = 
     print(demo(out).resolve())
 
 
-for command in (run, report, study, redraw, add_label, join, sample, fit, score):
-    app.command("label" if command is add_label else None)(command)
+for command in (run, report, study, redraw, label, join, sample, fit, score):
+    app.command()(command)
 
 
 def main() -> None:

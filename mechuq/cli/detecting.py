@@ -8,26 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import mechuq
-from mechuq.cli.options import (
-    BatchSize,
-    Columns,
-    Context,
-    Device,
-    Dtype,
-    Encoding,
-    Label,
-    Pairs,
-    Revision,
-    RunFolder,
-    Split,
-    TrustRemoteCode,
-    option,
-    read_data,
-    resumable,
-)
+from mechuq.cli.options import Label, RunFolder, TrustRemoteCode, option, parsed, read_data, resumable, with_flags
 from mechuq.errors import MechuqError
+from mechuq.options import ALL, DECODING, LOADING, READING, among
 
 _OPTIONAL = ("keep", "quadrant")
+_ADJUSTABLE = ("max_prompt_tokens", *DECODING)
 
 
 def fit(
@@ -49,26 +35,19 @@ def fit(
     print(detector.summary())
 
 
+@with_flags({name: ALL[name] for name in (*READING, *_ADJUSTABLE, *LOADING, "batch_size")})
 def score(
     folder: Annotated[Path, typer.Argument(metavar="DETECTOR", help="From `mechuq fit`.")],
     data: Annotated[str, option("A file, a dataset's name, or a run folder that holds the features.")],
     out: Annotated[Path, option("A CSV file. Until it is written, the work so far lies beside it.")],
     model: Annotated[str | None, option("Where the detector's model is now. [default: where it was]")] = None,
-    context: Context = None,
-    pairs: Pairs = False,
-    split: Split = None,
-    columns: Columns = None,
-    encoding: Encoding = "utf-8-sig",
-    max_new_tokens: Annotated[int | None, option("The longest answer. [default: as in training]")] = None,
-    multiline: Annotated[bool | None, option("Go on past a line end. [default: as in training]")] = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
-    chat: Annotated[bool | None, option("Use the model's chat template. [default: as in training]")] = None,
-    batch_size: BatchSize = 8,
+    **flags: Any,
 ) -> None:
-    """Give each answer its risk of being wrong. If it is stopped, the same command goes on."""
+    """Give each answer its risk of being wrong. If it is stopped, the same command goes on.
+
+    The model's and the decoding's options are as in training, unless they are given.
+    """
     from mechuq.report.export import to_csv
     from mechuq.store.folder import Folder
     from mechuq.storing import write_whole
@@ -77,17 +56,19 @@ def score(
     _require_ours(out)
     if Path(data).resolve() == out.resolve():
         raise MechuqError(f"{out} is the data, and would be replaced: choose another file.")
-    examples = read_data(data, out, context, pairs, split, columns, encoding)
+    values = parsed(flags)
+    examples = read_data(data, out, values)
     if isinstance(examples, mechuq.Run):
         table = detector.score_run(examples)
     else:
-        fitted = detector.recipe.model
-        changes: dict[str, Any] = {"max_new_tokens": max_new_tokens, "multiline": multiline}
-        source = model or fitted["name"], device, dtype or fitted["dtype"], revision, trust_remote_code
-        decoding = replace(detector.decoding, **{key: value for key, value in changes.items() if value is not None})
-        load = partial(mechuq.load, *source, chat=fitted.get("chat", True) if chat is None else chat)
+        recipe, fitted = detector.recipe, detector.recipe.model
+        loading = among(LOADING, fitted) | among(LOADING, values)
+        load = partial(mechuq.load, model or fitted["name"], trust_remote_code=trust_remote_code, **loading)
+        stored = Folder(work).manifest()["settings"] if Folder(work).exists else {}
+        changed = among(_ADJUSTABLE, stored) | among(_ADJUSTABLE, values)
+        detector = replace(detector, recipe=replace(recipe, settings=recipe.settings | changed))
         with resumable():
-            table = detector.score_file(load, examples, work, decoding=decoding, batch_size=batch_size)
+            table = detector.score_file(load, examples, work, batch_size=values.get("batch_size"))
     out.parent.mkdir(parents=True, exist_ok=True)
     write_whole(out, to_csv(table).encode())
     failures = table["error"].dropna()
@@ -95,6 +76,8 @@ def score(
     if len(failures):
         print(f"{len(failures)} failed, the first with: {failures.iloc[0]}")
     if isinstance(examples, mechuq.Run):
+        if unfinished := examples.unfinished():
+            print(unfinished)
         return
     if len(failures):
         print(f"The same command tries them again. Otherwise, delete {work}.")

@@ -1,17 +1,22 @@
 """What commands share."""
 
+import inspect
 import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 import mechuq
 from mechuq.errors import MechuqError
+from mechuq.options import LOADING, READING, Option, among
+
+F = TypeVar("F", bound=Callable[..., Any])
+_ASSIGNING = {"settings": ("--set", "NAME.KEY=VALUE"), "columns": ("--columns", "ROLE=NAME")}
 
 
 def option(text: str, *names: str, **details: Any) -> Any:
@@ -19,24 +24,51 @@ def option(text: str, *names: str, **details: Any) -> Any:
 
 
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
-Label = Annotated[str | None, option("What makes an answer right, such as rouge_l:0.3 or exact_match.")]
-Context = Annotated[bool | None, option("Give or withhold passages. [default: by dataset]")]
-Pairs = Annotated[bool, option("Score HaluEval's written answers.", "--pairs")]
-Split = Annotated[str | None, option("Of a dataset from the hub.")]
-Columns = Annotated[list[str] | None, option("Such as question=Frage.", "--columns", metavar="ROLE=NAME")]
+Label = Annotated[str | None, option("What makes an answer right, such as match, rouge_l:0.3 or a stored label.")]
+Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
 Encoding = Annotated[str, option("Of a text file.")]
-Device = Annotated[str | None, option("Such as cpu, cuda:1 or auto. [default: CUDA if there is one]")]
-Dtype = Annotated[str | None, option("float32, bfloat16 or float16.")]
-Revision = Annotated[str | None, option("The model's branch, tag or commit.")]
+Device = Annotated[str | None, option(LOADING["device"].help)]
 TrustRemoteCode = Annotated[bool, option("Run code that comes with the model.", "--trust-remote-code")]
 DryRun = Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")]
 Formats = Annotated[str, option("Of the exported figures, or none.")]
-BatchSize = Annotated[int, option("The most answers to write at once.")]
 
 
-def read_data(
-    data: str, out: Path, context: bool | None, pairs: bool, split: str | None, columns: list[str] | None, encoding: str
-) -> Any:
+def with_flags(options: Mapping[str, Option]) -> Callable[[F], F]:
+    """Give a command a flag for each option. They reach its `**flags` as None where they are left out."""
+
+    def decorate(command: F) -> F:
+        signature = inspect.signature(command)
+        own = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
+        required = [one for one in own if one.default is one.empty]
+        parameters = [*required, *(_flag(*item) for item in options.items()), *own[len(required) :]]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _flag(name: str, declared: Option) -> inspect.Parameter:
+    hint: Any
+    if declared.kind is dict:
+        flag, metavar = _ASSIGNING[name]
+        hint = Annotated[list[str] | None, option(declared.help, flag, metavar=metavar)]
+    elif declared.kind is list:
+        hint = Annotated[str | None, option(declared.help, metavar="NAME,...")]
+    else:
+        hint = Annotated[declared.kind, option(declared.help)]
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=hint)
+
+
+def parsed(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags as a study file would give them."""
+    settings: dict[str, dict[str, Any]] = {}
+    for target, value in assignments("--set", flags.get("settings")).items():
+        name, _, key = target.partition(".")
+        settings.setdefault(name, {})[key] = literal(value)
+    return {**flags, "settings": settings, "columns": assignments("--columns", flags.get("columns"))}
+
+
+def read_data(data: str, out: Path, options: Mapping[str, Any]) -> Any:
     """A run, if `data` is the folder of one, and otherwise examples. A folder may have the name of its own dataset."""
     from mechuq.data.sources import NAMES
 
@@ -46,8 +78,7 @@ def read_data(
             message = f"Taking the answers in the run folder ./{data}. For the dataset, rename that folder."
             warnings.warn(message, stacklevel=1)
         return mechuq.open_run(data)
-    named = assignments("--columns", columns)
-    return mechuq.read_examples(data, context=context, pairs=pairs, split=split, columns=named, encoding=encoding)
+    return mechuq.read_examples(data, **among(READING, options))
 
 
 @contextmanager

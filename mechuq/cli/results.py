@@ -9,10 +9,8 @@ from typing import Annotated
 import typer
 
 import mechuq
-from mechuq.cli.options import Encoding, Formats, Label, RunFolder, listed, option
+from mechuq.cli.options import Column, Encoding, Formats, Label, RunFolder, listed, option
 from mechuq.errors import MechuqError
-
-Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
 
 
 def report(
@@ -34,23 +32,6 @@ def redraw(
     mechuq.redraw(folder, listed(formats))
 
 
-def add_label(
-    folder: RunFolder,
-    name: Annotated[str, typer.Argument(help="A rule such as bertscore or nli, or a name for the labels in --file.")],
-    file: Annotated[Path | None, option("Your own labels: an id column, and a column of true or false.")] = None,
-    column: Column = None,
-    model: Annotated[str | None, option("The helper model of bertscore or nli.")] = None,
-    encoding: Encoding = "utf-8-sig",
-) -> None:
-    """Store other labels in a run. `report --label NAME` then uses them."""
-    from mechuq.store.joining import read_column
-
-    relabelled = mechuq.add_label(
-        mechuq.open_run(folder), name, file and read_column(file, column or name, encoding), model
-    )
-    print(f"Stored the label {relabelled.label}. {relabelled.summary()}")
-
-
 def join(
     folder: RunFolder,
     name: Annotated[str, typer.Argument(help="A name for the method.")],
@@ -60,9 +41,10 @@ def join(
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Add another tool's scores to a run, by id."""
-    from mechuq.store.joining import read_column
+    from mechuq.store.matching import read_table
 
-    joined = mechuq.add_scores(mechuq.open_run(folder), name, read_column(file, column or name, encoding), probability)
+    run, table = mechuq.open_run(folder), read_table(file, column or name, encoding)
+    joined = mechuq.add_scores(run, name, table, probability, column=column)
     print(f"{name} has scores for {joined.results(name)['scored'].sum()} of {len(joined)} examples.")
 
 

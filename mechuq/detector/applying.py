@@ -18,10 +18,12 @@ from mechuq.methods.results import result_row
 from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
 from mechuq.model.streaming import read_along
+from mechuq.runs.code import warn_if_edited
 from mechuq.runs.collect import collect, sites_for
-from mechuq.runs.plan import Plan, describe_model, from_settings
-from mechuq.runs.shards import Shard
-from mechuq.runs.start import as_examples, loaded
+from mechuq.runs.describing import describe_model
+from mechuq.runs.planning import scoring_plan
+from mechuq.runs.setup import Setup, from_settings
+from mechuq.runs.start import loaded
 from mechuq.store.folder import Folder
 from mechuq.store.joining import EXTERNAL
 from mechuq.store.recipe import Recipe
@@ -55,6 +57,7 @@ class Applier:
             [self.request] = requests([f"{name}={kind}"], {name: recipe.method["settings"]}, "default")
         except MechuqError as error:
             raise MechuqError(f"{error} If {kind} is your own method, define it before scoring.") from error
+        warn_if_edited(recipe, self.request.method)
         if self.request.fuses:
             self.request = replace(self.request, method=with_parts(self.request.method, recipe.method["prepared"]))
         self.style = from_settings(PromptStyle, recipe.settings)
@@ -81,7 +84,10 @@ class Applier:
             raise MechuqError(
                 f"{self.recipe.name} needs passes beyond the answer's own, so it cannot stream: use score."
             )
-        return self._steps(self._case(model, lone_example(question, context), decoding))
+        example = lone_example(question, context)
+        if example.response is not None:
+            raise MechuqError("The chat ends with the assistant's answer, so there is none to stream: use score.")
+        return self._steps(self._case(model, example, decoding))
 
     @torch.no_grad()
     def _steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
@@ -100,30 +106,18 @@ class Applier:
         yield decode(draft.ids)[len(shown) :], self._applied(case, [])
 
     def run(
-        self, model: Any, examples: Any, out: str | Path, decoding: Decoding | None, batch_size: int, progress: bool
+        self,
+        model: Any,
+        examples: Any,
+        out: str | Path,
+        decoding: Decoding | None,
+        batch_size: int | None,
+        progress: bool,
     ) -> Run:
         """A run folder in which nothing is chosen from the data: it starts with the recipe's choices."""
-        examples, recipe, folder = as_examples(examples), self.recipe, Folder(out)
-        plan = Plan(
-            folder,
-            examples,
-            self.shots,
-            pool=examples,
-            limit=None,
-            requests=[self.request],
-            style=self.style,
-            decoding=decoding or self.decoding,
-            seed=recipe.settings["seed"],
-            label=None,
-            unanswerable=True,
-            first_shots=False,
-            shard=Shard(),
-            batch_size=batch_size,
-            recipe=recipe,
-        )
-        folder.require_ours()
-        if folder.exists:
-            plan.require_match(folder.manifest())
+        recipe = self.recipe
+        setup = Setup(self.style, decoding or self.decoding, self.shots, recipe.settings["seed"])
+        plan = scoring_plan(examples, Folder(out), recipe, self.request, setup, {"batch_size": batch_size})
         wrapped = loaded(model)
         recipe.require_model(describe_model(wrapped))
         collect(wrapped, plan, progress)

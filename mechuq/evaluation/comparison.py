@@ -12,7 +12,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.bootstrap import METRICS, Bootstrap
 from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe, usable
 from mechuq.store import Run
-from mechuq.store.run import is_nearly_all
+from mechuq.store.results import is_nearly_all
 
 CONTROLS = ("length", "question_only")
 COLUMNS = [
@@ -95,7 +95,7 @@ def on_the_same_examples(metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def label_name(run: Run) -> str:
-    rules = run.answers["label_rule"].where(run.answers["correct"].isna(), "given")
+    rules = run.answers["label_rule"].where(run.answers["given_correct"].isna(), "given")
     return run.label or ", ".join(sorted(set(rules)))
 
 

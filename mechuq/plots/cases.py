@@ -8,7 +8,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
 from mechuq.plots.style import PAGE, WRONG, headline, plain, styled
 from mechuq.store import Run
-from mechuq.store.run import as_sequences
+from mechuq.store.results import as_sequences
 
 _TOKENS = 12
 

@@ -19,10 +19,12 @@ from mechuq.methods.registry import NoScore, Request
 from mechuq.methods.results import answer_row, reason, result_row
 from mechuq.model import Model, Prompter
 from mechuq.model.projection import fixed_weights
+from mechuq.runs.manifest import new_manifest, update_manifest
 from mechuq.runs.plan import Job, Plan
 from mechuq.store.folder import Row
 from mechuq.store.schema import example_to_row
 
+BATCH_SIZE = 8
 SAVE_EVERY_SECONDS = 30
 FAILURES_IN_A_ROW = 10
 _STORED = ["answer", "answer_ids", "truncated", "prompt_seconds", "answer_seconds"]
@@ -34,14 +36,18 @@ def collect(model: Model, plan: Plan, progress: bool = True) -> None:
     prompt_lengths(session, plan.missing())
     with plan.shard.claim(plan.folder.path):
         session.answers = _stored_answers(plan)  # again, now that no other process can add to this shard
-        Collector(plan, session, register(plan, session)).fill(plan.missing(), progress)
+        collector = Collector(plan, session, register(plan, session))
+        plan.folder.add_answers(plan.unreadable_rows())
+        collector.fill(plan.missing(), progress)
 
 
 def open_session(model: Model, plan: Plan) -> Session:
     """With its helper models loaded, so that a missing one stops the run before the first example."""
-    prompter, scoring = Prompter(model.text, plan.style, plan.shots, plan.created), plan.recipe is not None
+    setup, pool = plan.setup, [example for example in plan.pool if not example.error]
+    prompter, scoring = Prompter(model.text, setup.style, setup.shots, plan.created), plan.recipe is not None
     answers, sites = _stored_answers(plan), sites_for(model, plan.requests)
-    session = Session(model, prompter, plan.decoding, plan.seed, plan.pool, answers, sites, plan.batch_size, scoring)
+    batch_size = plan.batch_size or BATCH_SIZE
+    session = Session(model, prompter, setup.decoding, setup.seed, pool, answers, sites, batch_size, scoring)
     for name in plan.helper_models:
         session.helper(name)
     if plan.label:
@@ -65,17 +71,18 @@ def prompt_lengths(session: Session, jobs: Sequence[Job]) -> list[int]:
     for example in (job.example for job in jobs):
         answer = 1 if example.response is None else len(model.text.encode_answer(example.response))
         lengths.append(len(session.prompter.prompt(example).ids) + answer)
-        advice = ": use fewer shots, or shorten long contexts with max_prompt_tokens" * bool(example.context)
+        fewer_shots = "" if session.scoring else "use fewer shots, or "  # a detector's are fixed
+        advice = f": {fewer_shots}shorten long contexts with max_prompt_tokens" if example.context else ""
         model.require_fit(lengths[-1], f"The prompt of example {example.id!r}, with its shots and answer,", advice)
     return lengths
 
 
 def register(plan: Plan, session: Session) -> dict[str, Any]:
     """Enter the run and its methods in the manifest, and return what each method has prepared."""
-    with plan.folder.editing(lambda: plan.new_manifest(session.model)) as manifest:
-        plan.update(manifest, session.model)
+    with plan.folder.editing(lambda: new_manifest(plan, session.model)) as manifest:
+        update_manifest(manifest, plan, session.model)
         if (created := date.fromisoformat(manifest["created"])) != session.prompter.today:  # by a shard, at midnight
-            session.prompter = Prompter(session.model.text, plan.style, plan.shots, created)
+            session.prompter = Prompter(session.model.text, plan.setup.style, plan.setup.shots, created)
         for request in plan.requests:
             if request.name not in manifest["methods"]:
                 prepare = request.method.prepare

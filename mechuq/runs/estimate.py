@@ -86,11 +86,11 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
         total, timed = np.zeros(2), 0
         for members in kinds.values():
             # The peak of memory comes while a batch of the longest prompts waits for its methods.
-            waiting = answered_cases(session, (job.example for job in members[-plan.batch_size :]))
+            waiting = answered_cases(session, (job.example for job in members[-session.batch_size :]))
             next(waiting)
             longest, _ = cost(members[-1:])  # also fills the caches that later ones find
             del waiting
-            count = min(len(members), _FEW if longest > _SLOW else max(_FEW, plan.batch_size))
+            count = min(len(members), _FEW if longest > _SLOW else max(_FEW, session.batch_size))
             middles = [members[int((part + 0.5) * len(members) / count)] for part in range(count)]
             total, timed = total + cost(middles) * len(members) / count, timed + count
         failures = _failures(trial.folder)

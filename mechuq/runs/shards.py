@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from mechuq.errors import MechuqError
+from mechuq.store.locks import ABANDONED_AFTER_SECONDS, holding
 
 T = TypeVar("T")
 
@@ -37,22 +38,22 @@ class Shard:
 
     @contextmanager
     def claim(self, folder: Path) -> Iterator[None]:
-        """Hold this shard of a folder. The system frees the locks of a process that is killed."""
-        folder.mkdir(parents=True, exist_ok=True)
+        """Hold this shard of a folder."""
         suffix = f"-of-{self.count}.lock"
         own = folder / (f".collect-{self.index}{suffix}" if self.count > 1 else ".collect.lock")
         with ExitStack() as held:
-            with FileLock(folder / ".claim.lock"):
+            with holding(folder / ".claim.lock"):
                 try:
-                    held.enter_context(FileLock(own, blocking=False))
+                    held.enter_context(holding(own, wait=False))
                     # Shards of another count would answer some of the same examples.
                     for other in folder.glob(".collect*.lock"):
                         if other != own and not other.name.endswith(suffix):
-                            with FileLock(other, blocking=False):
+                            with holding(other, wait=False):
                                 pass
                 except Timeout as error:
                     raise MechuqError(
-                        f"Another process is already filling {folder}: "
-                        "to work side by side, each needs its own shard I/N, with the same N."
+                        f"Another process is already filling {folder}: to work side by side, each needs its own shard "
+                        f"I/N, with the same N. If that process was killed, delete {error.lock_file}, or wait "
+                        f"{ABANDONED_AFTER_SECONDS // 60} minutes."
                     ) from error
             yield

@@ -1,47 +1,55 @@
 """`mechuq.run` and its dry run: from a model and examples to a run folder."""
 
 import inspect
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+import textwrap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, Unpack, get_args
 
-from mechuq.data import Example, read_examples
-from mechuq.data.limits import require_usable
-from mechuq.errors import MechuqError
-from mechuq.methods.registry import Function
-from mechuq.model import Decoding, Model, PromptStyle, as_model
+from mechuq.data import Example
+from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens, is_lens
+from mechuq.options import RUN_OPTIONS, RunOptions
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
-from mechuq.runs.plan import Plan, from_settings, make_plan
+from mechuq.runs.manifest import require_model, update_manifest
+from mechuq.runs.plan import Plan
+from mechuq.runs.planning import make_plan
+from mechuq.runs.requesting import Methods
 from mechuq.store.folder import Folder
+from mechuq.store.locks import ReadOnlyError
 from mechuq.store.run import Run, open_run
 
+F = TypeVar("F", bound=Callable[..., Any])
 
+
+def _spelling_out_options(function: F) -> F:
+    """Put each of `**options` in a function's signature and docstring, for `help` and for notebooks."""
+    signature, keyword = inspect.signature(function), partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    *parameters, _ = signature.parameters.values()
+    lines = []
+    for name, hint in RunOptions.__annotations__.items():
+        kind = get_args(hint)[0]
+        parameters.append(keyword(name, default=None, annotation=getattr(kind, "__forward_arg__", kind)))
+        lines.append(f"{name}: {RUN_OPTIONS[name].help}")
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", textwrap.indent("\n".join(lines), "    ")])
+    return function
+
+
+@_spelling_out_options
 def run(
     model: Model | Lens | Callable[[], Model],
     examples: Sequence[Example] | Run | Any,
     out: str | Path,
-    methods: str | Iterable[str | Function] | None = None,
-    *,
-    settings: Mapping[str, Mapping[str, Any]] | None = None,
-    limit: int | None = None,
-    shots: int | Sequence[Example] | None = None,
-    seed: int = 0,
-    preset: str = "default",
-    style: PromptStyle | None = None,
-    decoding: Decoding | None = None,
-    label: str | None = None,
-    unanswerable: bool = False,
-    first_shots: bool | None = None,
-    progress: bool = True,
-    shard: str | None = None,
-    batch_size: int = 8,
+    methods: Methods = None,
+    **options: Unpack[RunOptions],
 ) -> Run:
     """Answer the examples, apply the methods, and store it all in `out`. Running again computes only what is missing.
+
+    An option that is left out takes the value that `out` holds, if it is a run already, and otherwise its default.
 
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer. A function that loads one is called
@@ -49,25 +57,11 @@ def run(
         examples: A list of examples, or anything that `read_examples` reads. Given a `Run`, this model scores
             that run's answers as a proxy, by default with its shots, prompt and label rule.
         out: The run folder.
-        methods: Names, or "all". `"loud=dud"` runs `dud` under another name, to give it other settings.
-            The default is `dud`, the three likelihood scores and `length`.
-        settings: By name, as in `{"loud": {"noise": 0.3}}`. Every method also takes `limit` and `probe`.
-        limit: Take a seeded sample of this size. A larger one contains a smaller one.
-        shots: A number of worked examples, which leave the pool with their groups, or the examples themselves.
-            The default is 3, or none for data that brings its own prompts or answers or lacks references.
-        seed: Fixes the sample, the shots and every method's randomness.
-        preset: "paper" selects the papers' settings where ours differ.
-        style: The words around the questions.
-        decoding: Where an answer ends.
-        label: The rule that says which answers are right. The default suits the dataset.
-        unanswerable: Keep questions that have no answer, for which a refusal is right.
-        first_shots: Take the first examples as shots, as the paper preset does, and not a seeded choice.
-        progress: Show a progress bar.
-        shard: Such as "2/8": do only that share of the examples. Other processes can do the rest at the same time.
-        batch_size: The most answers to write at once.
+        methods: Names, or "all". `"loud=dud"` runs `dud` under another name, to give it other settings, as in
+            `settings={"loud": {"noise": 0.3}}`. The default is `dud`, the three likelihood scores and `length`.
     """
-    plan = _plan(**locals())
-    collect(loaded(model), plan, progress)
+    plan = plan_run(model, examples, out, methods, **options)
+    carry_out(plan, loaded(model), options.get("progress") in (None, True))
     return open_run(out)
 
 
@@ -79,50 +73,32 @@ def dry_run(model: Model | Lens | Callable[[], Model], *arguments: Any, **option
     return estimate(partial(loaded, model), plan_run(model, *arguments, **options))
 
 
-def plan_run(*arguments: Any, **options: Any) -> Plan:
+def plan_run(
+    model: object, examples: Any, out: str | Path, methods: Methods = None, **options: Unpack[RunOptions]
+) -> Plan:
     """Take what `run` takes, and make the checks that need no model."""
-    given = inspect.signature(run).bind(*arguments, **options)
-    given.apply_defaults()
-    return _plan(**given.arguments)
+    if unknown := [name for name in options if name not in RUN_OPTIONS]:
+        raise TypeError(f"run() got an unexpected keyword argument {unknown[0]!r}")
+    return make_plan(examples, Folder(out), methods, options)
 
 
-def _plan(model: object, examples: Any, out: str | Path, progress: bool, **options: Any) -> Plan:
-    if isinstance(examples, Run):
-        options |= _as_in(examples, **options)
-        examples = examples.examples()
-    return make_plan(as_examples(examples), Folder(out), **options)
-
-
-def as_examples(source: Any) -> Sequence[Example]:
-    """A list of examples as it is, or what `read_examples` reads."""
-    is_list = isinstance(source, (list, tuple)) and all(isinstance(example, Example) for example in source)
-    if not is_list:
-        return read_examples(source)
-    if not source:
-        raise MechuqError("There are no examples to run.")
-    if repeated := [key for key, count in Counter(example.id for example in source).items() if count > 1]:
-        raise MechuqError(f"Examples need ids of their own, but {repeated[0]!r} is repeated.")
-    for example in source:
-        require_usable(example, f"Example {example.id!r:.60}")
-    return source
-
-
-def _as_in(
-    source: Run, shots: Any, style: PromptStyle | None, label: str | None, unanswerable: bool, **others: Any
-) -> dict[str, Any]:
-    """The options of a run whose answers are to be scored, where the caller has given none."""
-    settings = source.manifest["settings"]
-    if style in (None, PromptStyle()):
-        style = replace(from_settings(PromptStyle, settings), thinking=False)  # the answers come without reasoning
-    return {
-        "shots": source.shots if shots is None else shots,
-        "style": style,
-        "label": label or source.manifest["label"],
-        "unanswerable": unanswerable or settings["unanswerable"],
-    }
+def carry_out(plan: Plan, model: Model, progress: bool) -> None:
+    """Collect what the folder lacks. One that lacks nothing is only checked, and so may be read-only."""
+    if not plan.is_complete():
+        collect(model, plan, progress)
+        return
+    require_model(plan.folder.manifest(), plan, model)
+    with suppress(ReadOnlyError), plan.folder.editing() as manifest:
+        update_manifest(manifest, plan, model)
 
 
 def loaded(model: Any) -> Model:
     """From a model, or from a function that loads one."""
     is_loader = callable(model) and not is_lens(model) and not hasattr(model, "forward")
     return as_model(model() if is_loader else model)
+
+
+def loading_as_stored(folder: Folder) -> dict[str, Any]:
+    """The arguments of `mechuq.load` that a run folder holds, for a caller who has left them out."""
+    stored = folder.manifest()["model"] if folder.exists else {}
+    return {key: stored[key] for key in ("dtype", "chat") if key in stored}

@@ -1,4 +1,4 @@
-"""A run folder on disk: a manifest, and shards that are written once and never change.
+"""A run folder on disk: a manifest, and shards that are added and stay as they are, unless results are discarded.
 
     manifest.json            the format version, model, data, settings, shots and methods
     answers/*.parquet        a row per example
@@ -22,10 +22,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from mechuq.errors import MechuqError
+from mechuq.store.locks import holding
 from mechuq.store.schema import ANSWERS, FORMAT_VERSION, RESULTS
 from mechuq.storing import Row, require_format, write_whole
 
@@ -63,8 +63,7 @@ class Folder:
     @contextmanager
     def editing(self, create: Callable[[], dict[str, Any]] | None = None) -> Iterator[dict[str, Any]]:
         """The manifest, to change while no other process can. `create` gives its content if there is none yet."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path / ".manifest.lock"):
+        with holding(self.path / ".manifest.lock"):
             if create and not self.exists:
                 manifest = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, **create()}
             else:
@@ -96,6 +95,13 @@ class Folder:
             write_whole(path.with_suffix(".safetensors"), safetensors.numpy.save(arrays, {"shard": path.stem}))
         self.write_table(path, pa.Table.from_pylist([row | {"arrays": list(row["arrays"])} for row in rows], RESULTS))
 
+    def discard_results(self, method: str) -> None:
+        """The method's rows become blank, and keep their places, by which the other rows find their arrays."""
+        for path, table in self.tables("results"):
+            if method in table["method"].to_pylist():
+                rows = [{} if row["method"] == method else row for row in table.to_pylist()]
+                self.write_table(path, pa.Table.from_pylist(rows, RESULTS))
+
     def write_table(self, path: Path, table: pa.Table) -> None:
         buffer = pa.BufferOutputStream()
         stamped = table.replace_schema_metadata({"run_id": self.manifest()["run_id"]})
@@ -103,16 +109,12 @@ class Folder:
         write_whole(path, buffer.getvalue().to_pybytes())
 
     def tables(self, part: str, columns: list[str] | None = None) -> Iterator[tuple[Path, pa.Table]]:
-        run_id = self.manifest()["run_id"].encode()
+        run_id = self.manifest()["run_id"]
         for path in sorted((self.path / part).glob("[!.]*.parquet")):
-            try:
-                with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                    if (file.schema_arrow.metadata or {}).get(b"run_id") != run_id:
-                        raise MechuqError(f"{path} does not belong to this run: move it away.")
-                    table = file.read(columns)
-            except (pa.ArrowException, OSError) as error:
-                raise MechuqError(f"{path} is damaged: delete it, and running again will redo its part.") from error
-            yield path, table
+            yield path, _read_table(path, run_id, columns)
+
+    def read_table(self, path: Path) -> pa.Table:
+        return _read_table(path, self.manifest()["run_id"], None)
 
     def answers(self, columns: list[str] | None = None) -> dict[str, Row]:
         """By id. The first answer stands, and replaces earlier failures."""
@@ -128,6 +130,8 @@ class Folder:
         found: dict[str, dict[str, Row]] = defaultdict(dict)
         for path, table in self.tables("results"):
             for index, row in enumerate(table.to_pylist()):
+                if row["method"] is None:  # discarded
+                    continue
                 earlier = found[row["method"]].get(row["id"])
                 if earlier is None or not earlier["final"]:
                     found[row["method"]][row["id"]] = row | {"shard": path, "row": index}
@@ -151,6 +155,16 @@ class Folder:
             except (SafetensorError, OSError) as error:
                 raise MechuqError(f"{path} is missing or damaged: {advice}.") from error
         return found
+
+
+def _read_table(path: Path, run_id: str, columns: list[str] | None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            if (file.schema_arrow.metadata or {}).get(b"run_id") != run_id.encode():
+                raise MechuqError(f"{path} does not belong to this run: move it away.")
+            return file.read(columns)
+    except (pa.ArrowException, OSError) as error:
+        raise MechuqError(f"{path} is damaged: delete it, and running again will redo its part.") from error
 
 
 def _shard_name() -> str:

@@ -1,69 +1,103 @@
-"""Adding labels, and other tools' scores, to a finished run. The language model is not needed."""
+"""Adding labels, and other tools' scores, to a finished run. The run's language model is not needed."""
 
 import math
-import warnings
-from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 
 from mechuq.data import Example, cells, seed_for
-from mechuq.data.columns import folded, listing
-from mechuq.data.files import read_file
+from mechuq.data.chats import text_of
+from mechuq.data.example import option_letter
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
-from mechuq.labels.rules import RULES
+from mechuq.labels.llm import Judge
 from mechuq.methods.registry import require_name
+from mechuq.store.folder import Row
+from mechuq.store.judging import judge_answers
 from mechuq.store.labelling import by_rule, store_labels, stored_by_id
-from mechuq.store.run import Run, StoredMethod
+from mechuq.store.matching import ById, matched
+from mechuq.store.results import StoredMethod
+from mechuq.store.run import Run
 
-ById: TypeAlias = Mapping[Any, Any] | pd.Series
 EXTERNAL = "external"
+_GIVEN = "given"
+# Programs could give the names of later rules to labels of their own, and still can.
+_RESERVED = ("rouge_l", "exact_match", "f1", "numeric", "bertscore", "nli")
 
 
-def add_label(run: Run, name: str, correct: ById | None = None, model: str | None = None) -> Run:
+def add_label(
+    run: Run,
+    name: str,
+    correct: ById | None = None,
+    model: str | None = None,
+    *,
+    column: str | None = None,
+    threshold: float | None = None,
+    judge: Judge | str | None = None,
+    progress: bool = True,
+) -> Run:
     """Store labels in the run, and return it under them.
 
     Args:
         run: From `open_run`.
-        name: The labels' name. Without `correct` it is a rule to apply, which is worth storing if it needs a model.
-        correct: Your own labels by id, true for a right answer. Examples left out stay unlabelled.
+        name: The labels' name. Alone it is a rule to apply, which is worth storing if it needs a model.
+        correct: Your own labels by id, true for a right answer. Examples left out stay unlabelled. A table or a file
+            needs an `id` column, and is refused if it shows other responses than the run's.
         model: The helper model of the rule `bertscore` or `nli`.
+        column: That of the table or file. The default is `name`.
+        threshold: With it, your labels are grades, and an answer is right if its grade is at least this.
+        judge: A `Judge`, or the name of a local model. It is asked about the answers that have no label yet.
+        progress: Show a judge's progress.
     """
-    if correct is None:
-        check_rule(name)
-        rows = list(run.folder.answers().values())
-        labels = dict(zip((row["id"] for row in rows), by_rule(rows, name, model), strict=True))
-        source, name = " with ".join(filter(None, [name, model])), _stored_name(name)
-    else:
-        require_name(name)
-        if name in RULES:
-            raise MechuqError(f"{name} is the name of a rule: give your own labels another.")
-        source, labels = "given", {key: _truth(key, value) for key, value in _matched(run, correct).items()}
-    store_labels(run.folder, name, labels, source)
+    if judge is not None and (correct is not None or model is not None):
+        raise MechuqError("Give a judge, your own labels or a rule's model, and only one of them.")
+    if threshold is not None and (correct is None or not math.isfinite(threshold)):
+        raise MechuqError("A threshold is a number for your own grades. A rule takes its own as in rouge_l:0.3.")
+    if correct is None and judge is None:
+        return run.reopen(_store_rule(run, name, model))
+    require_name(name)
+    if name in _RESERVED:
+        raise MechuqError(f"{name} is the name of a rule: give your own labels another.")
+    if judge is not None:
+        judge_answers(run.folder, name, judge if isinstance(judge, Judge) else Judge(str(judge)), progress)
+    elif correct is not None:
+        rows = [_label(key, value, threshold) for key, value in matched(run.folder, correct, column or name).items()]
+        store_labels(run.folder, name, rows, _GIVEN if threshold is None else f"{_GIVEN}, from {threshold:g} up")
     return run.reopen(name)
+
+
+def _store_rule(run: Run, rule: str, model: str | None) -> str:
+    check_rule(rule)
+    name, answers = _stored_name(rule), list(run.folder.answers().values())
+    if run.folder.manifest().get("labels", {}).get(name, "").startswith(_GIVEN):
+        raise MechuqError(f"{run.path} holds labels of your own named {name}, which would be replaced.")
+    labels = zip(answers, by_rule(answers, rule, model), strict=True)
+    rows = [{"id": answer["id"], "correct": correct} for answer, correct in labels]
+    store_labels(run.folder, name, rows, " with ".join(filter(None, [rule, model])))
+    return name
 
 
 def has_label(run: Run, rule: str) -> bool:
     """Whether a rule's labels are stored for all of the run's answers."""
     if (name := _stored_name(rule)) not in run.stored_labels():
         return False
-    return set(run.answers["id"]) <= stored_by_id(run.folder, name).keys()
+    return run.folder.answers(["answer"]).keys() <= stored_by_id(run.folder, name).keys()
 
 
 def _stored_name(rule: str) -> str:
     return rule.replace(":", "_").replace(".", "_")
 
 
-def add_scores(run: Run, name: str, scores: ById, probability: bool = False) -> Run:
+def add_scores(run: Run, name: str, scores: ById, probability: bool = False, *, column: str | None = None) -> Run:
     """Store another tool's scores by id as a method of the run. Higher must mean more likely wrong.
 
-    With `probability`, they are taken as chances of a wrong answer and are not calibrated.
+    With `probability`, they are taken as chances of a wrong answer and are not calibrated. A table or a file is
+    read as by `add_label`.
     """
     require_name(name)
-    values = {key: _number(key, value) for key, value in _matched(run, scores).items() if cells.text(value)}
+    given = matched(run.folder, scores, column or name)
+    values = {key: _number("score", key, value) for key, value in given.items() if cells.text(value)}
     if not values or (probability and not all(0 <= value <= 1 for value in values.values())):
         raise MechuqError(f"The scores of {name} must be numbers{' from 0 to 1' * probability}.")
     rows = [{"id": key, "method": name, "score": value, "arrays": {}, "final": True} for key, value in values.items()]
@@ -86,53 +120,28 @@ def rows_to_label(run: Run, count: int) -> pd.DataFrame:
 
 
 def _background(example: Example) -> str | None:
-    """The passage, or the turns of a chat before its question."""
-    earlier = "\n".join(f"{turn['role']}: {turn['content']}" for turn in (example.messages or [])[:-1])
-    return earlier or example.context
+    """The options, the passage, and the turns of a chat beside its question."""
+    turns = example.messages or []
+    others = turns[:-1] if turns and turns[-1]["role"] == "user" else turns
+    options = [f"{option_letter(index)}. {choice}" for index, choice in enumerate(example.choices or [])]
+    lines = [example.context, *(f"{turn['role']}: {text_of(turn)}" for turn in others if text_of(turn)), *options]
+    return "\n".join(filter(None, lines)) or None
 
 
-def read_column(path: str | Path, column: str, encoding: str = "utf-8-sig") -> pd.Series:
-    """One column of a CSV, TSV, JSON, JSONL or Parquet file, by the file's `id` column."""
+def _label(key: str, value: Any, threshold: float | None) -> Row:
+    if threshold is not None:
+        grade = _number("grade", key, value) if cells.text(value) else None
+        return {"id": key, "correct": None if grade is None else grade >= threshold, "grade": grade}
     try:
-        frame = pd.DataFrame(read_file(Path(path), encoding, ["id", column]), dtype=object)
+        return {"id": key, "correct": cells.truth(value)}
     except MechuqError as error:
-        raise MechuqError(f"{path}: {error}") from error
-    found = {name: [header for header in frame if folded(header) == folded(name)] for name in ("id", column)}
-    for name, headers in found.items():
-        if len(headers) != 1:
-            raise MechuqError(f"{path} needs exactly one column named {name!r}: {listing(map(str, frame))}.")
-    return frame.set_index(found["id"][0])[found[column][0]]
+        raise MechuqError(f"The label of {key!r}: {error}. For grades, give a threshold.") from error
 
 
-def _matched(run: Run, values: ById) -> dict[str, Any]:
-    known = set(run.answers["id"])
-    defused = {f"'{key}": key for key in known if f"'{key}" not in known}  # as in the CSV files that mechuq writes
-    texts = [(cells.text(key), None if pd.isna(value) else value) for key, value in values.items()]
-    pairs = [(defused.get(key, key), value) for key, value in texts]
-    ids = pd.Index([key for key, _ in pairs if key])
-    if ids.has_duplicates:
-        raise MechuqError(f"The id {ids[ids.duplicated()][0]!r} is given more than once.")
-    if known.isdisjoint(ids):
-        raise MechuqError(f"None of the ids is in {run.path}, whose own look like {min(known, default='')!r}.")
-    if unknown := [key for key in ids if key not in known]:
-        message = (
-            f"{len(unknown)} of the {len(ids)} ids are not in {run.path}, such as {unknown[0]!r}, and are left out."
-        )
-        warnings.warn(message, stacklevel=3)
-    return {key: value for key, value in pairs if key in known}
-
-
-def _truth(key: str, value: Any) -> bool | None:
-    try:
-        return cells.truth(value)
-    except MechuqError as error:
-        raise MechuqError(f"The label of {key!r}: {error}.") from error
-
-
-def _number(key: str, value: Any) -> float:
+def _number(what: str, key: str, value: Any) -> float:
     try:
         if math.isfinite(number := float(value)):
             return number
     except (TypeError, ValueError):
         pass
-    raise MechuqError(f"The score of {key!r} is {value!r}: it must be a finite number, with a point for decimals.")
+    raise MechuqError(f"The {what} of {key!r} is {value!r}: it must be a finite number, with a point for decimals.")

@@ -2,26 +2,42 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule, is_refusal, judge
 from mechuq.store.folder import Folder, Row
+from mechuq.store.schema import LABELS
 
 
-def labels_of(folder: Folder, rows: Sequence[Row], label: str | None) -> list[bool | None]:
-    """None where an answer cannot be judged. Without a `label`, each example goes by its own label or rule."""
-    stored = folder.manifest().get("labels", {})
+def label_columns(folder: Folder, rows: Sequence[Row], label: str | None) -> dict[str, pd.Series]:
+    """`correct`, which is missing where an answer cannot be judged, and whatever is stored beside it.
+
+    Without a `label`, each example goes by its own label or rule.
+    """
+    stored, beside = folder.manifest().get("labels", {}), {}
     if label in stored:
         by_id = stored_by_id(folder, str(label))
-        return [None if row["error"] else by_id.get(row["id"]) for row in rows]
-    if label is not None:
-        try:
+        found = [{} if row["error"] else by_id.get(row["id"], {}) for row in rows]
+        labels = [entry.get("correct") for entry in found]
+        columns = {name: pd.Series([entry.get(name) for entry in found]) for name in ("grade", "judge_reply")}
+        beside = {name: column for name, column in columns.items() if column.notna().any()}
+    else:
+        _require_rule(label, list(stored))
+        labels = by_rule(rows, label)
+    correct = pd.Series(labels, dtype="boolean")
+    return {"correct": correct if correct.hasnans else correct.astype(bool), **beside}
+
+
+def _require_rule(label: str | None, stored: Sequence[str]) -> None:
+    try:
+        if label is not None:
             check_rule(label)
-        except MechuqError as error:
-            raise MechuqError(f"{error} This run also holds {', '.join(stored)}." if stored else str(error)) from error
-    return by_rule(rows, label)
+    except MechuqError as error:
+        raise MechuqError(f"{error} This run also holds {', '.join(stored)}." if stored else str(error)) from error
 
 
 def by_rule(rows: Sequence[Row], rule: str | None, model: str | None = None) -> list[bool | None]:
@@ -37,28 +53,45 @@ def by_rule(rows: Sequence[Row], rule: str | None, model: str | None = None) -> 
         else:
             waiting[rule or row["label_rule"]].append(index)
     for name, indices in waiting.items():
-        answers, references, questions = (
-            [rows[i][key] for i in indices] for key in ("answer", "references", "question")
-        )
-        for index, correct in zip(indices, judge(name, answers, references, questions, model), strict=True):
+        found = _judged([rows[index] for index in indices], name, model)
+        for index, correct in zip(indices, found, strict=True):
             labels[index] = correct
     return labels
 
 
-def stored_by_id(folder: Folder, name: str) -> dict[str, bool | None]:
+def _judged(rows: Sequence[Row], rule: str, model: str | None) -> list[bool | None]:
+    def column(name: str) -> list[Any]:
+        return [row.get(name) for row in rows]  # an older file lacks some
+
+    texts = column("answer"), column("references"), column("question")
+    return judge(rule, *texts, model, choices=column("choices"), wrong_references=column("wrong_references"))
+
+
+def stored_by_id(folder: Folder, name: str) -> dict[str, Row]:
     path = folder.path / "labels" / f"{name}.parquet"
-    if (table := dict(folder.tables("labels")).get(path)) is None:
+    if not path.is_file():
         raise MechuqError(f"{path} is missing: add the label {name} again.")
-    return dict(zip(table["id"].to_pylist(), table["correct"].to_pylist(), strict=True))
+    return {row["id"]: row for row in folder.read_table(path).to_pylist()}
 
 
-def store_labels(folder: Folder, name: str, correct: Mapping[str, bool | None], source: str) -> None:
-    table = pa.table({"id": pa.array(correct.keys(), pa.string()), "correct": pa.array(correct.values(), pa.bool_())})
+def store_labels(folder: Folder, name: str, rows: Sequence[Row], source: str) -> None:
+    """Replace the labels of this name, unless they are a judge's, which were costly."""
     with folder.editing() as manifest:
-        path, stored = folder.path / "labels" / f"{name}.parquet", manifest.get("labels", {})
-        if alike := [other for other in stored if other != name and other.lower() == name.lower()]:
-            raise MechuqError(f"{name} differs from the label {alike[0]} only in case: choose another name.")
-        if name not in stored and path.exists():
-            raise MechuqError(f"{path} is not one of this run's labels, and would be replaced: move it away.")
-        folder.write_table(path, table)
-        manifest.setdefault("labels", {})[name] = source
+        if name in manifest.get("judges", {}):
+            raise MechuqError(f"{name} holds the labels of a judge: choose another name.")
+        write_labels(folder, manifest, name, rows, source)
+
+
+def write_labels(folder: Folder, manifest: dict[str, Any], name: str, rows: Sequence[Row], source: str) -> None:
+    """Within `folder.editing`."""
+    require_free(folder, manifest, name)
+    folder.write_table(folder.path / "labels" / f"{name}.parquet", pa.Table.from_pylist(list(rows), LABELS))
+    manifest.setdefault("labels", {})[name] = source
+
+
+def require_free(folder: Folder, manifest: Mapping[str, Any], name: str) -> None:
+    path, stored = folder.path / "labels" / f"{name}.parquet", manifest.get("labels", {})
+    if alike := [other for other in stored if other != name and other.lower() == name.lower()]:
+        raise MechuqError(f"{name} differs from the label {alike[0]} only in case: choose another name.")
+    if name not in stored and path.exists():
+        raise MechuqError(f"{path} is not one of this run's labels, and would be replaced: move it away.")

@@ -8,12 +8,12 @@ from mechuq.errors import MechuqError
 from mechuq.methods.fusion import is_fusion
 from mechuq.store.joining import EXTERNAL
 from mechuq.store.run import Run
-from mechuq.store.schema import other_model
+from mechuq.store.schema import is_same_code, other_model
 
 # What a method's `prepare` measured for the report, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note")
 _PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
-_ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after")
+_ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after", "stop_at")
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,13 @@ class Recipe:
     settings: dict[str, Any]
     shots: list[dict[str, Any]]
     created: str
+    code: dict[str, Any] | None = None  # a digest of the method, if it is the user's own
 
     @classmethod
     def of(cls, run: Run, name: str) -> "Recipe":
-        parts = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
-        return cls(name, asdict(run.methods[name]), *parts)
+        model, settings, shots, created = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
+        code = run.manifest.get("code", {}).get(name)
+        return cls(name, asdict(run.methods[name]), model, settings, shots, created, code)
 
     @property
     def fuses(self) -> bool:
@@ -51,7 +53,10 @@ class Recipe:
             run = run.with_fused([part._name_in(run) for part in parts], name)
         else:
             name = self._name_in(run)
-        if changed := [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]:
+        changed = [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]
+        if self.code and not is_same_code(self.code, run.manifest.get("code", {}).get(name, self.code)):
+            changed.append(f"the code of {name}")
+        if changed:
             warnings.warn(f"{run.path} differs from training in {changed[0]}, so risks may be off.", stacklevel=3)
         return run, name
 

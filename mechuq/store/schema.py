@@ -60,6 +60,15 @@ RESULTS = pa.schema(
     }
 )
 
+LABELS = pa.schema(
+    {
+        "id": pa.string(),
+        "correct": pa.bool_(),
+        # A file may lack these two.
+        "grade": pa.float64(),  # before the threshold
+        "judge_reply": pa.string(),
+    }
+)
 
 # Every manifest and data digest has these fields of an example. Later ones count only where they are set.
 _FIRST_FIELDS = (
@@ -73,6 +82,10 @@ def example_to_json(example: Example) -> dict[str, Any]:
     """Without the later fields that are at their defaults, so that a new field changes no stored digest."""
     unset = [key for key, default in _LATER_DEFAULTS.items() if getattr(example, key) == default]
     return {key: value for key, value in vars(example).items() if key not in unset}
+
+
+def with_first_fields(example: Example) -> Example:
+    return Example(**{key: getattr(example, key) for key in (*_FIRST_FIELDS, "error")})
 
 
 def example_to_row(example: Example) -> dict[str, Any]:
@@ -94,4 +107,14 @@ def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: 
     for key, then in stored.get("configuration", {}).items():  # which an older description lacks
         if (now := given.get("configuration", {}).get(key, then)) != then:
             return f"another model ({stored['name']}, whose {key} is {then}, not {now})"
+    # What acted on a model in an older run is unknown, and is taken to be nothing.
+    if (then := stored.get("interventions", [])) != (now := given.get("interventions", [])):
+        acting = [", ".join(names) or "nothing" for names in (then, now)]
+        return f"another model ({stored['name']}, with {acting[0]} acting on it, not {acting[1]})"
     return None
+
+
+def is_same_code(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Of two digests of a user's method. Bytecode can be compared only within one version of Python."""
+    key = "bytecode" if then["python"] == now["python"] else "source"
+    return now[key] is not None and then[key] == now[key]

@@ -1,6 +1,6 @@
 """One run of a study. Its options are those of `mechuq run`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,15 +8,9 @@ from mechuq.data import Example, read_examples
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
 from mechuq.methods.registry import require_name
-from mechuq.model import Decoding, PromptStyle
+from mechuq.options import ALL, LOADING, READING, among, run_arguments
 
-_LOADING = {"device": str, "dtype": str, "revision": str, "chat": bool}
-_READING = {"context": bool, "pairs": bool, "split": str, "columns": dict, "encoding": str}
-_STYLE = {"instruction": str, "query": str, "shots_in_system": bool, "thinking": bool, "max_prompt_tokens": int}
-_DECODING = {"max_new_tokens": int, "multiline": bool, "answer_after": str}
-_RUNNING = {"methods": list, "settings": dict, "limit": int, "shots": int, "seed": int, "preset": str, "label": str}
-_RUNNING |= {"unanswerable": bool, "first_shots": bool, "batch_size": int}
-OPTIONS: dict[str, type] = _LOADING | _READING | _STYLE | _DECODING | _RUNNING
+OPTIONS: dict[str, Any] = {name: option.kind for name, option in ALL.items()}
 OWN: dict[str, type] = {"model": str, "data": str, "answers_of": str, "labels": list, "transfer": bool}
 _CALLED = {str: "a text", bool: "true or false", int: "a whole number", list: "a list of texts", dict: "a table"}
 REPORT = "report"
@@ -63,19 +57,15 @@ class Entry:
     @property
     def loading(self) -> dict[str, Any]:
         """The arguments of `mechuq.load`."""
-        return {"name": self.model, **self._among(_LOADING)}
+        return {"name": self.model, **among(LOADING, self.options)}
 
     @property
     def running(self) -> dict[str, Any]:
         """The options of `mechuq.run`."""
-        style, decoding = PromptStyle(**self._among(_STYLE)), Decoding(**self._among(_DECODING))
-        return {"style": style, "decoding": decoding, **self._among(_RUNNING)}
+        return run_arguments(self.options)
 
     def examples(self) -> list[Example]:
-        return read_examples(self.data, **self._among(_READING))
-
-    def _among(self, keys: Collection[str]) -> dict[str, Any]:
-        return {key: value for key, value in self.options.items() if key in keys}
+        return read_examples(self.data, **among(READING, self.options))
 
 
 def _require_type(key: str, value: Any, kind: type) -> None:

@@ -48,8 +48,10 @@ def _options(shared: Mapping[str, Any], own: Mapping[str, Any], data_folder: Pat
         options.pop("data", None)
     if isinstance(data := options.get("data"), str) and data.lower() not in NAMES:
         options["data"] = str(data_folder / Path(data).expanduser())
-    if isinstance(options.get("methods"), str):
-        options["methods"] = options["methods"].split(",")
+    if isinstance(requests := options.get("requests"), str):
+        options["requests"] = str(data_folder / Path(requests).expanduser())
+    for key in [key for key, value in options.items() if OPTIONS.get(key) is list and isinstance(value, str)]:
+        options[key] = [name.strip() for name in options[key].split(",")]
     return options
 
 

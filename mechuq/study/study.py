@@ -16,12 +16,12 @@ from mechuq.labels.rules import helper_of
 from mechuq.model import Model, load
 from mechuq.report import publish, write_report
 from mechuq.report.export import FORMATS
-from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.plan import Plan
 from mechuq.runs.shards import Shard
-from mechuq.runs.start import plan_run
+from mechuq.runs.start import carry_out, loading_as_stored, plan_run
 from mechuq.store import Run, add_label, open_run
+from mechuq.store.folder import Folder
 from mechuq.store.joining import has_label
 from mechuq.study.entry import REPORT, Entry
 
@@ -78,7 +78,7 @@ class Study:
             shard: Such as "2/8". A shard leaves proxies and further labels to a later call without one.
             progress: Show progress bars, and a summary of each run.
         """
-        plans, models, done = self.check(only, shard), _Models(self.trust_remote_code), []
+        plans, models, done = self.check(only, shard), _Models(self.out, self.trust_remote_code), []
         is_whole = Shard.parse(shard).count == 1
         for entry in self._chosen(only):
             if entry.answers_of and not is_whole:
@@ -86,7 +86,7 @@ class Study:
             with blaming(entry.name):
                 plan = plans.get(entry.name) or self._plan(entry, shard)
                 if not _is_stored(entry, plan):
-                    collect(models.of(entry), plan, progress)
+                    carry_out(plan, models.of(entry), progress)
                 run = open_run(plan.folder.path)
                 for rule in entry.labels * is_whole:
                     if not has_label(run, rule):
@@ -98,7 +98,7 @@ class Study:
 
     def dry_run(self, only: Collection[str] = (), shard: str | None = None) -> Iterator[tuple[str, Estimate | None]]:
         """What each unfinished run would cost. A proxy's is None until the answers that it scores exist."""
-        plans, models = self.check(only, shard), _Models(self.trust_remote_code)
+        plans, models = self.check(only, shard), _Models(self.out, self.trust_remote_code)
         for entry in self._chosen(only):
             with blaming(entry.name):
                 plan = plans.get(entry.name) or (self._plan(entry, shard) if self._has_answers(entry) else None)
@@ -146,15 +146,16 @@ def _is_stored(entry: Entry, plan: Plan) -> bool:
 class _Models:
     """Holds one model at a time, for as long as runs in a row use it."""
 
-    def __init__(self, trust_remote_code: bool) -> None:
-        self.trust_remote_code = trust_remote_code
+    def __init__(self, out: Path, trust_remote_code: bool) -> None:
+        self.out, self.trust_remote_code = out, trust_remote_code
         self.held: tuple[dict[str, Any], Model] | None = None
 
     def of(self, entry: Entry) -> Model:
-        if self.held is None or self.held[0] != entry.loading:
+        loading = loading_as_stored(Folder(self.out / entry.name)) | entry.loading
+        if self.held is None or self.held[0] != loading:
             self.held = None
             gc.collect()  # a bridge refers to itself, and would keep its memory
-            self.held = entry.loading, load(**entry.loading, trust_remote_code=self.trust_remote_code)
+            self.held = loading, load(**loading, trust_remote_code=self.trust_remote_code)
         return self.held[1]
 
 

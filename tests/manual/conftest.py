@@ -28,7 +28,9 @@ def stand_in(patches, model, folder):
     trivia = [{"question": f"Who is number {n}?", "answer": [f"Ada {n}"]} for n in range(ROWS)]
     patches.setattr(datasets, "load_dataset", lambda *name, split: datasets.Dataset.from_list(trivia))
     # A random model is never right, and a probe needs both classes.
-    patches.setattr(labelling, "judge", lambda rule, answers, references, questions, model: [*map(is_even, questions)])
+    patches.setattr(
+        labelling, "judge", lambda rule, answers, references, questions, *_, **__: [*map(is_even, questions)]
+    )
     registry.built_in_names()
     patches.setattr(registry, "_METHODS", dict(registry._METHODS))
 

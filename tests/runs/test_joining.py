@@ -2,7 +2,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.store.joining import read_column
+from mechuq.store.matching import read_column
 from tests.synthetic import make_run
 
 
