@@ -65,7 +65,8 @@ class Template:
         ):  # the model goes on from its generation prompt
             return rendered, ""
         closes_reasoning = prompted.strip() and not opens_reasoning(rendered)
-        if closes_reasoning or not rendered.endswith(prompted):
+        # An empty thought that only finished chats have is not one that the model writes, as with Qwen3-Instruct.
+        if closes_reasoning or (THINK in finished and not thinking) or not rendered.endswith(prompted):
             return rendered, reply
         if THINK_END in reply and THINK in finished:  # its own reasoning takes the place of an empty one
             return rendered, finished.partition(THINK)[0] + reply

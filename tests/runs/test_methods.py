@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -120,6 +121,19 @@ def test_asking_methods_score_the_chance_of_being_wrong(run_in, monkeypatch):
     run = run_in(methods=["p_true", "verbalized"], limit=1, shots=2)
     assert run.table.loc[0, ["p_true", "verbalized"]].tolist() == pytest.approx([0.3, 0.1])
     assert [worked["question"] for worked in run.methods["p_true"].prepared] == [shot.question for shot in run.shots]
+
+
+def test_a_run_from_before_samples_were_settings_resumes_with_the_same_numbers(run_in):
+    methods = ["ln_entropy", "eigenscore"]
+    file = run_in("old", methods, limit=1).path / "manifest.json"
+    manifest = json.loads(file.read_text())
+    for entry in manifest["methods"].values():
+        entry["settings"] = {}
+    file.write_text(json.dumps(manifest))
+    resumed, fresh = (run_in(name, methods, limit=2).table[methods] for name in ("old", "fresh"))
+    np.testing.assert_allclose(resumed, fresh, atol=1e-4)
+    with pytest.raises(mechuq.MechuqError, match="samples"):
+        run_in("old", methods, settings={"ln_entropy": {"samples": 3}})
 
 
 def test_unanswerable_questions_are_left_out_unless_asked_for(run_in):

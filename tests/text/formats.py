@@ -28,6 +28,7 @@ SWITCHED_THINKING = template(  # as Qwen3
     + "{% endif %}{{ m.content }}<|end|>\n",
     _REPLY + "{% if not enable_thinking %}" + _EMPTY_THOUGHT + "{% endif %}",
 )
+NEVER_THINKING = SWITCHED_THINKING.replace("not enable_thinking", "false")  # as Qwen3-Instruct
 ALWAYS_THINKING = template(_TURN, _REPLY + "<think>\n")  # as DeepSeek-R1
 _CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}{% endfor %}"
 _TOOLS = "{{ bos_token }}{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"

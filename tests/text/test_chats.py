@@ -61,7 +61,8 @@ def test_what_a_template_has_no_place_for_is_written_as_text_with_a_warning(chat
 def test_a_base_model_reads_a_chat_as_a_transcript():
     text = formats.byte_level(None)
     assert shown(text, Prompter(text).prompt(example_of(request(empty=None)))).split("\n\n") == [
-        'System: You can call these tools:\n{"type": "function", "function": {"name": "weather", "description": "Oslo"}}',
+        "System: You can call these tools:\n"
+        '{"type": "function", "function": {"name": "weather", "description": "Oslo"}}',
         "User: Is it cold?",
         'Assistant: Tool call: {"name": "weather", "arguments": {"city": "Oslo"}}',
         "Tool: Snow in Oslo",

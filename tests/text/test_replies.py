@@ -70,6 +70,7 @@ def test_a_response_without_reasoning_is_judged_whole_and_an_empty_one_has_no_to
         ("CHANNEL", True, "<|start|>assistant"),
         ("SWITCHED_THINKING", False, "assistant\n<think>\n\n</think>\n\n"),
         ("SWITCHED_THINKING", True, "assistant\n"),
+        ("NEVER_THINKING", False, "assistant\n"),
         ("ALWAYS_THINKING", False, "assistant\n<think>\n"),
         ("SPACE_IN_REPLY", False, "[assistant]"),
     ],
