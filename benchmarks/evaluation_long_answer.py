@@ -63,7 +63,7 @@ def main(other: Path, seeds: int = 3, usual_tokens: int = 12):
             for (name, checkout), (case, run) in product(checkouts.items(), runs.items()):
                 table.append({"checkout": name, "seed": seed, "case": case} | measure(checkout, warm_up, run))
     wide = pd.DataFrame(table).pivot(index=["checkout", "seed"], columns="case")
-    wide["times as long"] = wide["seconds", "with"] / wide["seconds", "without"]
+    wide["seconds", "ratio"] = wide["seconds", "with"] / wide["seconds", "without"]
     print(hardware(), wide.round(3).to_string(), sep="\n")
 
 

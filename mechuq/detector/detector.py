@@ -141,7 +141,7 @@ class Detector:
         work: str | Path | None = None,
         *,
         decoding: "Decoding | None" = None,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         progress: bool = True,
     ) -> pd.DataFrame:
         """A row per example. `examples` is anything that `read_examples` reads. With a `work` folder, it resumes."""

@@ -1,5 +1,6 @@
 """Our probes, and what each declares. A class is imported when it is first built, since some need torch."""
 
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,13 +11,13 @@ _REGRESSION = ("coef_", "intercept_")
 _NETWORK = (*_SCALING, "weights_", "held_out_losses_")
 
 
-def _declare(name: str, place: str, state: tuple[str, ...], log_odds: bool = True, **abilities: Any) -> None:
-    def build() -> Any:
-        return resolve_name(f"mechuq.probes.{place}")()
+def _build(place: str) -> Any:
+    return resolve_name(f"mechuq.probes.{place}")()
 
-    KINDS[name] = ProbeKind(
-        name, build, log_odds=log_odds, state=("example_shape_", *state), is_built_in=True, **abilities
-    )
+
+def _declare(name: str, place: str, state: tuple[str, ...], log_odds: bool = True, **abilities: Any) -> None:
+    build, state = partial(_build, place), ("example_shape_", *state)
+    KINDS[name] = ProbeKind(name, build, log_odds=log_odds, state=state, is_built_in=True, **abilities)
 
 
 # Saved detectors hold these names, of probes and of attributes.

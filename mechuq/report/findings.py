@@ -57,7 +57,8 @@ def _against(run: Run, leader: str, other: str, called: str) -> tuple[str, float
 
 def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
     table, labelled = run.table, labels(run).labelled
-    found = _of_the_comparison(metrics) if labelled.any() and len(metrics) else []
+    found = [unfinished] if (unfinished := run.unfinished()) else []
+    found += _of_the_comparison(metrics) if labelled.any() and len(metrics) else []
     for method in run.of_kind(*DUD_KINDS):
         if (share := run.results(method).get("flagged", pd.Series()).astype(float).mean()) > MANY_WEAK_EFFECTS:
             found.append(f"For {share:.0%} of answers, the total effect in {method} is near or below zero.")
@@ -74,7 +75,7 @@ def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
     found += [f"{count} of {len(table)} examples {what}." for what, count in counts.items() if count]
     found += [f"{row.method} failed on {row.failures} examples." for row in metrics.itertuples() if row.failures]
     notes = (stored.prepared.get("note") for stored in run.methods.values() if isinstance(stored.prepared, dict))
-    return found + list(dict.fromkeys(filter(None, notes)))
+    return found + run.left_out() + list(dict.fromkeys(filter(None, notes)))
 
 
 def _of_the_comparison(metrics: pd.DataFrame) -> list[str]:

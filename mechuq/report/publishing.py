@@ -46,7 +46,8 @@ def publish(
     sections = [("", "All runs", [metrics, *overall_items(found, transfer)])]
     tables, contents = {}, []
     for run, name, slug in zip(found, run_names(found), run_slugs(found), strict=True):
-        sections.append((f"{slug}-", f"{name}: {run.model}", list(run_items(run))))
+        title = ". ".join(filter(None, [f"{name}: {run.model}", run.unfinished()]))
+        sections.append((f"{slug}-", title, list(run_items(run))))
         tables[f"{slug}-scores"] = score_table(run)
     for prefix, section, items in sections:
         for item in items:

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -39,6 +40,11 @@ def test_a_saved_detector_finds_the_signal_in_new_answers(run, method, tmp_path,
     assert auroc(~unseen.table["correct"], table["risk"]) > 0.8 and table["risk"].between(0, 1, "neither").all()
     assert detector.metrics["auroc"] == mechuq.evaluate(run, [method], resamples=2)["auroc"].item()
     assert ("quadrant" in table) == (method == "dud")
+
+
+def test_a_detector_can_be_sent_to_another_process(run):
+    detector = Detector.fit(run, "llm_check")
+    assert pickle.loads(pickle.dumps(detector)).score_run(run).equals(detector.score_run(run))
 
 
 def test_calibration_equals_scikit_learns():

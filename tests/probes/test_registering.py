@@ -62,7 +62,7 @@ def test_it_is_evaluated_reported_saved_and_loaded(tmp_path, method, build, read
     register_probe("mine", build, reads=reads, state=["direction_"])
     run, unseen = (run_with(tmp_path / str(seed), method, "mine", seed=seed) for seed in (0, 1))
     assert mechuq.evaluate(run, [method], resamples=10)["auroc"].item() > 0.95
-    assert evaluation.held_out(run, method).risk.min() > 0.01, "its large scores are not log-odds"
+    assert evaluation.held_out(run, method).risk.max() < 0.999, "its large scores are not log-odds"
     page = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
     assert f"{method} leads" in page
 

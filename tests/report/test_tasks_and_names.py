@@ -1,5 +1,6 @@
-"""Reports of runs with other tasks than short answers, and with names that the tables also use."""
+"""Reports of runs that have other tasks than short answers, are unfinished, or use the tables' own names."""
 
+import re
 import shutil
 
 import numpy as np
@@ -58,6 +59,18 @@ def test_the_examples_show_their_options_as_text(tmp_path):
         tab.goto(page.as_uri())
         tab.locator(".examples input").fill("b. paris")
         assert tab.locator(".options").all_text_contents() == [options] * 25 and tab.locator("img").count() == 0
+
+
+def test_an_unfinished_run_says_so_first_on_the_page_and_where_it_is_published(tmp_path):
+    with make_run(tmp_path / "run", ["perplexity"], count=40).folder.editing() as manifest:
+        manifest["planned"] = {"examples": 80, "methods": {"perplexity": 80}}
+        manifest["data"]["count"], manifest["left_out"] = 85, {"shot": 5}
+    run = mechuq.open_run(tmp_path / "run")
+    page = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
+    cautions = re.findall("<li>(.*?)</li>", page.partition("Methods compared")[0])
+    assert "40 of 80" in cautions[0] and "5 as shots" in cautions[-1]
+    mechuq.publish(run, tmp_path / "figures", [])
+    assert "40 of 80" in (tmp_path / "figures/README.md").read_text(encoding="utf-8")
 
 
 def test_methods_and_labels_may_be_named_like_the_tables_own_columns(tmp_path):
