@@ -1,7 +1,6 @@
 """What `benchmarks.engine` measures in each commit. It uses only what both of them offer."""
 
 from functools import lru_cache
-from os.path import commonprefix
 from tempfile import TemporaryDirectory
 
 import torch
@@ -47,7 +46,7 @@ def run(name, data, count, methods):
 
 def floor_operations(name, prompts, answers):
     """Two for each weight and token, with the shots counted once."""
-    shots = len(commonprefix(prompts))
+    shots = next(place for place, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
     tokens = shots + sum(len(prompt) - shots + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
     source = model_of(name).lens.original_model
     with torch.device("meta"):  # the bridge has copies of some weights

@@ -10,24 +10,26 @@ import numpy as np
 import torch
 
 from mechuq.data import Example
+from mechuq.engine.generation import greedy_generation
 from mechuq.errors import MechuqError
-from mechuq.methods.case import Case, Session
-from mechuq.methods.fusing import with_parts
+from mechuq.methods.case import Case
+from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore, requests
 from mechuq.methods.results import result_row
+from mechuq.methods.session import Session, sites_for
 from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
-from mechuq.model.streaming import read_along
-from mechuq.runs.collect import collect, sites_for
-from mechuq.runs.plan import Plan, describe_model, from_settings
-from mechuq.runs.shards import Shard
-from mechuq.runs.start import as_examples, loaded
+from mechuq.runs.code import warn_if_edited
+from mechuq.runs.collect import collect
+from mechuq.runs.describing import describe_model
+from mechuq.runs.planning import scoring_plan
+from mechuq.runs.setup import Setup, from_settings
+from mechuq.runs.start import loaded
 from mechuq.store.folder import Folder
 from mechuq.store.joining import EXTERNAL
 from mechuq.store.recipe import Recipe
 from mechuq.store.run import Run, open_run
 from mechuq.text.prompts import Message, lone_example
-from mechuq.text.stopping import Draft
 
 Question = str | Sequence[Message]
 
@@ -55,6 +57,7 @@ class Applier:
             [self.request] = requests([f"{name}={kind}"], {name: recipe.method["settings"]}, "default")
         except MechuqError as error:
             raise MechuqError(f"{error} If {kind} is your own method, define it before scoring.") from error
+        warn_if_edited(recipe, self.request.method)
         if self.request.fuses:
             self.request = replace(self.request, method=with_parts(self.request.method, recipe.method["prepared"]))
         self.style = from_settings(PromptStyle, recipe.settings)
@@ -81,49 +84,40 @@ class Applier:
             raise MechuqError(
                 f"{self.recipe.name} needs passes beyond the answer's own, so it cannot stream: use score."
             )
-        return self._steps(self._case(model, lone_example(question, context), decoding))
+        example = lone_example(question, context)
+        if example.response is not None:
+            raise MechuqError("The chat ends with the assistant's answer, so there is none to stream: use score.")
+        return self._steps(self._case(model, example, decoding))
 
     @torch.no_grad()
     def _steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
         """The last token is judged on the finished answer, just as by `apply`."""
-        draft, decode, shown = (
-            Draft(case.model.text, case.model.stop_ids, case.session.decoding),
-            case.model.text.decode,
-            "",
-        )
-        for part in _all_but_the_last(case, draft):
-            # A character that spans tokens goes to the one that completes it.
-            token = decode(part.answer.ids.tolist()).rstrip("\ufffd")[len(shown) :]
-            shown += token
-            yield token, self._applied(part, [])
-        case.share("answer", draft.answer)
-        yield decode(draft.ids)[len(shown) :], self._applied(case, [])
+        generation = greedy_generation(case.model, [case.prefill], case.session.decoding)
+        [row], decode, shown, part = generation.rows, case.model.text.decode, "", None
+        for _ in generation.steps():
+            if part:  # another token has followed it, so it is not the last
+                # A character that spans tokens goes to the one that completes it.
+                token = decode(part.answer.ids.tolist()).rstrip("\ufffd")[len(shown) :]
+                shown += token
+                yield token, self._applied(part, [])
+            so_far = Answer(row.draft.answer().text, torch.tensor(row.draft.ids), truncated=True)
+            part = (part or case).so_far(so_far, row.reading(len(so_far.ids)))
+        answer = row.draft.answer()
+        yield decode(row.draft.ids)[len(shown) :], self._applied(case.so_far(answer, row.reading(len(answer.ids))), [])
 
     def run(
-        self, model: Any, examples: Any, out: str | Path, decoding: Decoding | None, batch_size: int, progress: bool
+        self,
+        model: Any,
+        examples: Any,
+        out: str | Path,
+        decoding: Decoding | None,
+        batch_size: int | None,
+        progress: bool,
     ) -> Run:
         """A run folder in which nothing is chosen from the data: it starts with the recipe's choices."""
-        examples, recipe, folder = as_examples(examples), self.recipe, Folder(out)
-        plan = Plan(
-            folder,
-            examples,
-            self.shots,
-            pool=examples,
-            limit=None,
-            requests=[self.request],
-            style=self.style,
-            decoding=decoding or self.decoding,
-            seed=recipe.settings["seed"],
-            label=None,
-            unanswerable=True,
-            first_shots=False,
-            shard=Shard(),
-            batch_size=batch_size,
-            recipe=recipe,
-        )
-        folder.require_ours()
-        if folder.exists:
-            plan.require_match(folder.manifest())
+        recipe = self.recipe
+        setup = Setup(self.style, decoding or self.decoding, self.shots, recipe.settings["seed"])
+        plan = scoring_plan(examples, Folder(out), recipe, self.request, setup, {"batch_size": batch_size})
         wrapped = loaded(model)
         recipe.require_model(describe_model(wrapped))
         collect(wrapped, plan, progress)
@@ -135,11 +129,10 @@ class Applier:
             self.recipe.require_model(describe_model(wrapped))
             prompter = Prompter(wrapped.text, self.style, self.shots, date.fromisoformat(self.recipe.created))
             seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.request])
-            self._session = Session(wrapped, prompter, self.decoding, seed, [], {}, sites, scoring=True)
+            self._session = Session(wrapped, prompter, self.decoding, seed, sites=sites, scoring=True)
         case = Case(replace(self._session, decoding=decoding or self.decoding), example)
-        case.prepared = self.recipe.method["prepared"]
         case.model.require_fit(len(case.prompt.ids) + 1, "The prompt, with the detector's shots,")
-        return case
+        return case.seen_by(self.recipe.name, self.recipe.method["prepared"])
 
     def _applied(self, case: Case, tokens: list[str]) -> Applied:
         try:
@@ -149,14 +142,3 @@ class Applier:
                 f"{self.recipe.name} has no score for the answer {case.answer.text!r}. {error}"
             ) from error
         return Applied(case.example, case.answer, tokens, row["score"], row["arrays"], case.prompt.shortened)
-
-
-def _all_but_the_last(case: Case, draft: Draft) -> Iterator[Case]:
-    """Write the draft, and yield the case up to each token once another has followed it."""
-    part = None
-    for answer, reading in read_along(case.model, case.prefill, draft):
-        if part:
-            yield part
-        part = (part or case).so_far(answer, reading)
-    if part and len(part.answer.ids) < len(draft.ids):  # the last one also ended the line, and was never read
-        yield part

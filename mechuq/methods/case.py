@@ -103,16 +103,14 @@ class Case:
         """How many tokens the model may yet generate for the answer: none, if that is given or stored."""
         if self.example.response is not None or "answer" in self.ledger:
             return 0
-        return min(self.session.decoding.max_new_tokens, self.model.window - len(self.prompt.ids))
+        return min(self.session.decoding.max_new_tokens, self.model.window)
 
     @property
     def prompt(self) -> Prompt:
         def work() -> Prompt:
             if self.example.response is None:
                 self.session.prompter.require_answerable(self.example, self.session.decoding)
-            prompt = self.session.prompter.prompt(self.example)
-            self.model.require_fit(len(prompt.ids))
-            return prompt
+            return self.session.prompter.prompt(self.example)
 
         return self.share("prompt", work)
 

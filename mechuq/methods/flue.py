@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from mechuq.data import Example
 from mechuq.errors import MechuqError, require_choice
 from mechuq.flue.layers import Block, choose_block, cosines
 from mechuq.flue.sampler import measure_tokens, warn_of_doubts
@@ -49,7 +50,7 @@ def _choose_layers(
 def _similarity(session: Session, count: int) -> Tensor:
     """The mean cosine map over the first examples of the seeded sample, whatever the run's limit."""
     maps = []
-    for case in cases_of(session, session.pool[: max(1, count)]):
+    for case in cases_of(session, filter(partial(_fits, session), session.pool[: max(1, count)])):
         try:
             maps.append(cosines(case.clean.states[: max(1, len(case.answer.ids))]).mean(0))
         except MechuqError:  # the run records it, if its limit reaches this example
@@ -57,6 +58,15 @@ def _similarity(session: Session, count: int) -> Tensor:
     if not maps:
         raise MechuqError(f"FLUE cannot choose its layers: none of the first {count} examples could be answered.")
     return torch.stack(maps).mean(0)
+
+
+def _fits(session: Session, example: Example) -> bool:
+    """One that does not would make its whole batch fail."""
+    try:
+        case = Case(session, example)
+        return len(case.prompt.ids) + (1 if case.most_new_tokens else len(case.answer.ids)) <= session.model.window
+    except MechuqError:
+        return False
 
 
 def _mixer(case: Case, samples: int, alpha: float) -> Mixer:

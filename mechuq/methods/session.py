@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from mechuq.data import Example
 from mechuq.engine import PrefixCache
 from mechuq.labels import CrossEncoder
+from mechuq.methods.registry import Request
 from mechuq.model import Decoding, Model, Prompter
 from mechuq.model.devices import wait_for
 from mechuq.storing import Row
@@ -54,3 +55,8 @@ class Session:
         """The time once the device has done all that it was given."""
         wait_for(self.model.device)
         return time.perf_counter()
+
+
+def sites_for(model: Model, requests: Sequence[Request]) -> list[str]:
+    wanted = dict.fromkeys(site for request in requests for site in request.method.sites)
+    return [site for site in wanted if model.has_site(site)]

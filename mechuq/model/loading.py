@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import why_not
 from mechuq.model.checks import require_unchanged, trial_logits
 from mechuq.model.model import Model
+from mechuq.text.missing_template import settle_template
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -26,6 +29,7 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
     chat: bool = True,
+    chat_template: str | Path | None = None,
 ) -> Model:
     """Load a causal language model by its hub name or from a folder.
 
@@ -38,6 +42,7 @@ def load(
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Whether to run code that comes with the checkpoint.
         chat: False gives plain-text prompts to a base model that ships a chat template, as Qwen's do.
+        chat_template: A Jinja template, or a file with one, for a chat model that ships none.
     """
     name = os.path.expanduser(name)  # noqa: PTH111 (a Path would turn the slash of a hub name on Windows)
     device_map = device if isinstance(device, dict) else None
@@ -47,8 +52,10 @@ def load(
         require_choice("dtype", dtype, _DTYPES)
     on_gpu = place.startswith("cuda") or (place == "auto" and torch.cuda.is_available())
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    try:
+    with _blaming(name):
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
+    settle_template(tokenizer, name, chat, chat_template)
+    with _blaming(name):
         inner, loading = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype or ("auto" if on_gpu else torch.float32),
@@ -69,13 +76,17 @@ def load(
             device=None if place == "auto" else place,
             **source,
         )
-    except (OSError, SafetensorError, ValueError) as error:
-        raise MechuqError(f"Cannot load the model {name!r}: {why_not(error)}.") from error
-    if not chat:
-        tokenizer.chat_template = None
     model = Model(lens.eval(), tokenizer, name)
     require_unchanged(inner, unbridged)
     return model
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError) as error:
+        raise MechuqError(f"Cannot load the model {name!r}: {why_not(error)}.") from error
 
 
 def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> None:

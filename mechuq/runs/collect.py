@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from mechuq.data import Example
+from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
 from mechuq.labels import judge
-from mechuq.methods.batching import answered_cases
-from mechuq.methods.case import Case, Session
-from mechuq.methods.registry import NoScore, Request
+from mechuq.methods.batching import batched_cases
+from mechuq.methods.case import Case
+from mechuq.methods.registry import NoScore
 from mechuq.methods.results import answer_row, reason, result_row
+from mechuq.methods.session import Session, sites_for
 from mechuq.model import Model, Prompter
-from mechuq.model.projection import fixed_weights
+from mechuq.runs.manifest import new_manifest, update_manifest
 from mechuq.runs.plan import Job, Plan
+from mechuq.runs.prompts import by_passage, measure_prompts
 from mechuq.store.folder import Row
 from mechuq.store.schema import example_to_row
 
@@ -31,17 +35,22 @@ _STORED = ["answer", "answer_ids", "truncated", "prompt_seconds", "answer_second
 @torch.no_grad()
 def collect(model: Model, plan: Plan, progress: bool = True) -> None:
     session = open_session(model, plan)
-    prompt_lengths(session, plan.missing())
+    unfit = measure_prompts(session, plan).refusals
     with plan.shard.claim(plan.folder.path):
         session.answers = _stored_answers(plan)  # again, now that no other process can add to this shard
-        Collector(plan, session, register(plan, session)).fill(plan.missing(), progress)
+        collector = Collector(plan, session, register(plan, session))
+        plan.folder.add_answers(plan.unreadable_rows())
+        jobs = plan.missing()
+        collector.refuse([job for job in jobs if job.example.id in unfit], unfit)
+        collector.fill([job for job in jobs if job.example.id not in unfit], progress)
 
 
 def open_session(model: Model, plan: Plan) -> Session:
     """With its helper models loaded, so that a missing one stops the run before the first example."""
-    prompter, scoring = Prompter(model.text, plan.style, plan.shots, plan.created), plan.recipe is not None
+    setup, pool = plan.setup, [example for example in plan.pool if not example.error]
+    prompter, scoring = Prompter(model.text, setup.style, setup.shots, plan.created), plan.recipe is not None
     answers, sites = _stored_answers(plan), sites_for(model, plan.requests)
-    session = Session(model, prompter, plan.decoding, plan.seed, plan.pool, answers, sites, plan.batch_size, scoring)
+    session = Session(model, prompter, setup.decoding, setup.seed, pool, answers, sites, plan.batch_size, scoring)
     for name in plan.helper_models:
         session.helper(name)
     if plan.label:
@@ -49,33 +58,17 @@ def open_session(model: Model, plan: Plan) -> Session:
     return session
 
 
-def sites_for(model: Model, requests: Sequence[Request]) -> list[str]:
-    wanted = dict.fromkeys(site for request in requests for site in request.method.sites)
-    return [site for site in wanted if model.has_site(site)]
-
-
 def _stored_answers(plan: Plan) -> dict[str, Row]:
     stored = plan.folder.answers(_STORED) if plan.folder.exists else {}
     return {key: row for key, row in stored.items() if not row["error"]}
 
 
-def prompt_lengths(session: Session, jobs: Sequence[Job]) -> list[int]:
-    """The tokens of each prompt with its given answer. One that the model cannot read is refused."""
-    model, lengths = session.model, []
-    for example in (job.example for job in jobs):
-        answer = 1 if example.response is None else len(model.text.encode_answer(example.response))
-        lengths.append(len(session.prompter.prompt(example).ids) + answer)
-        advice = ": use fewer shots, or shorten long contexts with max_prompt_tokens" * bool(example.context)
-        model.require_fit(lengths[-1], f"The prompt of example {example.id!r}, with its shots and answer,", advice)
-    return lengths
-
-
 def register(plan: Plan, session: Session) -> dict[str, Any]:
     """Enter the run and its methods in the manifest, and return what each method has prepared."""
-    with plan.folder.editing(lambda: plan.new_manifest(session.model)) as manifest:
-        plan.update(manifest, session.model)
+    with plan.folder.editing(lambda: new_manifest(plan, session.model)) as manifest:
+        update_manifest(manifest, plan, session.model)
         if (created := date.fromisoformat(manifest["created"])) != session.prompter.today:  # by a shard, at midnight
-            session.prompter = Prompter(session.model.text, plan.style, plan.shots, created)
+            session.prompter = Prompter(session.model.text, plan.setup.style, plan.setup.shots, created)
         for request in plan.requests:
             if request.name not in manifest["methods"]:
                 prepare = request.method.prepare
@@ -90,14 +83,20 @@ class Collector:
     def __init__(self, plan: Plan, session: Session, prepared: Mapping[str, Any]) -> None:
         self.plan, self.session, self.prepared = plan, session, prepared
         self.positions = {example.id: position for position, example in enumerate(plan.examples)}
+        self.turns = {example.id: turn for turn, example in enumerate(by_passage(plan.shard.of(plan.sample)))}
         self.answers: list[Row] = []
         self.results: list[Row] = []
         self.streaks: dict[str, tuple[type, int, int]] = {}
         self.failures: Counter[str] = Counter()
         self.saved_at = time.monotonic()
 
+    def refuse(self, jobs: Sequence[Job], reasons: Mapping[str, str]) -> None:
+        """Record why the model cannot read these examples."""
+        self.answers += [self._row_of(job.example) | {"error": reasons[job.example.id]} for job in jobs]
+
     def fill(self, jobs: Sequence[Job], progress: bool) -> None:
-        cases = answered_cases(self.session, (job.example for job in jobs))
+        jobs = sorted(jobs, key=lambda job: self.turns[job.example.id])
+        cases = batched_cases(self.session, ((job.example, [r.name for r in job.requests]) for job in jobs))
         all_ours = all(request.method.is_built_in for request in self.plan.requests)
         weights = fixed_weights() if all_ours else nullcontext()  # a method of the user's may edit them
         try:
@@ -119,33 +118,35 @@ class Collector:
         self.plan.folder.add_results(self.results)
         self.results, self.saved_at = [], time.monotonic()
 
+    def _row_of(self, example: Example) -> Row:
+        return example_to_row(example) | {"position": self.positions[example.id]}
+
     def _work_on(self, job: Job, case: Case) -> None:
         if not case.stored:
-            known = example_to_row(case.example) | {"position": self.positions[case.example.id]}
+            known = self._row_of(case.example)
             try:
                 self.answers.append(known | answer_row(case))
             except Exception as error:
                 self.answers.append(known | {"error": reason(error)})
-                self._count_failure("answer", job.rank, error)
+                self._count_failure("answer", self.turns[case.example.id], error)
                 return
         for request in job.requests:
             self._save_if_due()  # one example's methods can take minutes together
-            case.prepared = self.prepared[request.name]
             row: Row = {"id": case.example.id, "method": request.name, "arrays": {}, "final": True}
             try:
-                self.results.append(row | result_row(case, request))
+                self.results.append(row | result_row(case.seen_by(request.name, self.prepared[request.name]), request))
             except NoScore as error:
                 self.results.append(row | {"error": str(error) or "No score."})
                 self.failures[request.name] += 1
             except Exception as error:
                 self.results.append(row | {"error": reason(error), "final": False})
-                self._count_failure(request.name, job.rank, error)
+                self._count_failure(request.name, self.turns[case.example.id], error)
 
-    def _count_failure(self, name: str, rank: int, error: Exception) -> None:
-        """A streak is by rank, so that scattered failures, tried again on resuming, do not make one."""
+    def _count_failure(self, name: str, turn: int, error: Exception) -> None:
+        """A streak is by turns in the whole sample, so that scattered failures, tried again, do not make one."""
         self.failures[name] += 1
         kind, last, count = self.streaks.get(name, (None, -2, 0))
-        count = count + 1 if kind is type(error) and last == rank - self.plan.shard.count else 1
-        self.streaks[name] = (type(error), rank, count)
+        count = count + 1 if kind is type(error) and last == turn - 1 else 1
+        self.streaks[name] = (type(error), turn, count)
         if count >= FAILURES_IN_A_ROW:
             raise MechuqError(f"Stopped after {count} failures in a row of {name}: {reason(error)}") from error

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,14 +16,16 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
-from mechuq.methods.batching import answered_cases
+from mechuq.errors import MechuqError
+from mechuq.methods.batching import cases_of
 from mechuq.model import Model
-from mechuq.runs.collect import Collector, open_session, prompt_lengths, register
+from mechuq.runs.collect import Collector, open_session, register
 from mechuq.runs.plan import Job, Plan
+from mechuq.runs.prompts import measure_prompts
 from mechuq.store.folder import MANIFEST, Folder
 
-# Where an example takes longer than so many seconds, only so many are timed, and not a whole batch.
-_SLOW, _FEW = 5, 3
+# A whole batch is timed, or as much of one as would take so long one by one, but never fewer than a few.
+_TRIAL_SECONDS, _FEW = 60, 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
     with PeakMemory() as peak, TemporaryDirectory() as scratch:
         began, jobs, trial = time.perf_counter(), plan.missing(), replace(plan, folder=Folder(scratch))
         session = open_session(load(), plan)
-        by_length = [jobs[index] for index in np.argsort(prompt_lengths(session, jobs), kind="stable")]
+        lengths = measure_prompts(session, plan).lengths
+        by_length = sorted((job for job in jobs if job.example.id in lengths), key=lambda job: lengths[job.example.id])
         if plan.folder.exists:
             shutil.copy(plan.folder.path / MANIFEST, scratch)
         collector = Collector(trial, session, register(trial, session))
@@ -86,11 +90,12 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
         total, timed = np.zeros(2), 0
         for members in kinds.values():
             # The peak of memory comes while a batch of the longest prompts waits for its methods.
-            waiting = answered_cases(session, (job.example for job in members[-plan.batch_size :]))
-            next(waiting)
+            first = next(cases_of(session, (job.example for job in reversed(members))))
+            with suppress(MechuqError):  # which the trial records
+                _ = first.clean
             longest, _ = cost(members[-1:])  # also fills the caches that later ones find
-            del waiting
-            count = min(len(members), _FEW if longest > _SLOW else max(_FEW, plan.batch_size))
+            count = min(len(members), max(_FEW, min(len(first.batch.waiting) + 1, int(_TRIAL_SECONDS / longest))))
+            del first
             middles = [members[int((part + 0.5) * len(members) / count)] for part in range(count)]
             total, timed = total + cost(middles) * len(members) / count, timed + count
         failures = _failures(trial.folder)

@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mechuq
-from mechuq import Decoding, MechuqError, PromptStyle
+from mechuq import Decoding, MechuqError, PromptStyle, engine
 from mechuq.methods.ledger import Ledger
-from mechuq.model import generation
 from mechuq.runs import collect
 from tests import tiny
 
@@ -61,7 +60,7 @@ def test_batching_changes_nothing(run_in, examples, monkeypatch):
     uneven = [replace(example, question=example.question * (1 + i % 5)) for i, example in enumerate(examples)]
     options = {"methods": ["dud", "perplexity"], "examples": uneven, "limit": 7}
     alone = run_in("alone", batch_size=1, **options)
-    monkeypatch.setattr(generation, "greedy", None)
+    monkeypatch.setattr(engine, "greedy", None)
     together = run_in("together", batch_size=4, **options)
     assert together.answers["answer_ids"].tolist() == alone.answers["answer_ids"].tolist()
     np.testing.assert_allclose(together.features("dud"), alone.features("dud"), atol=1e-4)
@@ -111,7 +110,7 @@ def test_running_again_computes_only_what_is_missing(run_in, monkeypatch):
     first = run_in(methods=["counted"], limit=3)
     run_in(methods=["counted"], limit=5)
     assert len(seen) == len(set(seen)) == 5 and set(seen[:3]) == set(first.table["id"])
-    monkeypatch.setattr(generation, "greedy", None)
+    monkeypatch.setattr(engine, "greedy", None)
     assert run_in(methods=["counted", "length"], limit=5).table["length"].notna().all() and len(seen) == 5
 
 
@@ -197,11 +196,16 @@ def test_a_failure_is_recorded_and_tried_again_and_the_run_goes_on(run_in):
     assert sorted(run_in(methods=[flaky]).table["flaky"].dropna()) == [1, 2, 3]
 
 
-def test_an_example_that_cannot_be_answered_is_recorded(run_in, monkeypatch):
-    greedy, calls = generation.greedy, iter(range(100))
-    monkeypatch.setattr(generation, "greedy", lambda *arguments: 1 / 0 if next(calls) == 1 else greedy(*arguments))
-    monkeypatch.setattr(generation, "greedy_batch", lambda *arguments: 1 / 0)
-    table = run_in().table
+def test_a_batch_that_fails_is_reported_and_only_the_example_at_fault_is_lost(run_in, monkeypatch):
+    greedy, culprits = engine.greedy, []
+
+    def faulty(model, starts, decoding):
+        culprits.append(starts[-1].ids.tolist())
+        return 1 / 0 if culprits[0] in [start.ids.tolist() for start in starts] else greedy(model, starts, decoding)
+
+    with monkeypatch.context() as patched, pytest.warns(UserWarning, match="batch of 4 .*ZeroDivisionError"):
+        patched.setattr(engine, "greedy", faulty)
+        table = run_in().table
     assert table["error"].notna().tolist() == table["correct"].isna().tolist() == table["perplexity"].isna().tolist()
     assert table["error"].count() == 1 and run_in().table["error"].count() == 0
 
