@@ -59,7 +59,7 @@ class Attention:
         entries = self._entries(layer, torch.cat([keys, values.to(keys.dtype)], dim=-1))
         if self._layout is None or not self._layout.suits(queries):
             joined = np.cumsum(self.counts).searchsorted(len(queries)) + 1
-            self._layout = _Layout(self.slots[:joined], self.counts[:joined], queries, entries)
+            self._layout = _Layout(self.slots[:joined], self.counts[:joined], queries, entries, cap is not None)
         return self._layout.attend(queries.to(entries.dtype), entries, scale, window, cap)
 
     def _entries(self, layer: int, new: Entries) -> Entries:
@@ -81,13 +81,14 @@ class _Layout:
     back to storing the whole pattern.
     """
 
-    def __init__(self, slots: Sequence[Slots], counts: Sequence[int], queries: Heads, entries: Entries) -> None:
+    def __init__(self, slots: Sequence[Slots], counts: Sequence[int], queries: Heads, entries: Entries, is_capped: bool) -> None:
         (self.tokens, self.heads, _), self.device = queries.shape, queries.device
         key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
-        pair_bytes = self.heads // key_heads * 4
+        mask_bytes = self.heads // key_heads * torch.float32.itemsize
+        pair_bytes = mask_bytes * key_heads if is_capped else mask_bytes  # a cap needs every head's scores at once
         arranged = tiles.arrange(slots, counts, limits, pair_bytes, entries[0].numel() * entries.element_size())
-        pairs = sum(bucket.queries.index.size * bucket.keys.index.shape[1] for bucket in arranged)
-        keeps_masks = pairs * pair_bytes <= _BUCKETS_OF_MASKS * limits.size
+        pairs = sum(bucket.queries.source.size * bucket.keys.source.shape[1] for bucket in arranged)
+        keeps_masks = pairs * mask_bytes <= _BUCKETS_OF_MASKS * limits.size
         self.buckets = [_Bucket(bucket, self.heads, key_heads, self.device, keeps_masks) for bucket in arranged]
 
     def suits(self, queries: Heads) -> bool:
@@ -114,10 +115,15 @@ class _Bucket:
         self, bucket: tiles.Bucket, heads: int, key_heads: int, device: torch.device, keeps_masks: bool
     ) -> None:
         group = heads // key_heads
-        self.tiles, self.key_heads, self.group, self.keeps_masks = len(bucket.keys.index), key_heads, group, keeps_masks
+        self.tiles, self.key_heads, self.group, self.keeps_masks = (
+            len(bucket.keys.source),
+            key_heads,
+            group,
+            keeps_masks,
+        )
         head_of = np.arange(heads).reshape(key_heads, group).T
-        self.fetched = (bucket.queries.index[..., None, None] * heads + head_of).ravel()
-        self.query_index, self.key_index = send(self.fetched, device), send(bucket.keys.index.ravel(), device)
+        self.fetched = (bucket.queries.source[..., None, None] * heads + head_of).ravel()
+        self.query_index, self.key_index = send(self.fetched, device), send(bucket.keys.source.ravel(), device)
         self.queries = send(np.array(bucket.queries[1:], dtype=np.int32), device)[..., None]
         self.keys = send(np.array(bucket.keys[1:], dtype=np.int32), device)[:, :, None]
         self._masks: dict[int | None, Mask] = {}
@@ -155,6 +161,9 @@ class _Bucket:
 
 
 def _capped_attention(queries: Tiled, keys: Tiled, values: Tiled, mask: Mask, scale: float, cap: float) -> Tiled:
-    """With Gemma-2's soft cap on the scores, which fused attention lacks."""
-    scores = torch.add(mask, (queries @ keys.mT).mul_(scale / cap).tanh_(), alpha=cap)
-    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+    """With Gemma-2's soft cap on the scores, which fused attention lacks.
+
+    tanh(x) is 2 sigmoid(2x) - 1, and softmax ignores the constant. On a CPU, a sigmoid is several times as fast.
+    """
+    squashed = ((queries * (2 * scale / cap)) @ keys.mT).float().sigmoid_()
+    return torch.add(mask, squashed, alpha=2 * cap).softmax(-1).to(values.dtype) @ values

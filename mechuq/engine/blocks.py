@@ -34,6 +34,7 @@ from mechuq.model.lens import Lens, Resid
 from mechuq.model.unwrapping import bare, split_projections, unwrapped
 
 _IMPLEMENTATION = "mechuq_packed"
+_SITES = ["embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post"]
 
 
 @dataclass
@@ -60,8 +61,7 @@ class Blocks:
             self._substitutes[joint] = JoinedProjections([self._copy(part) for part in parts], heads)
 
         self.layers = [self._copy(block) for block in lens.blocks]
-        self.sites = ("embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post")
-        self.sites += ("post",) if architecture.down else ()
+        self.sites = [*_SITES, "post"] if architecture.down else _SITES
         self.hook_names = {hook_name(site, layer) for site in self.sites for layer in range(len(self.layers))}
         for layer, block in enumerate(self.layers):
             if architecture.down:
@@ -153,8 +153,10 @@ def _attend(
 ) -> tuple[Float[Tensor, "1 token head d_head"], None]:
     """What transformers calls in place of its own attention."""
     state, layer = _current.get(), module.layer_idx
-    by_token = (x[0].transpose(0, 1) for x in (queries, keys, values))
-    return state.taps("z", layer, state.attention(layer, *by_token, scaling, sliding_window, softcap))[None], None
+    queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
+    return state.taps("z", layer, state.attention(layer, queries, keys, values, scaling, sliding_window, softcap))[
+        None
+    ], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -63,7 +63,7 @@ class Reading:
             site: torch.cat([prompt[:, -1:], *(output.by_site[site] for output in outputs)], dim=1)
             for site, prompt in start.by_site.items()
         }
-        return cls(*likelihoods, states, by_site)
+        return cls(likelihoods[0], likelihoods[1], states, by_site)
 
     @cached_property
     def activations(self) -> dict[str, Float[Tensor, "1 token+1 ..."]]:

@@ -74,10 +74,7 @@ class Output:
 
     final: Float[Tensor, "last d_model"]
     states: Float[Tensor, "last layer d_model"]
-    by_site: Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
-
-
-BySite = field(default_factory=dict)
+    by_site: BySite = field(default_factory=dict)
 
 
 def by_hook_name(by_site: BySite) -> dict[str, Float[Tensor, "1 pos ..."]]:

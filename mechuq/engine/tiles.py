@@ -33,17 +33,17 @@ CPU_LIMITS, GPU_LIMITS = Limits(256, 2**16, 2**24), Limits(1024, 2**21, 2**29)
 
 
 class _Block(NamedTuple):
-    """`count` queries from the packed token `start` on, which are the last of the tokens in `slots`."""
+    """`size` queries from the packed token `start` on, which are the last of the tokens in `slots`."""
 
     start: int
-    count: int
+    size: int
     slots: Slots
 
 
 class Axis(NamedTuple):
     """Queries or keys: where each lies, its position in its sequence, and the block that owns it."""
 
-    index: Int[np.ndarray, "*tile item"]
+    source: Int[np.ndarray, "*tile item"]
     position: Int[np.ndarray, "*tile item"]
     owner: Int[np.ndarray, "*tile item"]
 
@@ -57,7 +57,7 @@ class _Tile:
 
     @classmethod
     def of(cls, block: _Block) -> "_Tile":
-        return cls([block], len(block.slots), block.count, len(block.slots))
+        return cls([block], len(block.slots), block.size, len(block.slots))
 
     @property
     def keys(self) -> int:
@@ -66,7 +66,7 @@ class _Tile:
     def take(self, block: _Block) -> bool:
         """Add the block, if fetching the prefix once saves more than looking at each other's keys costs."""
         shared = min(self.shared, common_length(self.blocks[0].slots, block.slots))
-        queries, total = self.queries + block.count, self.total + len(block.slots)
+        queries, total = self.queries + block.size, self.total + len(block.slots)
         if queries * (total - (len(self.blocks) + 1) * shared) > _FETCH * shared:
             return False
         self.blocks.append(block)

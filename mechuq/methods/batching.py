@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+import torch
+
 from mechuq.data import Example
 from mechuq.engine import memory
 from mechuq.engine.cache import common_length
@@ -41,7 +43,7 @@ class _Load:
         self.most_bytes = memory.budget(model)
         self.most_tokens = _CPU_OPERATIONS / (2 * model.n_weights) if model.device.type == "cpu" else float("inf")
         self.rows = self.bytes = self.tokens = 0
-        self._last_ids = None
+        self._last_ids = torch.zeros(0, dtype=torch.long)
 
     def take(self, case: Case) -> bool:
         """Whether the batch has room for this case too."""
@@ -56,7 +58,7 @@ class _Load:
         except MechuqError:  # which its own turn records
             return 0, 0
         model, sites = self.session.model, len(self.session.sites)
-        own = len(prompt.ids) - (0 if self._last_ids is None else common_length(self._last_ids, prompt.ids))
+        own = len(prompt.ids) - common_length(self._last_ids, prompt.ids)
         self._last_ids = prompt.ids
         answer = case.most_new_tokens or len(case.answer.ids)
         recorded = sites * (len(prompt.ids) - prompt.query_start) + (1 + sites) * answer

@@ -42,9 +42,9 @@ def hugging_face_model(lens: Lens) -> Any:
 
 
 def final_states(
-    lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], cache: Continuation | None = None
+    lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], cache: Continuation | None = None, at: str = ""
 ) -> Resid:
-    """The last layer's `resid_post`, without the cost of unembedding it."""
+    """The last layer's `resid_post`, or the activation `at` an earlier hook point, without computing what follows."""
     known = lens.hook_dict
     for name, _ in hooks:
         if isinstance(name, str) and name not in known:  # 3.9's bridge would ignore it
@@ -55,7 +55,10 @@ def final_states(
         states.append(resid)
         raise _Finished  # `stop_at_layer` returns something else in each version
 
-    with suppress(_Finished), lens.hooks(fwd_hooks=[*hooks, (hook_name("resid_post", lens.cfg.n_layers - 1), stop)]):
+    with (
+        suppress(_Finished),
+        lens.hooks(fwd_hooks=[*hooks, (at or hook_name("resid_post", lens.cfg.n_layers - 1), stop)]),
+    ):
         logits(lens, ids, cache)
     return states.pop()
 

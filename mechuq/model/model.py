@@ -110,11 +110,9 @@ class Model:
     @cached_property
     def embedding_spread(self) -> float:
         """The standard deviation of embeddings at `hook_embed`, over tokens from all parts of the vocabulary."""
-        seen: dict[str, Tensor] = {}
-        ids = torch.linspace(0, self.lens.cfg.d_vocab - 1, min(64, self.window)).long()
+        ids = torch.linspace(0, self.lens.cfg.d_vocab - 1, min(64, self.window)).long().to(self.device)
         with torch.no_grad(), lenses.without_user_hooks(self.modules):
-            lenses.final_states(self.lens, ids.to(self.device)[None], hook_library.record(seen, [0], ["embed"]))
-        return seen["hook_embed"].float().std().item()
+            return lenses.final_states(self.lens, ids[None], [], at="hook_embed").float().std().item()
 
     @property
     def has_centred_logits(self) -> bool:

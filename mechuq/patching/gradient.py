@@ -45,7 +45,7 @@ def patch_by_gradient(experiments: Sequence[Experiment], pasts: Sequence[Past]) 
         strengths = [torch.as_tensor(edit.strength) for own in edits for edit in own]
         gradients = iter(torch.autograd.grad([metric.mean() for metric in corrupt], strengths))
     return [
-        _patch(one, clean, metric, {site: next(gradients)[..., 0].cpu() for site in watched})
+        _patch(one, clean, metric, {site: next(gradients)[..., 0] for site in watched})
         for one, clean, metric in zip(experiments, cleans, corrupt, strict=True)
     ]
 
@@ -60,7 +60,7 @@ def _restoring(experiment: Experiment, clean: CleanPass, site: str) -> Edit:
 def _patch(
     experiment: Experiment, clean: CleanPass, corrupt: Tensor, effects: dict[str, Float[Tensor, "layer pos ..."]]
 ) -> Patch:
-    by_position = pad(torch.stack([effects[site] for site in experiment.sites]), (experiment.first_restored, 0))
-    by_head = effects["z"].sum(1) if "z" in effects else None
-    metrics = (metric.detach().float().cpu() for metric in (clean.metric, corrupt))
-    return Patch(*metrics, None, by_position.sum(-1), by_position, by_head)
+    by_position = pad(torch.stack([effects[site] for site in experiment.sites]).cpu(), (experiment.first_restored, 0))
+    by_head = effects["z"].sum(1).cpu() if "z" in effects else None
+    clean_metric, corrupt_metric = (metric.detach().float().cpu() for metric in (clean.metric, corrupt))
+    return Patch(clean_metric, corrupt_metric, None, by_position.sum(-1), by_position, by_head)

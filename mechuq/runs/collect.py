@@ -88,6 +88,7 @@ class Collector:
         self.results: list[Row] = []
         self.streaks: dict[str, tuple[type, int, int]] = {}
         self.failures: Counter[str] = Counter()
+        self.longest_streak: float = FAILURES_IN_A_ROW
         self.saved_at = time.monotonic()
 
     def refuse(self, jobs: Sequence[Job], reasons: Mapping[str, str]) -> None:
@@ -148,5 +149,5 @@ class Collector:
         kind, last, count = self.streaks.get(name, (None, -2, 0))
         count = count + 1 if kind is type(error) and last == turn - 1 else 1
         self.streaks[name] = (type(error), turn, count)
-        if count >= FAILURES_IN_A_ROW:
+        if count >= self.longest_streak:
             raise MechuqError(f"Stopped after {count} failures in a row of {name}: {reason(error)}") from error

@@ -1,5 +1,6 @@
 """What a run would cost, from a few of its examples done in a scratch folder."""
 
+import math
 import shutil
 import threading
 import time
@@ -76,6 +77,7 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
         if plan.folder.exists:
             shutil.copy(plan.folder.path / MANIFEST, scratch)
         collector = Collector(trial, session, register(trial, session))
+        collector.longest_streak = math.inf  # the estimate names what fails
         start_seconds = time.perf_counter() - began
 
         def cost(some: Sequence[Job]) -> np.ndarray:
@@ -94,7 +96,9 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
             with suppress(MechuqError):  # which the trial records
                 _ = first.clean
             longest, _ = cost(members[-1:])  # also fills the caches that later ones find
-            count = min(len(members), max(_FEW, min(len(first.batch.waiting) + 1, int(_TRIAL_SECONDS / longest))))
+            count = min(
+                len(members), max(_FEW, min(len(first.batch.waiting) + 1, int(_TRIAL_SECONDS / max(longest, 1e-3))))
+            )
             del first
             middles = [members[int((part + 0.5) * len(members) / count)] for part in range(count)]
             total, timed = total + cost(middles) * len(members) / count, timed + count

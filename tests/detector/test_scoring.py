@@ -101,10 +101,10 @@ def test_a_stream_gives_the_score_of_each_prefix(detector_of, model, method):
 
 
 def test_a_stream_does_not_wait_for_the_end(detector_of, model, monkeypatch):
-    drafts, make = [], applying.Draft
-    monkeypatch.setattr(applying, "Draft", lambda *arguments: drafts.append(make(*arguments)) or drafts[-1])
+    begun, make = [], applying.greedy_generation
+    monkeypatch.setattr(applying, "greedy_generation", lambda *arguments: begun.append(make(*arguments)) or begun[-1])
     next(detector_of("flue").stream(model, "New?", decoding=Decoding(30)))
-    assert len(drafts[0].ids) == 2
+    assert len(begun[0].rows[0].draft.ids) == 2
 
 
 @pytest.mark.parametrize("stop", [0, 3])

@@ -145,9 +145,9 @@ def test_every_query_sees_its_own_sequence_once_and_nothing_else(shapes):
     expected = [list(own[: len(own) - new + i + 1]) for own, new in zip(slots, counts, strict=True) for i in range(new)]
     found = {}
     for queries, keys in tiles.arrange(slots, counts, tiles.Limits(5, 100, 2**12), 4, 4):
-        for (tile, item), token in np.ndenumerate(queries.index):
+        for (tile, item), token in np.ndenumerate(queries.source):
             is_own = np.isin(keys.owner[tile], [tiles.SHARED, queries.owner[tile, item]])
-            found[token] = list(keys.index[tile, is_own & (keys.position[tile] <= queries.position[tile, item])])
+            found[token] = list(keys.source[tile, is_own & (keys.position[tile] <= queries.position[tile, item])])
     assert found == dict(enumerate(expected))
 
 

@@ -36,6 +36,7 @@ def test_a_batch_gives_each_example_what_it_gets_alone_through_the_bridge(
     monkeypatch.setattr(model_of(name), "fast", False)
     alone = run_in("alone", METHODS, batch_size=1, **options)
     assert together.answers["answer_ids"].map(list).equals(alone.answers["answer_ids"].map(list))
+    assert (together.results("perplexity")["seconds"] > together.answers["answer_seconds"]).all()
     for method in METHODS:
         assert together.results(method)["scored"].all()
         np.testing.assert_allclose(*(run.results(method)["score"] for run in (together, alone)), rtol=1e-3, atol=1e-3)
@@ -79,7 +80,7 @@ def test_a_further_example_adds_fewer_operations_than_a_pass_has(run_in, model, 
 def test_batches_are_sized_by_memory(run_in, sizes, monkeypatch):
     run_in("roomy", limit=12)
     assert sizes == [12]
-    monkeypatch.setattr(memory, "_CPU_BUDGET", 400_000)
+    monkeypatch.setattr(memory, "_CPU_BUDGET", 100_000)
     run_in("cramped", limit=12)
     assert sum(sizes[1:]) == 12 and 1 < max(sizes[1:]) < 12
 
@@ -115,5 +116,5 @@ def test_an_over_long_row_gets_its_error_and_the_rest_are_done(run_in):
         )
         assert run.table["perplexity"].notna().tolist() == [False] * 12 + [True] * 18
         assert run.table["error"][:12].str.contains("more than the 1024").all()
-    with pytest.raises(MechuqError, match="more than the 1024.*More than half of the 30"):
+    with pytest.raises(MechuqError, match=r"more than the 1024.*More than half of the 30"):
         run_in("most", examples=examples(16), limit=None)

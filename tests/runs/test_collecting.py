@@ -56,17 +56,6 @@ def test_order_limits_and_resuming_change_nothing(run_in, examples):
     assert parts.methods["flue_mean"].prepared["layers"] == whole.methods["flue_mean"].prepared["layers"]
 
 
-def test_batching_changes_nothing(run_in, examples, monkeypatch):
-    uneven = [replace(example, question=example.question * (1 + i % 5)) for i, example in enumerate(examples)]
-    options = {"methods": ["dud", "perplexity"], "examples": uneven, "limit": 7}
-    alone = run_in("alone", batch_size=1, **options)
-    monkeypatch.setattr(engine, "greedy", None)
-    together = run_in("together", batch_size=4, **options)
-    assert together.answers["answer_ids"].tolist() == alone.answers["answer_ids"].tolist()
-    np.testing.assert_allclose(together.features("dud"), alone.features("dud"), atol=1e-4)
-    assert (together.results("perplexity")["seconds"] > together.answers["answer_seconds"]).all()
-
-
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(st.permutations(range(6)), st.integers(1, 6), st.integers(1, 6))
 def test_any_order_batch_size_and_interruption_give_one_result(model_of, tmp_path_factory, order, batch_size, first):
@@ -83,10 +72,9 @@ def test_any_order_batch_size_and_interruption_give_one_result(model_of, tmp_pat
     np.testing.assert_allclose(found.table["ln_entropy"], expected.table["ln_entropy"][order], atol=1e-4)
 
 
-def test_an_over_long_context_is_refused_or_else_shortened_and_flagged(run_in):
+def test_an_over_long_context_is_an_error_or_else_shortened_and_flagged(run_in):
     examples = [mechuq.Example("long", "Who?", "word " * 900), mechuq.Example("short", "Who?", "word")]
-    with pytest.raises(MechuqError, match="max_prompt_tokens"):
-        run_in(examples=examples)
+    assert "max_prompt_tokens" in run_in("whole", examples=examples).table["error"][0]
     run = run_in(methods="dud,verbalized", examples=examples, style=PromptStyle(max_prompt_tokens=300))
     assert run.answers["shortened"].tolist() == [True, False] and "1 had their context shortened" in run.summary()
     assert run.results("dud")["scored"].all() and "tokens" not in str(run.results("verbalized")["error"][0])

@@ -2,7 +2,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.methods.case import Session
+from mechuq.methods.session import Session
 
 
 @pytest.fixture
