@@ -85,6 +85,26 @@ def test_a_run_folder_with_the_name_of_a_dataset(command, folder_of):
         assert "holds 2 examples" in command(f"{line} --out other")[1]
 
 
+def test_flags_that_are_left_out_take_their_stored_values(command, folder_of):
+    line = f"run --model {folder_of('llama')} --data demo --out run --methods length"
+    assert command(f"{line} --limit 1 --seed 2 --multiline --max-new-tokens 2 --no-chat --dtype bfloat16")[0] == 0
+    assert "holds 2 examples" in command(f"{line} --limit 2 --max-new-tokens 2")[1]
+    assert "multiline=True, not False" in command(f"{line} --limit 3 --no-multiline")[0]
+
+
+@pytest.mark.filterwarnings("ignore:.* is not clearly better")
+def test_score_names_an_unfinished_run_and_has_the_option_that_it_advises(command, folder_of):
+    line = f"run --model {folder_of('llama')} --columns question=Frage --data quiz.csv --methods length"
+    assert command(f"{line} --out run")[0] == command("fit run --method length --out detector")[0] == 0
+    assert "7 of 14" in command(f"{line} --out half --shard 1/2")[1]
+    assert "7 of 14" in command("score detector --data half --out half.csv")[1]
+
+    pd.DataFrame({"question": ["Who?"], "context": ["word " * 900], "response": ["Ada"]}).to_csv("long.csv")
+    refusal = command("score detector --data long.csv --out long-scores.csv")[0]
+    assert "max_prompt_tokens" in refusal and "fewer shots" not in refusal
+    assert "Scored 1 of 1" in command("score detector --data long.csv --out long-scores.csv --max-prompt-tokens 300")[1]
+
+
 def test_a_dry_run_prints_its_estimate_and_stores_nothing(command, folder_of, tmp_path):
     line = f"run --model {folder_of('llama')} --columns question=Frage --data quiz.csv --out run --dry-run"
     status, output = command(line)
@@ -107,7 +127,9 @@ def test_slurm_gets_one_array_whose_tasks_fill_the_run(command, folder_of, tmp_p
     assert all(f"#SBATCH --{flag}" in script for flag in ("array=0-2", "requeue", "partition='a;b'", "time=2:00:00"))
     assert "attack" not in script and script.count("--time") == 1
     for task in (tmp_path / "run-slurm").glob("*_submitted.pkl"):
-        DelayedSubmission.load(task).result()
+        submission = DelayedSubmission.load(task)
+        assert submission._timeout_min == 120
+        submission.result()
     run = mechuq.open_run("run")
     assert len(run) == 14 and run.manifest["settings"]["instruction"] == "$(attack)"
 

@@ -37,7 +37,7 @@ def run(
 
     loading = loading_as_stored(Folder(out)) | among(LOADING, values)
     load = partial(mechuq.load, model, trust_remote_code=trust_remote_code, **loading)
-    options = run_arguments(values) | {"shard": shard}
+    options: dict[str, Any] = run_arguments(values) | {"shard": shard}
     if dry_run:
         print(mechuq.dry_run(load, examples, out, **options))
     elif slurm:

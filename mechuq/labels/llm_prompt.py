@@ -14,14 +14,13 @@ INSTRUCTION = (
 _ASKING = 'Is the response correct? Reply with one word: "correct" or "incorrect".'
 
 _LEAD = r"(?:(?:so|thus|hence|therefore|overall|final|my|verdict|grade|judge?ment|label|result|evaluation) )*"
-_SUBJECT = r"(?:(?:(?:the|this) )?(?:\w+ )?(?:response|answer|verdict|grade)(?: is)?|(?:it|this|that) is|it s)"
-_GRADE = re.compile(
-    rf"{_LEAD}(?:{_SUBJECT} )?(?:(?:indeed|therefore|thus) )?(not |isn t )?(correct|incorrect|right|wrong)"
-)
+_WHOSE = r"(?:(?:the|this|your) )?(?:(?:given|provided|proposed|candidate|final|model s) )?"
+_SUBJECT = rf"(?:{_WHOSE}(?:response|answer|verdict|grade)(?: is)?|(?:it|this|that) is|it s)"
+_GRADE = re.compile(rf"{_LEAD}(?:{_SUBJECT} )?(?:(?:indeed|therefore|thus) )?(not |isn t )?(correct|incorrect|wrong)")
 _YES_OR_NO = re.compile(rf"{_LEAD}(?:(?:is )?correct )?(yes|true|no|false)")
 _DOUBT = re.compile(
     r"\b(?:part(?:ial)?ly|maybe|perhaps|probably|possibly|unsure|unclear|not sure|cannot|can't|if|unless|neither|"
-    r"correct or incorrect|(?:yes|correct|right),? but)\b"
+    r"correct or incorrect|(?:yes|correct),? but)\b"
 )
 
 
@@ -73,7 +72,7 @@ def _verdicts(sentence: str) -> set[bool]:
     ):
         for words in _readings(clause):
             if grade := _GRADE.fullmatch(words):
-                found.add((grade[2] in ("correct", "right")) != bool(grade[1]))
+                found.add((grade[2] == "correct") != bool(grade[1]))
             elif answer := _YES_OR_NO.fullmatch(words):
                 found.add(answer[1] in ("yes", "true"))
             else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mechuq.data import Example, Examples, read_examples, sample_order
+from mechuq.data.faults import BadRecord, report_errors
 from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
@@ -56,9 +57,20 @@ def as_examples(source: Any) -> Sequence[Example]:
         raise MechuqError("There are no examples to run.")
     if repeated := [key for key, count in Counter(example.id for example in source).items() if count > 1]:
         raise MechuqError(f"Examples need ids of their own, but {repeated[0]!r} is repeated.")
-    for example in source:
-        require_usable(example, f"Example {example.id!r:.60}")
+    usable = [_usable(example) for example in source]
+    if any(checked is not example for checked, example in zip(usable, source, strict=True)):
+        report_errors(usable)
+        return usable
     return source
+
+
+def _usable(example: Example) -> Example:
+    """The example, or one that holds the reason why it could not be stored."""
+    try:
+        require_usable(example, f"Example {example.id!r:.60}")
+    except MechuqError as error:
+        return BadRecord(str(error), example.question, example.id).as_example(example.dataset, example.label_rule)
+    return example
 
 
 def _checked(given: RunOptions) -> RunOptions:

@@ -99,7 +99,7 @@ class Folder:
         """The method's rows become blank, and keep their places, by which the other rows find their arrays."""
         for path, table in self.tables("results"):
             if method in table["method"].to_pylist():
-                rows = [{} if row["method"] == method else row for row in table.to_pylist()]
+                rows: list[Row] = [{} if row["method"] == method else row for row in table.to_pylist()]
                 self.write_table(path, pa.Table.from_pylist(rows, RESULTS))
 
     def write_table(self, path: Path, table: pa.Table) -> None:

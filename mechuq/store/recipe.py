@@ -15,6 +15,10 @@ _DESCRIPTIVE = ("similarity", "noise_ratio", "note")
 _PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
 _ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after", "stop_at")
 
+# What the sampling methods drew before that became a setting, which older runs and detectors therefore lack.
+_SAMPLING = ("ln_entropy", "semantic_entropy", "semantic_entropy_discrete", "eigenscore", "p_true", "sep")
+_FIRST_SAMPLES = dict.fromkeys(_SAMPLING, 10) | {"sar": 5}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -82,4 +86,6 @@ class Recipe:
 
 def _decisive(method: dict[str, Any]) -> dict[str, Any]:
     prepared = method["prepared"] if isinstance(method["prepared"], dict) else {"prepared": method["prepared"]}
-    return method["settings"] | {key: value for key, value in prepared.items() if key not in _DESCRIPTIVE}
+    samples = _FIRST_SAMPLES.get(method["kind"])
+    unstated = {"samples": samples, "temperature": 1.0} if samples else {}
+    return unstated | method["settings"] | {key: value for key, value in prepared.items() if key not in _DESCRIPTIVE}

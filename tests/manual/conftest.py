@@ -4,6 +4,7 @@ import json
 import shutil
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 
 import mechuq
 from mechuq.data import sources
+from mechuq.labels.llm import Reply
 from mechuq.methods import registry
 from mechuq.store import labelling
 from mechuq.study import study
@@ -31,8 +33,14 @@ def stand_in(patches, model, folder):
     patches.setattr(
         labelling, "judge", lambda rule, answers, references, questions, *_, **__: [*map(is_even, questions)]
     )
+    patches.setattr(mechuq.Judge, "open", lambda judge: SimpleNamespace(identity={}, replies=by_parity))
     registry.built_in_names()
     patches.setattr(registry, "_METHODS", dict(registry._METHODS))
+
+
+def by_parity(prompts):
+    for index, prompt in enumerate(prompts):
+        yield index, Reply("correct" if is_even(prompt) else "incorrect")
 
 
 def is_even(text):

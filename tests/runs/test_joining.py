@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import pandas as pd
 import pytest
 
 import mechuq
@@ -56,3 +59,41 @@ def test_labels_replace_no_file_but_their_own(run):
     for name, message in {"Mine": "only in case", "theirs": "would be replaced"}.items():
         with pytest.raises(MechuqError, match=message):
             mechuq.add_label(run, name, {"q0": 0})
+
+
+def test_the_answers_have_the_labels_of_the_table(run):
+    for each in (run, run.relabel("exact_match"), mechuq.add_label(run, "mine", {"q2": True})):
+        assert each.answers["correct"].equals(each.table["correct"]) and each.answers["given_correct"].isna().all()
+
+
+def test_grades_become_labels_at_a_threshold(command, run):
+    Path("grades.csv").write_text("id,stars\nq0,2.5\nq1,3\nq2,5\nq3,\n")
+    assert "For grades, give a threshold" in command("label run stars --file grades.csv")[0]
+    assert command("label run stars --file grades.csv --threshold 3")[0] == 0
+    answers = mechuq.open_run(run.path, "stars").answers
+    assert answers["correct"].tolist() == [False, True, True, pd.NA] and answers["grade"][0] == 2.5
+    assert mechuq.add_label(run, "half", {"q0": 0.5}, threshold=0.5).table["correct"][0]
+    with pytest.raises(MechuqError, match="A threshold is"):
+        mechuq.add_label(run, "f1", threshold=0.5)
+
+
+@pytest.mark.parametrize("header", ["response", "Model Answer", "answer"])
+@pytest.mark.parametrize("verb", ["label", "join"])
+def test_a_file_that_was_made_for_other_responses_is_refused(command, run, header, verb):
+    table = pd.DataFrame({"id": run.table["id"], header: run.table["answer"].str.replace(" ", "  "), "mine": 1})
+    table.replace("right  answer", "Lima").to_csv("theirs.csv", index=False)
+    assert "in 1 of 4 rows, as 'Lima' does" in command(f"{verb} run mine --file theirs.csv")[0]
+    assert mechuq.open_run(run.path).manifest == run.manifest
+    table.to_csv("ours.csv", index=False)
+    assert command(f"{verb} run mine --file ours.csv")[0] == 0
+
+
+def test_a_column_of_references_is_not_taken_for_responses(run):
+    table = pd.DataFrame({"answer": "Right answer", "ok": True}, index=run.table["id"])
+    assert mechuq.add_label(run, "mine", table, column="ok").table["correct"].all()
+
+
+def test_own_labels_may_have_the_name_of_a_later_rule(run):
+    assert mechuq.add_label(run, "match", {"q3": True}).table["correct"].dropna().to_dict() == {3: True}
+    with pytest.raises(MechuqError, match="labels of your own"):
+        mechuq.add_label(run, "match")

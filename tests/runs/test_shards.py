@@ -1,3 +1,6 @@
+import errno
+import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +10,7 @@ import pytest
 import mechuq
 from mechuq import MechuqError
 from mechuq.runs.shards import Shard
+from mechuq.store import locks
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -55,3 +59,28 @@ def test_a_shard_stops_after_ten_failures_in_a_row(run_in, examples):
 def test_a_malformed_shard_is_refused(run_in, text):
     with pytest.raises(MechuqError, match="written I/N"):
         run_in(shard=text, model=lambda: pytest.fail("loaded"))
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_without_flock_a_killed_shards_lock_is_named_and_later_taken_over(tmp_path, monkeypatch):
+    def missing(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", missing)
+    shard, lock = Shard.parse("1/2"), tmp_path / ".collect-1-of-2.lock"
+    with shard.claim(tmp_path):
+        owner = lock.read_text()
+    lock.write_text(owner.replace(socket.gethostname(), "another-node"))
+    with pytest.raises(MechuqError, match=f"delete .*{lock.name}"), shard.claim(tmp_path):
+        pass
+    os.utime(lock, (0, 0))
+    with shard.claim(tmp_path):
+        assert "another-node" not in lock.read_text()
+
+
+def test_a_lock_that_is_held_is_kept_fresh(tmp_path, monkeypatch):
+    touched = threading.Event()
+    monkeypatch.setattr(locks, "TOUCH_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(os, "utime", lambda path: path.name == ".collect.lock" and touched.set())
+    with Shard().claim(tmp_path):
+        assert touched.wait(60)

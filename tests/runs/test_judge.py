@@ -1,0 +1,185 @@
+import json
+import threading
+from collections import Counter
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import mechuq
+from mechuq import Example, Judge, MechuqError
+from mechuq.labels.llm_prompt import read_verdict
+from mechuq.store import judging
+from tests import tiny
+from tests.synthetic import make_run
+
+KEY = "sk-made-up-for-a-test"
+WRONG = [False, True] * 4
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Replies with what `server.reply` gives for a prompt: a text, None, or the status of an error."""
+
+    def do_POST(self):
+        prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+        self.server.asked[prompt] += 1
+        self.server.keys.add(self.headers["Authorization"])
+        reply = self.server.reply(prompt)
+        body = {"choices": [{"message": {"role": "assistant", "content": reply}, "finish_reason": "stop"}]}
+        if isinstance(reply, int):
+            body = {"error": {"message": f"No, {self.headers['Authorization']}"}}
+        self.send_response(reply if isinstance(reply, int) else 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *details):
+        pass
+
+
+def fairly(prompt):
+    return "Incorrect." if "<response>\nwrong" in prompt else "Correct."
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "*")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.keys, server.reply = Counter(), set(), fairly
+        server.judge = Judge("fair", f"http://127.0.0.1:{server.server_port}/v1", retries=2)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return make_run(tmp_path / "run", ["length"], wrong=WRONG)
+
+
+def judged(run, judge, name="judged"):
+    return mechuq.add_label(run, name, judge=judge, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "replies"),
+    [
+        (True, ["correct", "**Correct.**", "Yes", "Yes, it matches.", '{"verdict": "correct"}', "Correct: it is Lima"]),
+        (True, ["<think>Incorrect? No.</think>\n\nCorrect", "It names Lima, not Quito.\nSo the response is correct."]),
+        (False, ["incorrect", "Not correct.", "The answer is not correct", "No.", '{"correct": false}', "Correct: no"]),
+        (False, ["The correct answer is Lima.\nVerdict: INCORRECT", "Is it correct? No.", "Wrong, because it is 3."]),
+        (None, ["", " \n", "Correct?", "The correct answer is Lima.", "<think>Correct, I guess", "No idea", "Lima"]),
+        (None, ["Partially correct", "Correct or incorrect", "Yes, it is incorrect.", "Correct. Wait. Incorrect."]),
+        (None, ["Correct, if Lima counts.", "I cannot tell if it is correct.", "Not entirely correct", "Correct, no."]),
+        (None, ["The reference answer is correct."]),
+        (None, ["Right, let me check the reference.", "Right. The reference says Lima, while this says Quito."]),
+    ],
+)
+def test_a_reply_is_read_as_a_reader_would(verdict, replies):
+    assert {reply: read_verdict(reply) for reply in replies} == dict.fromkeys(replies, verdict)
+
+
+def test_a_reply_that_is_cut_off_counts_only_if_it_opens_with_its_verdict():
+    assert read_verdict("Correct. It names the", is_cut_off=True)
+    assert read_verdict("Let me see. The response is correct", is_cut_off=True) is None
+
+
+def test_a_server_labels_through_rate_limits_and_its_key_is_not_stored(run, server):
+    together = threading.Barrier(4, timeout=60)
+
+    def limited(prompt):
+        if server.asked[prompt] < 3:
+            return 429
+        together.wait()
+        return fairly(prompt)
+
+    server.reply = limited
+    judged(run, server.judge)
+    answers = mechuq.open_run(run.path, "judged").answers
+    assert (~answers["correct"]).tolist() == WRONG and answers["judge_reply"][1] == "Incorrect."
+    assert server.keys == {f"Bearer {KEY}"}
+    assert not any(KEY.encode() in path.read_bytes() for path in run.path.rglob("*.*"))
+
+
+def test_unclear_replies_leave_no_label_and_only_they_are_asked_again(run, server):
+    odd = {"question 1?": "", "question 2?": None, "question 3?": "Hard to say.", "question 4?": 400}
+    server.reply = lambda prompt: next((odd[key] for key in odd if key in prompt), fairly(prompt))
+    with pytest.warns(UserWarning, match="4 replies were unclear"):
+        answers = judged(run, server.judge).answers
+    assert answers["correct"].isna().tolist() == [False, *[True] * 4, *[False] * 3]
+    assert answers["judge_reply"][3] == "Hard to say." and "No, Bearer <key>" in answers["judge_reply"][4]
+    server.reply = fairly
+    assert (~judged(run, server.judge).table["correct"]).tolist() == WRONG and server.asked.total() == 12
+
+
+@pytest.mark.parametrize(("status", "message"), [(429, "429.*are saved"), (401, "Set OPENAI_API_KEY")])
+def test_a_failure_keeps_the_labels_so_far(run, server, status, message):
+    server.reply = lambda prompt: status if "question 5?" in prompt else fairly(prompt)
+    with pytest.raises(MechuqError, match=message) as failure:
+        judged(run, replace(server.judge, at_once=1))
+    assert mechuq.open_run(run.path, "judged").table["correct"].count() == 5 and KEY not in str(failure.value)
+    server.reply, server.asked = fairly, Counter()
+    assert judged(run, server.judge).table["correct"].count() == 8 and server.asked.total() == 3
+
+
+def test_labels_are_saved_as_they_come(run, server, monkeypatch):
+    monkeypatch.setattr(judging, "SAVE_EVERY_SECONDS", -1)
+    saved = []
+
+    def watching(prompt):
+        saved.extend(len(table) for _, table in run.folder.tables("labels"))
+        return fairly(prompt)
+
+    server.reply = watching
+    judged(run, replace(server.judge, at_once=1))
+    assert saved == [*range(1, 8)]
+
+
+def test_a_name_holds_one_judge(run, server):
+    judged(mechuq.add_label(run, "mine", {"q0": True}), server.judge)
+    for change in ({"model": "other"}, {"instruction": "Be kind."}, {"base_url": f"{server.judge.base_url}/other"}):
+        with pytest.raises(MechuqError, match="another judge"):
+            judged(run, replace(server.judge, **change))
+    with pytest.raises(MechuqError, match="not a judge's"):
+        judged(run, server.judge, "mine")
+    with pytest.raises(MechuqError, match="labels of a judge"):
+        mechuq.add_label(run, "judged", {"q0": True})
+    assert server.asked.total() == 8
+
+
+def test_without_references_it_goes_by_the_passage_or_says_why_not(run_in, server):
+    bare = Example("bare", "Who?", response="Ada")
+    with pytest.raises(MechuqError, match="nothing to go by"):
+        judged(run_in("bare", examples=[bare]), server.judge)
+    examples = [Example("a", "Who?", "Ada did.", response="Ada"), Example("b", "Who?", "Bo did.", response=""), bare]
+    with pytest.warns(UserWarning, match="1 answers have neither a reference nor a passage"):
+        labels = judged(run_in(examples=examples), server.judge).table["correct"]
+    [prompt] = server.asked
+    assert labels.tolist() == [True, False, pd.NA] and "<passage>\nAda did." in prompt
+
+
+def test_the_command_writes_the_replies(command, run, server):
+    status, output = command(f"label run judged --judge fair --base-url {server.judge.base_url} --replies replies.csv")
+    assert status == 0 and "4 of 8 labelled answers are right" in output
+    assert pd.read_csv("replies.csv")["judge_reply"].tolist() == ["Correct.", "Incorrect."] * 4
+    assert "is for a judge" in command(f"label run judged --base-url {server.judge.base_url}")[0]
+
+
+@pytest.mark.filterwarnings("ignore:.* replies were unclear")
+def test_a_local_model_replies_in_batches_as_transformers_does_alone(run, folder_of):
+    judge = Judge(folder_of("llama"), instruction="Grade.", max_tokens=4, device="cpu")
+    replies = judged(run, judge).answers["judge_reply"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(judge.model, dtype=torch.float32)
+    tokenizer = tiny.tokenizer()
+    for example, reply in zip(run.examples(), replies, strict=True):
+        chat = [{"role": "user", "content": judge.prompt(example)}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert reply == tokenizer.decode(ids, skip_special_tokens=True)
+    too_long = judged(run, replace(judge, max_tokens=2000), "long").answers
+    assert too_long["correct"].isna().all() and "the judge reads 1024" in too_long["judge_reply"][0]
