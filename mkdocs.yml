@@ -10,7 +10,10 @@ nav:
   - Using it:
       - tracing.md
       - data.md
+      - tasks.md
       - runs.md
+      - labels.md
+      - judge.md
       - reports.md
       - studies.md
       - detectors.md
