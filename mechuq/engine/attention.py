@@ -81,7 +81,9 @@ class _Layout:
     back to storing the whole pattern.
     """
 
-    def __init__(self, slots: Sequence[Slots], counts: Sequence[int], queries: Heads, entries: Entries, is_capped: bool) -> None:
+    def __init__(
+        self, slots: Sequence[Slots], counts: Sequence[int], queries: Heads, entries: Entries, is_capped: bool
+    ) -> None:
         (self.tokens, self.heads, _), self.device = queries.shape, queries.device
         key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
         mask_bytes = self.heads // key_heads * torch.float32.itemsize

@@ -13,12 +13,14 @@ from mechuq.store.folder import Folder, Row
 from mechuq.store.schema import LABELS
 
 
-def label_columns(folder: Folder, rows: Sequence[Row], label: str | None) -> dict[str, pd.Series]:
+def label_columns(
+    folder: Folder, stored: Sequence[str], rows: Sequence[Row], label: str | None
+) -> dict[str, pd.Series]:
     """`correct`, which is missing where an answer cannot be judged, and whatever is stored beside it.
 
-    Without a `label`, each example goes by its own label or rule.
+    `stored` names the folder's own labels. Without a `label`, each example goes by its own label or rule.
     """
-    stored, beside = folder.manifest().get("labels", {}), {}
+    beside = {}
     if label in stored:
         by_id = stored_by_id(folder, str(label))
         found = [{} if row["error"] else by_id.get(row["id"], {}) for row in rows]
@@ -26,7 +28,7 @@ def label_columns(folder: Folder, rows: Sequence[Row], label: str | None) -> dic
         columns = {name: pd.Series([entry.get(name) for entry in found]) for name in ("grade", "judge_reply")}
         beside = {name: column for name, column in columns.items() if column.notna().any()}
     else:
-        _require_rule(label, list(stored))
+        _require_rule(label, stored)
         labels = by_rule(rows, label)
     correct = pd.Series(labels, dtype="boolean")
     return {"correct": correct if correct.hasnans else correct.astype(bool), **beside}

@@ -86,7 +86,7 @@ class Run:
         labels there is also `judge_reply`, and under graded ones `grade`.
         """
         stored = pd.DataFrame(self._rows, columns=ANSWERS.names)
-        labels = label_columns(self.folder, self._rows, self.label)
+        labels = label_columns(self.folder, self.stored_labels(), self._rows, self.label)
         return stored.assign(shortened=stored["shortened"].eq(True), given_correct=stored["correct"], **labels)
 
     @cached_property
