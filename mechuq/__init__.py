@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
     from mechuq.flue import LayerSample, sample_layers
+    from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
     from mechuq.methods.case import Case
     from mechuq.model import Decoding, Model, PromptStyle, load
@@ -31,6 +32,7 @@ _NAMES = {
     "errors": ("MechuqError",),
     "evaluation": ("compare", "evaluate"),
     "flue": ("LayerSample", "sample_layers"),
+    "hooks": ("Edit",),
     "labels.llm": ("Judge",),
     "model": ("Decoding", "Model", "PromptStyle", "load"),
     "patching": ("Patch", "patch"),
@@ -43,11 +45,11 @@ _NAMES = {
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
-    "Case", "Decoding", "Detector", "Example", "Judge", "LayerSample", "MechuqError", "Model", "NoScore", "Noise",
-    "Patch", "PromptStyle", "Run", "Signals", "Study", "Trace", "Verdict", "add_label", "add_scores", "compare",
-    "dry_run", "dud", "evaluate", "evaluation", "flue", "hooks", "labels", "load", "method", "open_run", "patch",
-    "plots", "probes", "publish", "read_examples", "read_study", "redraw", "rows_to_label", "run", "sample_layers",
-    "trace", "write_report",
+    "Case", "Decoding", "Detector", "Edit", "Example", "Judge", "LayerSample", "MechuqError", "Model", "NoScore",
+    "Noise", "Patch", "PromptStyle", "Run", "Signals", "Study", "Trace", "Verdict", "add_label", "add_scores",
+    "compare", "dry_run", "dud", "evaluate", "evaluation", "flue", "hooks", "labels", "load", "method", "open_run",
+    "patch", "plots", "probes", "publish", "read_examples", "read_study", "redraw", "rows_to_label", "run",
+    "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -3,20 +3,31 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks.passes import PassCounter, leading_pads
-from mechuq.hooks.sites import BY_HEAD, MODULES, Hook, hook_name, positions_first
+from mechuq.hooks.checks import as_indices, as_numbers, broadcasts
+from mechuq.hooks.passes import Indices, Mask, Padding, PassCounter
+from mechuq.hooks.sites import (
+    BY_HEAD,
+    MODULES,
+    PATTERNS,
+    Hook,
+    hook_name,
+    is_in_blocks,
+    parse_site,
+    positions_first,
+    require_axes,
+    written,
+)
 
 OPERATIONS = ("set", "add", "scale")
-Indices = Int[np.ndarray, " count"]
+_BY_KEY_HEAD = ("k", "v", "rot_k", "k_normed", "k_input", "v_input")
 Layers = int | Iterable[int]
 
 
@@ -25,13 +36,14 @@ class Edit:
     """A change to the activations at one site.
 
     Attributes:
-        site: Such as "resid_pre", "attn_out", "mlp_out", "z" (heads), "post" (neurons) or "embed".
+        site: Such as "resid_pre", "attn_out", "mlp_out", "z" (heads), "post" (neurons) or "embed". A full hook name
+            also gives the layer.
         layers: One or several, counted from 0.
         operation: "set" the activation to `value`, "add" that to it, or "scale" it by that.
         value: A number, or a tensor that broadcasts to `[layer, position, *unit]` over what is chosen. A unit is
             `[width]`, or `[head, d_head]` at a site with heads.
         positions: Tokens counted from the prompt's first. `slice(7, None)` also covers all that are generated.
-        heads: At a site with heads. The default is all.
+        heads: At a site with heads. At `k` and `v` they are key heads, which may be fewer. The default is all.
         neurons: Indices along the last axis. The default is all.
         strength: Multiplies `value`, or with "set" the way there: 0 changes nothing. It broadcasts as `value` does.
     """
@@ -48,13 +60,11 @@ class Edit:
     def __post_init__(self) -> None:
         require_choice("operation", self.operation, OPERATIONS)
         for name in ("layers", "positions", "heads", "neurons"):
-            object.__setattr__(self, name, _checked(name, getattr(self, name)))
-        if self.heads is not None and self.site not in BY_HEAD:
-            raise MechuqError(f"The site {self.site} has no heads: edit z to change what a head writes.")
-        if self.site == "embed" and tuple(self.layers) != (0,):
-            raise MechuqError("The site embed has no layers.")
-        for tensor in (self.value, self.strength):
-            self._require_shape(tensor)
+            object.__setattr__(self, name, as_indices(name, getattr(self, name)))
+        self._settle_site()
+        for name in ("value", "strength"):
+            object.__setattr__(self, name, as_numbers(name, getattr(self, name)))
+            self._require_shape(getattr(self, name))
 
     @classmethod
     def noise(cls, tensor: Float[Tensor, "pos d_model"], start: int = 0) -> "Edit":
@@ -87,17 +97,20 @@ class Edit:
         scaled = partial(cls, layers=layers, operation="scale", positions=positions, strength=1 / (1 - rate))
         return [[scaled(site, value=mask) for site, mask in zip(MODULES, masks, strict=True)] for masks in by_sample]
 
-    def hooks(self, attention_mask: Int[Tensor, "batch pos"] | None = None) -> list[Hook]:
+    def hooks(self, attention_mask: Mask | None = None) -> list[Hook]:
         """The same edit as TransformerLens hooks, for one pass or for `generate`. A padded batch needs its mask."""
+        padding = Padding(attention_mask)
 
         def edit(activation: Tensor, hook: object, layer: int, counter: PassCounter) -> Tensor:
             edited = positions_first(self.site, activation).clone()
-            start, count = counter.start(edited.shape[1]), edited.shape[1]
-            for row, pads in enumerate(leading_pads(attention_mask, len(edited))):
-                tokens, chosen = self.reach(start - pads, count)
+            rows, count = edited.shape[:2]
+            start = counter.start(count)
+            for row, (real, pads) in enumerate(zip(padding.tokens(rows, count), padding.pads(rows), strict=True)):
+                reached, chosen = self.reach(start - pads if start else 0, len(real))
+                tokens = real[reached]
                 value, strength = (self.at(self.by_layer(x)[layer], chosen) for x in (self.value, self.strength))
                 edited[row, tokens] = self.apply(edited[row, tokens], value, strength)
-            return positions_first(self.site, edited)
+            return written(self.site, activation, edited)
 
         return [
             (hook_name(self.site, layer), partial(edit, layer=layer, counter=PassCounter())) for layer in self.layers
@@ -130,26 +143,53 @@ class Edit:
 
     def apply(self, tokens: Float[Tensor, "token ..."], value: Tensor | float, strength: Tensor | float) -> Tensor:
         """The edited activations of some tokens, as a new tensor."""
+        self._require_fit(tuple(tokens.shape[1:]))
         value, strength = (
             x.to(tokens.device, non_blocking=not tokens.is_cpu) if isinstance(x, Tensor) else x
             for x in (value, strength)
         )
         if self.heads is None and self.neurons is None:
             return _combine(self.operation, tokens, value, strength)
-        heads = slice(None) if self.heads is None else torch.tensor(self.heads)
-        neurons = slice(None) if self.neurons is None else torch.tensor(self.neurons)
+        heads = slice(None) if self.heads is None else torch.tensor(self.heads, dtype=torch.long)
+        neurons = slice(None) if self.neurons is None else torch.tensor(self.neurons, dtype=torch.long)
         if isinstance(heads, Tensor) and isinstance(neurons, Tensor):
             heads = heads[:, None]
-        units = (slice(None), heads, neurons) if self.site in BY_HEAD else (slice(None), neurons)
+        units = (slice(None), heads, neurons) if self.heads is not None else (..., neurons)
         edited = tokens.clone()
         edited[units] = _combine(self.operation, tokens[units], value, strength)
         return edited
 
+    def _settle_site(self) -> None:
+        site, layer = parse_site(self.site)
+        if layer is not None and tuple(self.layers) not in ((0,), (layer,)):
+            raise MechuqError(f"The hook point {self.site} names its layer: for others, write the site as {site}.")
+        if not is_in_blocks(site) and tuple(self.layers) != (0,):
+            raise MechuqError(f"The site {site} has no layers.")
+        if site in PATTERNS and self.neurons is not None:
+            raise MechuqError(f"The site {site} has no neurons: its last axis is the tokens attended to.")
+        require_axes(site, self.positions, self.heads)
+        object.__setattr__(self, "site", site)
+        object.__setattr__(self, "layers", self.layers if layer is None else (layer,))
+
+    def _require_fit(self, unit: tuple[int, ...]) -> None:
+        """`unit` is the shape of one token's activation in this model."""
+        if not unit or (self.heads is not None and len(unit) < 2):
+            raise MechuqError(f"In this model {self.site} has no {'heads' if unit else 'activations'} to edit.")
+        chosen, heads = list(unit), "key heads" if self.site in _BY_KEY_HEAD else "heads"
+        for axis, what, indices in ((0, heads, self.heads), (-1, "neurons", self.neurons)):
+            if indices is not None:
+                if max(indices, default=0) >= unit[axis]:
+                    raise MechuqError(f"{self.site} has {unit[axis]} {what}, counted from 0, so not {max(indices)}.")
+                chosen[axis] = len(indices)
+        for given in (self.value, self.strength):
+            if isinstance(given, Tensor) and not broadcasts(given.shape[-self.unit_axes :], chosen):
+                shapes = f"{tuple(chosen)} at each token, which a tensor of {tuple(given.shape)} does not fit"
+                raise MechuqError(f"This edit of {self.site} changes {shapes}.")
+
     def _require_shape(self, given: Tensor | float) -> None:
         leading = given.shape[: -self.unit_axes] if isinstance(given, Tensor) else ()
         chosen = (len(self.layers), len(self.positions) if isinstance(self.positions, Sequence) else 1)
-        fits = all(size in (1, count) for size, count in zip(reversed(leading), reversed(chosen), strict=False))
-        if len(leading) > 2 or not fits:
+        if not broadcasts(leading, chosen):
             raise MechuqError(
                 f"An edit of {chosen[0]} layers and {chosen[1]} listed positions cannot take a tensor whose leading "
                 f"axes are {tuple(leading)}: they stand for [layer, position]."
@@ -167,22 +207,3 @@ def _combine(operation: str, activation: Tensor, value: Tensor | float, strength
     if operation == "set":
         return value.expand_as(activation)
     return activation + value if operation == "add" else activation * value
-
-
-def _checked(name: str, indices: Any) -> Any:
-    """Indices as a tuple, range or slice, or None for all."""
-    if isinstance(indices, slice) and name == "positions":
-        ends = [indices.start or 0, indices.stop or 0, indices.step or 1]
-    elif isinstance(indices, range):
-        ends = [indices.start, indices.stop + 1]
-    elif indices is None and name != "layers":
-        return None
-    else:
-        indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
-        ends = list(indices) if isinstance(indices, Iterable) else [indices]
-        indices = tuple(ends)
-    if not all(isinstance(end, Integral) and int(end) >= 0 for end in ends):
-        raise MechuqError(f"An edit's {name} are whole numbers counted from 0, not {indices!r:.60}.")
-    if isinstance(indices, tuple) and len(set(indices)) < len(indices):
-        raise MechuqError(f"An edit's {name} must differ from each other, unlike {indices!r:.60}.")
-    return indices

@@ -17,8 +17,10 @@ import torch
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from mechuq.errors import MechuqError
+from mechuq.hooks.passes import Mask, Padding
 from mechuq.hooks.sites import Hook, hook_name
 
 Readout = Callable[[Float[Tensor, "batch pos d_model"]], Float[Tensor, "batch pos vocab"]]
@@ -123,13 +125,21 @@ def ensemble_measures(
 class LayerMixture(list[Hook]):
     """A list of hooks that also holds what they have seen. `mix_layers` makes one."""
 
-    def __init__(self, mixer: Mixer, layers: Sequence[int], positions: slice) -> None:
+    def __init__(
+        self, mixer: Mixer, layers: Sequence[int], positions: slice, attention_mask: Mask | None = None
+    ) -> None:
         super().__init__((hook_name("resid_post", layer), partial(self._keep, layer=layer)) for layer in layers)
         self.mixer, self.layers, self.positions = mixer, layers, positions
+        self._padding = Padding(attention_mask)
         self._seen: dict[int, list[Tensor]] = {layer: [] for layer in layers}
 
     def _keep(self, resid: Float[Tensor, "batch pos d_model"], hook: object, layer: int) -> None:
-        self._seen[layer].append(resid[:, self.positions].detach().clone())
+        if self._padding.mask is None:
+            self._seen[layer].append(resid[:, self.positions].detach().clone())
+            return
+        rows = zip(resid.detach(), self._padding.tokens(*resid.shape[:2]), strict=True)
+        kept = [row[tokens[self.positions]] for row, tokens in rows]
+        self._seen[layer].append(pad_sequence(kept, batch_first=True, padding_value=torch.nan))
 
     def reset(self) -> None:
         """Forget the passes so far, ready for another prompt."""
@@ -165,6 +175,7 @@ def mix_layers(
     alpha: float = 1.0,
     seed: int = 0,
     positions: slice = LAST,
+    attention_mask: Mask | None = None,
 ) -> LayerMixture:
     """Hooks for FLUE. They only read, so the answer never changes; call `.measures(tokens)` on them afterwards.
 
@@ -174,9 +185,11 @@ def mix_layers(
         samples: The number of mixtures.
         alpha: The Dirichlet's concentration. Larger values give more even mixtures.
         seed: Fixes the weights.
-        positions: Those kept from each pass. The default suits `generate`, with any padding on the left.
+        positions: Those kept from each pass. The default, the last, suits `generate`.
+        attention_mask: That of a padded batch. `positions` then count each row's own tokens, and a row that has
+            fewer of them than another ends in NaN.
     """
     block = sorted(set(layers))
     if not block or block[0] < 0:
         raise MechuqError(f"Layer sampling needs at least one layer, counted from 0, not {block}.")
-    return LayerMixture(Mixer(readout, samples, alpha, seed), block, positions)
+    return LayerMixture(Mixer(readout, samples, alpha, seed), block, positions, attention_mask)

@@ -13,12 +13,6 @@ NOISE = 0.3 * torch.randn(7, tiny.D_MODEL, generator=torch.Generator().manual_se
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
-@pytest.fixture
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 def recorded(lens):
     clean = {}
     lens.run_with_hooks(IDS, fwd_hooks=hooks.record(clean, LAYERS))
