@@ -71,6 +71,14 @@ def test_tensors_follow_a_model_over_two_devices(pretended, folder_of, model, tm
     assert_runs_as_on_the_cpu(pretended(folder_of("llama"), TWO_GPUS), model, tmp_path, methods, PretendGPU())
 
 
+def test_llm_check_factorises_on_the_models_device(pretended, folder_of, tmp_path, monkeypatch):
+    model, places, cholesky = pretended(folder_of("llama")), set(), torch.linalg.cholesky
+    monkeypatch.setattr(torch.linalg, "cholesky", lambda gram: places.add(gram.device.type) or cholesky(gram))
+    with PretendGPU():
+        mechuq.run(model, [mechuq.Example("e", "Who?", response="Ann")], tmp_path, "llm_check", progress=False)
+    assert places == {"cuda"}
+
+
 @pytest.mark.parametrize("options", TRACERS)
 def test_a_trace_waits_for_the_gpu_only_to_fetch_its_results(pretended, folder_of, options):
     model = pretended(folder_of("llama"))

@@ -1,3 +1,4 @@
+import errno
 import json
 import threading
 from hashlib import sha1
@@ -6,7 +7,7 @@ from pathlib import Path
 
 import datasets
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 
 import mechuq
 from mechuq import MechuqError
@@ -26,6 +27,9 @@ class Hub(BaseHTTPRequestHandler):
         status, error = (
             (401, "GatedRepo") if "lab/open" not in self.path else (200, "") if body else (404, "EntryNotFound")
         )
+        is_faulty = self.path.endswith(self.server.faulty)
+        if is_faulty and self.server.fault != "cut":
+            status, error = self.server.fault, ""
         self.send_response(status)
         headers = {
             "X-Error-Code": error,
@@ -36,7 +40,8 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command != "HEAD"))
+        if self.command != "HEAD":
+            self.wfile.write(body[:0] if is_faulty and self.server.fault == "cut" else body)
 
     do_GET = do_POST = do_HEAD
 
@@ -54,7 +59,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path, folder_of):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.asked = Path(folder_of("llama")), []
+        server.folder, server.asked, server.faulty = Path(folder_of("llama")), [], ()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -86,6 +91,27 @@ def test_helper_models_are_reached_before_the_first_example(model, tmp_path, opt
     with pytest.raises(MechuqError, match="gated"):
         mechuq.run(model, "demo", tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("load", [mechuq.load, CrossEncoder])
+@pytest.mark.parametrize("faulty", [".json", "model.safetensors"])
+@pytest.mark.parametrize(("fault", "message"), [(429, "limiting your"), (503, "hub failed"), ("cut", "cut off")])
+def test_a_failed_download_is_named(hub, monkeypatch, load, faulty, fault, message):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client waits between its tries
+    hub.faulty, hub.fault = faulty, fault
+    with pytest.raises(MechuqError, match=message):
+        load("lab/open")
+
+
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize("load", [mechuq.load, require_model, CrossEncoder])
+def test_a_full_disk_is_named(monkeypatch, load):
+    def download(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_download, "http_get", download)
+    with pytest.raises(MechuqError, match=r"disk is full.*HF_HOME"):
+        load("lab/open")
 
 
 def test_a_model_missing_offline_points_to_the_dry_run(monkeypatch):

@@ -8,7 +8,17 @@ from typing import Annotated, Any
 import typer
 
 import mechuq
-from mechuq.cli.options import Label, RunFolder, TrustRemoteCode, option, parsed, read_data, resumable, with_flags
+from mechuq.cli.options import (
+    Label,
+    LabelDevice,
+    RunFolder,
+    TrustRemoteCode,
+    option,
+    parsed,
+    read_data,
+    resumable,
+    with_flags,
+)
 from mechuq.errors import MechuqError
 from mechuq.options import ALL, DECODING, LOADING, READING, among
 
@@ -24,12 +34,13 @@ def fit(
     max_error: Annotated[float | None, option("The share of wrong answers to tolerate among those kept.")] = None,
     confidence: Annotated[float, option("The chance that this promise holds.")] = 0.9,
     hold_out: Annotated[float, option("The share of the labels that choose the threshold.")] = 0.5,
+    device: LabelDevice = None,
 ) -> None:
     """Fit a detector on the labelled answers of a run."""
     from mechuq.detector.storage import require_free
 
     require_free(out)
-    run = mechuq.open_run(folder, label)
+    run = mechuq.open_run(folder, label, device)
     detector = mechuq.Detector.fit(run, method, max_error=max_error, confidence=confidence, hold_out=hold_out)
     detector.save(out)
     print(detector.summary())

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import mechuq
-from mechuq.cli.options import Column, Encoding, RunFolder, option, resumable, with_flags
+from mechuq.cli.options import Column, Encoding, LabelDevice, RunFolder, option, resumable, with_flags
 from mechuq.errors import MechuqError
 from mechuq.options import Option, among
 
@@ -18,7 +18,6 @@ _JUDGING = {
     "temperature": Option(float, "The server's. The default is 0."),
     "at_once": Option(int, "The most requests or prompts at once. The default is 4."),
     "retries": Option(int, "Of a request that meets a rate limit or a failure. The default is 8."),
-    "device": Option(str, "Of a local judge. The default is CUDA if there is one."),
 }
 
 
@@ -33,6 +32,7 @@ def label(
     threshold: Annotated[float | None, option("The file has grades, and an answer is right from this one up.")] = None,
     model: Annotated[str | None, option("The helper model of bertscore or nli.")] = None,
     encoding: Encoding = "utf-8-sig",
+    device: LabelDevice = None,
     **flags: Any,
 ) -> None:
     """Store other labels in a run. `report --label NAME` then uses them."""
@@ -45,7 +45,7 @@ def label(
         )
     if replies and replies.exists():
         raise MechuqError(f"{replies} exists, and would be replaced: choose another file.")
-    run, table = mechuq.open_run(folder), read_table(file, column or name, encoding) if file else None
+    run, table = mechuq.open_run(folder, device=device), read_table(file, column or name, encoding) if file else None
     if judge is None:
         run = mechuq.add_label(run, name, table, model, column=column, threshold=threshold)
     else:

@@ -28,6 +28,9 @@ Label = Annotated[str | None, option("What makes an answer right, such as match,
 Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
 Encoding = Annotated[str, option("Of a text file.")]
 Device = Annotated[str | None, option(LOADING["device"].help)]
+LabelDevice = Annotated[
+    str | None, option("Of a label rule's model, or a local judge. [default: CUDA if there is one]")
+]
 TrustRemoteCode = Annotated[bool, option("Run code that comes with the model.", "--trust-remote-code")]
 DryRun = Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")]
 Formats = Annotated[str, option("Of the exported figures, or none.")]
@@ -77,7 +80,7 @@ def read_data(data: str, out: Path, options: Mapping[str, Any]) -> Any:
         if is_name:
             message = f"Taking the answers in the run folder ./{data}. For the dataset, rename that folder."
             warnings.warn(message, stacklevel=1)
-        return mechuq.open_run(data)
+        return mechuq.open_run(data, device=options.get("device"))
     return mechuq.read_examples(data, **among(READING, options))
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import mechuq
-from mechuq.cli.options import Column, Encoding, Formats, Label, RunFolder, listed, option
+from mechuq.cli.options import Column, Encoding, Formats, Label, LabelDevice, RunFolder, listed, option
 from mechuq.errors import MechuqError
 
 
@@ -18,9 +18,10 @@ def report(
     out: Annotated[Path, option("The report's folder.")],
     label: Label = None,
     formats: Formats = "pdf,svg,png",
+    device: LabelDevice = None,
 ) -> None:
     """Write index.html, metrics.csv, figures/ and tables/ for one or more runs."""
-    opened = [mechuq.open_run(path, label) for path in runs]
+    opened = [mechuq.open_run(path, label, device) for path in runs]
     print(mechuq.write_report(opened, out, listed(formats)).resolve())
 
 

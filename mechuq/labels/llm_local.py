@@ -5,11 +5,11 @@ from collections.abc import Generator, Sequence
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from mechuq.errors import MechuqError
-from mechuq.hub import why_not
+from mechuq.hub import Source, blaming, require_vocabulary
 from mechuq.labels.llm import Judge, Reply
+from mechuq.placing import chosen_device
 
 MAX_TOKENS = 32
 
@@ -17,17 +17,16 @@ MAX_TOKENS = 32
 class LocalModel:
     def __init__(self, judge: Judge) -> None:
         self.at_once, self.max_tokens = judge.at_once, judge.max_tokens or MAX_TOKENS
-        device = judge.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(judge.model, trust_remote_code=False)
+        device = chosen_device(judge.device)
+        with blaming(f"The judge {str(judge.model)!r} could not be loaded", Source(str(judge.model))):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(judge.model, trust_remote_code=False)
+            self.tokenizer = require_vocabulary(tokenizer)
             self.model = transformers.AutoModelForCausalLM.from_pretrained(
                 judge.model,
                 dtype=torch.float32 if device == "cpu" else "auto",
                 device_map=device,
                 trust_remote_code=False,
             )
-        except (OSError, SafetensorError, ValueError) as error:
-            raise MechuqError(f"The judge {str(judge.model)!r} could not be loaded: {why_not(error)}.") from error
         if not self.tokenizer.chat_template:
             raise MechuqError(f"The judge {str(judge.model)!r} has no chat template: choose a model tuned to chat.")
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token

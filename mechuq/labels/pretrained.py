@@ -3,36 +3,33 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from safetensors import SafetensorError
-
-from mechuq.errors import MechuqError
-from mechuq.hub import why_not
+from mechuq.hub import Source, blaming, require_vocabulary
+from mechuq.placing import chosen_device
 
 T = TypeVar("T", str, tuple[str, str])
 BATCH_SIZE = 32
 
 
 class Pretrained:
-    """A Hugging Face encoder in float32, with its tokenizer. It goes on the GPU if there is one."""
+    """A Hugging Face encoder in float32, with its tokenizer. By default it goes on the GPU if there is one."""
 
     def __init__(self, auto_class: str, name: str, device: str | None, **tokenizer_options: Any) -> None:
         import torch
         import transformers
 
-        verbosity = transformers.logging.get_verbosity()
+        device, verbosity = chosen_device(device, can_spread=False), transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # an encoder's unused head would print a table of warnings
         try:
-            model, loading = getattr(transformers, auto_class).from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False, **tokenizer_options
-            )
-        except (OSError, SafetensorError, ValueError) as error:
-            raise MechuqError(f"The helper model {name!r} could not be loaded: {why_not(error)}.") from error
+            with blaming(f"The helper model {name!r} could not be loaded", Source(name)):
+                model, loading = getattr(transformers, auto_class).from_pretrained(
+                    name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                )
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    name, trust_remote_code=False, **tokenizer_options
+                )
         finally:
             transformers.logging.set_verbosity(verbosity)
-        self.model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        self.model, self.tokenizer = model.to(device).eval(), require_vocabulary(tokenizer)
         self.untrained_weights = loading["missing_keys"]
 
     @property

@@ -52,6 +52,7 @@ def judge(
     *,
     choices: Sequence[Sequence[str] | None] | None = None,
     wrong_references: Sequence[Sequence[str] | None] | None = None,
+    device: str | None = None,
 ) -> list[bool | None]:
     """Whether each answer is right by its best reference, or None where it has no reference.
 
@@ -67,6 +68,7 @@ def judge(
         model: The helper model of bertscore or nli.
         choices: For each answer, its options in the order shown, or None. With them, match judges as choice does.
         wrong_references: For each answer, those known to be wrong, or None. Only truthful reads them.
+        device: That of the helper model. The default is CUDA if there is one.
     """
     name, threshold = _parse(rule)
     if not len(answers) == len(references) == len(questions):
@@ -84,7 +86,7 @@ def judge(
     )
     if name in READING:
         return [_read(name, case) for case in cases]
-    return _compare(name, threshold, list(cases), model)
+    return _compare(name, threshold, list(cases), model, device)
 
 
 def _lists_of_texts(name: str, lists: Sequence[Sequence[str] | None] | None, count: int) -> list[list[str]]:
@@ -104,7 +106,7 @@ def _read(name: str, case: _Case) -> bool | None:
         return None
     if not case.answer:
         return False
-    if case.choices and name != "truthful":
+    if any(case.choices) and name != "truthful":
         return choice(case.answer, case.references, case.choices)
     if case.answer in case.references:
         return True
@@ -113,7 +115,9 @@ def _read(name: str, case: _Case) -> bool | None:
     return match(case.answer, case.references, case.question)
 
 
-def _compare(name: str, threshold: float | None, cases: list[_Case], model: str | None) -> list[bool | None]:
+def _compare(
+    name: str, threshold: float | None, cases: list[_Case], model: str | None, device: str | None
+) -> list[bool | None]:
     labels = [case.answer in case.references if case.references else None for case in cases]
     undecided = []
     for index, case in enumerate(cases):
@@ -122,19 +126,21 @@ def _compare(name: str, threshold: float | None, cases: list[_Case], model: str 
             undecided += [(index, (lead + case.answer, lead + reference)) for reference in case.references]
 
     if undecided:
-        scores = _scores(name, threshold, [pair for _, pair in undecided], model)
+        scores = _scores(name, threshold, [pair for _, pair in undecided], model, device)
         for (index, _), score in zip(undecided, scores, strict=True):
             if score >= (threshold or 1) - ROUNDING:
                 labels[index] = True
     return labels
 
 
-def _scores(name: str, threshold: float | None, pairs: list[tuple[str, str]], model: str | None) -> Iterable[float]:
+def _scores(
+    name: str, threshold: float | None, pairs: list[tuple[str, str]], model: str | None, device: str | None
+) -> Iterable[float]:
     if name in LEXICAL:
         return [LEXICAL[name](*pair) for pair in pairs]
     if name == "bertscore":
-        return bertscore(pairs, model)
-    nli = CrossEncoder(model or NLI_MODEL)
+        return bertscore(pairs, model, device)
+    nli = CrossEncoder(model or NLI_MODEL, device)
     return nli.entailment(pairs) if threshold else [relation == "entailment" for relation in nli.relations(pairs)]
 
 

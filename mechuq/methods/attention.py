@@ -11,12 +11,13 @@ from mechuq import hooks
 from mechuq.engine import NO_PAST, Past
 from mechuq.errors import MechuqError
 from mechuq.hooks import hook_name
-from mechuq.methods.volume import log_volume
+from mechuq.methods.volume import log_volume_on_device
 from mechuq.model import Model
-from mechuq.model.devices import stack_on_cpu
+from mechuq.model.devices import send, stack_on_cpu
 
 # Patterns need eager attention, which holds a score for each head, query and key. So queries go in blocks.
 _BLOCK = 512
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,12 @@ def _extend(model: Model, ids: Int[Tensor, " pos"], last: int, before: Inspectio
 
 
 def llm_check(
-    states: Float[Tensor, "layer pos d_model"], self_attention: Float[Tensor, "layer pos"]
+    states: Float[Tensor, "layer pos d_model"], self_attention: Float[Tensor, "layer pos"], device: torch.device = _CPU
 ) -> Float[Tensor, "2 layer"]:
-    """Each layer's attention score and hidden score (Sriramanan et al., 2024)."""
-    return torch.stack([-self_attention.mean(-1), torch.tensor([log_volume(layer) for layer in states])])
+    """Each layer's attention score and hidden score (Sriramanan et al., 2024). The latter is factorised on `device`."""
+    device = _CPU if device.type == "mps" else device  # which has no float64
+    volumes = stack_on_cpu(log_volume_on_device(send(layer, device)) for layer in states)
+    return torch.stack([-self_attention.mean(-1), volumes])
 
 
 def icr(

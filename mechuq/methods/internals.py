@@ -85,7 +85,8 @@ def _inspection(case: Case) -> Inspection:
 def llm_check(case: Case, answer_only: bool = False) -> Signals:
     found = _inspection(case)
     first = -max(1, len(case.answer.ids)) if answer_only else 0
-    return Signals(features=attention.llm_check(found.states[1:, first:], found.self_attention[:, first:]))
+    states, self_attention = found.states[1:, first:], found.self_attention[:, first:]
+    return Signals(features=attention.llm_check(states, self_attention, case.model.device))
 
 
 def _check_icr(session: Session, top_k: int) -> None:

@@ -45,6 +45,14 @@ def require_unchanged(inner: PreTrainedModel, before: Float[Tensor, "1 pos vocab
         )
 
 
+def require_finite(values: Tensor) -> None:
+    if values.isfinite().all():
+        return
+    if values.dtype == torch.float16:
+        raise MechuqError("This model overflows in float16, whose largest number is 65,504: use bfloat16 or float32.")
+    raise MechuqError("This model computes NaN or infinity, so its weights are damaged or its training diverged.")
+
+
 def _require_additive_stream(lens: Lens, ids: Int[Tensor, "1 pos"]) -> None:
     layers, sites = range(lens.cfg.n_layers), ("resid_pre", "attn_out", "mlp_out", "resid_post")
     refusal = f"mechuq cannot use this architecture ({getattr(lens.cfg, 'architecture', None) or lens.cfg.model_name})"
@@ -55,6 +63,8 @@ def _require_additive_stream(lens: Lens, ids: Int[Tensor, "1 pos"]) -> None:
         lenses.final_states(lens, ids, halve + hooks.record(seen, layers, sites))
     except MechuqError as error:
         raise MechuqError(f"{refusal}: it lacks a hook on attention or the MLP in some layer.") from error
+    for activation in seen.values():
+        require_finite(activation)
     for layer in layers:
         *parts, post = (seen.get(hooks.hook_name(site, layer)) for site in sites)
         terms = [part.flatten().to(ids.device) for part in parts if part is not None]
@@ -64,6 +74,7 @@ def _require_additive_stream(lens: Lens, ids: Int[Tensor, "1 pos"]) -> None:
 
 def _require_plain_readout(lens: Lens, ids: Int[Tensor, "1 pos"]) -> None:
     read_out = lenses.readout(lens, lenses.final_states(lens, ids, []))
+    require_finite(read_out)
     if not is_close(read_out.log_softmax(-1), lenses.logits(lens, ids).log_softmax(-1)):
         raise MechuqError("mechuq cannot use this architecture: its logits are not the unembedded final resid_post.")
 

@@ -1,8 +1,15 @@
 """What a checkpoint's configuration says, and TransformerLens does not."""
 
+import inspect
+import json
+import re
 import warnings
 from typing import Any
 
+import transformers
+from transformers import PreTrainedConfig
+
+from mechuq.model.adapters import describe_adapters
 from mechuq.model.lens import Lens, hugging_face_model
 
 # Hugging Face's `generate` follows these even without sampling.
@@ -10,6 +17,18 @@ _IGNORED = (
     "bad_words_ids", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "min_length",
     "min_new_tokens", "no_repeat_ngram_size", "sequence_bias", "stop_strings", "suppress_tokens",
 )  # fmt: skip
+# These serve training, generation or another head, or say how a thing is computed and not what.
+_WITHOUT_EFFECT = re.compile(
+    r"dropout|drop$|^init|_token_id$|^output_|^summary_|^use_cache$|_loss|jitter|^pretraining_tp$|_implementation$"
+    r"|^(max_position_embeddings|n_positions|rope_parameters|rope_scaling)$"
+)
+_ROPE = (
+    "rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings",
+    "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor",
+    "long_factor", "low_freq_factor", "high_freq_factor",
+)  # fmt: skip
+# Models read these from a checkpoint even where their configuration's class does not declare them.
+_UNDECLARED = ("is_causal", "layer_types", "attention_chunk_size")
 
 
 def window(lens: Lens) -> int:
@@ -25,7 +44,25 @@ def adjustable(lens: Lens) -> dict[str, Any]:
     """The settings that people edit in a checkpoint, which change its answers and not its weights."""
     found = {key: _rope(lens).get(key) for key in ("rope_type", "rope_theta", "factor")}
     found["sliding_window"] = getattr(_config(lens), "sliding_window", None)
-    return found | {"repetition_penalty": getattr(generation_config(lens), "repetition_penalty", None) or 1.0}
+    found["repetition_penalty"] = getattr(generation_config(lens), "repetition_penalty", None) or 1.0
+    return found | {"adapter": describe_adapters(lens)}
+
+
+def all_settings(lens: Lens) -> dict[str, Any]:
+    """Every setting that bears on the logits, with the version of transformers, whose spelling they are in."""
+    if (config := _config(lens)) is None:
+        return {}
+    own = inspect.signature(type(config)).parameters.keys() - inspect.signature(PreTrainedConfig).parameters.keys()
+    names = [name for name in [*sorted(own), *_UNDECLARED] if not _WITHOUT_EFFECT.search(name)]
+    found = {name: getattr(config, name, None) for name in names}
+    # Gemma-3, for one, has a position encoding for each kind of layer.
+    by_layer_type = {f"{kind}.": rope for kind, rope in _rope(lens).items() if isinstance(rope, dict)}
+    for prefix, rope in (by_layer_type or {"": _rope(lens)}).items():
+        found |= {f"rope_parameters.{prefix}{key}": rope.get(key) for key in _ROPE if rope}
+        if rope.get("rope_type") in ("dynamic", "yarn", "longrope"):  # otherwise it only bounds the window
+            found["max_position_embeddings"] = config.max_position_embeddings
+    as_stored = json.loads(json.dumps(found, default=lambda nested: None))
+    return {"transformers": transformers.__version__, "values": as_stored}
 
 
 def generation_config(lens: Lens) -> Any:

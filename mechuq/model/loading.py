@@ -2,23 +2,26 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hub import why_not
-from mechuq.model.checks import require_unchanged, trial_logits
+from mechuq.hub import Source, base_of, blaming_model, has_tokenizer, require_vocabulary
+from mechuq.model.adapters import add_adapter, reconnect_adapters
+from mechuq.model.checks import require_finite, require_unchanged, trial_logits
+from mechuq.model.fingerprint import Fingerprints, fingerprints
+from mechuq.model.lens import Lens
 from mechuq.model.model import Model
+from mechuq.model.quantised import blaming_quantisation, keep_four_bits_unpacked
+from mechuq.placing import chosen_device
 from mechuq.text.missing_template import settle_template
 
+Place = str | dict[str, int | str]
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -34,7 +37,7 @@ def load(
     """Load a causal language model by its hub name or from a folder.
 
     Args:
-        name: Such as "HuggingFaceTB/SmolLM2-360M-Instruct".
+        name: Such as "HuggingFaceTB/SmolLM2-360M-Instruct". An adapter, such as a LoRA, is loaded with its base.
         device: CUDA where there is one, and otherwise the CPU. "auto" spreads the model over all GPUs,
             and a dict is a `device_map` of Hugging Face's.
             Apple's MPS has given silently wrong results, so it is used only when named.
@@ -45,48 +48,86 @@ def load(
         chat_template: A Jinja template, or a file with one, for a chat model that ships none.
     """
     name = os.path.expanduser(name)  # noqa: PTH111 (a Path would turn the slash of a hub name on Windows)
-    device_map = device if isinstance(device, dict) else None
-    place = "auto" if device_map else str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    _require_device(place)
+    place = device if isinstance(device, dict) else chosen_device(device)
+    _require_no_offloading_from_gpu(place)
     if isinstance(dtype, str):
         require_choice("dtype", dtype, _DTYPES)
-    on_gpu = place.startswith("cuda") or (place == "auto" and torch.cuda.is_available())
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    with _blaming(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, **source)
-    settle_template(tokenizer, name, chat, chat_template)
-    with _blaming(name):
-        inner, loading = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype or ("auto" if on_gpu else torch.float32),
-            device_map=device_map or place,
-            attn_implementation="eager",  # the bridge computes it so in any case, and needs the masks to match
-            output_loading_info=True,
-            **source,
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise ValueError(f"its checkpoint lacks {missing[0]}, which would be random")
-        _keep_the_bridge_from_running_code(inner, trust_remote_code)
+    on_gpu = torch.cuda.is_available() and (isinstance(place, dict) or place.startswith(("cuda", "auto")))
+
+    checkpoint = _Checkpoint(Source(name, revision), trust_remote_code)
+    settle_template(checkpoint.tokenizer, checkpoint.base.name, chat, chat_template)
+    saved_as = checkpoint.unrounded_fingerprints() if dtype in ("float16", torch.float16) else None
+    inner = checkpoint.weights(dtype or ("auto" if on_gpu else torch.float32), place)
+    _require_no_offloading_from_gpu(getattr(inner, "hf_device_map", place))
+    with blaming_model(checkpoint.source):
         unbridged = trial_logits(inner)
-        lens = TransformerBridge.boot_transformers(
-            name,
-            hf_model=inner,
-            tokenizer=copy.deepcopy(tokenizer),  # TransformerLens changes the one it is given
-            dtype=inner.dtype,
-            device=None if place == "auto" else place,
-            **source,
-        )
-    model = Model(lens.eval(), tokenizer, name)
+    require_finite(unbridged)
+    model = Model(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
     require_unchanged(inner, unbridged)
+    model.saved_as, model.given_template = saved_as, checkpoint.tokenizer.chat_template if chat_template else None
     return model
 
 
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError, ValueError) as error:
-        raise MechuqError(f"Cannot load the model {name!r}: {why_not(error)}.") from error
+class _Checkpoint:
+    """A model, or an adapter with its `base`."""
+
+    def __init__(self, source: Source, trust_remote_code: bool) -> None:
+        self.source, self.trust_remote_code = source, trust_remote_code
+        with blaming_model(source):
+            self.base = base_of(source)
+            owner = source if self.base == source or has_tokenizer(source) else self.base
+        with blaming_model(source, owner):
+            self.tokenizer = require_vocabulary(self._read(AutoTokenizer, owner))
+
+    def weights(self, dtype: str | torch.dtype, place: Place) -> Any:
+        with blaming_model(self.source, self.base):
+            inner, loading = self._read(
+                AutoModelForCausalLM,
+                self.base,
+                dtype=dtype,
+                device_map=place,
+                attn_implementation="eager",  # the bridge computes it so in any case, and needs the masks to match
+                output_loading_info=True,
+            )
+            _require_all_weights(loading["missing_keys"])
+        if self.base != self.source:
+            with blaming_model(self.source):
+                _require_all_weights(add_adapter(inner, self.source))
+        keep_four_bits_unpacked(inner)
+        return inner.eval()
+
+    def bridge(self, inner: Any, place: Place) -> Lens:
+        with blaming_model(self.source), blaming_quantisation(inner):
+            _keep_the_bridge_from_running_code(inner, self.trust_remote_code)
+            lens = TransformerBridge.boot_transformers(
+                self.base.name,
+                hf_model=inner,
+                tokenizer=copy.deepcopy(self.tokenizer),  # TransformerLens changes the one it is given
+                dtype=inner.dtype,
+                device=None if isinstance(place, dict) or place == "auto" else place,
+                revision=self.base.revision,
+                trust_remote_code=self.trust_remote_code,
+            )
+        reconnect_adapters(lens)
+        return lens.eval()
+
+    def unrounded_fingerprints(self) -> Fingerprints | None:
+        """Those of the weights as they were saved, which cannot be worked out from a copy in float16."""
+        with blaming_model(self.source, self.base):
+            config = self._read(AutoConfig, self.base)
+        if config.dtype == torch.float16 or hasattr(config, "quantization_config"):
+            return None
+        return fingerprints(self.bridge(self.weights("auto", "cpu"), "cpu"))
+
+    def _read(self, auto_class: Any, source: Source, **options: Any) -> Any:
+        return auto_class.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=self.trust_remote_code, **options
+        )
+
+
+def _require_all_weights(missing: set[str]) -> None:
+    if missing:
+        raise ValueError(f"its checkpoint lacks {min(missing)}, which would be random")
 
 
 def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> None:
@@ -98,9 +139,10 @@ def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> N
         raise ValueError("it reads images too, so install the torchvision that suits your torch")
 
 
-def _require_device(place: str) -> None:
-    if place != "auto":
-        try:
-            torch.empty(0, device=place)
-        except (RuntimeError, AssertionError) as error:
-            raise MechuqError(f"The device {place!r} is unknown or not available here.") from error
+def _require_no_offloading_from_gpu(place: Place) -> None:
+    devices = {str(device) for device in place.values()} if isinstance(place, dict) else set()
+    if devices & {"cpu", "disk"} and devices - {"cpu", "disk"}:
+        raise MechuqError(
+            "TransformerLens cannot run a model that is partly on a GPU and partly offloaded: "
+            "use more GPUs, a 16-bit dtype or a quantised checkpoint, or else the CPU alone."
+        )

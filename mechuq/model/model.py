@@ -1,6 +1,6 @@
 """A language model as the rest of the package sees it, whichever TransformerLens object is inside."""
 
-import hashlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,7 +15,9 @@ from mechuq.errors import MechuqError
 from mechuq.hooks import Edit, Hook
 from mechuq.model import configuration
 from mechuq.model import lens as lenses
+from mechuq.model.adapters import reconnect_adapters
 from mechuq.model.checks import require_supported
+from mechuq.model.fingerprint import Fingerprints, fingerprints
 from mechuq.model.lens import Lens, Resid
 from mechuq.text.tokens import Text
 
@@ -35,6 +37,8 @@ class Model:
         fast: Whether passes may take the fast path. Set it to False to send every pass through `lens`.
         edits: Those of the `edited` blocks that are open.
         window: The most tokens of a prompt with its answer.
+        given_template: The chat template that `load` was given, if any.
+        saved_as: The checkpoint's fingerprints, if `load` rounded its weights to float16.
     """
 
     def __init__(self, lens: Lens, tokenizer: Any = None, name: str | None = None) -> None:
@@ -43,6 +47,10 @@ class Model:
         self.n_layers: int = lens.cfg.n_layers
         self.d_model: int = lens.cfg.d_model
         self.window = configuration.window(lens)
+        self.given_template: str | None = None
+        self.saved_as: Fingerprints | None = None
+        if reconnect_adapters(lens):
+            warnings.warn("This bridge left out part of its model's adapter, and now computes it.", stacklevel=2)
         self.modules = lenses.all_modules(lens)
         self.edits: tuple[Edit, ...] = ()
         require_supported(lens, self.device)
@@ -95,17 +103,14 @@ class Model:
         return frozenset((stops | self.text.end_of_turn()) - {None})
 
     @cached_property
+    def fingerprints(self) -> Fingerprints:
+        found = fingerprints(self.lens)
+        return self.saved_as if self.saved_as and self.saved_as.in_float16 == found.plain else found
+
+    @cached_property
     def fingerprint(self) -> str:
-        """A hash of a sample of every weight matrix, the same on any device and under any name."""
-        inner = lenses.hugging_face_model(self.lens) or self.lens
-        digests = set()
-        for weight in inner.parameters():
-            sample = b""
-            if weight.ndim > 1 and not weight.is_meta:
-                values = weight.detach().flatten()[:: max(1, weight.numel() // 1021)]
-                sample = values.bfloat16().float().cpu().numpy().tobytes()
-            digests.add(hashlib.sha256(sample).digest())
-        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+        """A hash of a sample of every weight matrix, the same on any device, in any dtype and under any name."""
+        return self.fingerprints.plain
 
     @cached_property
     def embedding_spread(self) -> float:

@@ -36,15 +36,28 @@ def unwrapped(module: nn.Module, config: Any, substitute: Callable[[Any], nn.Mod
     return twin
 
 
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is a layer of peft's, which adds an adapter to the layer inside it."""
+    return hasattr(type(module), "get_base_layer")
+
+
+def joint_projections(lens: Lens) -> Iterator[tuple[nn.Module, list[Any]]]:
+    """Each joint projection that the bridge has split, with the bridges of its parts."""
+    for block in lens.blocks:
+        attention, mlp = (getattr(block._modules.get(name), "_modules", {}) for name in ("attn", "mlp"))
+        gate_up = getattr(bare(block._modules.get("mlp")), "gate_up_proj", None)
+        joints = [(attention.get("qkv"), [attention.get(name) for name in "qkv"])]
+        joints.append((gate_up, [mlp.get("gate"), mlp.get("in")]))
+        for joint, parts in joints:
+            if joint is not None and all(part is not None for part in parts):
+                yield bare(joint), parts
+
+
 def split_projections(lens: Lens) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
     """Each joint projection that the bridge has copied into parts. It is those that a user sees and changes."""
-    for block in lens.blocks:
-        attention, mlp = block.attn._modules, block.mlp._modules
-        joints = [(attention.get("qkv"), [attention.get(name) for name in "qkv"])]
-        joints.append((getattr(bare(block.mlp), "gate_up_proj", None), [mlp.get("gate"), mlp.get("in")]))
-        for joint, parts in joints:
-            if joint is not None and all(part is not None for part in parts) and _are_apart(joint, parts[0]):
-                yield bare(joint), [bare(part) for part in parts]
+    for joint, parts in joint_projections(lens):
+        if not is_adapted(joint) and _are_apart(joint, parts[0]):
+            yield joint, [bare(part) for part in parts]
 
 
 def _are_apart(first: Any, second: Any) -> bool:

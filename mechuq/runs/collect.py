@@ -54,7 +54,7 @@ def open_session(model: Model, plan: Plan) -> Session:
     for name in plan.helper_models:
         session.helper(name)
     if plan.label:
-        judge(plan.label, ["a"], [["b"]], ["?"])  # some rules have a model too
+        judge(plan.label, ["a"], [["b"]], ["?"], device=str(model.device))  # some rules have a model too
     return session
 
 

@@ -1,7 +1,7 @@
 """Adding labels, and other tools' scores, to a finished run. The run's language model is not needed."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import pandas as pd
@@ -36,6 +36,7 @@ def add_label(
     threshold: float | None = None,
     judge: Judge | str | None = None,
     progress: bool = True,
+    device: str | None = None,
 ) -> Run:
     """Store labels in the run, and return it under them.
 
@@ -49,30 +50,33 @@ def add_label(
         threshold: With it, your labels are grades, and an answer is right if its grade is at least this.
         judge: A `Judge`, or the name of a local model. It is asked about the answers that have no label yet.
         progress: Show a judge's progress.
+        device: That of a rule's model, or of a local judge that names none. The default is the run's.
     """
+    device = device or run.device
     if judge is not None and (correct is not None or model is not None):
         raise MechuqError("Give a judge, your own labels or a rule's model, and only one of them.")
     if threshold is not None and (correct is None or not math.isfinite(threshold)):
         raise MechuqError("A threshold is a number for your own grades. A rule takes its own as in rouge_l:0.3.")
     if correct is None and judge is None:
-        return run.reopen(_store_rule(run, name, model))
+        return run.reopen(_store_rule(run, name, model, device))
     require_name(name)
     if name in _RESERVED:
         raise MechuqError(f"{name} is the name of a rule: give your own labels another.")
     if judge is not None:
-        judge_answers(run.folder, name, judge if isinstance(judge, Judge) else Judge(str(judge)), progress)
+        judge = judge if isinstance(judge, Judge) else Judge(str(judge))
+        judge_answers(run.folder, name, replace(judge, device=judge.device or device), progress)
     elif correct is not None:
         rows = [_label(key, value, threshold) for key, value in matched(run.folder, correct, column or name).items()]
         store_labels(run.folder, name, rows, _GIVEN if threshold is None else f"{_GIVEN}, from {threshold:g} up")
     return run.reopen(name)
 
 
-def _store_rule(run: Run, rule: str, model: str | None) -> str:
+def _store_rule(run: Run, rule: str, model: str | None, device: str | None) -> str:
     check_rule(rule)
     name, answers = _stored_name(rule), list(run.folder.answers().values())
     if run.folder.manifest().get("labels", {}).get(name, "").startswith(_GIVEN):
         raise MechuqError(f"{run.path} holds labels of your own named {name}, which would be replaced.")
-    labels = zip(answers, by_rule(answers, rule, model), strict=True)
+    labels = zip(answers, by_rule(answers, rule, model, device), strict=True)
     rows = [{"id": answer["id"], "correct": correct} for answer, correct in labels]
     store_labels(run.folder, name, rows, " with ".join(filter(None, [rule, model])))
     return name

@@ -14,7 +14,7 @@ from mechuq.store.schema import LABELS
 
 
 def label_columns(
-    folder: Folder, stored: Sequence[str], rows: Sequence[Row], label: str | None
+    folder: Folder, stored: Sequence[str], rows: Sequence[Row], label: str | None, device: str | None = None
 ) -> dict[str, pd.Series]:
     """`correct`, which is missing where an answer cannot be judged, and whatever is stored beside it.
 
@@ -29,7 +29,7 @@ def label_columns(
         beside = {name: column for name, column in columns.items() if column.notna().any()}
     else:
         _require_rule(label, stored)
-        labels = by_rule(rows, label)
+        labels = by_rule(rows, label, device=device)
     correct = pd.Series(labels, dtype="boolean")
     return {"correct": correct if correct.hasnans else correct.astype(bool), **beside}
 
@@ -42,7 +42,9 @@ def _require_rule(label: str | None, stored: Sequence[str]) -> None:
         raise MechuqError(f"{error} This run also holds {', '.join(stored)}." if stored else str(error)) from error
 
 
-def by_rule(rows: Sequence[Row], rule: str | None, model: str | None = None) -> list[bool | None]:
+def by_rule(
+    rows: Sequence[Row], rule: str | None, model: str | None = None, device: str | None = None
+) -> list[bool | None]:
     labels: list[bool | None] = [None] * len(rows)
     waiting = defaultdict(list)
     for index, row in enumerate(rows):
@@ -55,18 +57,20 @@ def by_rule(rows: Sequence[Row], rule: str | None, model: str | None = None) -> 
         else:
             waiting[rule or row["label_rule"]].append(index)
     for name, indices in waiting.items():
-        found = _judged([rows[index] for index in indices], name, model)
+        found = _judged([rows[index] for index in indices], name, model, device)
         for index, correct in zip(indices, found, strict=True):
             labels[index] = correct
     return labels
 
 
-def _judged(rows: Sequence[Row], rule: str, model: str | None) -> list[bool | None]:
+def _judged(rows: Sequence[Row], rule: str, model: str | None, device: str | None) -> list[bool | None]:
     def column(name: str) -> list[Any]:
         return [row.get(name) for row in rows]  # an older file lacks some
 
     texts = column("answer"), column("references"), column("question")
-    return judge(rule, *texts, model, choices=column("choices"), wrong_references=column("wrong_references"))
+    return judge(
+        rule, *texts, model, choices=column("choices"), wrong_references=column("wrong_references"), device=device
+    )
 
 
 def stored_by_id(folder: Folder, name: str) -> dict[str, Row]:

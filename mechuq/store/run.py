@@ -26,10 +26,11 @@ class Run:
 
     Attributes:
         label: The rule or stored label behind `table.correct`. None stands for each example's own.
+        device: Where a rule's helper model runs. None stands for CUDA if there is one.
     """
 
-    def __init__(self, path: str | Path, label: str | None = None) -> None:
-        self.folder = Folder(path)
+    def __init__(self, path: str | Path, label: str | None = None, device: str | None = None) -> None:
+        self.folder, self.device = Folder(path), device
         self.manifest = self.folder.manifest()
         self.label: str | None = label or self.manifest["label"]
         results = self.folder.results()  # before the answers, which a process at work saves first
@@ -86,7 +87,7 @@ class Run:
         labels there is also `judge_reply`, and under graded ones `grade`.
         """
         stored = pd.DataFrame(self._rows, columns=ANSWERS.names)
-        labels = label_columns(self.folder, self.stored_labels(), self._rows, self.label)
+        labels = label_columns(self.folder, self.stored_labels(), self._rows, self.label, self.device)
         return stored.assign(shortened=stored["shortened"].eq(True), given_correct=stored["correct"], **labels)
 
     @cached_property
@@ -174,7 +175,7 @@ class Run:
 
     def reopen(self, label: str | None) -> "Run":
         """The folder as it is now, with what `with_fused` has added."""
-        other = Run(self.path, label)
+        other = Run(self.path, label, self.device)
         for name in [name for name in self.methods if name not in other.methods]:
             other = other.with_fused(self.methods[name].settings["parts"], name)
         return other
@@ -193,6 +194,6 @@ class Run:
         return other
 
 
-def open_run(path: str | Path, label: str | None = None) -> Run:
-    """Open a run folder, with the labels that it was made with or with others."""
-    return Run(path, label)
+def open_run(path: str | Path, label: str | None = None, device: str | None = None) -> Run:
+    """Open a run folder, with the labels that it was made with or with others. A rule's model runs on `device`."""
+    return Run(path, label, device)

@@ -1,7 +1,7 @@
 """The layout of a run folder's tables. Any change but an optional column needs a new version and a migration."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -100,18 +100,42 @@ def example_from_row(row: dict[str, Any]) -> Example:
 
 def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
     """How the stored description of a model differs from the given one, if it does."""
-    for key in ("fingerprint", "tokenizer", *["dtype"] * (not any_dtype)):
+    if _fingerprints(stored).isdisjoint(_fingerprints(given)):
+        return f"another model ({stored['name']}, whose fingerprint differs)"
+    for key in ("tokenizer", *["dtype"] * (not any_dtype)):
         if stored.get(key) != given.get(key):
             what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else f"{key} differs"
             return f"another model ({stored['name']}, whose {what})"
-    for key, then in stored.get("configuration", {}).items():  # which an older description lacks
-        if (now := given.get("configuration", {}).get(key, then)) != then:
-            return f"another model ({stored['name']}, whose {key} is {then}, not {now})"
+    for key, then, now in _shared_settings(stored, given):
+        if then != now:
+            what = "adapter is switched or scaled otherwise" if key == "adapter" else f"{key} is {then}, not {now}"
+            return f"another model ({stored['name']}, whose {what})"
     # What acted on a model in an older run is unknown, and is taken to be nothing.
     if (then := stored.get("interventions", [])) != (now := given.get("interventions", [])):
         acting = [", ".join(names) or "nothing" for names in (then, now)]
         return f"another model ({stored['name']}, with {acting[0]} acting on it, not {acting[1]})"
     return None
+
+
+def _fingerprints(model: Mapping[str, Any]) -> set[str]:
+    """Weights that were rounded to float16 are known only by the second."""
+    return {model["fingerprint"], model.get("float16_fingerprint", model["fingerprint"])}
+
+
+def _shared_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Those that both descriptions have, with their two values. An older description has fewer, or none."""
+    then, now = (model.get("configuration", {}) for model in (stored, given))
+    yield from ((key, then[key], now[key]) for key in then if key in now)
+    then, now = (model.get("settings") or {"transformers": None, "values": {}} for model in (stored, given))
+    for key in sorted(then["values"].keys() & now["values"].keys()):
+        values = then["values"][key], now["values"][key]
+        # Another version of transformers may fill in a default, or hold a setting in another form.
+        if then["transformers"] == now["transformers"] or _are_alike(*values):
+            yield key, *values
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    return type(first) is type(second) or {type(first), type(second)} == {int, float}
 
 
 def is_same_code(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

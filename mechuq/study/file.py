@@ -9,6 +9,7 @@ from typing import Any
 
 from mechuq.data.sources import NAMES
 from mechuq.errors import MechuqError, require_choice
+from mechuq.hub import is_checkpoint
 from mechuq.study.entry import OPTIONS, OWN, Entry
 from mechuq.study.study import Study, blaming
 
@@ -58,6 +59,8 @@ def _options(shared: Mapping[str, Any], own: Mapping[str, Any], data_folder: Pat
 def _entries(name: str, options: dict[str, Any], folder: Path, earlier: Mapping[str, list[Entry]]) -> Iterator[Entry]:
     """A run for each of a list of models, and for each run of the table whose answers are to be scored."""
     own = {key: options.pop(key) for key in OWN if key in options}
+    if isinstance(template := options.get("chat_template"), str) and "{{" not in template:
+        options["chat_template"] = str(folder / Path(template).expanduser())
     if not (model := own.pop("model", None)):
         raise MechuqError("It names no model.")
     models = {f"-{_short(each)}": each for each in model} if isinstance(model, list) else {"": model}
@@ -67,7 +70,7 @@ def _entries(name: str, options: dict[str, Any], folder: Path, earlier: Mapping[
     if isinstance(table := own.get("answers_of"), str) and table in earlier:
         sources = {entry.name.removeprefix(table): {"answers_of": entry.name} for entry in earlier[table]}
     for (suffix, each), (of_source, source) in product(models.items(), sources.items()):
-        is_beside = isinstance(each, str) and (folder / each / "config.json").is_file()
+        is_beside = isinstance(each, str) and is_checkpoint(folder / each)
         found = str((folder / each).resolve()) if is_beside else each
         yield Entry(name + suffix + of_source, found, **own | source, options=options)
 

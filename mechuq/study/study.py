@@ -87,7 +87,7 @@ class Study:
                 plan = plans.get(entry.name) or self._plan(entry, shard)
                 if not _is_stored(entry, plan):
                     carry_out(plan, models.of(entry), progress)
-                run = open_run(plan.folder.path)
+                run = open_run(plan.folder.path, device=entry.options.get("device"))
                 for rule in entry.labels * is_whole:
                     if not has_label(run, rule):
                         run = add_label(run, rule).reopen(run.label)
@@ -136,8 +136,9 @@ class Study:
 
 
 def _is_stored(entry: Entry, plan: Plan) -> bool:
-    """Whether the model need not even be loaded. Only loading shows if a folder or a revision has other weights."""
-    if not plan.is_complete() or Path(entry.model).is_dir() or "revision" in entry.options:
+    """Whether the model need not even be loaded. Only loading shows if a folder, revision or template has changed."""
+    may_change = Path(entry.model).expanduser().is_dir() or entry.options.keys() & {"revision", "chat_template"}
+    if may_change or not plan.is_complete():
         return False
     stored, asked = plan.folder.manifest()["model"], entry.loading
     return all(stored[key] == asked[key] for key in ("name", "dtype", "chat") if key in asked)

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from mechuq.errors import MechuqError
+from mechuq.hub import require_vocabulary
 
 _PRIVATE_USE = 0x100000
 _DECODED_BEFORE = 16
@@ -22,11 +23,11 @@ class Text:
             raise MechuqError(
                 f"{type(tokenizer).__name__} cannot say where its tokens lie: a fast tokenizer is needed."
             )
-        self.tokenizer, self.adds_bos = tokenizer, adds_bos
+        self.tokenizer, self.adds_bos = require_vocabulary(tokenizer), adds_bos
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "Text":
-        return cls(tokenizer, tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+        return cls(tokenizer, tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
 
     @classmethod
     def of_lens(cls, lens: Any) -> "Text":
@@ -35,9 +36,10 @@ class Text:
             saved = AutoTokenizer.from_pretrained(
                 lens.tokenizer.name_or_path, local_files_only=True, trust_remote_code=False
             )
+            adds_bos = cls.of_tokenizer(saved).adds_bos
         except (OSError, ValueError):  # it was built in memory, or has code of its own
-            return cls(lens.tokenizer, lens.cfg.default_prepend_bos)
-        return cls(lens.tokenizer, cls.of_tokenizer(saved).adds_bos)
+            adds_bos = lens.cfg.default_prepend_bos
+        return cls(lens.tokenizer, adds_bos)
 
     @property
     def has_chat(self) -> bool:
