@@ -17,7 +17,7 @@ SMALL, LARGER, GPT2 = (
 )
 SINGLE_PASS = ["perplexity", "linear_probe"]
 PARTS = ["single-pass", "launches", "exact", "memory"]
-COUNT = 128
+COUNT, FEW = 128, 16
 
 
 def single_pass(old, new, data, repeats, names):
@@ -36,11 +36,18 @@ def single_pass(old, new, data, repeats, names):
 
 
 def launches(old, new, data, names):
+    """What a tracer adds to an answer, and all of the old engine's count, repeat with every few examples."""
     for name in names:
-        for methods in (SINGLE_PASS, [*SINGLE_PASS, "dud_gradient"], [*SINGLE_PASS, "dud"]):
-            # The old engine's count for an answer does not depend on the number of its batches of eight.
-            then, now = old("launches", name, data, 16, methods), new("launches", name, data, COUNT, methods)
-            print(f"{name}, {methods[-1]}: {then:,.0f} operations an answer before, now {now:,.0f} ({now / then:.3f}).")
+        plain = {side: side("launches", name, data, FEW, SINGLE_PASS) for side in (old, new)}
+        whole = {old: plain[old], new: new("launches", name, data, COUNT, SINGLE_PASS)}
+        for tracer in ([], ["dud_gradient"], ["dud"]):
+            then, now = (
+                whole[side] + side("launches", name, data, FEW, SINGLE_PASS + tracer) - plain[side]
+                if tracer
+                else whole[side]
+                for side in (old, new)
+            )
+            print(f"{name} {tracer}: {then:,.0f} operations an answer before, now {now:,.0f} ({now / then:.3f}).")
 
 
 def exact(old, new, repeats):

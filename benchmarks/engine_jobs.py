@@ -34,10 +34,11 @@ def model_of(name):
 def run(name, data, count, methods):
     """Its seconds, and each example's prompt and answer ids."""
     model, examples = model_of(name), mechuq.read_examples(data)
-    assert model.fingerprint and model.embedding_spread  # which belong to loading
+    start = mechuq.run  # its imports, and the model's two measurements of itself, belong to loading
+    assert model.fingerprint and model.embedding_spread
     with TemporaryDirectory() as folder:
         began = now()
-        done = mechuq.run(model, examples, folder, methods, limit=count, progress=False)
+        done = start(model, examples, folder, methods, limit=count, progress=False)
         seconds = now() - began
     prompter = Prompter(model.text, shots=done.shots)
     prompts = [prompter.prompt(examples[position]).ids.tolist() for position in done.answers["position"]]
