@@ -3,12 +3,13 @@
 import string
 import unicodedata
 from collections import Counter
-from decimal import Decimal
 from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import regex
+
+from mechuq.labels.final_answer import final_values
 
 # Scripts written without spaces are split into characters; all others into runs of letters and digits.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -17,9 +18,6 @@ _TOKEN = regex.compile(rf"{_UNSPACED}\p{{M}}*|{_SPACED}[{_SPACED}\p{{M}}]*", reg
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
-
-# A dash is a sign only where it does not join two things, as it does in "10-5".
-_NUMBER = regex.compile(r"(?:(?<![\w)])([-−])\p{Sc}?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 _REFUSAL = regex.compile(
     r"""
@@ -59,9 +57,9 @@ def f1(prediction: str, reference: str) -> float:
 
 
 def numeric(prediction: str, reference: str) -> bool:
-    """Whether the last numbers in the two are equal. A reference with no number must match exactly."""
-    expected = _last_number(reference)
-    return exact_match(prediction, reference) if expected is None else _last_number(prediction) == expected
+    """Whether the two arrive at the same final number. A reference with no number must match exactly."""
+    expected = final_values(reference)
+    return not expected.isdisjoint(final_values(prediction)) if expected else exact_match(prediction, reference)
 
 
 def is_refusal(text: str) -> bool:
@@ -94,11 +92,3 @@ def _squad_words(text: str) -> tuple[str, ...]:
 
 def _whole(text: str) -> tuple[str, ...]:
     return (" ".join(text.split()).rstrip(".") or text.strip(),) if text.strip() else ()
-
-
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    if not numbers:
-        return None
-    sign, digits = numbers[-1]
-    return Decimal(("-" if sign else "") + digits.replace(",", ""))

@@ -1,0 +1,107 @@
+"""How often each label rule agrees with people, on EVOUNA and NQ301.
+
+A hash of the question splits both sets alike. `match` was developed on one half, and the other is held out.
+"""
+
+import hashlib
+import json
+import random
+import re
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+import typer
+
+from mechuq import labels
+
+WITHOUT_A_MODEL = ["match", "rouge_l", "rouge_l:0.3", "f1", "exact_match", "numeric"]
+SYSTEMS = ["fid", "gpt35", "chatgpt", "gpt4", "newbing"]
+RESAMPLES = 2000
+
+
+def key_of(question):
+    return " ".join(re.findall(r"\w+", question.lower()))
+
+
+def half_of(question):
+    return "held-out" if hashlib.sha256(key_of(question).encode()).digest()[0] % 2 else "development"
+
+
+def read_evouna(data):
+    records = json.loads((data / "evouna" / "NQ.json").read_text(encoding="utf-8"))
+    rows = [
+        (record["question"], record["golden_answer"].split("/"), record[f"answer_{system}"], record[f"judge_{system}"])
+        for record in records
+        if not record["improper"]
+        for system in SYSTEMS
+        if record[f"answer_{system}"] is not None
+    ]
+    return table_of(rows)
+
+
+def read_nq301(data):
+    lines = (data / "nq_open" / "NQ-open.dev.jsonl").read_text(encoding="utf-8").splitlines()
+    references = {key_of(record["question"]): record["answer"] for record in map(json.loads, lines)}
+    judged = pd.read_csv(data / "nq301" / "NQ301_human.tsv", sep="\t", dtype=str, keep_default_na=False)
+    rows = [
+        (question, references[key_of(question)], answer, verdict == "Yes")
+        for question, answer, verdict in judged[["Question", "Model answer", "Acceptable?"]].to_numpy()
+    ]
+    return table_of(rows)
+
+
+def table_of(rows):
+    table = pd.DataFrame(rows, columns=["question", "references", "answer", "people"])
+    return table.astype({"answer": str, "people": bool}).assign(half=table["question"].map(half_of))
+
+
+def some_questions(table, count):
+    questions = sorted(set(table["question"]))
+    return table[table["question"].isin(random.Random(0).sample(questions, min(count, len(questions))))]
+
+
+def accuracy_and_kappa(counts):
+    """From counts [..., 4]: both say wrong, only the rule says right, only people say right, both say right."""
+    neither, only_rule, only_people, both = np.moveaxis(counts / counts.sum(-1, keepdims=True), -1, 0)
+    by_chance = (both + only_rule) * (both + only_people) + (neither + only_rule) * (neither + only_people)
+    return neither + both, (neither + both - by_chance) / (1 - by_chance)
+
+
+def agreement(table, rule, model):
+    """The intervals are 95%, from resampling whole questions."""
+    said = labels.judge(rule, list(table["answer"]), list(table["references"]), list(table["question"]), model)
+    cells = 2 * table["people"].to_numpy() + np.array(said, dtype=bool)
+    by_question = pd.DataFrame(np.eye(4)[cells]).groupby(table["question"].to_numpy()).sum().to_numpy()
+    draws = np.random.default_rng(0).integers(len(by_question), size=(RESAMPLES, len(by_question)))
+    accuracies, kappas = accuracy_and_kappa(by_question[draws].sum(1))
+    counts = by_question.sum(0)
+    accuracy, kappa = accuracy_and_kappa(counts)
+    return {
+        "questions": len(by_question),
+        "answers": len(table),
+        "accuracy": "{:.1%} ({:.1%} to {:.1%})".format(accuracy, *np.percentile(accuracies, [2.5, 97.5])),
+        "kappa": "{:.2f} ({:.2f} to {:.2f})".format(kappa, *np.percentile(kappas, [2.5, 97.5])),
+        "wrongly accepted": int(counts[1]),
+        "wrongly rejected": int(counts[2]),
+    }
+
+
+def main(
+    data: Annotated[Path, typer.Argument(help="The folder that holds evouna/, nq301/ and nq_open/.")],
+    rule: list[str] = WITHOUT_A_MODEL,
+    half: list[str] = ["held-out", "development"],  # noqa: B006
+    model: Annotated[str | None, typer.Option(help="The helper model of bertscore or nli.")] = None,
+    questions: Annotated[int | None, typer.Option(help="Take a seeded sample of this many from each half.")] = None,
+):
+    rows = []
+    for name, table in {"EVOUNA": read_evouna(data), "NQ301": read_nq301(data)}.items():
+        for part in half:
+            judged = some_questions(table[table["half"] == part], questions or len(table))
+            rows += [{"set": name, "half": part, "rule": each} | agreement(judged, each, model) for each in rule]
+    print(pd.DataFrame(rows).to_string(index=False))
+
+
+if __name__ == "__main__":
+    typer.run(main)
