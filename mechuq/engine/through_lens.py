@@ -16,7 +16,7 @@ from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
-from mechuq.hooks.sites import positions_first
+from mechuq.hooks.sites import positions_first, written
 from mechuq.model import Model
 from mechuq.model import lens as lenses
 from mechuq.model.devices import send
@@ -56,7 +56,7 @@ def _tap(activation: Tensor, hook: object, taps: Taps, site: str, layer: int) ->
     by_row = positions_first(site, activation)
     if by_row.shape[:2].numel() not in taps.starts:
         raise MechuqError(f"The activations at {hook_name(site, layer)} do not have a row for each sequence.")
-    return positions_first(site, taps(site, layer, by_row.flatten(0, 1)).unflatten(0, by_row.shape[:2]))
+    return written(site, activation, taps(site, layer, by_row.flatten(0, 1)).unflatten(0, by_row.shape[:2]))
 
 
 def _row_by_row(activation: Tensor, hook: object, rows: Sequence[Row], name: str) -> Tensor:

@@ -77,7 +77,6 @@ def test_a_write_at_resid_mid_reaches_the_skip_connection(model_of, name):
     assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.xfail(reason="The engine's own hook does not write in place yet.")
 def test_so_does_the_engines(model):
     with model.edited([Edit.steer("resid_mid", 1, VECTOR)]):
         found = model.states(IDS)
