@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from mechuq.data import Example
+    from mechuq.hooks import Edit
     from mechuq.text.prompts import PromptStyle
     from mechuq.text.stopping import Decoding
 
@@ -40,6 +41,9 @@ class RunOptions(TypedDict, total=False):
     decoding: Annotated[
         "Decoding | Mapping[str, Any] | None",
         Option(None, "Where an answer ends: a `Decoding`, or a dict with some of its fields. The default is by task."),
+    ]
+    edits: Annotated[
+        "Sequence[Edit] | None", Option(None, "`Edit`s that act in every pass. The folder and its detectors keep them.")
     ]
     label: Annotated[str | None, Option(str, "The rule that says which answers are right. The default is by task.")]
     unanswerable: Annotated[bool | None, Option(bool, "Keep questions that have no answer, where a refusal is right.")]

@@ -19,9 +19,11 @@ from mechuq.methods.results import result_row
 from mechuq.methods.session import Session, sites_for
 from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
+from mechuq.options import RunOptions
 from mechuq.runs.code import warn_if_edited
 from mechuq.runs.collect import collect
-from mechuq.runs.describing import describe_model
+from mechuq.runs.describing import describe_interventions, describe_model
+from mechuq.runs.edits import edit_from_json, edited
 from mechuq.runs.planning import scoring_plan
 from mechuq.runs.setup import Setup, from_settings
 from mechuq.runs.start import loaded
@@ -63,6 +65,7 @@ class Applier:
         self.style = from_settings(PromptStyle, recipe.settings)
         self.decoding = from_settings(Decoding, recipe.settings)
         self.shots = [Example(**shot) for shot in recipe.shots]
+        self.edits = [edit_from_json(edit) for edit in recipe.edits]
         self._session: Session | None = None
 
     @torch.no_grad()
@@ -75,7 +78,8 @@ class Applier:
         decoding: Decoding | None,
     ) -> Applied:
         case = self._case(model, lone_example(question, context, answer), decoding)
-        return self._applied(case, case.model.text.pieces(case.answer.ids.tolist()))
+        with edited(case.model, self.edits):
+            return self._applied(case, case.model.text.pieces(case.answer.ids.tolist()))
 
     def stream(
         self, model: Model | Lens, question: Question, context: str | None, decoding: Decoding | None
@@ -87,7 +91,17 @@ class Applier:
         example = lone_example(question, context)
         if example.response is not None:
             raise MechuqError("The chat ends with the assistant's answer, so there is none to stream: use score.")
-        return self._steps(self._case(model, example, decoding))
+        return self._edited_steps(self._case(model, example, decoding))
+
+    def _edited_steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
+        """Between two steps the model is the caller's, without the edits."""
+        steps = self._steps(case)
+        while True:
+            with edited(case.model, self.edits):
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
 
     @torch.no_grad()
     def _steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
@@ -117,11 +131,14 @@ class Applier:
         """A run folder in which nothing is chosen from the data: it starts with the recipe's choices."""
         recipe = self.recipe
         setup = Setup(self.style, decoding or self.decoding, self.shots, recipe.settings["seed"])
-        plan = scoring_plan(examples, Folder(out), recipe, self.request, setup, {"batch_size": batch_size})
+        options: RunOptions = {"batch_size": batch_size, "edits": self.edits}
+        plan = scoring_plan(examples, Folder(out), recipe, self.request, setup, options)
         wrapped = loaded(model)
         recipe.require_model(describe_model(wrapped))
-        collect(wrapped, plan, progress)
-        return open_run(out)
+        with edited(wrapped, self.edits):
+            recipe.warn_of_interventions(describe_interventions(wrapped))
+            collect(wrapped, plan, progress)
+        return open_run(out, device=str(wrapped.device))
 
     def _case(self, model: Model | Lens, example: Example, decoding: Decoding | None) -> Case:
         if self._session is None or model not in (self._session.model, self._session.model.lens):
@@ -130,6 +147,8 @@ class Applier:
             prompter = Prompter(wrapped.text, self.style, self.shots, date.fromisoformat(self.recipe.created))
             seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.request])
             self._session = Session(wrapped, prompter, self.decoding, seed, sites=sites, scoring=True)
+        with edited(self._session.model, self.edits):
+            self.recipe.warn_of_interventions(describe_interventions(self._session.model))
         case = Case(replace(self._session, decoding=decoding or self.decoding), example)
         case.model.require_fit(len(case.prompt.ids) + 1, "The prompt, with the detector's shots,")
         return case.seen_by(self.recipe.name, self.recipe.method["prepared"])

@@ -38,7 +38,7 @@ def steps(code: CodeType) -> list[Any]:
 
 
 def read_names(code: CodeType) -> Names:
-    found = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    found = [step for inner in nested(code) for step in dis.get_instructions(inner)]
     return Names(
         {step.argval for step in found if step.opname in _VARIABLES},
         {step.argval for step in found if step.opname in _ATTRIBUTES},
@@ -48,12 +48,12 @@ def read_names(code: CodeType) -> Names:
 def changed_names(code: CodeType) -> set[str]:
     """Such as `calls` in `global calls`, `cache` in `cache[key] = value` and `seen` in `self.seen.append(key)`."""
     names = set()
-    for inner in _nested(code):
+    for inner in nested(code):
         found = list(dis.get_instructions(inner))
         # A change starts at the same place in the source as the names of what it changes.
-        places = {_start(step) for step in found if _changes_a_container(step)}
+        places = {start_of(step) for step in found if _changes_a_container(step)}
         for step in found:
-            is_container = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST" and _start(step) in places
+            is_container = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST" and start_of(step) in places
             is_rebound = step.opname == "STORE_GLOBAL" or (
                 step.opname == "STORE_DEREF" and step.argval in code.co_freevars
             )
@@ -68,15 +68,15 @@ def _changes_a_container(step: dis.Instruction) -> bool:
     return is_call or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 
 
-def _start(step: dis.Instruction) -> object:
+def start_of(step: dis.Instruction) -> object:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _constant(value: Any) -> Any:

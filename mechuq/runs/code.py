@@ -38,12 +38,12 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<fr
 
 def describe_code(*functions: Callable[..., Any] | None) -> Code:
     package = str(getattr(functions[0], "__module__", "")).partition(".")[0]
-    survey = _Walk(package, steps)
+    survey = Walk(package, steps)
     survey.describe(functions)
     found: Code = {"python": sys.implementation.cache_tag, "source": None}
-    found["bytecode"] = digest(_Walk(package, steps, survey.changed).describe(functions))
+    found["bytecode"] = digest(Walk(package, steps, survey.changed).describe(functions))
     with suppress(OSError, SyntaxError):  # code that was typed at a prompt has no source
-        found["source"] = digest(_Walk(package, _source, survey.changed).describe(functions))
+        found["source"] = digest(Walk(package, _source, survey.changed).describe(functions))
     return found
 
 
@@ -53,7 +53,7 @@ def warn_if_edited(recipe: Recipe, method: Method) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-class _Walk:
+class Walk:
     """Turns a function, and all that it reaches, into plain data. `text_of` does so for one piece of code."""
 
     def __init__(self, package: str, text_of: Callable[[CodeType], Any], state: set[str] | None = None) -> None:
@@ -69,7 +69,7 @@ class _Walk:
         if isinstance(value, tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(str(_Walk(self.package, self.text_of, self.state).describe(item)) for item in value)
+            return sorted(str(Walk(self.package, self.text_of, self.state).describe(item)) for item in value)
         if isinstance(value, ModuleType):
             return value.__name__
         if id(value) in self.seen:

@@ -5,23 +5,33 @@ from typing import Any
 
 from mechuq.data import Example
 from mechuq.model import Model, configuration
+from mechuq.runs.edits import describe_edit
+from mechuq.runs.hooked import describe_hooks
 from mechuq.store.schema import example_to_json
 from mechuq.storing import digest
 
 
-def describe_model(model: Model, interventions: Sequence[str] = ()) -> dict[str, Any]:
-    """`interventions` has a short text for each hook or edit that acts on the model. `other_model` compares it all."""
+def describe_model(model: Model) -> dict[str, Any]:
+    """`other_model` compares it all, but for the name."""
     vocabulary = sorted(model.tokenizer.get_vocab().items())
     return {
         "name": model.name,
         "fingerprint": model.fingerprint,
+        "float16_fingerprint": model.fingerprints.in_float16,
         "tokenizer": digest([vocabulary, model.tokenizer.chat_template, model.text.adds_bos, sorted(model.stop_ids)]),
         "dtype": str(model.dtype).removeprefix("torch."),
         "n_layers": model.n_layers,
         "chat": model.text.has_chat,
+        "chat_template": model.given_template,
         "configuration": configuration.adjustable(model.lens),
-        "interventions": list(interventions),
+        "settings": configuration.all_settings(model.lens),
+        "interventions": describe_interventions(model),
     }
+
+
+def describe_interventions(model: Model) -> list[str]:
+    """A short text for each hook or edit that acts on the model."""
+    return describe_hooks(model) + [describe_edit(edit) for edit in model.edits]
 
 
 def describe_data(examples: Sequence[Example]) -> dict[str, Any]:

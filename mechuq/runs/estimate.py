@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +21,7 @@ from mechuq.errors import MechuqError
 from mechuq.methods.batching import cases_of
 from mechuq.model import Model
 from mechuq.runs.collect import Collector, open_session, register
+from mechuq.runs.edits import edited, require_working
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.prompts import measure_prompts
 from mechuq.store.folder import MANIFEST, Folder
@@ -69,9 +70,12 @@ class Estimate:
 
 @torch.no_grad()
 def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
-    with PeakMemory() as peak, TemporaryDirectory() as scratch:
+    with PeakMemory() as peak, TemporaryDirectory() as scratch, ExitStack() as editing:
         began, jobs, trial = time.perf_counter(), plan.missing(), replace(plan, folder=Folder(scratch))
-        session = open_session(load(), plan)
+        model = load()
+        require_working(model, plan.edits)
+        editing.enter_context(edited(model, plan.edits))
+        session = open_session(model, plan)
         lengths = measure_prompts(session, plan).lengths
         by_length = sorted((job for job in jobs if job.example.id in lengths), key=lambda job: lengths[job.example.id])
         if plan.folder.exists:

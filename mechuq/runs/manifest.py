@@ -9,6 +9,8 @@ from mechuq.data import sample_order
 from mechuq.errors import MechuqError
 from mechuq.model import Model
 from mechuq.runs.describing import describe_data, describe_model
+from mechuq.runs.edits import edit_to_json
+from mechuq.runs.hooked import hooks_effect, is_same_effect
 from mechuq.runs.plan import Plan, other_setting
 from mechuq.runs.setup import Setup
 from mechuq.runs.shots import taken_by
@@ -38,6 +40,10 @@ def update_manifest(manifest: dict[str, Any], plan: Plan, model: Model) -> None:
     """Bring a stored manifest up to the plan, or refuse. The results that are to be computed again are discarded."""
     require_match(manifest, plan)
     require_model(manifest, plan, model)
+    if "hooks_effect" not in manifest:
+        manifest["hooks_effect"] = hooks_effect(model)
+    if plan.edits and not manifest.get("edits"):
+        manifest["edits"] = [edit_to_json(edit) for edit in plan.edits]
     for name in plan.discarded(manifest):
         plan.folder.discard_results(name)
         del manifest["methods"][name]
@@ -51,6 +57,8 @@ def update_manifest(manifest: dict[str, Any], plan: Plan, model: Model) -> None:
 def require_model(manifest: Mapping[str, Any], plan: Plan, model: Model) -> None:
     if difference := other_model(manifest["model"], describe_model(model)):
         raise _refusal(plan, difference)
+    if (then := manifest.get("hooks_effect")) and not is_same_effect(then, hooks_effect(model), model.dtype):
+        raise _refusal(plan, "hooks of the same code, but with another effect on the model")
 
 
 def require_match(manifest: Mapping[str, Any], plan: Plan) -> None:

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from mechuq.data import Example
+from mechuq.hooks import Edit
 from mechuq.labels.rules import helper_of
 from mechuq.methods.registry import Request
 from mechuq.options import RunOptions
 from mechuq.runs.code import Code, describe_code
+from mechuq.runs.edits import edit_from_json
 from mechuq.runs.setup import Setup
 from mechuq.runs.shards import Shard
 from mechuq.store.folder import Folder, Row
@@ -84,6 +86,13 @@ class Plan:
         if self.folder.exists:
             return date.fromisoformat(self.folder.manifest()["created"])
         return date.fromisoformat(self.recipe.created) if self.recipe else date.today()
+
+    @cached_property
+    def edits(self) -> Sequence[Edit]:
+        if (given := self.options.get("edits")) is not None:
+            return given
+        stored = self.folder.manifest().get("edits", []) if self.folder.exists else []
+        return [edit_from_json(edit) for edit in stored]
 
     @cached_property
     def code(self) -> dict[str, Code]:

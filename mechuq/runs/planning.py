@@ -12,6 +12,7 @@ from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.methods.registry import Request
 from mechuq.options import RunOptions
+from mechuq.runs.edits import as_edits
 from mechuq.runs.manifest import require_match
 from mechuq.runs.plan import Plan
 from mechuq.runs.requesting import Methods, requested
@@ -81,6 +82,8 @@ def _checked(given: RunOptions) -> RunOptions:
     for key in ("recompute", "harmless"):
         if isinstance(names := options.get(key), str):
             options[key] = [name.strip() for name in names.split(",")]
+    if options.get("edits") is not None:
+        options["edits"] = as_edits(options["edits"])
     if options.get("label") is not None:
         check_rule(options["label"])
     Shard.parse(options.get("shard"))

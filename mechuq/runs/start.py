@@ -13,6 +13,7 @@ from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens, is_lens
 from mechuq.options import RUN_OPTIONS, RunOptions
 from mechuq.runs.collect import collect
+from mechuq.runs.edits import edited, require_working
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.manifest import require_model, update_manifest
 from mechuq.runs.plan import Plan
@@ -61,8 +62,8 @@ def run(
             `settings={"loud": {"noise": 0.3}}`. The default is `dud`, the three likelihood scores and `length`.
     """
     plan = plan_run(model, examples, out, methods, **options)
-    carry_out(plan, loaded(model), options.get("progress") in (None, True))
-    return open_run(out)
+    carry_out(plan, wrapped := loaded(model), options.get("progress") in (None, True))
+    return open_run(out, device=str(wrapped.device))
 
 
 def dry_run(model: Model | Lens | Callable[[], Model], *arguments: Any, **options: Any) -> Estimate:
@@ -84,12 +85,14 @@ def plan_run(
 
 def carry_out(plan: Plan, model: Model, progress: bool) -> None:
     """Collect what the folder lacks. One that lacks nothing is only checked, and so may be read-only."""
-    if not plan.is_complete():
-        collect(model, plan, progress)
-        return
-    require_model(plan.folder.manifest(), plan, model)
-    with suppress(ReadOnlyError), plan.folder.editing() as manifest:
-        update_manifest(manifest, plan, model)
+    require_working(model, plan.edits)
+    with edited(model, plan.edits):
+        if not plan.is_complete():
+            collect(model, plan, progress)
+            return
+        require_model(plan.folder.manifest(), plan, model)
+        with suppress(ReadOnlyError), plan.folder.editing() as manifest:
+            update_manifest(manifest, plan, model)
 
 
 def loaded(model: Any) -> Model:
@@ -101,4 +104,4 @@ def loaded(model: Any) -> Model:
 def loading_as_stored(folder: Folder) -> dict[str, Any]:
     """The arguments of `mechuq.load` that a run folder holds, for a caller who has left them out."""
     stored = folder.manifest()["model"] if folder.exists else {}
-    return {key: stored[key] for key in ("dtype", "chat") if key in stored}
+    return {key: stored[key] for key in ("dtype", "chat", "chat_template") if stored.get(key) is not None}

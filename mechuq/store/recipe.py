@@ -1,7 +1,7 @@
 """How a run applied a method: all that it takes to apply it in the same way to other examples."""
 
 import warnings
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from mechuq.errors import MechuqError
@@ -12,6 +12,7 @@ from mechuq.store.schema import is_same_code, other_model
 
 # What a method's `prepare` measured for the report, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note")
+_UNTOUCHED: dict[str, Any] = {"interventions": []}
 _PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
 _ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after", "stop_at")
 
@@ -31,26 +32,39 @@ class Recipe:
     shots: list[dict[str, Any]]
     created: str
     code: dict[str, Any] | None = None  # a digest of the method, if it is the user's own
+    edits: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, run: Run, name: str) -> "Recipe":
         model, settings, shots, created = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
         code = run.manifest.get("code", {}).get(name)
-        return cls(name, asdict(run.methods[name]), model, settings, shots, created, code)
+        return cls(
+            name, asdict(run.methods[name]), model, settings, shots, created, code, run.manifest.get("edits", [])
+        )
 
     @property
     def fuses(self) -> bool:
         return is_fusion(self.method["kind"], self.method["probe"])
 
     def require_model(self, description: dict[str, Any]) -> None:
-        if difference := other_model(self.model, description, any_dtype=True):
+        if difference := other_model(self.model | _UNTOUCHED, description | _UNTOUCHED, any_dtype=True):
             raise MechuqError(f"This detector was fitted for {difference}, and not for {description['name']}.")
         if (then := self.model.get("dtype")) != (now := description.get("dtype")):
             warnings.warn(f"This detector was fitted in {then}, so its risks may be off in {now}.", stacklevel=4)
 
+    def warn_of_interventions(self, now: list[str]) -> None:
+        """Trying a detector on a model that is ablated or steered is an experiment, and no mistake."""
+        if (then := self.model.get("interventions", [])) != now:
+            fitted, used = (", ".join(names) or "nothing" for names in (then, now))
+            message = (
+                f"This detector was fitted with {fitted} acting on the model, so its risks may be off with {used}."
+            )
+            warnings.warn(message, stacklevel=4)
+
     def find_in(self, run: Run) -> tuple[Run, str]:
         """The run, with `fused` put together if need be, and its name for this method with these settings."""
         self.require_model(run.manifest["model"])
+        self.warn_of_interventions(run.manifest["model"].get("interventions", []))
         if self.fuses and not self.is_like(run.manifest["methods"].get(self.name)):
             parts = [replace(self, name=part["name"], method=part) for part in self.method["prepared"]["parts"]]
             name = "_fused"  # which no stored method can be named

@@ -16,6 +16,8 @@ _LEFT_OUT = {
 def summary(run: "Run") -> str:
     correct = run.table["correct"].dropna()
     lines = [f"{run.path} holds {len(run)} examples; {correct.sum()} of {len(correct)} labelled answers are right."]
+    if acting := run.manifest["model"].get("interventions"):
+        lines.append(f"Acting on the model: {', '.join(acting)}.")
     lines += filter(None, [run.unfinished(), *run.left_out(), *_columns(run), *run.fusions()])
     if shortened := run.answers["shortened"].sum():
         lines.append(f"{shortened} had their context shortened.")

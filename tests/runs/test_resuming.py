@@ -98,7 +98,8 @@ def test_an_unfinished_run_says_how_much_it_holds(run_in):
 
 
 def test_what_acted_on_the_model_is_compared(model):
-    plain, ablated = describe_model(model), describe_model(model, ["a hook on blocks.0.attn.hook_z"])
+    plain = describe_model(model)
+    ablated = plain | {"interventions": ["a hook on blocks.0.attn.hook_z"]}
     assert "with a hook on blocks.0.attn.hook_z acting on it, not nothing" in other_model(ablated, plain)
     older = {key: value for key, value in plain.items() if key != "interventions"}
     assert other_model(older, plain) is None and other_model(older, ablated)
