@@ -30,6 +30,10 @@ def test_scikit_learn_gets_every_auroc_from_the_stored_scores(metrics):
         assert roc_auc_score(~scores["correct"], scores[row.method]) == pytest.approx(row.auroc, abs=1e-3), row
 
 
+def test_every_ece_lies_in_its_interval(metrics):
+    assert metrics["ece"].between(metrics["ece_low"], metrics["ece_high"]).all()
+
+
 def test_the_tables_are_those_of_the_numbers(tmp_path):
     shutil.copytree(FIGURES / "numbers", tmp_path / "numbers")
     mechuq.redraw(tmp_path, formats=[])
