@@ -9,6 +9,7 @@ nav:
   - Recipes: recipes.md
   - Using it:
       - tracing.md
+      - models.md
       - data.md
       - tasks.md
       - runs.md

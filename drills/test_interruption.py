@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -35,7 +36,8 @@ def log(tmp_path):
 @pytest.fixture
 def begin(start, model, out, log, undisturbed):
     arguments = ["run", "--model", model, "--data", "demo", "--out", out, "--methods", METHODS, "--limit", EXAMPLES]
-    return lambda log=log: start([*arguments, "--max-new-tokens", 6], log)
+    # Small batches, so that a run is stopped between its first and its last.
+    return lambda log=log: start([*arguments, "--max-new-tokens", 6, "--batch-size", 3], log)
 
 
 @pytest.fixture
@@ -62,6 +64,14 @@ def wait_for(text, log, process):
         time.sleep(0.01)
 
 
+def wait_for_an_answer(log, process):
+    """Gives the count that the progress bar shows."""
+    while not (shown := log.exists() and re.findall(r" ([1-9]\d*)/\d+ \[[^]]*answer", log.read_text())):
+        assert process.is_alive(), log.read_text()
+        time.sleep(0.01)
+    return int(shown[-1])
+
+
 def test_twenty_kills_at_random_moments(begin, finish, out, log, monkeypatch):
     monkeypatch.setattr(collect, "SAVE_EVERY_SECONDS", 0)  # so that kills land in the middle of saving too
     rng, stored = random.Random(0), [0]
@@ -69,8 +79,11 @@ def test_twenty_kills_at_random_moments(begin, finish, out, log, monkeypatch):
         log.unlink(missing_ok=True)
         process = begin()
         # The first few die as the folder is made, and the rest among the answers.
-        wait_for("Loading weights" if kill < 4 else "?answer/s", log, process)
-        time.sleep(rng.uniform(0, 0.5))
+        if kill < 4:
+            wait_for("Loading weights", log, process)
+        else:
+            wait_for_an_answer(log, process)
+        time.sleep(rng.uniform(0, 0.5 if kill < 4 else 0.1))
         process.kill()
         assert status(process) == -signal.SIGKILL
         stored.append(len(mechuq.open_run(out)) if (out / "manifest.json").exists() else 0)
@@ -81,12 +94,10 @@ def test_twenty_kills_at_random_moments(begin, finish, out, log, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_all_that_is_done(begin, finish, out, log, number):
     process = begin()
-    wait_for("answer/s]", log, process)
-    while not (shown := [int(part.rpartition(" ")[2]) for part in log.read_text().split(f"/{EXAMPLES} [")[:-1]])[-1]:
-        time.sleep(0.01)
+    shown = wait_for_an_answer(log, process)
     os.kill(process.pid, number)
     assert status(process) == 130 and "same command" in log.read_text() and "Traceback" not in log.read_text()
-    assert shown[-1] <= mechuq.open_run(out).results("dud")["scored"].sum() < EXAMPLES
+    assert shown <= mechuq.open_run(out).results("dud")["scored"].sum() < EXAMPLES
     finish()
 
 

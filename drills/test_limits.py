@@ -1,10 +1,12 @@
-"""Input past a limit is refused in one line, within ten seconds of processor time and one more gigabyte."""
+"""Input past a limit gets an error of one line, within ten seconds of processor time and one more gigabyte."""
 
 import json
 import resource
 
 import psutil
 import pytest
+
+import mechuq
 
 
 def cap():
@@ -37,3 +39,16 @@ def test_a_quick_refusal(start, model, tmp_path, name):
     last = log.read_text().splitlines()[-1]
     assert process.exitcode == 1 and last.startswith("Error: ") and message in last and len(last) < 1000
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.endswith(".json")])
+def test_such_a_row_costs_the_others_nothing(start, model, tmp_path, name):
+    (content, message), data, out = FILES[name], tmp_path / "rows.jsonl", tmp_path / "run"
+    data.write_text("\n".join([record(question="Why?"), content(), record(question="How?")]))
+    arguments = ["run", "--model", model, "--data", data, "--out", out, "--methods", "length", "--max-new-tokens", 2]
+    process = start(arguments, tmp_path / "errors.txt", cap)
+    process.join()
+    assert process.exitcode == 0, (tmp_path / "errors.txt").read_text()
+    table = mechuq.open_run(out).table
+    assert table["length"].notna().tolist() == [True, False, True]
+    assert message in table["error"][1] and len(table["error"][1]) < 1000
