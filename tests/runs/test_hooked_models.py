@@ -140,6 +140,10 @@ def test_hooks_that_only_read_come_and_go_and_see_no_trial(run_in, model):
         with model.lens.hooks(fwd_hooks=steering(0)):
             assert hooks_effect(model) and not seen
     assert len(run_in(limit=3)) == 3
+
+
+@pytest.mark.skipif(tiny.LENS_3, reason="its bridge has no get_caching_hooks")
+def test_the_lens_own_caching_hooks_only_read(model):
     _, caching, _ = model.lens.get_caching_hooks(RESID)
     with model.lens.hooks(fwd_hooks=caching):
         assert caching and describe_hooks(model) == []
