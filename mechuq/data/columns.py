@@ -52,7 +52,8 @@ RARER_NAMES = {
 @lru_cache(maxsize=1024)
 def folded(name: object) -> str:
     """A column's name without case, spaces or punctuation, so that `QuestionId` is `question_id`."""
-    return re.sub(r"[\W_]", "", str(name).casefold())
+    start = str(name)[:10_000]  # any cell may be tried as a name, and one of megabytes would take a gigabyte
+    return re.sub(r"[\W_]", "", start.casefold())
 
 
 ROLES = {folded(name): role for role, names in USUAL_NAMES.items() for name in [role, *names]}
