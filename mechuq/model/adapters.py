@@ -43,6 +43,8 @@ def add_adapter(inner: Any, source: Source) -> set[str]:
 class _Columns(nn.Linear):
     """Some of a joint projection's outputs. It keeps the part's plain weights, which the bridge shows as `W_Q`."""
 
+    joint: nn.Module
+
     def __init__(self, part: nn.Linear, joint: nn.Module, columns: Int[Tensor, " d_out"]) -> None:
         super().__init__(part.in_features, part.out_features, device="meta")
         self.weight, self.bias, self.columns = part.weight, part.bias, columns.to(part.weight.device)
