@@ -21,7 +21,7 @@ from mechuq.labels.final_answer import final_values, is_solution, shows_working
 from mechuq.labels.hedging import is_hedged
 from mechuq.labels.lexical import numeric
 from mechuq.labels.lookalikes import counts_otherwise, is_lookalike
-from mechuq.labels.mentions import acronym_mentions, date_mentions, exact_mentions
+from mechuq.labels.mentions import acronym_mentions, adjective_mentions, date_mentions, exact_mentions
 from mechuq.labels.parts import partial_mentions
 from mechuq.labels.question import Question
 from mechuq.labels.references import forms_of, known_in
@@ -80,6 +80,7 @@ class _Reading:
             yield from date_mentions(self.words, self.dates, dates, self.question)
             return
         yield from exact_mentions(self.words, reference)
+        yield from adjective_mentions(self.words, reference, self.question)
         if not self.question.says("stands? for|abbreviation|acronym|initials|full (?:name|form)"):
             acronyms = acronym_mentions(self.words, reference)
             yield from (span for span in acronyms if not self.question.holds(self.words[span.start : span.end]))

@@ -1,6 +1,7 @@
 """Where does an answer mention a whole reference: word for word, by its initials, or as a date?"""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from mechuq.labels.dates import Date
 from mechuq.labels.question import Question
@@ -36,6 +37,15 @@ def _respaced(answer: Words, start: int, letters: str) -> Iterator[Span]:
             if is_long or (joined == letters and not any(each.is_function_word for each in answer[start:end])):
                 yield Span(start, end)
             return
+
+
+def adjective_mentions(answer: Words, reference: Words, question: Question) -> Iterator[Span]:
+    """A name's adjective before the kind of thing that is asked for: "the African continent" for Africa."""
+    if len(reference) == 1 and reference[0].is_capital and len(root := reference[0].text.rstrip("aes")) >= 3:
+        adjectives = {root + ending for ending in ("an", "ean", "ian")}
+        for start, (word, noun) in enumerate(pairwise(answer)):
+            if word.text in adjectives and noun.is_joined and not noun.is_function_word and question.has(noun):
+                yield Span(start, start + 1)
 
 
 def acronym_mentions(answer: Words, reference: Words) -> Iterator[Span]:

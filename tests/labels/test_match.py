@@ -346,3 +346,16 @@ def test_any_text_gets_a_label(answer, reference, question):
 @pytest.mark.parametrize("piece", ["Paris or Lyon or ", "9", "1,", "not Paris ", "a", " ", "("])
 def test_a_huge_answer_is_judged(piece):
     assert accepted(FRANCE, ["Paris", "5"], [piece * (20_000 // len(piece)) + "Lyon"]) == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "question", "right"),
+    [
+        ("Spain is on the European continent.", "Europe", "On which continent is Spain?", True),
+        ("In the Himalayan range.", "Himalayas", "In which range is Annapurna?", True),
+        ("In Europe, far from the Asian coast.", "Asia", "On which continent is Laos?", False),
+        ("It is not on the Asian continent.", "Asia", "On which continent is Laos?", False),
+    ],
+)
+def test_an_adjective_names_the_kind_of_thing_that_is_asked_for(answer, reference, question, right):
+    assert labels.judge("match", [answer], [[reference]], [question]) == [right]
