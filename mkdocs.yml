@@ -21,6 +21,7 @@ nav:
   - How it works:
       - methods.md
       - probes.md
+      - engine.md
       - speed.md
       - guarantees.md
   - Reference:
