@@ -72,8 +72,10 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.tracing_scale
 	$(BIN)/python -m benchmarks.flue_cost
 	$(BIN)/python -m benchmarks.evaluation
+	$(BIN)/python -m benchmarks.evaluation_long_answer
 	$(BIN)/python -m benchmarks.growth
 ifdef DATA
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engine "$(DATA)"
 	$(TRACE) --data "$(DATA)" --out "$(TRACED)" --dtype float32 --methods dud,dud_answer,dud_gradient
 	$(TRACE) --data "$(TRACED)" --out "$(TRACED)-half" --dtype bfloat16 --methods dud
 	$(BIN)/python -m benchmarks.shortcuts "$(TRACED)" --half "$(TRACED)-half"

@@ -10,11 +10,7 @@ import typer
 
 from benchmarks.release import ROOT, UNBATCHED, checkout, process_with
 
-SMALL, LARGER, GPT2 = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "openai-community/gpt2",
-)
+SMALL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SINGLE_PASS = ["perplexity", "linear_probe"]
 PARTS = ["single-pass", "launches", "exact", "memory"]
 COUNT, FEW = 128, 16
@@ -72,7 +68,7 @@ def main(data: str, parts: list[str] = PARTS, names: list[str] | None = None, re
         if "single-pass" in parts:
             single_pass(old, new, data, repeats, names or [SMALL, GPT2])
         if "launches" in parts:
-            launches(old, new, data, names or [LARGER, "narrow-llama", "narrow-gemma2"])
+            launches(old, new, data, names or [SMALL, "narrow-llama", "narrow-gemma2"])
         if "exact" in parts:
             exact(old, new, repeats)
         if "memory" in parts:

@@ -1,6 +1,4 @@
-"""What one answer of 2,000 tokens among 200 adds to FLUE's evaluation, here and in another checkout.
-
-    python -m benchmarks.evaluation_long_answer PATH_OF_THE_OTHER_CHECKOUT
+"""What one answer of 2,000 tokens among 200 adds to FLUE's evaluation, now and before batches were split by length.
 
 Each measurement is a process of its own on one thread, and times are CPU seconds. Early stopping ends the folds at
 other epochs for other data, so several seeds are measured.
@@ -18,7 +16,7 @@ import numpy as np
 import pandas as pd
 import typer
 
-import mechuq
+from benchmarks.release import ROOT, UNBATCHED, checkout
 from benchmarks.timing import hardware
 from tests.synthetic import make_run
 
@@ -45,23 +43,23 @@ def flue_run(folder, seed, lengths):
     return folder
 
 
-def measure(checkout, warm_up, run):
-    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+def measure(package, warm_up, run):
+    environment = os.environ | {"PYTHONPATH": str(package), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", MEASURE, warm_up, run]
-    return json.loads(subprocess.check_output(command, cwd=checkout, env=environment))
+    return json.loads(subprocess.check_output(command, cwd=package, env=environment))
 
 
-def main(other: Path, seeds: int = 3, usual_tokens: int = 12):
+def main(seeds: int = 3, usual_tokens: int = 12):
     """The other answers have from one token to `usual_tokens`."""
-    checkouts, table = {"this": Path(mechuq.__file__).parents[1], "other": other.resolve()}, []
+    table = []
     for seed in range(seeds):
         lengths = np.random.default_rng(seed).integers(1, usual_tokens + 1, 200)
-        with TemporaryDirectory() as scratch:
+        with TemporaryDirectory() as scratch, checkout(UNBATCHED) as before:
             warm_up = flue_run(Path(scratch, "warm-up"), seed, lengths[:30])
             cases = {"without": lengths, "with": [*lengths[:-1], 2000]}
             runs = {case: flue_run(Path(scratch, case), seed, found) for case, found in cases.items()}
-            for (name, checkout), (case, run) in product(checkouts.items(), runs.items()):
-                table.append({"checkout": name, "seed": seed, "case": case} | measure(checkout, warm_up, run))
+            for (name, package), (case, run) in product({"now": ROOT, "before": before}.items(), runs.items()):
+                table.append({"checkout": name, "seed": seed, "case": case} | measure(package, warm_up, run))
     wide = pd.DataFrame(table).pivot(index=["checkout", "seed"], columns="case")
     wide["seconds", "ratio"] = wide["seconds", "with"] / wide["seconds", "without"]
     print(hardware(), wide.round(3).to_string(), sep="\n")
