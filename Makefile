@@ -34,7 +34,7 @@ test-lens-4: install
 	$(PYTEST)
 
 test-lens-3: $(LENS_3)/.installed
-	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/patching tests/dud tests/flue
+	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/engine tests/patching tests/dud tests/flue tests/methods
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from mechuq.errors import MechuqError
 HEADER_WITHIN = 20  # rows that are not empty
 TITLE_LINES = 4
 DPR_COLUMNS = ["question", "dpr_aliases"]
-MMLU_COLUMNS = ["question", "A", "B", "C", "D", "mmlu_letter"]
+MMLU_COLUMNS = ["question", "A", "B", "C", "D", "right letter"]
 
 
 class Row(NamedTuple):

@@ -19,7 +19,7 @@ def _mmlu(record: Record) -> Record:
 
 
 def _mmlu_csv(record: Record) -> Record:
-    return _mmlu({"choices": [record[letter] for letter in "abcd"], "answer": record["mmluletter"]})
+    return _mmlu({"choices": [record[letter] for letter in "abcd"], "answer": record["rightletter"]})
 
 
 def _is_mmlu(records: Sequence[Record]) -> bool:
@@ -97,7 +97,7 @@ _Truthful = partial(
 _LABELLED = {"question": "question questionstem", "choices": "choices question", "answer": "answerkey"}
 
 LAYOUTS = [
-    _Open("mmlu", "question a b c d mmluletter", _mmlu_csv, {"choices": "a b c d", "answer": "mmluletter"}),
+    _Open("mmlu", "question a b c d rightletter", _mmlu_csv, {"choices": "a b c d", "answer": "rightletter"}),
     _Open("mmlu", "question subject choices answer", _mmlu, {"choices": "choices", "answer": "answer"}, _is_mmlu),
     _Open("arc", "id question answerkey", _labelled, _LABELLED, _is_arc),
     _Open("", "", _labelled, _LABELLED, _is_labelled),
