@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -57,9 +56,15 @@ NO_PAST = Past()
 
 def with_room(pasts: Sequence[Past], count: int) -> tuple[KVCache, list[Past]]:
     """One cache that holds all these pasts and has `count` free slots: their own if it does, and otherwise a copy."""
-    caches = list(dict.fromkeys(past.cache for past in pasts if past.cache is not None))
+    caches = _caches_of(pasts)
     if len(caches) == 1 and caches[0].used + count <= caches[0].capacity:
         return caches[0], list(pasts)
+    return copied(pasts, count)
+
+
+def copied(pasts: Sequence[Past], count: int) -> tuple[KVCache, list[Past]]:
+    """A new cache that holds all these pasts and has `count` free slots. Gradients flow back through the copy."""
+    caches = _caches_of(pasts)
     needed = {old: np.unique(np.concatenate([past.slots for past in pasts if past.cache is old])) for old in caches}
     cache, starts = KVCache(sum(map(len, needed.values())) + count), {}
     for old, slots in needed.items():
@@ -67,12 +72,15 @@ def with_room(pasts: Sequence[Past], count: int) -> tuple[KVCache, list[Past]]:
     for layer, like in caches[0].layers.items() if caches else ():
         cache.layers[layer] = pool = like.new_empty(cache.capacity, *like.shape[1:])
         for old, slots in needed.items():
-            place = pool[starts[old] : starts[old] + len(slots)]
-            torch.index_select(old.layers[layer].detach(), 0, send(slots, pool.device), out=place)
+            pool[starts[old] : starts[old] + len(slots)] = old.layers[layer].index_select(0, send(slots, pool.device))
     return cache, [
         past if past.cache is None else Past(cache, starts[past.cache] + needed[past.cache].searchsorted(past.slots))
         for past in pasts
     ]
+
+
+def _caches_of(pasts: Sequence[Past]) -> list[KVCache]:
+    return list(dict.fromkeys(past.cache for past in pasts if past.cache is not None))
 
 
 def common_length(first: Tensor | np.ndarray, second: Tensor | np.ndarray) -> int:

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.engine import through_lens
-from mechuq.engine.cache import NO_PAST, KVCache, Past, with_room
+from mechuq.engine.cache import NO_PAST, KVCache, Past, copied, with_room
 from mechuq.engine.memory import halving, in_groups, tokens_per_pass
 from mechuq.engine.rows import NOTHING, Output, Record, Row
 from mechuq.engine.taps import Taps
@@ -88,12 +88,13 @@ def run_sequences(
     new = torch.atleast_2d(ids)[:, past.length :].long()
     count, last = new.shape[1], min(last or new.shape[1], new.shape[1])
     pasts = [Past(past.cache, slots) for slots in np.broadcast_to(past.slots, (len(new), past.length))]
-    cache, pasts = with_room(pasts, new.numel() if keep else 0)
+    # Kept keys and values get a cache of their own: the past's may be a batch's, with its room promised to answers.
+    cache, pasts = copied(pasts, new.numel()) if keep else with_room(pasts, 0)
     afters = [cache.extend(own, count) if keep else None for own in pasts]
     rows = [Row(own, before, after, last=last) for own, before, after in zip(new, pasts, afters, strict=True)]
     if hooks:
         with lenses.without_dropout(model.modules):
-            every_hook = through_lens.tap_hooks(model, Taps(rows, NOTHING, model.edits)) + list(hooks)
+            every_hook = through_lens.with_taps(model, Taps(rows, NOTHING, model.edits), hooks)
             final = through_lens.states(model, new, every_hook, pasts, [a for a in afters if a])[:, -last:]
     else:
         final = torch.stack([output.final for output in forward(model, rows)])

@@ -19,28 +19,31 @@ class Taps:
         self.starts = np.cumsum([0, *(row.count for row in rows)]).tolist()
         ends = zip(rows, self.starts[1:], strict=True)
         self.last_tokens = np.concatenate([np.arange(end - row.last, end) for row, end in ends])
-        self._standing = BatchEdits(rows, self.starts, [standing] * len(rows))
-        self._own = BatchEdits(rows, self.starts, [row.edits for row in rows])
+        self.standing = BatchEdits(rows, self.starts, [standing] * len(rows))
+        self.own = BatchEdits(rows, self.starts, [row.edits for row in rows])
         self._hooked = [(row, start) for row, start in zip(rows, self.starts, strict=False) if row.hooks]
         self._recorded: dict[Place, Packed] = {}
         self._states: dict[int, Packed] = {}
         self._last_tokens_on: dict[torch.device, Tensor] = {}
 
     @property
-    def edited(self) -> list[Place]:
-        return [*self._standing.pieces, *self._own.pieces]
-
-    @property
     def sees_every_token(self) -> bool:
         """Whether all of the last MLP's work is read, or may be."""
-        is_watched = self.record.sites or self._hooked or any(site == "post" for site, _ in self.edited)
+        edited = [*self.standing.pieces, *self.own.pieces]
+        is_watched = self.record.sites or self._hooked or any(site == "post" for site, _ in edited)
         return bool(is_watched) or len(self.last_tokens) in (0, self.starts[-1])
 
     def __call__(self, site: str, layer: int, packed: Packed) -> Packed:
         """`packed` holds the tokens of the rows that have joined the pass by this layer."""
-        packed = self._standing.apply((site, layer), packed)
+        packed = self.before_hooks(site, layer, packed)
         packed = self._call_hooks(site, layer, packed) if self._hooked else packed
-        packed = self._own.apply((site, layer), packed)
+        return self.after_hooks(site, layer, packed)
+
+    def before_hooks(self, site: str, layer: int, packed: Packed) -> Packed:
+        return self.standing.apply((site, layer), packed)
+
+    def after_hooks(self, site: str, layer: int, packed: Packed) -> Packed:
+        packed = self.own.apply((site, layer), packed)
         if site in self.record.sites:
             self._recorded[site, layer] = packed.detach()
         if site == "resid_post" and layer in self.record.layers:

@@ -3,7 +3,7 @@
 It serves every other architecture and site, and any model that has hooks of the user's on it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.engine.cache import Past
+from mechuq.engine.edits import Place
 from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.errors import MechuqError
@@ -22,13 +23,13 @@ from mechuq.model import lens as lenses
 from mechuq.model.devices import send
 from mechuq.model.lens import KeysValues, Resid
 
+Tap = Callable[[str, int, Packed], Packed]
+
 
 def run(model: Model, rows: Sequence[Row], taps: Taps) -> Packed:
     """The final `resid_post`. Either all rows have an entry, and come in the order of those, or none has."""
-    hooks = tap_hooks(model, taps)
-    tapped = {name for name, _ in hooks}  # where `Taps` calls the rows' own hooks itself
-    for name in dict.fromkeys(name for row in rows for name, _ in row.hooks if name not in tapped):
-        hooks.append((name, partial(_row_by_row, rows=rows, name=name)))
+    names = dict.fromkeys(name for row in rows for name, _ in row.hooks)
+    hooks = with_taps(model, taps, [(name, partial(_row_by_row, rows=rows, name=name)) for name in names])
     ids = torch.stack([row.ids for row in rows])
     if rows[0].entry:  # one row stands in below the first entry, since a bridge can only grow a batch of one
         ids, hooks = ids[:1], [*hooks, *_joins(rows)]
@@ -36,13 +37,18 @@ def run(model: Model, rows: Sequence[Row], taps: Taps) -> Packed:
     return states(model, ids, hooks, [row.past for row in rows], afters).flatten(0, 1)
 
 
-def tap_hooks(model: Model, taps: Taps) -> list[Hook]:
-    places = [*taps.edited, *(("resid_post", layer) for layer in taps.record.layers)]
-    places += [(site, 0 if site == "embed" else layer) for site in taps.record.sites for layer in range(model.n_layers)]
-    return [
-        (hook_name(site, layer), partial(_tap, taps=taps, site=site, layer=layer))
-        for site, layer in dict.fromkeys(places)
-    ]
+def with_taps(model: Model, taps: Taps, hooks: Sequence[Hook]) -> list[Hook]:
+    """The hooks between the two halves of `taps`, so that the order holds under any of a hook point's names."""
+
+    def at(places: Iterable[Place], half: Tap) -> list[Hook]:
+        return [
+            (hook_name(site, layer), partial(_tap, half=half, starts=taps.starts, site=site, layer=layer))
+            for site, layer in dict.fromkeys(places)
+        ]
+
+    after = [*taps.own.pieces, *(("resid_post", layer) for layer in taps.record.layers)]
+    after += [(site, 0 if site == "embed" else layer) for site in taps.record.sites for layer in range(model.n_layers)]
+    return [*at(taps.standing.pieces, taps.before_hooks), *hooks, *at(after, taps.after_hooks)]
 
 
 def states(
@@ -52,11 +58,11 @@ def states(
     return lenses.final_states(model.lens, send(ids, model.device), hooks, continuation)
 
 
-def _tap(activation: Tensor, hook: object, taps: Taps, site: str, layer: int) -> Tensor:
+def _tap(activation: Tensor, hook: object, half: Tap, starts: Sequence[int], site: str, layer: int) -> Tensor:
     by_row = positions_first(site, activation)
-    if by_row.shape[:2].numel() not in taps.starts:
+    if by_row.shape[:2].numel() not in starts:
         raise MechuqError(f"The activations at {hook_name(site, layer)} do not have a row for each sequence.")
-    return written(site, activation, taps(site, layer, by_row.flatten(0, 1)).unflatten(0, by_row.shape[:2]))
+    return written(site, activation, half(site, layer, by_row.flatten(0, 1)).unflatten(0, by_row.shape[:2]))
 
 
 def _row_by_row(activation: Tensor, hook: object, rows: Sequence[Row], name: str) -> Tensor:

@@ -207,3 +207,12 @@ def test_attention_never_goes_to_cudnn(model, monkeypatch):
     monkeypatch.setattr("mechuq.engine.attention.scaled_dot_product_attention", spy)
     model.states(SEQUENCES[0])
     assert allowed == [False] * N_LAYERS and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_gradients_flow_back_through_a_past(model):
+    ids, shift = random_ids(8), torch.zeros(5, D_MODEL, requires_grad=True)
+    _, past = model.advance(ids[:5], hooks.noise(shift))
+    _, past = model.advance(ids[:7], past=past)
+    [found] = torch.autograd.grad(model.states(ids, past=past).sum(), shift)
+    [expected] = torch.autograd.grad(model.plain_states(ids, hooks.noise(shift))[:, -1].sum(), shift)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -90,3 +90,15 @@ def test_a_metric_may_be_any_tensor(model):
 def test_bad_input_is_named(model, options, message):
     with pytest.raises(MechuqError, match=message):
         mechuq.patch(model, CLEAN, **{"corrupt": CLEAN, "metric": logit_difference} | options)
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+@pytest.mark.parametrize("point", ["blocks.1.mlp.hook_out", lambda name: name == "blocks.1.mlp.hook_out"])
+def test_a_hook_comes_before_the_restoration_under_any_name(model, point, method):
+    def effects(name):
+        halved = [(name, lambda activation, hook: activation / 2)]
+        return mechuq.patch(model, CLEAN, halved, logit_difference, method=method).effects
+
+    expected = effects("blocks.1.hook_mlp_out")
+    assert expected[1, 1].abs() > 0.01
+    assert_close(effects(point), expected, atol=1e-4, rtol=0)
