@@ -17,7 +17,7 @@ from torch import Tensor
 from mechuq.engine.cache import NO_PAST, Past, with_room
 from mechuq.engine.choosing import Chooser, Greedy
 from mechuq.engine.passes import forward
-from mechuq.engine.reading import Prefill, Reading, last_tokens
+from mechuq.engine.reading import Prefill, Reading, last_tokens, read
 from mechuq.engine.readout import likelihoods
 from mechuq.engine.rows import Output, Record, Row
 from mechuq.errors import MechuqError
@@ -144,4 +144,6 @@ def greedy(model: Model, starts: Sequence[Prefill], decoding: Decoding) -> list[
     """The likeliest answer to each prompt, with its clean pass."""
     rows = greedy_generation(model, starts, decoding).finish()
     answers = [row.draft.answer() for row in rows]
+    if model.has_user_hooks:  # which may act otherwise on a token at a time, than when this answer is given or resumed
+        return list(zip(answers, read(model, starts, [answer.ids for answer in answers]), strict=True))
     return [(answer, row.reading(len(answer.ids))) for answer, row in zip(answers, rows, strict=True)]

@@ -119,13 +119,6 @@ def _from_position(first: int, row: Row, output: Output, neighbour: Prefill | No
     return {site: torch.cat([neighbour.by_site[site][:, shared], own], dim=1) for site, own in output.by_site.items()}
 
 
-def _continuing(model: Model, start: Prefill, tokens: Int[Tensor, " token"]) -> Row:
-    """A row that gives the states of `tokens` after a prompt."""
-    if shares_prefixes(model):
-        return Row(tokens, start.past, last=len(tokens))
-    return Row(torch.cat([start.ids, tokens]), last=len(tokens))
-
-
 def last_tokens(output: Output, count: int) -> Output:
     """Without the activations of a prompt that was read again."""
     if all(own.shape[1] == count for own in output.by_site.values()):
@@ -136,9 +129,12 @@ def last_tokens(output: Output, count: int) -> Output:
 @torch.no_grad()
 def read(model: Model, starts: Sequence[Prefill], answers: Sequence[Int[Tensor, " token"]]) -> list[Reading]:
     """The teacher-forced pass over an answer to each prompt."""
-    rows = [_continuing(model, start, answer) for start, answer in zip(starts, answers, strict=True) if len(answer)]
+    pairs = zip(starts, answers, strict=True)
+    if not shares_prefixes(model):
+        return [_read_whole(model, start, answer) for start, answer in pairs]
+    rows = [Row(answer, start.past, last=len(answer)) for start, answer in pairs if len(answer)]
     outputs = iter(forward(model, rows, Record(range(model.n_layers), list(starts[0].by_site))))
-    own = [[last_tokens(next(outputs), len(answer))] if len(answer) else [] for answer in answers]
+    own = [[next(outputs)] if len(answer) else [] for answer in answers]
     before = [
         part
         for start, found in zip(starts, own, strict=True)
@@ -148,3 +144,12 @@ def read(model: Model, starts: Sequence[Prefill], answers: Sequence[Int[Tensor, 
     scores = read_likelihoods(model, torch.cat(before), torch.cat(list(answers))).cpu() if rows else torch.zeros(2, 0)
     by_answer = scores.split([len(answer) for answer in answers], dim=1)
     return [Reading.of(*parts) for parts in zip(starts, by_answer, own, strict=True)]
+
+
+def _read_whole(model: Model, start: Prefill, answer: Int[Tensor, " token"]) -> Reading:
+    """In one pass with its prompt, for a model that cannot cache, or has hooks that may count positions."""
+    row = Row(torch.cat([start.ids, answer]), last=len(answer) + 1)
+    [output] = forward(model, [row], Record(range(model.n_layers), list(start.by_site)))
+    scores = read_likelihoods(model, output.final[:-1], answer).cpu() if len(answer) else torch.zeros(2, 0)
+    by_site = {site: own.clone() for site, own in last_tokens(output, row.last).by_site.items()}
+    return Reading(scores[0], scores[1], output.states, by_site)

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Decoding
 from mechuq.engine import Generation, Record, greedy, prefill, read
+from mechuq.engine.generation import greedy_generation
 from mechuq.model import Prompt, Prompter
 from mechuq.text.stopping import Draft
 from tests import tiny
@@ -143,3 +144,26 @@ def test_the_answer_follows_the_reasoning(model, written, text, scored):
         draft.add(token, 0.0)
     answer = draft.answer()
     assert (answer.text, model.text.decode(answer.ids.tolist()), answer.truncated) == (text, scored, not text)
+
+
+def test_a_pass_between_two_steps_leaves_the_answer_its_room(model):
+    [start] = prefill(model, [Prompt(PROMPT)], room=FREE.max_new_tokens)
+    generation = greedy_generation(model, [start], FREE)
+    for _ in generation.steps():
+        model.advance(torch.cat([PROMPT, PROMPT[:2]]), past=start.past)
+    assert generation.rows[0].draft.ids == answers_to(model, [PROMPT])[0].ids.tolist()
+
+
+def test_under_a_users_hook_the_clean_pass_is_one_plain_pass(model):
+    def steer_last(resid, hook):
+        return torch.cat([resid[:, :-1], resid[:, -1:] + 1], dim=1)
+
+    with model.lens.hooks(fwd_hooks=[("blocks.1.hook_resid_post", steer_last)]), torch.no_grad():
+        starts = prefill(model, [Prompt(PROMPT)])
+        [(answer, generated)] = greedy(model, starts, FREE)
+        [given] = read(model, starts, [answer.ids])
+        logits = model.lens(torch.cat([PROMPT, answer.ids])[None])[0, len(PROMPT) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(answer.ids)), answer.ids]
+    assert len(expected) > 1
+    assert_close(generated.log_probs, expected, atol=1e-4, rtol=0)
+    assert_close(given.log_probs, expected, atol=1e-4, rtol=0)
