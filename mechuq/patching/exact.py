@@ -13,7 +13,7 @@ import torch
 from einops import rearrange
 
 from mechuq.engine import Entry, Output, Past, Record, Row, forward, memory
-from mechuq.engine.cache import with_room
+from mechuq.engine.cache import copied
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.hooks import Edit
 from mechuq.model import Model
@@ -60,7 +60,7 @@ def _up_to_the_restored(experiments: Sequence[Experiment], pasts: Sequence[Past]
     gaps = [0 if one.hooks else one.first_restored - past.length for one, past in zip(experiments, pasts, strict=True)]
     if not (any(gaps) and shares_prefixes(model)):
         return pasts
-    cache, pasts = with_room(pasts, sum(gaps))
+    cache, pasts = copied(pasts, sum(gaps))  # theirs may have been made in inference mode, and be read-only
     afters = [cache.extend(past, gap) for past, gap in zip(pasts, gaps, strict=True)]
     rows = [
         Row(one.corrupt_ids[past.length : after.length], past, after, one.noise_edits)
