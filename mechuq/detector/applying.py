@@ -116,8 +116,8 @@ class Applier:
                 yield token, self._applied(part, [])
             so_far = Answer(row.draft.answer().text, torch.tensor(row.draft.ids), truncated=True)
             part = (part or case).so_far(so_far, row.reading(len(so_far.ids)))
-        answer = row.draft.answer()
-        yield decode(row.draft.ids)[len(shown) :], self._applied(case.so_far(answer, row.reading(len(answer.ids))), [])
+        [(answer, clean)] = generation.answers()
+        yield decode(row.draft.ids)[len(shown) :], self._applied(case.so_far(answer, clean), [])
 
     def run(
         self,

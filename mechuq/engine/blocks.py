@@ -5,7 +5,7 @@ model's weights and code. Only their attention, their matrix products and the ta
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mechuq.engine.attention import Attention
 from mechuq.engine.cache import KVCache
-from mechuq.engine.projection import JoinedProjections, Projection
+from mechuq.engine.projection import JoinedProjections, Projection, no_weight_gradients
 from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.hooks import hook_name
@@ -91,7 +91,7 @@ class Blocks:
         for layer in range(len(self.layers)):
             if len(resid):
                 step = partial(_within, state, self._step, layer)
-                resid = checkpoint(step, resid, use_reentrant=False) if recompute else step(resid)
+                resid = _recomputing(step, resid) if recompute else step(resid)
             if joining := [
                 row.entry.resid.to(resid.device) for row in rows if row.entry and row.entry.layer == layer + 1
             ]:
@@ -130,6 +130,13 @@ def _within(state: _Pass, function: Any, *arguments: Any, **options: Any) -> Any
         return function(*arguments, **options)
     finally:
         _current.reset(token)
+
+
+def _recomputing(step: Callable[[Packed], Packed], resid: Packed) -> Packed:
+    """A GPU runs the step again in a thread of its own, so both runs are told the same about the weights."""
+    return checkpoint(
+        step, resid, use_reentrant=False, context_fn=lambda: (no_weight_gradients(), no_weight_gradients())
+    )
 
 
 def _device_of(module: nn.Module) -> torch.device:

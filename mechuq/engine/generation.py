@@ -83,6 +83,15 @@ class Generation:
             pass
         return self.rows
 
+    def answers(self) -> list[tuple[Answer, Reading]]:
+        """Each finished answer, with its clean pass."""
+        answers = [row.draft.answer() for row in self.rows]
+        if self.model.has_user_hooks:  # which may act otherwise on a token at a time than on an answer that is given
+            readings = read(self.model, [row.start for row in self.rows], [answer.ids for answer in answers])
+        else:
+            readings = [row.reading(len(answer.ids)) for answer, row in zip(answers, self.rows, strict=True)]
+        return list(zip(answers, readings, strict=True))
+
     @torch.no_grad()
     def steps(self, steps_per_wait: int = 1) -> Iterator[None]:
         """Yields after each pass."""
@@ -142,8 +151,6 @@ def greedy_generation(model: Model, starts: Sequence[Prefill], decoding: Decodin
 
 def greedy(model: Model, starts: Sequence[Prefill], decoding: Decoding) -> list[tuple[Answer, Reading]]:
     """The likeliest answer to each prompt, with its clean pass."""
-    rows = greedy_generation(model, starts, decoding).finish()
-    answers = [row.draft.answer() for row in rows]
-    if model.has_user_hooks:  # which may act otherwise on a token at a time, than when this answer is given or resumed
-        return list(zip(answers, read(model, starts, [answer.ids for answer in answers]), strict=True))
-    return [(answer, row.reading(len(answer.ids))) for answer, row in zip(answers, rows, strict=True)]
+    generation = greedy_generation(model, starts, decoding)
+    generation.finish()
+    return generation.answers()

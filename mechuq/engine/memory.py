@@ -6,6 +6,7 @@ from typing import TypeVar
 import psutil
 import torch
 
+from mechuq.hooks import hook_name
 from mechuq.model import Model
 from mechuq.model.devices import free_memory
 
@@ -28,12 +29,17 @@ def budget(model: Model) -> int:
 
 def working_bytes(model: Model) -> int:
     """About what one layer holds for a token."""
-    return (8 * model.d_model + 3 * (model.lens.cfg.d_mlp or 4 * model.d_model)) * model.dtype.itemsize
+    return (8 * model.d_model + 3 * _mlp_width(model)) * model.dtype.itemsize
 
 
-def site_bytes(model: Model) -> int:
+def site_bytes(model: Model, site: str = "resid_post") -> int:
     """What one site's activations take for a token, in all layers."""
-    return model.n_layers * model.d_model * model.dtype.itemsize
+    width = _mlp_width(model) if ".mlp." in hook_name(site) else model.d_model
+    return model.n_layers * width * model.dtype.itemsize
+
+
+def _mlp_width(model: Model) -> int:
+    return model.lens.cfg.d_mlp or 4 * model.d_model
 
 
 def cache_bytes(model: Model) -> int:

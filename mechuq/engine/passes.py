@@ -31,7 +31,7 @@ def forward(
         rows: Of any lengths. Either all keep their keys and values, in one cache, or none does.
         record: What to keep beside the final states. Not for rows with an entry.
         memory: A budget in bytes for one pass.
-        recompute: Save autograd's memory, by running each block again on the way back.
+        recompute: Save autograd's memory, by running each block again on the way back. Weights then get no gradient.
     """
     if not rows:
         return []

@@ -24,6 +24,7 @@ MKL_IS_SLOW = (
     and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 )
 _packed: ContextVar[dict["Projection", Tensor] | None] = ContextVar("packed", default=None)
+_without_gradients: ContextVar[bool] = ContextVar("without_gradients", default=False)
 
 
 @contextmanager
@@ -39,17 +40,30 @@ def fixed_weights() -> Iterator[None]:
         _packed.reset(token)
 
 
-class Projection(nn.Module):
-    """Its weights stay out of autograd's graph, which then need not keep the inputs."""
+@contextmanager
+def no_weight_gradients() -> Iterator[None]:
+    """Promise that no gradient of a weight is wanted inside, so that autograd need not keep the inputs of products."""
+    token = _without_gradients.set(True)
+    try:
+        yield
+    finally:
+        _without_gradients.reset(token)
 
+
+def wants_weight_gradients() -> bool:
+    return torch.is_grad_enabled() and not _without_gradients.get()
+
+
+class Projection(nn.Module):
     def __init__(self, module: nn.Linear | Conv1D) -> None:
         super().__init__()
         self.module = module
 
     def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
         weight, bias = self.module.weight, self.module.bias
-        if type(weight) is not nn.Parameter:  # quantised
-            return self.module(x)
+        is_quantised = type(weight) is not nn.Parameter
+        if is_quantised or (weight.requires_grad and wants_weight_gradients()):
+            return self.module(x.to(weight.device))
         weight = weight.detach().T if isinstance(self.module, Conv1D) else weight.detach()
         bias, x = None if bias is None else bias.detach(), x.to(weight.device)
         if _suits_one_dnn(x) and (packed := self._laid_out(weight)).is_mkldnn:

@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechuq.engine.projection import wants_weight_gradients
 from mechuq.hooks.mixing import entropy
 from mechuq.model import Model
 from mechuq.model.devices import send
@@ -31,7 +32,7 @@ def log_probs(model: Model, resid: Resid, tokens: Int[Tensor, " pos"]) -> Float[
 
 def _chunk(model: Model, states: States, tokens: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
     """Each value depends on its own state alone. So its gradient is taken at once, and no logits are kept for it."""
-    if not (states.requires_grad and torch.is_grad_enabled()):
+    if wants_weight_gradients() or not (states.requires_grad and torch.is_grad_enabled()):
         return _log_probs(model, states, tokens)
     fixed = states.detach().requires_grad_()
     found = _log_probs(model, fixed, tokens)

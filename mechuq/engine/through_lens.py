@@ -17,7 +17,7 @@ from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
-from mechuq.hooks.sites import positions_first, written
+from mechuq.hooks.sites import for_a_hook, positions_first, written
 from mechuq.model import Model
 from mechuq.model import lens as lenses
 from mechuq.model.devices import send
@@ -68,9 +68,10 @@ def _tap(activation: Tensor, hook: object, half: Tap, starts: Sequence[int], sit
 def _row_by_row(activation: Tensor, hook: object, rows: Sequence[Row], name: str) -> Tensor:
     """Show a row's hooks the batch of one that they were written for."""
     results = []
-    for row, own in zip(rows, activation.split(1), strict=False):
+    for index, row in enumerate(rows[: len(activation)]):
+        own = activation[index : index + 1]
         for function in (function for at, function in row.hooks if at == name):
-            own = own.clone()
+            own = for_a_hook(name, own)
             own = own if (result := function(own, hook=hook)) is None else result
         results.append(own)
     return torch.cat(results)

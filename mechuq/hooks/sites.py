@@ -84,3 +84,8 @@ def written(site: str, activation: Tensor, new: Tensor) -> Tensor:
     one site is written in place. Anywhere else that would change tensors that earlier hooks have kept.
     """
     return activation.copy_(new) if site == "resid_mid" else positions_first(site, new)
+
+
+def for_a_hook(name: object, activation: Tensor) -> Tensor:
+    """A copy, in case the hook writes in place. At `resid_mid` it is meant to, as `written` says."""
+    return activation if str(name).endswith("resid_mid") else activation.clone()

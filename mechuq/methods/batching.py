@@ -57,11 +57,12 @@ class _Load:
             prompt = case.prompt
         except MechuqError:  # which its own turn records
             return 0, 0
-        model, sites = self.session.model, len(self.session.sites)
+        model = self.session.model
+        sites = sum(memory.site_bytes(model, site) for site in self.session.sites)
         own = len(prompt.ids) - common_length(self._last_ids, prompt.ids)
         self._last_ids = prompt.ids
         answer = case.most_new_tokens or len(case.answer.ids)
-        recorded = sites * (len(prompt.ids) - prompt.query_start) + (1 + sites) * answer
-        size = (own + answer) * memory.cache_bytes(model) + recorded * memory.site_bytes(model)
+        recorded = sites * (len(prompt.ids) - prompt.query_start) + (memory.site_bytes(model) + sites) * answer
+        size = (own + answer) * memory.cache_bytes(model) + recorded
         likely = answer // 4 if case.most_new_tokens else answer  # most answers end long before their limit
         return size + memory.logits_bytes(model), own + likely

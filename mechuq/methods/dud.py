@@ -13,6 +13,9 @@ from mechuq.methods.registry import Signals, method
 from mechuq.methods.session import Session
 from mechuq.patching.sweep import tokens_at_once
 
+# A draw of noise has a row for each token of the shared prefix too. So many of those count as one noised token.
+_SHARED_TOKENS_PER_NOISED = 32
+
 
 def _check(session: Session, noise: float, span: str, relative: bool, draws: int) -> dict[str, Any]:
     setting = Noise(noise, span, relative, draws)
@@ -36,7 +39,8 @@ def _trace(cases: Sequence[Case], noise: Noise, restore: str, tracer: str) -> li
 
 def _noised_tokens(case: Case, noise: Noise) -> int:
     first = 0 if noise.span == "prompt" else case.prompt.query_start
-    return noise.draws * (len(case.prompt.ids) - first + len(case.answer.ids))
+    held = first // _SHARED_TOKENS_PER_NOISED
+    return noise.draws * (held + len(case.prompt.ids) - first + len(case.answer.ids))
 
 
 def _register(name: str, restore: str, tracer: str) -> None:

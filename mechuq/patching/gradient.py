@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mechuq.engine import Past, forward, memory
+from mechuq.engine.projection import no_weight_gradients
 from mechuq.hooks import Edit
 from mechuq.model import Model
 from mechuq.patching.experiment import CleanPass, Experiment, Patch, clean_passes
@@ -39,7 +40,7 @@ def patch_by_gradient(experiments: Sequence[Experiment], pasts: Sequence[Past]) 
     edits = [[_restoring(one, clean, site) for site in watched] for one, clean in zip(experiments, cleans, strict=True)]
     rows = [one.corrupted(past, *own) for one, past, own in zip(experiments, pasts, edits, strict=True)]
     most_kept = _CPU_MOST_KEPT if model.device.type == "cpu" else memory.budget(model)
-    with torch.enable_grad():
+    with torch.enable_grad(), no_weight_gradients():
         outputs = forward(model, rows, recompute=max(row.count for row in rows) * _kept_bytes(model) > most_kept)
         corrupt = [one.measure(output.final[None])[0] for one, output in zip(experiments, outputs, strict=True)]
         strengths = [torch.as_tensor(edit.strength) for own in edits for edit in own]

@@ -216,3 +216,16 @@ def test_gradients_flow_back_through_a_past(model):
     [found] = torch.autograd.grad(model.states(ids, past=past).sum(), shift)
     [expected] = torch.autograd.grad(model.plain_states(ids, hooks.noise(shift))[:, -1].sum(), shift)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_weights_get_hugging_faces_gradients(model_of, name):
+    model, source, ids = model_of(name), tiny.hf_model(name), SEQUENCES[0]
+    ours = model.log_probs(model.states(ids[:-1]), ids[1:]).sum()
+    theirs = source(ids[None, :-1]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].sum()
+    down = {"llama": "model.layers.1.mlp.down_proj", "gpt2": "transformer.h.1.mlp.c_proj"}[name]
+    found, expected = (
+        torch.autograd.grad(loss, [inner.get_submodule(part).weight for part in (down, "lm_head")])
+        for loss, inner in ((ours, model.lens.original_model), (theirs, source))
+    )
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -14,7 +14,8 @@ def test_every_kind_of_product_equals_the_module(one_dnn, bias, positions, monke
     monkeypatch.setattr(projection, "MKL_IS_SLOW", one_dnn)
     torch.manual_seed(0)
     module, x = torch.nn.Linear(24, 40, bias=bias), torch.randn(2, positions, 48, requires_grad=True)
-    found, expected = (layer(x[..., ::2]) for layer in (projection.Projection(module), module))
+    with projection.no_weight_gradients():
+        found, expected = (layer(x[..., ::2]) for layer in (projection.Projection(module), module))
     assert_close(found, expected)
     for loss in (torch.sum, lambda y: y.square().sum()):  # the first gives a gradient with strides of zero
         assert_close(*(torch.autograd.grad(loss(y), x, retain_graph=True) for y in (found, expected)))
@@ -23,7 +24,7 @@ def test_every_kind_of_product_equals_the_module(one_dnn, bias, positions, monke
 def test_autocast_is_respected(monkeypatch):
     monkeypatch.setattr(projection, "MKL_IS_SLOW", True)
     module, x = torch.nn.Linear(24, 40), torch.randn(10, 24)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), torch.no_grad():
         assert_close(projection.Projection(module)(x), module(x))
 
 
@@ -47,7 +48,7 @@ def test_fixed_weights_change_no_product_and_no_gradient(dtype, positions):
     torch.manual_seed(0)
     module, x = torch.nn.Linear(24, 40, bias=False, dtype=dtype), torch.randn(1, positions, 24, dtype=dtype)
     layer = projection.Projection(module)
-    with projection.fixed_weights():
+    with projection.fixed_weights(), projection.no_weight_gradients():
         assert_close(layer(x), module(x))
         x.requires_grad_()
         assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (layer, module)))
@@ -58,7 +59,7 @@ def test_copies_need_room_and_do_not_outlast_the_promise(memory, available, is_c
     memory.available = available
     module, x = torch.nn.Linear(24, 40, bias=False), torch.randn(10, 24)
     layer = projection.Projection(module)
-    with projection.fixed_weights():
+    with projection.fixed_weights(), projection.no_weight_gradients():
         layer(x)
         module.weight.data.zero_()
         assert layer(x).any() == is_copied

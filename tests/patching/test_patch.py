@@ -102,3 +102,12 @@ def test_a_hook_comes_before_the_restoration_under_any_name(model, point, method
     expected = effects("blocks.1.hook_mlp_out")
     assert expected[1, 1].abs() > 0.01
     assert_close(effects(point), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["exact", "reference", "gradient"])
+def test_a_corrupting_edit_of_resid_mid_reaches_the_skip_connection(model, method):
+    ids, ablate = tiny.random_ids(6), mechuq.Edit.ablate("resid_mid", 1, positions=[2, 5])
+    found = mechuq.patch(model, ids, ablate.hooks(), lambda logits: logits[0, -1, 7], method=method)
+    with torch.no_grad():
+        expected = model.lens.run_with_hooks(ids[None], fwd_hooks=ablate.hooks())[0, -1, 7]
+    torch.testing.assert_close(found.corrupt, expected, atol=1e-4, rtol=0)

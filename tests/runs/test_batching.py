@@ -80,7 +80,7 @@ def test_a_further_example_adds_fewer_operations_than_a_pass_has(run_in, model, 
 def test_batches_are_sized_by_memory(run_in, sizes, monkeypatch):
     run_in("roomy", limit=12)
     assert sizes == [12]
-    monkeypatch.setattr(memory, "_CPU_BUDGET", 100_000)
+    monkeypatch.setattr(memory, "_CPU_BUDGET", 250_000)
     run_in("cramped", limit=12)
     assert sum(sizes[1:]) == 12 and 1 < max(sizes[1:]) < 12
 
