@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from mechuq.engine import tiles
-from mechuq.engine.cache import Entries, KVCache, Slots
+from mechuq.engine.cache import Entries, KVCache
 from mechuq.engine.rows import Row
 from mechuq.model.devices import send
 
@@ -24,12 +25,20 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 _BUCKETS_OF_MASKS = 4  # larger masks than fill so many buckets are made again in each layer, and not kept
 
 
+class Form(NamedTuple):
+    """What a layer's scores are multiplied by, and its sliding window and soft cap if it has them."""
+
+    scale: float
+    window: int | None
+    cap: float | None
+
+
 class Attention:
     """For one pass. The rows' pasts lie in `cache`, and either all rows keep their keys and values or none does."""
 
     def __init__(self, rows: Sequence[Row], cache: KVCache) -> None:
         self.cache, self.keeps = cache, rows[0].after is not None
-        self.counts = [row.count for row in rows]
+        self.counts, self.lasts = [row.count for row in rows], [row.last for row in rows]
         if self.keeps:
             self.slots = [row.after.slots for row in rows if row.after]
             self._touched = np.concatenate(
@@ -44,23 +53,20 @@ class Attention:
             ]
         self._touched_on: dict[torch.device, Tensor] = {}
         self._layout: _Layout | None = None
+        self._laid_out_for: tuple[int, torch.device, bool] | None = None
 
-    def __call__(
-        self,
-        layer: int,
-        queries: Heads,
-        keys: Heads,
-        values: Heads,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-    ) -> Heads:
-        """For the leading rows, which are all that have joined the pass by this layer."""
+    def __call__(self, layer: int, queries: Heads, keys: Heads, values: Heads, form: Form, only_last: bool) -> Heads:
+        """For the leading rows, which are all that have joined the pass by this layer.
+
+        With `only_last`, the results are meaningless but at each row's `last` positions.
+        """
         entries = self._entries(layer, torch.cat([keys, values.to(keys.dtype)], dim=-1))
-        if self._layout is None or not self._layout.suits(queries):
-            joined = np.cumsum(self.counts).searchsorted(len(queries)) + 1
-            self._layout = _Layout(self.slots[:joined], self.counts[:joined], queries, entries, cap is not None)
-        return self._layout.attend(queries.to(entries.dtype), entries, scale, window, cap)
+        if self._layout is None or self._laid_out_for != (len(queries), queries.device, only_last):
+            rows = zip(np.cumsum(self.counts), self.lasts if only_last else self.counts, self.slots, strict=True)
+            blocks = [tiles.Block(end - count, count, slots) for end, count, slots in rows if end <= len(queries)]
+            self._layout = _Layout(blocks, queries, entries, form.cap is not None)
+            self._laid_out_for = (len(queries), queries.device, only_last)
+        return self._layout.attend(queries.to(entries.dtype), entries, form)
 
     def _entries(self, layer: int, new: Entries) -> Entries:
         if not len(self._touched):
@@ -81,33 +87,28 @@ class _Layout:
     back to storing the whole pattern.
     """
 
-    def __init__(
-        self, slots: Sequence[Slots], counts: Sequence[int], queries: Heads, entries: Entries, is_capped: bool
-    ) -> None:
+    def __init__(self, blocks: Sequence[tiles.Block], queries: Heads, entries: Entries, is_capped: bool) -> None:
         (self.tokens, self.heads, _), self.device = queries.shape, queries.device
         key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
         mask_bytes = self.heads // key_heads * torch.float32.itemsize
         pair_bytes = mask_bytes * key_heads if is_capped else mask_bytes  # a cap needs every head's scores at once
-        arranged = tiles.arrange(slots, counts, limits, pair_bytes, entries[0].numel() * entries.element_size())
+        arranged = tiles.arrange(blocks, limits, pair_bytes, entries[0].numel() * entries.element_size())
         pairs = sum(bucket.queries.source.size * bucket.keys.source.shape[1] for bucket in arranged)
         keeps_masks = pairs * mask_bytes <= _BUCKETS_OF_MASKS * limits.size
         self.buckets = [_Bucket(bucket, self.heads, key_heads, self.device, keeps_masks) for bucket in arranged]
-
-    def suits(self, queries: Heads) -> bool:
-        return (len(queries), queries.device) == (self.tokens, self.device)
 
     @cached_property
     def _origins(self) -> Tensor:
         """For each token and head, where its result lies among those of the buckets."""
         fetched = np.concatenate([bucket.fetched for bucket in self.buckets])
-        origins = np.empty(self.tokens * self.heads, dtype=np.int64)
+        origins = np.zeros(self.tokens * self.heads, dtype=np.int64)
         origins[fetched] = np.arange(len(fetched))
         return send(origins, self.device)
 
-    def attend(self, queries: Heads, entries: Entries, scale: float, window: int | None, cap: float | None) -> Heads:
+    def attend(self, queries: Heads, entries: Entries, form: Form) -> Heads:
         flat = queries.flatten(0, 1)
         with sdpa_kernel(BACKENDS):
-            mixed = [bucket.attend(flat, entries, scale, window, cap) for bucket in self.buckets]
+            mixed = [bucket.attend(flat, entries, form) for bucket in self.buckets]
         joined = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
         return joined.index_select(0, self._origins).view_as(queries)
 
@@ -131,21 +132,16 @@ class _Bucket:
         self._masks: dict[int | None, Mask] = {}
 
     def attend(
-        self,
-        flat: Float[Tensor, "token*head d_head"],
-        entries: Entries,
-        scale: float,
-        window: int | None,
-        cap: float | None,
+        self, flat: Float[Tensor, "token*head d_head"], entries: Entries, form: Form
     ) -> Float[Tensor, "fetched d_head"]:
         d_head = flat.shape[-1]
         queries = flat.index_select(0, self.query_index).view(self.tiles, -1, self.key_heads, d_head).transpose(1, 2)
         fetched = entries.index_select(0, self.key_index).view(self.tiles, -1, *entries.shape[1:]).transpose(1, 2)
-        (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(window, flat.dtype)
-        if cap is None:
-            mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(form.window, flat.dtype)
+        if form.cap is None:
+            mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=form.scale)
         else:
-            mixed = _capped_attention(queries, keys, values, mask, scale, cap)
+            mixed = _capped_attention(queries, keys, values, mask, form.scale, form.cap)
         return mixed.transpose(1, 2).reshape(-1, d_head)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Mask:

@@ -21,7 +21,7 @@ from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from mechuq.engine.attention import Attention
+from mechuq.engine.attention import Attention, Form
 from mechuq.engine.cache import KVCache
 from mechuq.engine.projection import JoinedProjections, Projection, no_weight_gradients
 from mechuq.engine.rows import Packed, Row
@@ -161,9 +161,9 @@ def _attend(
     """What transformers calls in place of its own attention."""
     state, layer = _current.get(), module.layer_idx
     queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
-    return state.taps("z", layer, state.attention(layer, queries, keys, values, scaling, sliding_window, softcap))[
-        None
-    ], None
+    only_last = layer == len(state.calls) - 1 and not state.taps.sees_every_token
+    mixed = state.attention(layer, queries, keys, values, Form(scaling, sliding_window, softcap), only_last)
+    return state.taps("z", layer, mixed)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -33,7 +33,8 @@ def fixed_weights() -> Iterator[None]:
 
     It otherwise lays them out anew for each product, which with few rows takes nearly as long as multiplying.
     """
-    token = _packed.set({})
+    outer = _packed.get()
+    token = _packed.set({} if outer is None else outer)
     try:
         yield
     finally:

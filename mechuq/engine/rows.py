@@ -31,7 +31,7 @@ class Row:
         after: Where to keep the keys and values: `past`, extended by slots for `ids`.
         edits: Applied in order.
         hooks: Plain hooks, which come before the edits and see this row as a batch of one.
-        last: How many last positions to give the states of.
+        last: How many last positions to give the states of, at least one.
         entry: A promise of what the lower layers would give, so that they may be skipped.
     """
 

@@ -28,10 +28,10 @@ class Taps:
 
     @property
     def sees_every_token(self) -> bool:
-        """Whether all of the last MLP's work is read, or may be."""
+        """Whether all of the last layer's work is read, or may be."""
         edited = [*self.standing.pieces, *self.own.pieces]
         is_watched = self.record.sites or self._hooked or any(site == "post" for site, _ in edited)
-        return bool(is_watched) or len(self.last_tokens) in (0, self.starts[-1])
+        return bool(is_watched) or len(self.last_tokens) == self.starts[-1]
 
     def __call__(self, site: str, layer: int, packed: Packed) -> Packed:
         """`packed` holds the tokens of the rows that have joined the pass by this layer."""

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 CPU_LIMITS, GPU_LIMITS = Limits(256, 2**16, 2**24), Limits(1024, 2**21, 2**29)
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """`size` queries from the packed token `start` on, which are the last of the tokens in `slots`."""
 
     start: int
@@ -50,20 +50,20 @@ class Axis(NamedTuple):
 
 @dataclass
 class _Tile:
-    blocks: list[_Block]
+    blocks: list[Block]
     shared: int
     queries: int
     total: int
 
     @classmethod
-    def of(cls, block: _Block) -> "_Tile":
+    def of(cls, block: Block) -> "_Tile":
         return cls([block], len(block.slots), block.size, len(block.slots))
 
     @property
     def keys(self) -> int:
         return self.total - (len(self.blocks) - 1) * self.shared
 
-    def take(self, block: _Block) -> bool:
+    def take(self, block: Block) -> bool:
         """Add the block, if fetching the prefix once saves more than looking at each other's keys costs."""
         shared = min(self.shared, common_length(self.blocks[0].slots, block.slots))
         queries, total = self.queries + block.size, self.total + len(block.slots)
@@ -90,12 +90,10 @@ class Bucket(NamedTuple):
     keys: Axis
 
 
-def arrange(
-    slots: Sequence[Slots], counts: Sequence[int], limits: Limits, pair_bytes: int, key_bytes: int
-) -> list[Bucket]:
-    """For rows whose queries are the last `counts` of the tokens in `slots`, and lie end to end."""
+def arrange(rows: Sequence[Block], limits: Limits, pair_bytes: int, key_bytes: int) -> list[Bucket]:
+    """The buckets for the queries of these rows."""
     tiles: list[_Tile] = []
-    for block in _blocks(slots, counts, limits.queries):
+    for block in _blocks(rows, limits.queries):
         if not (tiles and tiles[-1].take(block)):
             tiles.append(_Tile.of(block))
 
@@ -114,13 +112,11 @@ def arrange(
     return [_padded(group) for group in groups]
 
 
-def _blocks(slots: Sequence[Slots], counts: Sequence[int], most: int) -> Iterator[_Block]:
-    start = 0
-    for own, count in zip(slots, counts, strict=True):
+def _blocks(rows: Sequence[Block], most: int) -> Iterator[Block]:
+    for start, count, slots in rows:
         for done in range(0, count, most):
             size = min(most, count - done)
-            yield _Block(start + done, size, own[: len(own) - count + done + size])
-        start += count
+            yield Block(start + done, size, slots[: len(slots) - count + done + size])
 
 
 def _work(queries: int, keys: int) -> int:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mechuq.engine import Blocks, Past, Shortcuts
 
 Ids = Int[Tensor, "*batch pos"]
-_CPU_LOGITS, _GPU_LOGITS = 2**22, 2**26
+_CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
 
 
 class Model:

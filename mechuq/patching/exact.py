@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,7 @@ from einops import rearrange
 from mechuq.engine import Entry, Output, Past, Record, Row, forward, memory
 from mechuq.engine.cache import copied
 from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.projection import fixed_weights
 from mechuq.hooks import Edit
 from mechuq.model import Model
 from mechuq.patching.experiment import CleanPass, Experiment, Patch, clean_passes
@@ -23,6 +25,7 @@ _RECORDED = ("resid_pre", "attn_out", "resid_post")
 _HELD_SITES = 7  # those, the clean pass's two, and the entries of branches with their copy in a pass
 # The rows of a pass join it at about the same layer if there are several passes. More only delay the first result.
 _CPU_PASSES, _GPU_PASSES = 8, 16
+_PASSES_WORTH_A_LAYOUT = 2
 
 
 def tokens_at_once(model: Model) -> int:
@@ -39,7 +42,9 @@ def patch_exactly(experiments: Sequence[Experiment], pasts: Sequence[Past], budg
     rows = [experiment.corrupted(past) for experiment, past in zip(experiments, pasts, strict=True)]
     corrupted = forward(model, rows, Record(sites=_RECORDED), budget)
     branches = [row for parts in zip(experiments, pasts, cleans, corrupted, strict=True) for row in _branches(*parts)]
-    finals = [output.final for output in forward(model, branches, memory=budget)]
+    is_long = sum(row.count for row in branches) > _PASSES_WORTH_A_LAYOUT * memory.tokens_per_pass(model, True, 0)
+    with fixed_weights() if is_long and not experiments[0].hooks else nullcontext():  # a hook may edit a weight
+        finals = [output.final for output in forward(model, branches, memory=budget)]
 
     count = len(sites) * model.n_layers
     measured = [
