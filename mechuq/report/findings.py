@@ -19,7 +19,7 @@ def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
     labelled, wrong = labels(run)
     if not labelled.any():
         return ["No answer has a label, so the methods cannot be compared. Their scores are with the examples."]
-    sentences = [f"Of {labelled.sum()} labelled answers, {wrong.sum()} are wrong by {label_name(run)}."]
+    sentences = [f"Of {labelled.sum()} labelled answers, {wrong.sum()} are wrong, judged by {label_name(run)}."]
     ranked = metrics.dropna(subset="auroc").sort_values("auroc", ascending=False)
     is_control = ranked["method"].isin(run.of_kind(*CONTROLS))
     rivals = on_the_same_examples(ranked[~is_control])
