@@ -18,7 +18,7 @@ from mechuq.model.devices import send
 
 Heads = Float[Tensor, "token head d_head"]
 Tiled = Float[Tensor, "tile key_head item d_head"]
-Mask = Float[Tensor, "tile 1 query key"]
+Mask = Float[Tensor, "#tile 1 query key"]
 
 # Not cuDNN, which an H100 prefers: it plans anew for every shape, and has given NaN gradients with a mask.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -127,8 +127,10 @@ class _Bucket:
         head_of = np.arange(heads).reshape(key_heads, group).T
         self.fetched = (bucket.queries.source[..., None, None] * heads + head_of).ravel()
         self.query_index, self.key_index = send(self.fetched, device), send(bucket.keys.source.ravel(), device)
-        self.queries = send(np.array(bucket.queries[1:], dtype=np.int32), device)[..., None]
-        self.keys = send(np.array(bucket.keys[1:], dtype=np.int32), device)[:, :, None]
+        places = [np.array(axis[1:], dtype=np.int32) for axis in bucket]
+        if all((axis == axis[:, :1]).all() for axis in places):  # as for the branches of one trace: one mask serves all
+            places = [axis[:, :1].copy() for axis in places]
+        self.queries, self.keys = send(places[0], device)[..., None], send(places[1], device)[:, :, None]
         self._masks: dict[int | None, Mask] = {}
 
     def attend(

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
-from transformers.activations import NewGELUActivation
+from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 from mechuq.engine.attention import Attention, Form
@@ -119,6 +119,8 @@ class Blocks:
             return self._substitutes[module]
         if type(module) in (nn.Linear, Conv1D):
             return Projection(module)
+        if type(module) in (nn.SiLU, SiLUActivation):
+            return _SiLUInPlace()
         if type(module) is NewGELUActivation:  # the same function, in one operation and not eight
             return nn.GELU("tanh")
         return nn.Identity() if isinstance(module, nn.Dropout) else None
@@ -173,6 +175,13 @@ class _StandIn(nn.Module):
     def forward(self, resid: Resid, *arguments: Any, **options: Any) -> Resid:
         _current.get().calls.append((arguments, options))
         return resid
+
+
+class _SiLUInPlace(nn.Module):
+    """The input is a product that nothing else reads, and one of a layer's largest tensors."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.silu(x, inplace=not x.requires_grad)
 
 
 class _Tap(nn.Module):
