@@ -73,12 +73,12 @@ class _Trial:
         self._plain(sites)
         [found] = one_pass(model, [Row(self.ids)], Record(sites=sites), KVCache(0), is_fast=True)
         pairs = [
-            (x, self.seen[hooks.hook_name(site, layer)])
+            (x.flatten(1), self.seen[hooks.hook_name(site, layer)][0].flatten(1), layer + 1)
             for site in sites
             for layer, x in enumerate(found.by_site[site])
         ]
         return (
-            all(is_close(ours.flatten(1), theirs[0].flatten(1)) for ours, theirs in pairs)
+            all(is_close(*compared) for compared in pairs)
             and is_close(model.blocks.readout(self.plain[None]), lenses.readout(model.lens, self.plain[None]))
             and self.caches(is_fast=True)
         )
@@ -94,7 +94,7 @@ class _Trial:
 
     def _agree(self, rows: Sequence[Row], is_fast: bool) -> bool:
         outputs = one_pass(self.model, rows, NOTHING, rows[0].past.cache or KVCache(0), is_fast)
-        return all(is_close(output.final, self.plain[-rows[0].count :]) for output in outputs)
+        return all(is_close(output.final, self.plain[-rows[0].count :], self.model.n_layers) for output in outputs)
 
 
 def _holds(trial: Callable[[], bool]) -> bool:

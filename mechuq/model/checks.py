@@ -79,9 +79,9 @@ def _require_plain_readout(lens: Lens, ids: Int[Tensor, "1 pos"]) -> None:
         raise MechuqError("mechuq cannot use this architecture: its logits are not the unembedded final resid_post.")
 
 
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    """Equal up to rounding at every position. Each is judged alone, as the first can dwarf the others."""
-    tolerance = 1e-3 if expected.element_size() >= 4 else 0.05
+def is_close(found: Tensor, expected: Tensor, layers: int = 1) -> bool:
+    """Equal up to the rounding of so many layers, at every position: the first can dwarf the others."""
+    tolerance = 1e-3 if expected.element_size() >= 4 else min(0.05 * layers**0.5, 0.25)
     found, expected = found.float().to(expected.device), expected.float()
     return found.shape == expected.shape and bool(
         ((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
