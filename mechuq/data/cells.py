@@ -1,11 +1,12 @@
 """From what a cell holds to a text, a passage, a list of answers or a truth value."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mechuq.data.chats import read_chat, text_of
-from mechuq.data.written import Numeral, is_list, unpacked
+from mechuq.data.written import Numeral, is_list, plain, unpacked
 from mechuq.errors import MechuqError
 
 _TRUE = ["true", "t", "yes", "y", "1", "1.0", "correct", "right"]
@@ -72,13 +73,13 @@ def worked_answer(reference: str) -> tuple[str, str] | None:
 
 
 def responses(value: Any) -> list[str]:
-    """One response, an assistant's message, or a list of either. Empty and repeated ones are kept."""
+    """One response, an assistant's message, or a list of either. Each is kept as it is, white space too."""
     return [_response(item) for item in (value if is_list(value) else [value])]
 
 
 def samples(value: Any) -> list[str]:
     """Further responses, as a list or as one written out in a cell."""
-    return [] if is_blank(value) else responses(unpacked(value))
+    return [] if is_blank(value) else [response.strip() for response in responses(unpacked(value))]
 
 
 def truth(value: Any) -> bool | None:
@@ -97,15 +98,15 @@ def chat(value: Any) -> list[dict[str, Any]] | None:
 
 def _response(value: Any) -> str:
     if not isinstance(value, Mapping):
-        return text(value)
+        return value if isinstance(value, str) else text(value)
     if "text" in value:
-        return text(value["text"])
+        return value["text"] if isinstance(value["text"], str) else text(value["text"])
     (turn,) = read_chat([{"role": "assistant", **value}])
     if turn["role"] != "assistant":
         raise MechuqError(f"expected the assistant's answer but found a message of the role {turn['role']!r:.30}")
     if "tool_calls" in turn and not text_of(turn).strip():
         raise MechuqError(ONLY_CALLS_TOOLS)
-    return text_of(turn).strip()
+    return text_of(turn)
 
 
 def _may_be_a_passage(item: Any) -> bool:
@@ -115,9 +116,11 @@ def _may_be_a_passage(item: Any) -> bool:
 
 
 def _passage_text(item: Any) -> Any:
-    """A retriever's record gives its text, after its title."""
-    if not (isinstance(item, Mapping) and _may_be_a_passage(item)):
+    """A retriever's record gives its text, after its title. Any other record is data, and stays JSON."""
+    if not isinstance(item, Mapping):
         return item
+    if not _may_be_a_passage(item):
+        return json.dumps(plain(item), ensure_ascii=False, default=str) if item else None
     return ": ".join(texts([item.get("title"), next(item[key] for key in _PASSAGE_KEYS if key in item)]))
 
 

@@ -35,6 +35,8 @@ USUAL_NAMES = {
     "tools": [],
     "samples": [],
     "templated": [],
+    "spans": ["unsupported_spans", "hallucinated_spans", "hallucination_spans", "error_spans"],
+    "writer": [],
 }
 # Taken, the first that is there, only where no column has a usual name.
 RARER_NAMES = {

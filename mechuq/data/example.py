@@ -36,6 +36,9 @@ class Example:
         templated: Whether `question` is the whole prompt, already in the model's format.
         samples: Other answers from the system that wrote `response`, for the sampling methods.
         error: Why the row could not be read. Such an example has little but its id, and is never put to a model.
+        spans: The start and end of each part of `response` that is labelled as wrong or unsupported.
+        writer: The system that wrote `response`, where the dataset names it.
+        response_lead: The white space that the data has before `response`.
     """
 
     id: str
@@ -57,6 +60,9 @@ class Example:
     templated: bool = False
     samples: list[str] | None = None
     error: str | None = None
+    spans: list[list[int]] | None = None
+    writer: str | None = None
+    response_lead: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if not self.group:

@@ -13,6 +13,7 @@ from mechuq.data.columns import role_of
 from mechuq.data.example import Example, Examples
 from mechuq.data.faults import BadRecord, blaming, report_errors
 from mechuq.data.layouts import Record, find_layout, fold_keys
+from mechuq.data.layouts.long_answers import one_for_each_response
 from mechuq.data.layouts.questions import halueval_pair, squad_questions
 from mechuq.data.leftovers import warn_of_ignored
 from mechuq.data.limits import require_shallow, require_usable
@@ -56,7 +57,7 @@ def read_examples(
         name, records = read_records(source, split, encoding, names)
         if requests is not None:
             records = [*records, *_requests(requests, encoding, names)]
-        records = _question_records(batches.joined(records, must_join=requests is not None))
+        records = _question_records(one_for_each_response(batches.joined(records, must_join=requests is not None)))
         roles = _roles(records, named)
         if pairs and roles.layout.name != "halueval":
             raise MechuqError("Only HaluEval has pairs of written answers: leave out the pairs option.")

@@ -10,11 +10,12 @@ from mechuq.data.columns import KNOWN, USUAL_NAMES, assign_roles, folded, listin
 from mechuq.data.layouts import Layout, Record, fold_keys
 from mechuq.data.option_columns import are_options, find_option_columns, value_of
 from mechuq.data.options import is_by_letter
+from mechuq.data.spans import are_spans
 from mechuq.data.written import is_list, unpacked
 from mechuq.errors import MechuqError
 
 # Columns that a user may add to a public dataset's records.
-ADDED_ROLES = ["response", "correct", "group", "choices", "samples", "templated"]
+ADDED_ROLES = ["response", "correct", "group", "choices", "samples", "templated", "spans"]
 RIGHT_OPTION_NAMES = ["answer_idx", "answer_index", "answer_letter", "correct_option", "correct_choice", "label"]
 
 
@@ -122,6 +123,10 @@ def _may_play(column: str, records: Sequence[Record]) -> bool:
     """A column of counts may be called `samples`, and one of a server's settings `options`."""
     role = KNOWN.get(folded(column))
     values = (unpacked(record.get(column), strict=False) for record in records)
+    if role == "spans":
+        return any(are_spans(record.get(column)) for record in records)
+    if role == "writer":  # too common a word to take unasked
+        return False
     if role in ("samples", "tools"):
         return any(map(is_list, values))
     return role != "choices" or not any(isinstance(value, Mapping) and not is_by_letter(value) for value in values)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from mechuq.data import cells
@@ -13,6 +14,7 @@ from mechuq.data.chats import is_chat, read_tools, text_of
 from mechuq.data.example import Example, text_key
 from mechuq.data.layouts import Layout
 from mechuq.data.options import choose_reading, read_options, right_options
+from mechuq.data.spans import read_spans
 from mechuq.data.written import unpacked
 from mechuq.errors import MechuqError
 
@@ -47,7 +49,8 @@ def habits_of(rows: Iterable[Row]) -> Habits:
 
 def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Example:
     """The example in a row. Its id is empty if the row gives none."""
-    messages, responses = _chat_and_responses(row)
+    messages, given = _chat_and_responses(row)
+    responses = [response.strip() for response in given]
     templated = not messages and bool(_cell(row, "templated", cells.truth))
     question = _last_question(messages) if messages else _cell(row, "question", cells.text)
     if not question:
@@ -55,6 +58,7 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
     correct = _cell(row, "correct", cells.truth)
     if correct is not None and not responses:
         raise MechuqError("has a 'correct' label but no 'response' for it to describe ('answer' is the reference)")
+    spans = _cell(row, "spans", partial(read_spans, response=given[0])) if given else None
     answerable = _cell(row, "answerable", cells.truth) is not False
     example = Example(
         id=_cell(row, "id", cells.text),
@@ -63,7 +67,7 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
         group=_cell(row, "group", cells.text),
         response=responses[0] if responses else None,
         messages=messages,
-        correct=correct,
+        correct=correct if correct is not None or spans is None else not spans,
         answerable=answerable,
         dataset=dataset,
         label_rule=layout.label_rule,
@@ -72,6 +76,9 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
         tools=_cell(row, "tools", read_tools),
         templated=templated,
         samples=[*responses[1:], *_cell(row, "samples", cells.samples)] or None,
+        spans=spans,
+        writer=_cell(row, "writer", cells.text) or None,
+        response_lead=given[0].removesuffix(given[0].lstrip()) if any(responses[:1]) else "",
     )
     return replace(example, **_task_fields(row if answerable else {**row, "answer": None}, layout, habits))
 
@@ -109,7 +116,7 @@ def _chat_and_responses(row: Row) -> tuple[list[dict[str, Any]] | None, list[str
     if last["role"] != "assistant":
         raise MechuqError(f"has a chat that ends with a {last['role']!r:.30} turn, not a user's, tool's or assistant's")
     said = _cell({"messages": last}, "messages", cells.responses)
-    if any(responses) and responses[0] != said[0]:
+    if any(map(str.strip, responses)) and responses[0].strip() != said[0].strip():
         raise MechuqError("has one answer in its chat's last turn and another in 'response': keep one of them")
     if not earlier:
         raise MechuqError("has a chat with no message from the user")

@@ -44,6 +44,9 @@ ANSWERS = pa.schema(
         "templated": pa.bool_(),
         "samples": pa.list_(pa.string()),
         "choice_probs": pa.list_(pa.float32()),
+        "spans": pa.list_(pa.list_(pa.int64())),
+        "writer": pa.string(),
+        "response_lead": pa.string(),
     }
 )
 
@@ -81,7 +84,7 @@ _LATER_DEFAULTS = {key: value for key, value in vars(Example("", "")).items() if
 def example_to_json(example: Example) -> dict[str, Any]:
     """Without the later fields that are at their defaults, so that a new field changes no stored digest."""
     unset = [key for key, default in _LATER_DEFAULTS.items() if getattr(example, key) == default]
-    return {key: value for key, value in vars(example).items() if key not in unset}
+    return {key: value for key, value in vars(example).items() if key not in (*unset, "response_lead")}
 
 
 def with_first_fields(example: Example) -> Example:

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from mechuq.data.faults import blaming
-from mechuq.data.layouts import harness, logs, questions, tasks
+from mechuq.data.layouts import harness, logs, long_answers, questions, tasks
 from mechuq.data.layouts.layout import Layout, Record, fold_keys, most
 
-LAYOUTS = [*harness.LAYOUTS, *logs.LAYOUTS, *questions.LAYOUTS, *tasks.LAYOUTS]
+LAYOUTS = [*long_answers.LAYOUTS, *harness.LAYOUTS, *logs.LAYOUTS, *questions.LAYOUTS, *tasks.LAYOUTS]
 OWN_TABLE = Layout("", is_open=True)
 
 __all__ = ["LAYOUTS", "OWN_TABLE", "Layout", "Record", "find_layout", "fold_keys"]
