@@ -1,6 +1,6 @@
 """Attention for rows that lie end to end, each after its own cached prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,16 +13,19 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mechuq.engine import tiles
 from mechuq.engine.cache import Entries, KVCache
+from mechuq.engine.projection import MKL_IS_SLOW
 from mechuq.engine.rows import Row
 from mechuq.model.devices import send
 
 Heads = Float[Tensor, "token head d_head"]
 Tiled = Float[Tensor, "tile key_head item d_head"]
 Mask = Float[Tensor, "#tile 1 query key"]
+Pattern = Float[Tensor, "head query key"]
 
 # Not cuDNN, which an H100 prefers: it plans anew for every shape, and has given NaN gradients with a mask.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _BUCKETS_OF_MASKS = 4  # larger masks than fill so many buckets are made again in each layer, and not kept
+_CPU_SCORES, _GPU_SCORES = 2**20, 2**26
 
 
 class Form(NamedTuple):
@@ -55,20 +58,35 @@ class Attention:
         self._layout: _Layout | None = None
         self._laid_out_for: tuple[int, torch.device, bool] | None = None
 
-    def __call__(self, layer: int, queries: Heads, keys: Heads, values: Heads, form: Form, only_last: bool) -> Heads:
+    def __call__(self, queries: Heads, entries: Entries, form: Form, only_last: bool) -> Heads:
         """For the leading rows, which are all that have joined the pass by this layer.
 
         With `only_last`, the results are meaningless but at each row's `last` positions.
         """
-        entries = self._entries(layer, torch.cat([keys, values.to(keys.dtype)], dim=-1))
         if self._layout is None or self._laid_out_for != (len(queries), queries.device, only_last):
             rows = zip(np.cumsum(self.counts), self.lasts if only_last else self.counts, self.slots, strict=True)
             blocks = [tiles.Block(end - count, count, slots) for end, count, slots in rows if end <= len(queries)]
-            self._layout = _Layout(blocks, queries, entries, form.cap is not None)
+            self._layout = _Layout(blocks, queries, entries, _is_fused(form, entries))
             self._laid_out_for = (len(queries), queries.device, only_last)
         return self._layout.attend(queries.to(entries.dtype), entries, form)
 
-    def _entries(self, layer: int, new: Entries) -> Entries:
+    def patterns(self, queries: Heads, entries: Entries, form: Form, row: int) -> Iterator[Pattern]:
+        """Those of a row's `last` positions, which fused attention never holds, a few queries at a time."""
+        slots, end, last = self.slots[row], sum(self.counts[: row + 1]), self.lasts[row]
+        keys = entries.index_select(0, send(slots, entries.device))[..., : queries.shape[-1]].permute(1, 2, 0)
+        positions = torch.arange(len(slots), device=keys.device)
+        size = max(1, (_CPU_SCORES if keys.is_cpu else _GPU_SCORES) // (queries.shape[1] * len(slots)))
+        for some, at in zip(queries[end - last : end].split(size), positions[-last:].split(size), strict=True):
+            grouped = (some * form.scale).to(keys.dtype).transpose(0, 1).reshape(len(keys), -1, keys.shape[1])
+            scores = (grouped @ keys).float().view(-1, len(some), len(slots))
+            scores = scores if form.cap is None else form.cap * torch.tanh(scores / form.cap)
+            back = at[:, None] - positions
+            hidden = (back < 0) | (back >= (form.window or len(slots)))
+            yield scores.add_(torch.where(hidden, -torch.inf, 0.0)).softmax(-1)
+
+    def entries(self, layer: int, keys: Heads, values: Heads) -> Entries:
+        """All that the rows attend to in this layer: their own keys and values, and those of their pasts."""
+        new = torch.cat([keys, values.to(keys.dtype)], dim=-1)
         if not len(self._touched):
             return new
         if new.device not in self._touched_on:
@@ -87,11 +105,11 @@ class _Layout:
     back to storing the whole pattern.
     """
 
-    def __init__(self, blocks: Sequence[tiles.Block], queries: Heads, entries: Entries, is_capped: bool) -> None:
+    def __init__(self, blocks: Sequence[tiles.Block], queries: Heads, entries: Entries, is_fused: bool) -> None:
         (self.tokens, self.heads, _), self.device = queries.shape, queries.device
         key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
         mask_bytes = self.heads // key_heads * torch.float32.itemsize
-        pair_bytes = mask_bytes * key_heads if is_capped else mask_bytes  # a cap needs every head's scores at once
+        pair_bytes = mask_bytes if is_fused else mask_bytes * key_heads  # which then holds every head's scores
         arranged = tiles.arrange(blocks, limits, pair_bytes, entries[0].numel() * entries.element_size())
         pairs = sum(bucket.queries.source.size * bucket.keys.source.shape[1] for bucket in arranged)
         keeps_masks = pairs * mask_bytes <= _BUCKETS_OF_MASKS * limits.size
@@ -140,8 +158,10 @@ class _Bucket:
         queries = flat.index_select(0, self.query_index).view(self.tiles, -1, self.key_heads, d_head).transpose(1, 2)
         fetched = entries.index_select(0, self.key_index).view(self.tiles, -1, *entries.shape[1:]).transpose(1, 2)
         (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(form.window, flat.dtype)
-        if form.cap is None:
+        if _is_fused(form, entries):
             mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=form.scale)
+        elif form.cap is None:
+            mixed = ((queries * form.scale) @ keys.mT).add_(mask).softmax(-1) @ values
         else:
             mixed = _capped_attention(queries, keys, values, mask, form.scale, form.cap)
         return mixed.transpose(1, 2).reshape(-1, d_head)
@@ -158,6 +178,11 @@ class _Bucket:
         if self.keeps_masks:
             self._masks[window] = mask
         return mask
+
+
+def _is_fused(form: Form, entries: Entries) -> bool:
+    """On a CPU, fused attention multiplies with MKL. Where that is slow, plain products in bfloat16 are faster."""
+    return form.cap is None and not (MKL_IS_SLOW and entries.is_cpu and entries.dtype == torch.bfloat16)
 
 
 def _capped_attention(queries: Tiled, keys: Tiled, values: Tiled, mask: Mask, scale: float, cap: float) -> Tiled:

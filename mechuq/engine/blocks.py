@@ -44,6 +44,7 @@ class _Pass:
     taps: Taps
     attention: Attention
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    resid_pre: Packed = field(init=False)
 
 
 _current: ContextVar[_Pass] = ContextVar("pass")
@@ -59,16 +60,19 @@ class Blocks:
         self._substitutes: dict[nn.Module, nn.Module] = {}
         for joint, parts in split_projections(lens):
             self._substitutes[joint] = JoinedProjections([self._copy(part) for part in parts], heads)
+        by_head = self._tap_heads(heads)
 
         self.layers = [self._copy(block) for block in lens.blocks]
-        self.sites = [*_SITES, "post"] if architecture.down else _SITES
+        has_heads = by_head <= {module for block in self.layers for module in block.modules()}
+        has_middle = hook_name("resid_mid") in lens.hook_dict and not lens.cfg.parallel_attn_mlp
+        self.sites = [*_SITES, *["post"] * bool(architecture.down), *"qkv" * has_heads, *["resid_mid"] * has_middle]
         self.hook_names = {hook_name(site, layer) for site in self.sites for layer in range(len(self.layers))}
         for layer, block in enumerate(self.layers):
             if architecture.down:
                 _wrap(block.mlp, architecture.down, partial(_TapBefore, site="post", layer=layer))
             if block is self.layers[-1]:
                 _wrap(block, "mlp", _OnlyWhereRead)
-            _wrap(block, architecture.attn_out, partial(_TapAfter, site="attn_out", layer=layer))
+            _wrap(block, architecture.attn_out, partial(_TapAttention, site="attn_out", layer=layer))
             _wrap(block, architecture.mlp_out, partial(_TapAfter, site="mlp_out", layer=layer))
         self.final_norm, self.unembed = self._copy(lens.ln_final), self._copy(lens.unembed)
 
@@ -101,9 +105,21 @@ class Blocks:
     def readout(self, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
         return lenses.capped(self.lens, self.unembed(self.final_norm(resid.to(_device_of(self.final_norm)))))
 
+    def _tap_heads(self, groups: int) -> set[nn.Module]:
+        """Taps after the projections to queries, keys and values, or after the joint one."""
+        cfg, taps = self.lens.cfg, set[nn.Module]()
+        heads = {"q": cfg.n_heads} | dict.fromkeys("kv", cfg.n_key_value_heads or cfg.n_heads)
+        for layer, block in enumerate(self.lens.blocks):
+            for name in ["qkv"] if "qkv" in block.attn._modules else "qkv":
+                projection, counts = block.attn._modules[name], {site: heads[site] for site in name}
+                tap = _TapHeads(self._copy(projection), layer, counts, groups, cfg.d_head)
+                self._substitutes[bare(projection)] = tap
+                taps.add(tap)
+        return taps
+
     def _step(self, layer: int, resid: Packed) -> Packed:
         state, block = _current.get(), self.layers[layer]
-        resid = state.taps("resid_pre", layer, resid.to(_device_of(block)))
+        state.resid_pre = resid = state.taps("resid_pre", layer, resid.to(_device_of(block)))
         arguments, options = state.calls[layer]
         if len(resid) < state.taps.starts[-1] or resid.device != _device_of(self.stem):
             arguments, options = tree_map_only(
@@ -164,8 +180,9 @@ def _attend(
     state, layer = _current.get(), module.layer_idx
     queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
     only_last = layer == len(state.calls) - 1 and not state.taps.sees_every_token
-    mixed = state.attention(layer, queries, keys, values, Form(scaling, sliding_window, softcap), only_last)
-    return state.taps("z", layer, mixed)[None], None
+    entries, form = state.attention.entries(layer, keys, values), Form(scaling, sliding_window, softcap)
+    state.taps.summarise(partial(state.attention.patterns, queries, entries, form))
+    return state.taps("z", layer, state.attention(queries, entries, form, only_last))[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
@@ -202,6 +219,36 @@ class _TapAfter(_Tap):
     def forward(self, *arguments: Any, **options: Any) -> Any:
         output = self.module(*arguments, **options)
         return (self.tap(output[0]), *output[1:]) if isinstance(output, tuple) else self.tap(output)
+
+
+class _TapAttention(_TapAfter):
+    """The block adds this to its input itself, so a change to `resid_mid` is made here."""
+
+    def tap(self, activation: Resid) -> Resid:
+        state, added = _current.get(), super().tap(activation)
+        if not state.taps.touches("resid_mid", self.layer):
+            return added
+        return (state.taps("resid_mid", self.layer, state.resid_pre + added[0]) - state.resid_pre)[None]
+
+
+class _TapHeads(nn.Module):
+    """After a projection whose output is `groups` runs of the sites' heads. `counts` has each site's number of them."""
+
+    def __init__(self, module: nn.Module, layer: int, counts: dict[str, int], groups: int, d_head: int) -> None:
+        super().__init__()
+        self.module, self.layer, self.counts, self.groups, self.d_head = module, layer, counts, groups, d_head
+
+    def forward(self, resid: Resid) -> Resid:
+        taps, output = _current.get().taps, self.module(resid)
+        if not any(taps.touches(site, self.layer) for site in self.counts):
+            return output
+        sizes = [count // self.groups for count in self.counts.values()]
+        parts = output[0].unflatten(-1, (self.groups, -1, self.d_head)).split(sizes, dim=2)
+        tapped = [
+            taps(site, self.layer, part.flatten(1, 2)).reshape_as(part)
+            for site, part in zip(self.counts, parts, strict=True)
+        ]
+        return torch.cat(tapped, dim=2).view_as(output)
 
 
 class _OnlyWhereRead(nn.Module):

@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from mechuq.hooks import Edit, Hook, hook_name
 
 Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
 BySite = Mapping[str, Float[Tensor, "layer pos ..."]]
+# From a layer's attention pattern, for some queries, to tensors that have those queries along their first axis.
+Summary = Callable[[Float[Tensor, "head query key"]], Sequence[Tensor]]
 
 
 class Entry(NamedTuple):
@@ -33,6 +35,7 @@ class Row:
         hooks: Plain hooks, which come before the edits and see this row as a batch of one.
         last: How many last positions to give the states of, at least one.
         entry: A promise of what the lower layers would give, so that they may be skipped.
+        summary: What to keep of the attention patterns of the `last` positions, which are too large to keep whole.
     """
 
     ids: Int[Tensor, " pos"]
@@ -42,6 +45,7 @@ class Row:
     hooks: Sequence[Hook] = ()
     last: int = 1
     entry: Entry | None = None
+    summary: Summary | None = None
 
     @property
     def count(self) -> int:
@@ -70,11 +74,12 @@ NOTHING = Record()
 
 @dataclass(frozen=True)
 class Output:
-    """One row's result. `states` and `by_site` hold what the `Record` asked for."""
+    """One row's result. `states` and `by_site` hold what the `Record` asked for, and `summaries` go by layer."""
 
     final: Float[Tensor, "last d_model"]
     states: Float[Tensor, "last layer d_model"]
     by_site: BySite = field(default_factory=dict)
+    summaries: Sequence[Sequence[Tensor]] = ()
 
 
 def by_hook_name(by_site: BySite) -> dict[str, Float[Tensor, "1 pos ..."]]:

@@ -1,10 +1,11 @@
 """What happens at the sites of one pass: the rows' edits and hooks are applied, and activations are recorded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.engine.edits import BatchEdits, Place
@@ -25,6 +26,7 @@ class Taps:
         self._recorded: dict[Place, Packed] = {}
         self._states: dict[int, Packed] = {}
         self._last_tokens_on: dict[torch.device, Tensor] = {}
+        self.summaries: dict[int, list[Sequence[Tensor]]] = {i: [] for i, row in enumerate(rows) if row.summary}
 
     @property
     def sees_every_token(self) -> bool:
@@ -32,6 +34,11 @@ class Taps:
         edited = [*self.standing.pieces, *self.own.pieces]
         is_watched = self.record.sites or self._hooked or any(site == "post" for site, _ in edited)
         return bool(is_watched) or len(self.last_tokens) == self.starts[-1]
+
+    def touches(self, site: str, layer: int) -> bool:
+        """Whether anything may read or change a site."""
+        is_edited = (site, layer) in self.standing.pieces or (site, layer) in self.own.pieces
+        return is_edited or site in self.record.sites or bool(self._hooked)
 
     def __call__(self, site: str, layer: int, packed: Packed) -> Packed:
         """`packed` holds the tokens of the rows that have joined the pass by this layer."""
@@ -49,6 +56,12 @@ class Taps:
         if site == "resid_post" and layer in self.record.layers:
             self._states[layer] = self.at_last(packed.detach())
         return packed
+
+    def summarise(self, patterns: Callable[[int], Iterable[Float[Tensor, "head query key"]]]) -> None:
+        """For one layer. `patterns` gives a row's, for its last positions, a few queries at a time."""
+        for index, kept in self.summaries.items():
+            chunks = map(self.rows[index].summary, patterns(index))  # type: ignore[arg-type]
+            kept.append([torch.cat(parts) for parts in zip(*chunks, strict=True)])
 
     def at_last(self, packed: Packed) -> Packed:
         """The tokens whose states the rows asked for."""
@@ -72,8 +85,8 @@ class Taps:
             for site in self.record.sites
         }
         return [
-            Output(own_final, own_states, {site: shares[index] for site, shares in by_site.items()})
-            for index, (own_final, own_states) in enumerate(zip(final.split(lasts), states.split(lasts), strict=True))
+            Output(*own, {site: shares[index] for site, shares in by_site.items()}, self.summaries.get(index, ()))
+            for index, own in enumerate(zip(final.split(lasts), states.split(lasts), strict=True))
         ]
 
     def _call_hooks(self, site: str, layer: int, packed: Packed) -> Packed:

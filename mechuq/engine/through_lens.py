@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine.cache import Past
@@ -30,6 +30,8 @@ def run(model: Model, rows: Sequence[Row], taps: Taps) -> Packed:
     """The final `resid_post`. Either all rows have an entry, and come in the order of those, or none has."""
     names = dict.fromkeys(name for row in rows for name, _ in row.hooks)
     hooks = with_taps(model, taps, [(name, partial(_row_by_row, rows=rows, name=name)) for name in names])
+    if taps.summaries:
+        hooks += [(hook_name("pattern", layer), partial(_summarise, taps=taps)) for layer in range(model.n_layers)]
     ids = torch.stack([row.ids for row in rows])
     if rows[0].entry:  # one row stands in below the first entry, since a bridge can only grow a batch of one
         ids, hooks = ids[:1], [*hooks, *_joins(rows)]
@@ -63,6 +65,10 @@ def _tap(activation: Tensor, hook: object, half: Tap, starts: Sequence[int], sit
     if by_row.shape[:2].numel() not in starts:
         raise MechuqError(f"The activations at {hook_name(site, layer)} do not have a row for each sequence.")
     return written(site, activation, half(site, layer, by_row.flatten(0, 1)).unflatten(0, by_row.shape[:2]))
+
+
+def _summarise(pattern: Float[Tensor, "batch head query key"], hook: object, taps: Taps) -> None:
+    taps.summarise(lambda row: [pattern[row, :, -taps.rows[row].last :].float()])
 
 
 def _row_by_row(activation: Tensor, hook: object, rows: Sequence[Row], name: str) -> Tensor:
