@@ -29,6 +29,7 @@ class Trace:
         answer: The answer's text. Traces of bare ids have none.
         tokens: The text of each answer token.
         prompt_tokens: The text of each prompt token, where `position_effects` needs it.
+        by_draw: With several draws of noise, the `profile` that each gives alone.
     """
 
     p_clean: Float[Tensor, " token"]
@@ -41,6 +42,7 @@ class Trace:
     answer: str = ""
     tokens: list[str] = field(default_factory=list)
     prompt_tokens: list[str] = field(default_factory=list)
+    by_draw: Float[Tensor, "draw 2 layer"] | None = None
 
     @property
     def total_effect(self) -> Float[Tensor, ""]:
@@ -66,10 +68,28 @@ class Trace:
         token_scores = self.token_scores
         return None if token_scores is None else _mean_over_tokens(token_scores)
 
+    @property
+    def profile(self) -> Float[Tensor, "2 layer"]:
+        """The `scores`, or the gradient method's `log_effects`."""
+        return self.log_effects if self.scores is None else self.scores
+
+    @property
+    def spread(self) -> Float[Tensor, "2 layer"] | None:
+        """The profile's standard deviation over the draws of noise, if there are several."""
+        return None if self.by_draw is None else self.by_draw.std(0)
+
+    @property
+    def stability(self) -> str:
+        """A sentence on how far the profile depends on the draw of noise."""
+        if self.by_draw is None:
+            return "One draw of noise: Noise(draws=8) shows the spread."
+        agreeing = (self.by_draw.flatten(1).argmax(1) == self.profile.argmax()).sum()
+        return f"The top site is the same in {agreeing} of {len(self.by_draw)} draws."
+
     def to_frame(self) -> pd.DataFrame:
         """A row per module and layer."""
         index = pd.MultiIndex.from_product([["attention", "mlp"], range(self.log_effects.shape[1])])
-        columns = {"score": self.scores, "log_effect": self.log_effects}
+        columns = {"score": self.scores, "log_effect": self.log_effects, "spread": self.spread}
         values = {name: column.flatten().numpy() for name, column in columns.items() if column is not None}
         return pd.DataFrame(values, index).rename_axis(["module", "layer"]).reset_index()
 

@@ -11,10 +11,9 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechuq.dud.noise import Noise
 from mechuq.dud.result import Trace
 from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading
 from mechuq.engine.lone import answer_alone
@@ -23,9 +22,11 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
 from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
-from mechuq.patching import CleanPass, Experiment, Patch, run_experiments
-from mechuq.patching.sweep import METHODS, one_sequence, tokens_at_once
-from mechuq.text.prompts import Message, lone_example
+from mechuq.patching import CleanPass, Experiment, Noise, Patch, run_experiments
+from mechuq.patching.prompts import Tokens, one_sequence
+from mechuq.patching.whole_layers import METHODS, tokens_at_once
+from mechuq.text.offsets import token_offsets
+from mechuq.text.prompts import Message, Prompt, lone_example
 
 RESTORE = ("all", "answer")
 # What each method needs of the clean pass, where that of generation can serve.
@@ -79,7 +80,7 @@ def trace(
     prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
     prompt = prompter.prompt(example)
     wrapped.require_fit(len(prompt.ids))
-    drawn = noise.draw(wrapped, prompt.mask(noise.span))
+    drawn = noise.draw(wrapped, _noised(wrapped, prompt, noise))
     # Generation does not record the words before the query, so it cannot serve noise on the whole prompt.
     sites = [site for site in CLEAN_SITES.get(method, ()) if wrapped.has_site(site) and noise.span != "prompt"]
     start, found, reading = answer_alone(wrapped, prompter, example, prompt, decoding or Decoding(), sites)
@@ -89,6 +90,13 @@ def trace(
     return replace(
         result, answer=found.text, tokens=wrapped.text.pieces(found.ids.tolist()), prompt_tokens=prompt_tokens
     )
+
+
+def _noised(model: Model, prompt: Prompt, noise: Noise) -> Bool[Tensor, " pos"]:
+    if noise.on is None:
+        return prompt.mask(noise.span)
+    pieces = model.text.pieces(prompt.ids.tolist())
+    return Tokens(prompt.ids, {}, "".join(pieces), token_offsets(pieces, "".join(pieces)).tolist()).mask(noise.on)
 
 
 def clean_pass(model: Model, start: Prefill, reading: Reading) -> CleanPass | None:
@@ -168,7 +176,9 @@ def _trace(model: Model, subject: Subject, patches: Sequence[Patch], exact: bool
     clean, corrupt, effects = patches[0].clean, stacked("corrupt"), stacked("effects")
     if not torch.cat([clean, corrupt.flatten(), effects.flatten()]).isfinite().all():
         raise MechuqError(f"The trace has values that are not finite in {model.dtype}: try a wider dtype.")
+    by_draw = [_trace(model, subject, [one], exact) for one in patches] if len(patches) > 1 else []
     return Trace(
+        by_draw=torch.stack([one.profile for one in by_draw]) if by_draw else None,
         p_clean=clean.exp(),
         p_corrupt=corrupt.exp().mean(0),
         p_restored=stacked("restored").exp().mean(0) if exact else None,
@@ -185,7 +195,7 @@ def _draws(model: Model, positions: int, noise: Noise | Tensor) -> Float[Tensor,
     if isinstance(noise, Noise):
         if noise.span in ("context", "question"):
             raise MechuqError(f"Token ids do not show where the {noise.span} is: pass a noise tensor, or use `trace`.")
-        return noise.draw(model, torch.ones(positions, dtype=torch.bool))
+        return noise.draw(model, Tokens(torch.zeros(positions)).mask(noise.on))
     if not isinstance(noise, Tensor) or noise.ndim > 3 or noise.shape[-2:] != (positions, model.d_model):
         raise MechuqError(f"The noise must be a Noise, or a tensor of shape [{positions}, {model.d_model}].")
     return noise.detach().reshape(-1, positions, model.d_model)

@@ -11,7 +11,7 @@ from mechuq.methods.batch import Need
 from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
 from mechuq.methods.session import Session
-from mechuq.patching.sweep import tokens_at_once
+from mechuq.patching.whole_layers import tokens_at_once
 
 # A draw of noise has a row for each token of the shared prefix too. So many of those count as one noised token.
 _SHARED_TOKENS_PER_NOISED = 32

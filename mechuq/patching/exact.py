@@ -19,7 +19,8 @@ from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.projection import fixed_weights
 from mechuq.hooks import Edit
 from mechuq.model import Model
-from mechuq.patching.experiment import CleanPass, Experiment, Patch, clean_passes
+from mechuq.patching.experiment import CleanPass, Experiment, clean_passes
+from mechuq.patching.result import Patch
 
 _RECORDED = ("resid_pre", "attn_out", "resid_post")
 _HELD_SITES = 7  # those, the clean pass's two, and the entries of branches with their copy in a pass

@@ -1,4 +1,4 @@
-"""What a patching experiment asks, and what it finds."""
+"""An experiment that restores whole layers, as DUD does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -98,31 +98,3 @@ def clean_passes(experiments: Sequence[Experiment], pasts: Sequence[Past], sites
     for (one, past), output in zip(lacking, forward(experiments[0].model, rows, Record(sites=sites)), strict=True):
         known[one] = CleanPass(one.measure(output.final[None])[0], output.by_site, past.length)
     return [known[one] for one in experiments]
-
-
-@dataclass(frozen=True)
-class Patch:
-    """The metric in every pass. All tensors are float32, on the CPU.
-
-    Attributes:
-        clean: The metric of the clean pass, in the metric's own shape.
-        corrupt: That of the corrupted pass.
-        restored: That of each restored pass. The gradient method has none.
-        effects: Restored minus corrupted. The gradient method estimates it, for the metric's mean.
-        position_effects: The gradient method's effects, split by the position restored.
-        head_effects: The gradient method's effects of attention, split by head.
-        sites: The names along the first axis of the effects.
-    """
-
-    clean: Float[Tensor, "..."]
-    corrupt: Float[Tensor, "..."]
-    restored: Float[Tensor, "site layer ..."] | None
-    effects: Float[Tensor, "site layer ..."]
-    position_effects: Float[Tensor, "site layer pos"] | None = None
-    head_effects: Float[Tensor, "layer head"] | None = None
-    sites: Sequence[str] = MODULES
-
-    @classmethod
-    def from_passes(cls, clean: Tensor, corrupt: Tensor, restored: Float[Tensor, "site layer ..."]) -> "Patch":
-        clean, corrupt, restored = (value.float().cpu() for value in (clean, corrupt, restored))
-        return cls(clean, corrupt, restored, restored - corrupt)

@@ -12,11 +12,12 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mechuq.engine import Past, forward, memory
+from mechuq.engine import Past, Row, forward, memory
 from mechuq.engine.projection import no_weight_gradients
 from mechuq.hooks import Edit
 from mechuq.model import Model
-from mechuq.patching.experiment import CleanPass, Experiment, Patch, clean_passes
+from mechuq.patching.experiment import CleanPass, Experiment, clean_passes
+from mechuq.patching.result import Patch
 
 # If autograd would keep more than this for one sequence on a CPU, each block is run again on the way back.
 _CPU_MOST_KEPT = 2**29
@@ -25,6 +26,11 @@ _CPU_MOST_KEPT = 2**29
 def tokens_at_once(model: Model) -> int:
     fitting = memory.budget(model) // 4 // _kept_bytes(model)
     return min(fitting, memory.tokens_per_pass(model, is_fast=True, longest=0))
+
+
+def must_recompute(model: Model, rows: Sequence[Row]) -> bool:
+    most_kept = _CPU_MOST_KEPT if model.device.type == "cpu" else memory.budget(model)
+    return max(row.count for row in rows) * _kept_bytes(model) > most_kept
 
 
 def _kept_bytes(model: Model) -> int:
@@ -39,9 +45,8 @@ def patch_by_gradient(experiments: Sequence[Experiment], pasts: Sequence[Past]) 
     cleans = clean_passes(experiments, pasts, watched)
     edits = [[_restoring(one, clean, site) for site in watched] for one, clean in zip(experiments, cleans, strict=True)]
     rows = [one.corrupted(past, *own) for one, past, own in zip(experiments, pasts, edits, strict=True)]
-    most_kept = _CPU_MOST_KEPT if model.device.type == "cpu" else memory.budget(model)
     with torch.enable_grad(), no_weight_gradients():
-        outputs = forward(model, rows, recompute=max(row.count for row in rows) * _kept_bytes(model) > most_kept)
+        outputs = forward(model, rows, recompute=must_recompute(model, rows))
         corrupt = [one.measure(output.final[None])[0] for one, output in zip(experiments, outputs, strict=True)]
         strengths = [torch.as_tensor(edit.strength) for own in edits for edit in own]
         gradients = iter(torch.autograd.grad([metric.mean() for metric in corrupt], strengths))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mechuq import hooks
 from mechuq.hooks.sites import for_a_hook
-from mechuq.patching.experiment import Experiment, Patch
+from mechuq.patching.experiment import Experiment
+from mechuq.patching.result import Patch
 
 
 @torch.no_grad()
@@ -18,7 +19,7 @@ def patch_one_by_one(experiment: Experiment) -> Patch:
     activations: dict[str, Tensor] = {}
     positions = slice(-experiment.last if experiment.only_last else None, None)
     noise = [] if experiment.noise is None else hooks.noise(experiment.noise)
-    corruption = noise + [(name, _on_a_copy(name, function)) for name, function in experiment.hooks]
+    corruption = noise + [(name, on_a_copy(name, function)) for name, function in experiment.hooks]
     clean = run(experiment.clean_ids, hooks.record(activations, experiment.layers, experiment.sites))
     corrupt = run(experiment.corrupt_ids, corruption)
     restored = [
@@ -29,7 +30,7 @@ def patch_one_by_one(experiment: Experiment) -> Patch:
     return Patch.from_passes(clean, corrupt, torch.stack(restored).unflatten(0, (len(experiment.sites), -1)))
 
 
-def _on_a_copy(name: str, function: Callable[..., Tensor | None]) -> Callable[..., Tensor]:
+def on_a_copy(name: str, function: Callable[..., Tensor | None]) -> Callable[..., Tensor]:
     def call(activation: Tensor, hook: object) -> Tensor:
         own = for_a_hook(name, activation)
         return own if (result := function(own, hook=hook)) is None else result

@@ -1,113 +1,168 @@
-"""A sweep of restorations over sites and layers, by the method that is asked for."""
+"""`patch`: from its arguments to trials and a grid, and from their effects to a result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechuq.engine import PrefixCache
+from mechuq.engine import Row
+from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks import MODULES, Hook
+from mechuq.hooks import MODULES
 from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens
-from mechuq.patching import exact, gradient
-from mechuq.patching.exact import patch_exactly
-from mechuq.patching.experiment import Experiment, Patch
-from mechuq.patching.gradient import patch_by_gradient
-from mechuq.patching.reference import patch_one_by_one
+from mechuq.patching import whole_layers
+from mechuq.patching.alignment import Alignment
+from mechuq.patching.experiment import Experiment
+from mechuq.patching.filling import fill
+from mechuq.patching.grid import Grid
+from mechuq.patching.metrics import Metric
+from mechuq.patching.prompts import Tokens, tokenised
+from mechuq.patching.result import Patch
+from mechuq.patching.trials import Trial, corrupted, mean_activations, measures, same_tokens
 
-METHODS = ("exact", "reference", "gradient")
+METHODS = (*whole_layers.METHODS, "screened")
+MOST_VALUES = 100_000_000
+_LAYER_SITES = {*MODULES, "resid_pre", "resid_post"}
 
 
-@torch.inference_mode(False)  # in which the gradient method could not work
+@torch.inference_mode(False)  # in which gradients could not be taken
 def patch(
     model: Model | Lens,
-    clean_ids: Int[Tensor, " pos"],
-    corrupt: Int[Tensor, " pos"] | Sequence[Hook],
-    metric: Callable[[Float[Tensor, "1 last vocab"]], Tensor],
+    clean_ids: Any,
+    corrupt: Any,
+    metric: Any,
     *,
-    sites: Sequence[str] = MODULES,
+    sites: Sequence[str] | None = None,
+    by: str | Sequence[str] = "layer",
     method: str = "exact",
+    direction: str = "restore",
+    ablate: str | None = None,
+    layers: Iterable[int] | int | None = None,
+    window: int = 1,
+    positions: Any = None,
+    heads: Iterable[int] | int | None = None,
+    neurons: Iterable[int] | int | None = None,
+    share: float = 0.15,
     last: int | None = None,
     restore: str = "all",
     memory: int | None = None,
 ) -> Patch:
-    """Restore each site of each layer in a corrupted pass, one at a time, and measure the logits.
+    """Patch the activations of one pass into another, a cell at a time, and measure the logits.
 
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
-        clean_ids: One sequence.
-        corrupt: Other token ids of the same length, or hooks. Hooks run many times, so they must not be random.
-        metric: Takes the logits of one pass, with a batch of one as in TransformerLens, and returns a tensor.
-        sites: Any of `attn_out`, `mlp_out`, `resid_pre` and `resid_post`.
-        method: "exact", "reference" (the plain loop) or "gradient" (to first order).
-        last: Give the metric only this many last positions. This is much faster, and lets passes share a prefix.
-        restore: At "all" positions, or only at the "last" ones.
+        clean_ids: A prompt, or a list of them. Each is a text, token ids, or `Marked` with named spans.
+        corrupt: Prompts of the same lengths, a `Noise`, or hooks, which must not be random. None will do for ablation.
+        metric: One of `mechuq.metrics`; or a function of one pass's logits, `[1, pos, vocab]`, or one for each prompt.
+        sites: Any of `resid_pre`, `q`, `k`, `v`, `z`, `attn_out`, `resid_mid`, `post`, `mlp_out` and `resid_post`.
+            The default is `z` for heads, `post` for neurons, and otherwise `attn_out` and `mlp_out`.
+        by: "layer", "position", "head", "neuron", or two, as in ("head", "position"). They follow site and layer.
+        method: "exact", "screened" (exact only where an estimate is large), "gradient" (to first order), or
+            "reference" (the plain loop).
+        direction: "restore" clean activations in the corrupted pass, or "corrupt" the clean pass.
+        ablate: Set the clean pass's activations to "zero", or to their "mean" over `corrupt` or else the clean prompts.
+        layers: Those to sweep. The default is all.
+        window: How many layers around each to patch together.
+        positions: Where to patch: positions, which may count from the end, names of spans or columns, or words.
+        heads: Which to patch. At `k` and `v` they are key heads.
+        neurons: Which to patch.
+        share: What "screened" may spend, as a share of the exact sweep's arithmetic.
+        last: Give a function only this many last positions. This is much faster than all of them.
+        restore: "last" patches only those positions.
         memory: A budget in bytes for one pass. The default is 1 GiB on a CPU, and an eighth of a GPU's free memory.
     """
     wrapped = as_model(model)
-    require_choice("restore", restore, ("all", "last"))
-    for site in sites or [""]:
-        require_choice("site", site, (*MODULES, "resid_pre", "resid_post"))
-    ids = one_sequence(wrapped, clean_ids, "clean_ids")
-    if not 0 < (last := len(ids) if last is None else last) <= len(ids):
-        raise MechuqError(f"Cannot measure the last {last} positions of {len(ids)} tokens.")
-
-    def measure(states: Float[Tensor, "row last d_model"]) -> Float[Tensor, "row ..."]:
-        chunks = states.split(max(1, wrapped.readout_chunk // states.shape[1]))
-        # Cloned, since a metric that only indexes would keep all the logits alive.
-        return torch.stack([torch.as_tensor(metric(row[None])).clone() for c in chunks for row in wrapped.readout(c)])
-
-    experiment = Experiment(wrapped, ids, ids, measure, last, sites=sites, only_last=restore == "last")
-    if isinstance(corrupt, Sequence) and all(isinstance(hook, tuple) for hook in corrupt):
-        if late := [name for name, _ in corrupt if str(name).startswith(("ln_final", "unembed", "hook_unembed"))]:
-            raise MechuqError(f"{late[0]} comes after every layer, so no restoration could undo a hook there.")
-        return run_experiment(replace(experiment, hooks=corrupt), method, memory=memory)
-    other = one_sequence(wrapped, corrupt, "corrupt")
-    if len(other) != len(ids):
-        raise MechuqError(
-            f"The corrupted sequence has {len(other)} tokens and the clean one {len(ids)}: they must match."
-        )
-    return run_experiment(replace(experiment, corrupt_ids=other), method, memory=memory)
-
-
-def run_experiment(
-    experiment: Experiment, method: str, prefix: PrefixCache | None = None, memory: int | None = None
-) -> Patch:
-    return run_experiments([experiment], method, prefix, memory)[0]
-
-
-def run_experiments(
-    experiments: Sequence[Experiment], method: str, prefix: PrefixCache | None = None, memory: int | None = None
-) -> list[Patch]:
-    """Experiments on one model with the same sites, in shared passes. `tokens_at_once` says how many fit."""
+    direction = _direction(direction, ablate, corrupt)
     require_choice("tracing method", method, METHODS)
-    if method == "reference":
-        found = [patch_one_by_one(experiment) for experiment in experiments]
+    require_choice("restore", restore, ("all", "last"))
+    if not 0 < share <= 1:
+        raise MechuqError(f"The share must lie above 0 and at most at 1, not {share}.")
+    prompts = tokenised(wrapped, clean_ids, "clean_ids")
+    last = 1 if last is None and isinstance(metric, Metric) else last
+    cleans = [_measured(Row(prompt.ids), last) for prompt in prompts]
+    others = [[] for _ in prompts] if corrupt is None else corrupted(wrapped, prompts, corrupt)
+    others = [[_measured(row, last) for row in rows] for rows in others]
+    whole = Alignment.of(prompts)
+    wanted = slice(-last if last else None, None) if restore == "last" and positions is None else positions
+    grid = Grid.of(wrapped, whole.narrowed(prompts, wanted), by, sites, layers, window, heads, neurons)
+    trials = _trials(grid, whole, cleans, others, metric, direction)
+    if (size := len(trials) * int(np.prod(grid.shape))) > MOST_VALUES:
+        raise MechuqError(f"This sweep has {size:,} values, and the limit is {MOST_VALUES:,}: choose fewer cells.")
+
+    is_by_layer = (
+        not grid.by and {*grid.sites} <= _LAYER_SITES and (layers, window, positions, neurons) == (None, 1, None, None)
+    )
+    if (
+        is_by_layer
+        and len(trials) == 1
+        and direction == "restore"
+        and method != "screened"
+        and not trials[0].base.edits
+    ):
+        found = _of_whole_layers(grid, trials[0], restore == "last", method, memory)
     else:
-        prefix = prefix or PrefixCache(experiments[0].model)
-        pasts = [experiment.shared_past(prefix) for experiment in experiments]
-        found = (
-            patch_by_gradient(experiments, pasts) if method == "gradient" else patch_exactly(experiments, pasts, memory)
-        )
-    return [replace(one, sites=tuple(experiments[0].sites)) for one in found]
+        has_hooks = wrapped.has_user_hooks or any(row.hooks for rows in others for row in rows)
+        with nullcontext() if has_hooks else fixed_weights():  # a hook may edit a weight
+            found = fill(grid, trials, method, direction, share, memory)
+    name = metric.name if isinstance(metric, Metric) else Patch.metric
+    return replace(found, metric=name, tokens=_texts(wrapped, prompts))
 
 
-def tokens_at_once(model: Model, method: str) -> int:
-    """How many tokens, after their shared prefixes, the experiments of one call should have in all."""
-    if not model.is_fast:  # TransformerLens takes only rows of one shape together
-        return 0
-    return gradient.tokens_at_once(model) if method == "gradient" else exact.tokens_at_once(model)
+def _direction(direction: str, ablate: str | None, corrupt: Any) -> str:
+    require_choice("direction", direction, ("restore", "corrupt"))
+    if ablate is None and corrupt is None:
+        raise MechuqError('With no corrupted pass, say how to ablate: ablate="zero" or ablate="mean".')
+    if ablate is not None:
+        require_choice("ablation", ablate, ("zero", "mean"))
+    return ablate or direction
 
 
-def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:
-    """Token ids as a 1-D tensor on the CPU. A batch of one is accepted too."""
-    found = torch.as_tensor(ids).cpu()
-    found = found[0] if found.ndim == 2 and len(found) == 1 else found
-    if found.ndim != 1 or (len(found) and found.is_floating_point()):
-        raise MechuqError(f"{name} must be one sequence of token ids, not {found.dtype} of shape {tuple(found.shape)}.")
-    if ((found < 0) | (found >= model.lens.cfg.d_vocab)).any():
-        raise MechuqError(f"{name} has an id outside the model's vocabulary of {model.lens.cfg.d_vocab}.")
-    return found.long().clone()
+def _measured(row: Row, last: int | None) -> Row:
+    if not 0 < (last := row.count if last is None else last) <= row.count:
+        raise MechuqError(f"Cannot measure the last {last} positions of {row.count} tokens.")
+    return replace(row, last=last)
+
+
+def _trials(
+    grid: Grid, whole: Alignment, cleans: Sequence[Row], others: Sequence[Sequence[Row]], metric: Any, direction: str
+) -> list[Trial]:
+    """Prompt by prompt, and then draw by draw."""
+    model, trials = grid.model, []
+    averaged = [row for rows in others for row in rows] or cleans
+    means = mean_activations(model, averaged, whole, grid.sites) if direction == "mean" else None
+    for index, (clean, measure) in enumerate(zip(cleans, measures(model, metric, cleans), strict=True)):
+        columns = grid.alignment.columns[index]
+        if direction in ("zero", "mean"):
+            fixed = partial(_at_columns, means, whole.columns[index].tolist()) if means else None
+            trials.append(Trial(clean, None, measure, columns, fixed=fixed))
+            continue
+        for other in others[index]:
+            base, donor = (other, clean) if direction == "restore" else (clean, other)
+            trials.append(Trial(base, donor, measure, columns, same_tokens(model, clean, other)))
+    return trials
+
+
+def _at_columns(means: dict[str, Tensor], columns: list[int], site: str) -> Tensor:
+    return means[site][:, columns]
+
+
+def _of_whole_layers(grid: Grid, trial: Trial, only_last: bool, method: str, memory: int | None) -> Patch:
+    """DUD's experiment, which has shortcuts of its own."""
+    base, clean = trial.base, trial.donor
+    assert clean is not None
+    asked = Experiment(
+        grid.model, clean.ids, base.ids, trial.measure, base.last, None, base.hooks, grid.sites, only_last
+    )
+    return whole_layers.run_experiment(asked, method, memory=memory)
+
+
+def _texts(model: Model, prompts: Sequence[Tokens]) -> list[str]:
+    with suppress(MechuqError):  # it has no tokenizer
+        return model.text.pieces(prompts[0].ids.tolist()) if len(prompts) == 1 else []
+    return []

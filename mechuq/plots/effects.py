@@ -1,6 +1,7 @@
 """The gradient method's effects, by attention head and by position."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,18 +10,18 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 
 from mechuq.errors import MechuqError
-from mechuq.plots.style import COLUMN, MODULE_NAMES, PAGE, all_plain, styled
+from mechuq.plots.patching import SITE_NAMES, patch_figure
+from mechuq.plots.style import COLUMN, PAGE, all_plain, signed_colours, styled
 
 if TYPE_CHECKING:
     from mechuq.dud import Trace
     from mechuq.patching import Patch
 
 _MAX_TICKS = 48
-_SITE_NAMES = {"attn_out": MODULE_NAMES["attention"], "mlp_out": MODULE_NAMES["mlp"]}
-
-
-def signed_colours(**bar: Any) -> dict[str, Any]:
-    return {"colorscale": "PuOr_r", "cmid": 0, "colorbar": {"thickness": 12, **bar}}
+_ESTIMATES: dict[str, Any] = {
+    "title": {"text": "First-order estimates, not exact", "x": 0.01, "font_size": 13},
+    "margin_t": 56,
+}
 
 
 def add_token_map(
@@ -44,27 +45,31 @@ def first_effect(cells: Float[np.ndarray, "site layer pos"]) -> int:
 
 def position_map(result: "Trace | Patch", tokens: Sequence[str] | None = None) -> go.Figure:
     """The effect of restoring each site at one position. A trace knows its `tokens`; give a patch a text for each."""
+    if "position" in getattr(result, "axes", ()):
+        return patch_figure(replace(result, tokens=tokens or result.tokens))  # type: ignore[arg-type]
     cells = _of_the_gradient(result.position_effects, "position")
     texts = [*getattr(result, "prompt_tokens", ()), *getattr(result, "tokens", ())] if tokens is None else tokens
     if texts and len(texts) < cells.shape[-1]:
         raise MechuqError(f"There are {cells.shape[-1]} positions, and only {len(texts)} tokens to name them.")
-    titles = [_SITE_NAMES.get(site, site) for site in getattr(result, "sites", _SITE_NAMES)]
+    titles = [SITE_NAMES[site] for site in getattr(result, "sites", ("attn_out", "mlp_out"))]
     figure = make_subplots(1, len(cells), subplot_titles=titles, horizontal_spacing=0.03)
     for column, panel in enumerate(cells, 1):
         ticks = add_token_map(figure, panel, texts, first_effect(cells), 1, column)
-    return styled(figure, PAGE, max(260, 90 + 17 * ticks), coloraxis=signed_colours(title="Effect"))
+    return styled(figure, PAGE, max(260, 90 + 17 * ticks), coloraxis=signed_colours(title="Estimate"), **_ESTIMATES)
 
 
 def head_map(result: "Trace | Patch") -> go.Figure:
     """The effect of restoring each attention head."""
+    if "head" in getattr(result, "axes", ()):
+        return patch_figure(result)  # type: ignore[arg-type]
     effects = _of_the_gradient(result.head_effects, "head")
     hover = "Layer %{x}, head %{y}: %{z:.3g}<extra></extra>"
     figure = go.Figure(go.Heatmap(z=effects.T, coloraxis="coloraxis", hovertemplate=hover))
     figure.update_xaxes(title="Layer", zeroline=False).update_yaxes(title="Head", zeroline=False, showgrid=False)
-    return styled(figure, COLUMN, coloraxis=signed_colours(title="Effect"))
+    return styled(figure, COLUMN, coloraxis=signed_colours(title="Estimate"), **_ESTIMATES)
 
 
 def _of_the_gradient(effects: Any, kind: str) -> np.ndarray:
     if effects is None:
-        raise MechuqError(f'This result has no effects by {kind}: method="gradient" gives them.')
+        raise MechuqError(f'This result has no effects by {kind}: by="{kind}" or method="gradient" gives them.')
     return effects.numpy()

@@ -84,3 +84,7 @@ def band(x: Any, middle: Any, spread: Any, colour: str, **options: Any) -> go.Sc
 def whiskers(middle: Any, low: Any, high: Any) -> dict[str, Any]:
     middle, low, high = (np.asarray(values, dtype=float) for values in (middle, low, high))
     return {"array": high - middle, "arrayminus": middle - low, "thickness": 1.2, "width": 0}
+
+
+def signed_colours(**bar: Any) -> dict[str, Any]:
+    return {"colorscale": "PuOr_r", "cmid": 0, "colorbar": {"thickness": 12, **bar}}

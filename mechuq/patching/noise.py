@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model import Model
+from mechuq.patching.prompts import Words
 from mechuq.text.prompts import SPANS
 
 
@@ -22,6 +23,7 @@ class Noise:
         relative: Take `level` as a multiple of the embeddings' own spread.
         draws: How many draws to average over.
         seed: Fixes the draws.
+        on: In place of `span`: words of the prompt, or the name of a span that it is `Marked` with.
     """
 
     level: float = 0.15
@@ -29,6 +31,7 @@ class Noise:
     relative: bool = False
     draws: int = 1
     seed: int = 0
+    on: Words | None = None
 
     def __post_init__(self) -> None:
         require_choice("noise span", self.span, SPANS)
