@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mechuq import dud, evaluation, flue, hooks, labels, plots, probes
+    from mechuq.checking import Checker, check
     from mechuq.data import Example, read_examples
     from mechuq.detector import Detector, Verdict
     from mechuq.dud import Noise, Trace, trace
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
+    from mechuq.explaining import Explanation, explain, generate
     from mechuq.flue import LayerSample, sample_layers
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
     from mechuq.methods.case import Case
     from mechuq.model import Decoding, Model, PromptStyle, load
-    from mechuq.patching import Patch, patch
+    from mechuq.patching import Marked, Patch, metrics, patch
     from mechuq.report import publish, redraw, write_report
     from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label
     from mechuq.runs.start import dry_run, run
@@ -26,16 +28,18 @@ if TYPE_CHECKING:
 
 _PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
 _NAMES = {
+    "checking": ("Checker", "check"),
     "data": ("Example", "read_examples"),
     "detector": ("Detector", "Verdict"),
     "dud": ("Noise", "Trace", "trace"),
     "errors": ("MechuqError",),
     "evaluation": ("compare", "evaluate"),
+    "explaining": ("Explanation", "explain", "generate"),
     "flue": ("LayerSample", "sample_layers"),
     "hooks": ("Edit",),
     "labels.llm": ("Judge",),
     "model": ("Decoding", "Model", "PromptStyle", "load"),
-    "patching": ("Patch", "patch"),
+    "patching": ("Marked", "Patch", "metrics", "patch"),
     "report": ("publish", "redraw", "write_report"),
     "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run", "rows_to_label"),
     "methods.case": ("Case",),
@@ -45,11 +49,11 @@ _NAMES = {
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
-    "Case", "Decoding", "Detector", "Edit", "Example", "Judge", "LayerSample", "MechuqError", "Model", "NoScore",
-    "Noise", "Patch", "PromptStyle", "Run", "Signals", "Study", "Trace", "Verdict", "add_label", "add_scores",
-    "compare", "dry_run", "dud", "evaluate", "evaluation", "flue", "hooks", "labels", "load", "method", "open_run",
-    "patch", "plots", "probes", "publish", "read_examples", "read_study", "redraw", "rows_to_label", "run",
-    "sample_layers", "trace", "write_report",
+    "Case", "Checker", "Decoding", "Detector", "Edit", "Example", "Explanation", "Judge", "LayerSample", "Marked",
+    "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle", "Run", "Signals", "Study", "Trace", "Verdict",
+    "add_label", "add_scores", "check", "compare", "dry_run", "dud", "evaluate", "evaluation", "explain", "flue",
+    "generate", "hooks", "labels", "load", "method", "metrics", "open_run", "patch", "plots", "probes", "publish",
+    "read_examples", "read_study", "redraw", "rows_to_label", "run", "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from mechuq.cli.checking import check
 from mechuq.cli.detecting import fit, score
 from mechuq.cli.labelling import label
 from mechuq.cli.options import option
@@ -33,7 +34,7 @@ def demo(out: Annotated[Path, option("Where to put the run and its report.")] = 
     print(demo(out).resolve())
 
 
-for command in (run, report, study, redraw, label, join, sample, fit, score):
+for command in (check, run, report, study, redraw, label, join, sample, fit, score):
     app.command()(command)
 
 

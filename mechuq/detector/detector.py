@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,16 +16,18 @@ from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold
 from mechuq.detector.scorer import Scorer
 from mechuq.detector.typical import Lengths, RightProfile
-from mechuq.detector.verdict import Verdict, sentence_spans
+from mechuq.detector.verdict import Verdict, marked
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import Mask, held_out, labels, usable
 from mechuq.methods.fusion import FUSED, describe
 from mechuq.store import Run, open_run
 from mechuq.store.recipe import Recipe
+from mechuq.text.sentences import sentence_spans
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
+    from mechuq.hooks import Edit
     from mechuq.model import Decoding, Model
     from mechuq.model.lens import Lens
     from mechuq.text.prompts import Message
@@ -154,6 +156,22 @@ class Detector:
         run = run if isinstance(run, Run) else open_run(run)
         return self._table(*self.recipe.find_in(run))
 
+    def steering(self, strength: float) -> "Edit":
+        """An edit that moves every state but the first along a linear probe's direction, in the probe's layer.
+
+        `strength` is the change in the probe's log-odds of a wrong answer, so a negative one steers toward right ones.
+        """
+        import torch
+
+        from mechuq.hooks import Edit
+
+        method, probe = self.recipe.method, self.scorer.probe
+        if method["kind"] not in ("linear_probe", "question_only") or self.scorer.probe_name != "linear":
+            raise MechuqError(f"{self.method} has no direction among the states: fit linear_probe or question_only.")
+        # A step in z-scores, so that dimensions that hardly vary are hardly moved.
+        step = torch.tensor(probe.scale_ * probe.coef_ / (probe.coef_ @ probe.coef_), dtype=torch.float32)
+        return Edit.steer("resid_post", method["prepared"][probe.layer_], step, strength, positions=slice(1, None))
+
     def save(self, folder: str | Path) -> None:
         plain = {"recipe": self.recipe, "lengths": self.lengths, "profile": self.profile, "abstention": self.abstention}
         content = {name: part and asdict(part) for name, part in plain.items()}  # type: ignore[call-overload]
@@ -200,20 +218,20 @@ class Detector:
 
     def _verdict(self, applied: "Applied") -> Verdict:
         risk, tokens, features = self._risk(applied), applied.tokens, applied.arrays.get("features")
+        doubts = self.lengths.warnings(applied.example, len(tokens), applied.answer.truncated, applied.shortened)
+        keep = bool(self.abstention.keeps(risk)) if self.abstention else None
+        if self.scorer.marks_tokens and features is not None:
+            answer = applied.example.response or applied.answer.text
+            return replace(marked(answer, tokens, self.method, self.scorer.marks(features)), warnings=doubts, keep=keep)
         spans = sentence_spans(tokens)
         found: dict[str, Any] = {"sentences": ["".join(tokens[span]).strip() for span in spans]}
-        found["warnings"] = self.lengths.warnings(
-            applied.example, len(tokens), applied.answer.truncated, applied.shortened
-        )
         by_token = features if self.scorer.is_causal else applied.arrays.get("token_features")
         if self.scorer.probe_name and by_token is not None:
             found["token_risk"] = self.scorer.token_risk(by_token)
             found["sentence_risk"] = self.scorer.span_risk(by_token, spans)
         if self.profile and features is not None and tokens:
             found |= {"quadrant": self.profile.quadrant(features), "deviations": self.profile.deviations(features)}
-        if self.abstention:
-            found["keep"] = bool(self.abstention.keeps(risk))
-        return Verdict(applied.answer.text, risk, self.method, tokens, **found)
+        return Verdict(applied.answer.text, risk, self.method, tokens, keep=keep, warnings=doubts, **found)
 
     def _stored_inputs(self, run: Run, method: str) -> list[Any]:
         """What the scorer takes for each example, or None."""

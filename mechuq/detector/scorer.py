@@ -10,14 +10,15 @@ from jaxtyping import Float
 from scipy.special import logit
 
 from mechuq.detector import storage
+from mechuq.detector.verdict import LEAST_RISK
 from mechuq.errors import MechuqError
 from mechuq.evaluation.bootstrap import Bootstrap
 from mechuq.evaluation.calibration import Calibration
-from mechuq.evaluation.heldout import Mask, Task, Values, calibrated, held_out, labels, usable
+from mechuq.evaluation.heldout import Marks, Mask, Task, Values, calibrated, held_out, labels, marks_tokens, usable
 from mechuq.probes.registry import ProbeKind, probe_kind
 from mechuq.store import Run
 
-_LEAST_RISK, _LEAST_SLOPE = 1e-6, 0.01
+_LEAST_SLOPE = 0.01
 _CHECKED_ANSWERS = 32
 Tokens = Float[np.ndarray, "token ..."]
 
@@ -59,6 +60,14 @@ class Scorer:
         """Whether the probe reads the features of the tokens in order."""
         return self.kind is not None and self.kind.reads_sequences
 
+    @property
+    def marks_tokens(self) -> bool:
+        return marks_tokens(self.probe)
+
+    def marks(self, tokens: Tokens) -> Marks:
+        """Tokens and sentences keep the probe's own calibration, since no answer's label speaks of them."""
+        return Marks.of(self.probe, tokens)._replace(answer=float(self.risk([tokens])[0]))
+
     def risk(self, inputs: Sequence[Any]) -> Values:
         """Of each answer, from its features or else its plain score."""
         if self.kind is None or not len(inputs):
@@ -73,7 +82,7 @@ class Scorer:
         return self.risk([tokens[span] if self.is_causal else tokens[span].mean(0) for span in spans])
 
     def calibrate(self, score: Values) -> Values:
-        return self.calibration(score).clip(_LEAST_RISK, 1 - _LEAST_RISK)
+        return self.calibration(score).clip(LEAST_RISK, 1 - LEAST_RISK)
 
     def to_dict(self) -> dict[str, Any]:
         state = self.kind.state_of(self.probe) if self.kind else None

@@ -1,20 +1,38 @@
 """What a detector says of one answer."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from mechuq.evaluation.heldout import Marks
+from mechuq.text.offsets import marked_spans, token_offsets
+from mechuq.text.sentences import sentence_spans
+
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-# Not after an initial, as in "J. K. Rowling".
-_SENTENCE_GAP = re.compile(r"""(?:(?<!\b[A-Z])[.!?]["'”’)\]]*\s|[。！？]|\n)\s*(?=\S)""")
+LEAST_RISK = 1e-6
+_DIGITS = 6
+
+
+class Span(NamedTuple):
+    """`answer[start:end]`, which is `text`, and the risk of its riskiest token."""
+
+    start: int
+    end: int
+    risk: float
+    text: str
+
+
+class Evidence(NamedTuple):
+    """`source[start:end]`, which is `text`."""
+
+    start: int
+    end: int
+    text: str
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -26,7 +44,7 @@ class Verdict:
         risk: The calibrated chance, strictly between 0 and 1.
         method: The detector's.
         tokens: The text of each token.
-        token_risk: For FLUE, the risk of the answer up to each token. For DUD and ICR, that of each token alone.
+        token_risk: For FLUE, the risk of the answer up to each token. For the others, that of each token alone.
         sentences: The text of each sentence.
         sentence_risk: The risk of each, as if it were the whole answer. None where `token_risk` is.
         keep: Whether the risk is within the detector's threshold, if it was fitted with a `max_error`.
@@ -34,6 +52,10 @@ class Verdict:
         quadrant: For DUD, which modules deviate three quarters of the way up.
         deviations: For DUD, a row per module and layer, furthest first: its `score`, the `typical` one of right
             answers, their `spread`, and the `deviation` in units of that.
+        spans: For `check` and `token_probe`, the words that are marked as unsupported.
+        sentence_offsets: For those, the start and end of each sentence in the answer.
+        evidence: For `check`, the sentence of the source that each sentence leans on most.
+        source: What the answer was checked against, as the reader saw it.
     """
 
     answer: str
@@ -47,6 +69,22 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
     quadrant: str | None = None
     deviations: pd.DataFrame | None = None
+    spans: list[Span] = field(default_factory=list)
+    sentence_offsets: list[tuple[int, int]] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    source: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as `mechuq check` writes it."""
+        risks = [] if self.sentence_risk is None else self.sentence_risk.astype(float).round(_DIGITS).tolist()
+        evidence: list[Any] = [one._asdict() for one in self.evidence] or [None] * len(risks)
+        sentences = [
+            {"start": start, "end": end, "risk": risk, "text": self.answer[start:end], "evidence": cited}
+            for (start, end), risk, cited in zip(self.sentence_offsets, risks, evidence, strict=False)
+        ]
+        spans = [span._asdict() | {"risk": round(span.risk, _DIGITS)} for span in self.spans]
+        about = {"answer": self.answer, "method": self.method, "warnings": self.warnings}
+        return {"risk": round(self.risk, _DIGITS), "spans": spans, "sentences": sentences, **about}
 
     def to_frame(self) -> pd.DataFrame:
         """A row per token."""
@@ -65,12 +103,27 @@ class Verdict:
 
     def __repr__(self) -> str:
         decision = "" if self.keep is None else ", keep" if self.keep else ", abstain"
-        return " ".join([f"<Verdict on {self.answer!r}: risk {self.risk:.2f}{decision}>", *self.warnings])
+        marks = f", marked {[span.text for span in self.spans]}" if self.spans else ""
+        return " ".join([f"<Verdict on {self.answer!r}: risk {self.risk:.2f}{decision}{marks}>", *self.warnings])
 
 
-def sentence_spans(tokens: Sequence[str]) -> list[slice]:
-    """A sentence starts with the token that holds its first character."""
-    text, ends = "".join(tokens), np.cumsum([len(token) for token in tokens])
-    gaps = [gap.end() for gap in _SENTENCE_GAP.finditer(text) if text[: gap.start()].strip()]
-    edges = sorted({0, *np.searchsorted(ends, gaps, side="right").tolist(), len(tokens)})
-    return [slice(first, last) for first, last in pairwise(edges)]
+def marked(answer: str, tokens: list[str], method: str, risks: Marks) -> Verdict:
+    """A verdict with spans, whose offsets count the characters of `answer`."""
+    offsets, bounds = token_offsets(tokens, answer), []
+    for span in sentence_spans(tokens):
+        start, end = int(offsets[span.start, 0]), int(offsets[span.stop - 1, 1])
+        text = answer[start:end]
+        bounds.append((min(end - len(text.lstrip()), start + len(text.rstrip())), start + len(text.rstrip())))
+    found = marked_spans(answer, offsets, risks.tokens, risks.threshold)
+    whole, by_sentence, by_token = (np.clip(np.asarray(risk, float), LEAST_RISK, 1 - LEAST_RISK) for risk in risks[:3])
+    return Verdict(
+        answer,
+        float(whole),
+        method,
+        tokens,
+        by_token,
+        [answer[start:end] for start, end in bounds],
+        by_sentence,
+        spans=[Span(start, end, risk, answer[start:end]) for start, end, risk in found],
+        sentence_offsets=bounds,
+    )

@@ -4,6 +4,7 @@ from mechuq.evaluation.calibration_gaps import ece_interval
 from mechuq.evaluation.comparison import across_models, compare, evaluate
 from mechuq.evaluation.examples import example_table, score_table, token_values
 from mechuq.evaluation.heldout import fold_numbers, held_out
+from mechuq.evaluation.interventions import changes, telling_heads
 from mechuq.evaluation.paper_claims import claims
 from mechuq.evaluation.profiles import (
     ablations,
@@ -14,11 +15,13 @@ from mechuq.evaluation.profiles import (
     restoration_curves,
 )
 from mechuq.evaluation.robustness import label_rules, transfer
+from mechuq.evaluation.span_comparison import spans
 from mechuq.evaluation.tokens import sweeps, token_agreement, token_pairs
 
 __all__ = [
     "ablations",
     "across_models",
+    "changes",
     "claims",
     "compare",
     "ece_interval",
@@ -33,7 +36,9 @@ __all__ = [
     "quadrants",
     "restoration_curves",
     "score_table",
+    "spans",
     "sweeps",
+    "telling_heads",
     "token_agreement",
     "token_pairs",
     "token_values",

@@ -12,6 +12,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.calibration import Calibration, Values
+from mechuq.evaluation.span_metrics import Labelled
 from mechuq.probes import folds, probe_kind
 from mechuq.probes.registry import KINDS, ProbeKind
 from mechuq.store import Run
@@ -22,6 +23,24 @@ Mask = Bool[np.ndarray, " n"]
 _MANY_EXAMPLES, _MANY_VALUES = 2000, 500_000
 
 
+class Marks(NamedTuple):
+    """The risks of one answer, its sentences and its tokens, and the risk from which a token is marked."""
+
+    answer: float
+    sentences: Values
+    tokens: Values
+    threshold: float
+
+    @classmethod
+    def of(cls, probe: Any, features: np.ndarray) -> "Marks":
+        tokens, sentences, answer = probe.marking(features)
+        return cls(float(expit(answer)), expit(sentences), expit(tokens), float(expit(probe.threshold_)))
+
+
+def marks_tokens(probe: Any) -> bool:
+    return hasattr(probe, "marking")
+
+
 @dataclass(frozen=True)
 class HeldOut:
     """In the table's order, with NaN where there is no value.
@@ -30,11 +49,13 @@ class HeldOut:
         score: The raw score, or the probe's out-of-fold one. AUROC and PRR use it.
         risk: The chance of a wrong answer. ECE uses it.
         token_risk: For each answer, the probe's output at every token, where the method allows.
+        marks: By row, all that a probe which marks tokens says.
     """
 
     score: Values
     risk: Values
     token_risk: list[np.ndarray | None] | None = None
+    marks: dict[int, Marks] | None = None
 
 
 class Labels(NamedTuple):
@@ -47,6 +68,16 @@ class Labels(NamedTuple):
 def labels(run: Run) -> Labels:
     correct = run.table["correct"].astype("boolean")
     return Labels(correct.notna().to_numpy(), (~correct).fillna(False).to_numpy(dtype=bool))
+
+
+def labelled_spans(run: Run) -> dict[int, Labelled]:
+    """By row, the answers whose data says which of their words are wrong."""
+
+    def work() -> dict[int, Labelled]:
+        rows = enumerate(run.answers[["response", "tokens", "spans", "group"]].itertuples(index=False))
+        return {row: Labelled(*own) for row, own in rows if isinstance(own.spans, list) and own.tokens}
+
+    return run.remember("spans", work)
 
 
 def usable(run: Run, method: str) -> Mask:
@@ -117,6 +148,7 @@ class Task:
     wrong: Mask
     groups: np.ndarray
     options: dict[str, Any] = field(default_factory=dict)
+    spans: dict[int, Labelled] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, method: str, columns: Sequence[int] | None = None) -> "Task":
@@ -130,12 +162,17 @@ class Task:
         features = features if columns is None else features[:, columns]
         has_blocks = run.methods[method].fuses and columns is None
         options = {"starts": run.methods[method].prepared["starts"]} if has_blocks else {}
-        return cls(kind, run.seed, features, target, wrong, run.table["group"].to_numpy(), options)
+        spans = labelled_spans(run) if kind.reads_sequences else {}
+        return cls(kind, run.seed, features, target, wrong, run.table["group"].to_numpy(), options, spans)
 
     def fit(self, rows: Mask) -> Any:
         probe = self.kind.make(self.seed).set_params(**self.options)
-        grouping = {"groups": self.groups[rows]} if has_fit_parameter(probe, "groups") else {}
-        probe.fit(self.features[rows], self.target[rows], **grouping)
+        more: dict[str, Any] = {"groups": self.groups[rows]} if has_fit_parameter(probe, "groups") else {}
+        if has_fit_parameter(probe, "spans"):
+            more["spans"] = [
+                self.spans[row].wrong_tokens if row in self.spans else None for row in np.flatnonzero(rows).tolist()
+            ]
+        probe.fit(self.features[rows], self.target[rows], **more)
         return probe
 
     def to_chance(self, probe: Any, train: Mask) -> Callable[[Values], Values]:
@@ -157,14 +194,17 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
 
     score, risk = np.full((2, len(run)), np.nan)
     token_risk: list[np.ndarray | None] = [None] * len(run)
+    marks: dict[int, Marks] = {}
     for probe, (train, test) in zip(probes, parts, strict=True):
-        to_chance, rows = task.to_chance(probe, train), np.flatnonzero(test)
+        to_chance, rows = task.to_chance(probe, train), np.flatnonzero(test).tolist()
         score[test] = probe.decision_function(task.features[test])
         risk[test] = to_chance(score[test])
+        if marks_tokens(probe):
+            marks |= {row: Marks.of(probe, task.features[row]) for row in rows}
         if by_token is not None:
             for row, scores in zip(rows, task.kind.token_scores(probe, [by_token[row] for row in rows]), strict=True):
                 token_risk[row] = to_chance(scores)
     if task.kind.target:
         # It predicts its target and not error. It never sees a label, so its out-of-fold scores leak none.
         risk = calibrated(run, score)
-    return HeldOut(score, risk, None if by_token is None else token_risk)
+    return HeldOut(score, risk, None if by_token is None else token_risk, marks or None)

@@ -96,7 +96,7 @@ _METHODS: dict[str, Method] = {}
 _ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
 _BUILT_IN = "mechuq.methods"
 # Programs could give these names to methods of their own before ours took them, and still can.
-_FREE_NAMES = (FUSED,)
+_FREE_NAMES = (FUSED, "head_ablation", "token_probe")
 
 
 def method(

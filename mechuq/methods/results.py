@@ -52,7 +52,8 @@ def result_row(case: Case, request: Request) -> Row:
 
 def _as_array(value: Any) -> np.ndarray:
     plain = value.detach().float().cpu().numpy() if isinstance(value, torch.Tensor) else value
-    return np.array(plain, dtype=np.float32, order="C")
+    is_halved = isinstance(value, np.ndarray) and value.dtype == np.float16
+    return np.array(plain, dtype=np.float16 if is_halved else np.float32, order="C")
 
 
 def _require_finite(name: str, values: Any) -> None:

@@ -12,7 +12,11 @@ from mechuq.plots.cases import token_cases
 from mechuq.plots.claim import claims
 from mechuq.plots.cost import cost_against_auroc
 from mechuq.plots.effects import head_map, position_map
+from mechuq.plots.explanation import explanation_html
 from mechuq.plots.layers import layer_auroc
+from mechuq.plots.marked import marked_answers
+from mechuq.plots.pages import write_page
+from mechuq.plots.patching import patch_figure
 from mechuq.plots.quadrant import quadrants
 from mechuq.plots.ranking import method_ranking
 from mechuq.plots.rejection import rejection_curves
@@ -29,9 +33,12 @@ __all__ = [
     "coloured_answer",
     "cosine_map",
     "cost_against_auroc",
+    "explanation_html",
     "head_map",
     "layer_auroc",
+    "marked_answers",
     "method_ranking",
+    "patch_figure",
     "position_map",
     "quadrants",
     "rejection_curves",
@@ -45,4 +52,5 @@ __all__ = [
     "transfer_maps",
     "verdict_html",
     "verdict_profile",
+    "write_page",
 ]

@@ -9,6 +9,7 @@ from plotly.colors import hex_to_rgb
 
 from mechuq.errors import MechuqError
 from mechuq.plots.answer import coloured_answer
+from mechuq.plots.marked import marked_answers
 from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, band, styled
 
 if TYPE_CHECKING:
@@ -32,8 +33,11 @@ def verdict_profile(verdict: "Verdict") -> go.Figure:
 
 
 def verdict_html(verdict: "Verdict") -> str:
-    """It has no script, so it shows offline."""
+    """It needs nothing from the network."""
     decision = "" if verdict.keep is None else ": keep" if verdict.keep else ": abstain"
+    if verdict.sentence_offsets:
+        notes = [f"The detector says{decision}."] if decision else []
+        return marked_answers([verdict.to_dict()], [verdict.source], notes=notes)
     parts = [f"<p><b>Risk {verdict.risk:.2f}{decision}</b> ({html.escape(verdict.method)})</p>"]
     if verdict.token_risk is None:
         parts.append(coloured_answer([verdict.answer or "(empty answer)"], [verdict.risk], "The answer's risk"))

@@ -10,6 +10,7 @@ from mechuq.probes.registry import make_probe, probe_kind, reads_sequences, regi
 from mechuq.probes.sep import SEPProbe
 from mechuq.probes.signed_column import SignedColumn
 from mechuq.probes.splits import folds
+from mechuq.probes.tokens import TokenProbe
 
 if TYPE_CHECKING:
     from mechuq.probes.mlp import DUDProbe, ICRProbe, SaplmaProbe
@@ -24,6 +25,7 @@ __all__ = [
     "SEPProbe",
     "SaplmaProbe",
     "SignedColumn",
+    "TokenProbe",
     "TransitionModel",
     "folds",
     "make_probe",

@@ -34,5 +34,11 @@ _declare(
     reads="sequence",
 )
 _declare("fused", "fused:FusedProbe", ("starts", *_SCALING, *_REGRESSION))
+_declare(
+    "tokens",
+    "tokens:TokenProbe",
+    ("narrow", "ridge_", "token_", "sentence_", "answer_", "threshold_", "empty_log_odds_"),
+    reads="sequence",
+)
 
 PROBES = tuple(KINDS)

@@ -10,6 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.evaluation import span_metrics
 from mechuq.evaluation.comparison import METRICS, by_method, by_model, run_names
 from mechuq.evaluation.profiles import DUD_KINDS
 from mechuq.evaluation.tokens import FLUE_KINDS
@@ -51,7 +52,7 @@ FIGURES: dict[str, Callable[[pd.DataFrame], go.Figure]] = {
 # One figure tells at most so many runs apart. More than that are shown so many at a time.
 _MOST_RANKED, _RANKED_TOGETHER = 6, 4
 # Each label rule trains every probe again, so these, which the DUD paper's tables do not have, are spared that.
-_NOT_RETRAINED = ("dud_answer", "dud_gradient", "flue")
+_NOT_RETRAINED = ("dud_answer", "dud_gradient", "flue", "token_probe")
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,14 @@ def run_items(run: Run) -> Iterator[Item]:
     for method in run.of_kind("dud", "dud_answer", "flue", "token_entropy")[:1]:
         caption = f"The value that {method} gives each token of the most confident errors and most hesitant truths."
         yield Item("cases", "Token by token", caption, partial(cases.numbers, run, method), "cases")
+    if run.answers["spans"].notna().any():
+        caption = "Against the labelled spans, with folds and 95% intervals by source."
+        yield Item("spans", "Finding the wrong words", caption, partial(_spans, run))
+    if run.of_kind("head_ablation"):
+        caption = (
+            "The AUROC of each head's exact effect alone, for the best ten. The intervals hold for all heads at once."
+        )
+        yield Item("heads", "Heads that tell right from wrong", caption, lambda: evaluation.telling_heads(run).head(10))
     caption = "AUROC under other definitions of a right answer, with the probes trained again. "
     if spared := _spared(run):
         caption += f"To save time, it leaves out {', '.join(spared)}. "
@@ -168,6 +177,17 @@ def _flue_items(run: Run, method: str) -> Iterator[Item]:
     caption = "Correlations of FLUE's token uncertainty, over all answer tokens."
     yield Item("flue-correlation", "Token agreement", caption, partial(evaluation.token_agreement, run, method))
     yield Item("flue-sweeps", "Layers and samples", swept, partial(evaluation.sweeps, run, method))
+
+
+def _spans(run: Run) -> pd.DataFrame:
+    table = evaluation.spans(run)
+    cells = {
+        name.replace("_", " "): table[[name, f"{name}_low", f"{name}_high"]].apply(
+            lambda row: "{:.2f} ({:.2f} to {:.2f})".format(*row), axis=1
+        )
+        for name in span_metrics.METRICS
+    }
+    return table[["method", "n"]].assign(**cells)
 
 
 def _spared(run: Run) -> list[str]:

@@ -21,7 +21,7 @@ from mechuq.report.contents import Item
 from mechuq.report.export import cell_text
 from mechuq.store import Run
 
-_COLOURED_BY = ("dud", "dud_answer", "flue", "flue_mean")
+_COLOURED_BY = ("token_probe", "dud", "dud_answer", "flue", "flue_mean")
 _REFERENCES_SHOWN = 4
 
 

@@ -1,0 +1,116 @@
+"""What `explain` finds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from mechuq.errors import MechuqError, require_choice
+from mechuq.explaining.passages import Stretch
+from mechuq.explaining.story import NAMED, Part, Trial, strongest
+from mechuq.hooks import Edit
+
+_CLEAR_GAIN = math.log(2)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanation:
+    """What raises and lowers a model's confidence in the tokens of an answer. Every effect is exact.
+
+    An effect is the log-probability that a token loses when a part is ablated, so a positive one supports the token.
+
+    Attributes:
+        answer: Its text.
+        tokens: The text of each token that is explained. Of a long answer, those around `token`.
+        token: The place among them of the one that the summary and the `trials` are about.
+        rival: If given, that token's score is its log-probability minus this token's.
+        log_probs: Of each token.
+        alternatives: For each, the likeliest tokens in its place, with their probabilities.
+        without_context: The log-probabilities without the passage, if there is one.
+        prompt: The text of each of the prompt's tokens.
+        stretches: The words and sentences of the passage and the question, with their effects.
+        layers: The effects of attention and of the MLP, ablated over the question and over the answer.
+        heads: The effect of each head, ablated over the answer.
+        lens: The logit lens: each token's log-probability after each layer.
+        lens_tokens: The likeliest token there.
+        trials: What ablating the strongest parts together does, beside random ones.
+        parts: The words, heads and MLPs, with their ablations.
+    """
+
+    answer: str
+    tokens: list[str]
+    token: int
+    rival: str | None
+    log_probs: Float[Tensor, " token"]
+    alternatives: list[list[tuple[str, float]]]
+    without_context: Float[Tensor, " token"] | None
+    prompt: list[str]
+    stretches: list[Stretch]
+    layers: Float[Tensor, "2 2 layer token"]
+    heads: Float[Tensor, "layer head token"]
+    lens: Float[Tensor, "layer token"]
+    lens_tokens: list[list[str]]
+    trials: list[Trial]
+    parts: Mapping[str, Sequence[Part]] = field(default_factory=dict)
+
+    def leans_on(self, token: int | None = None) -> str:
+        """The "passage" if that doubles the token's probability, "memory, against the passage" if it halves it."""
+        if self.without_context is None:
+            return "memory"
+        gain = (self.log_probs - self.without_context)[self.token if token is None else token]
+        return "passage" if gain > _CLEAR_GAIN else "memory, against the passage" if gain < -_CLEAR_GAIN else "memory"
+
+    def settles_at(self, token: int | None = None) -> int | None:
+        """The layer from which on the logit lens puts the token first, if the last one does."""
+        token = self.token if token is None else token
+        leads = [by_token[token] == self.tokens[token] for by_token in self.lens_tokens]
+        return max((layer + 1 for layer, does in enumerate(leads) if not does), default=0) if leads[-1] else None
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per word, head and MLP, with its effect on the explained token, largest first."""
+        rows = [(kind, part.name, part.effect) for kind, parts in self.parts.items() for part in parts]
+        table = pd.DataFrame(rows, columns=["kind", "part", "effect"])
+        return table.sort_values("effect", key=abs, ascending=False, ignore_index=True)
+
+    def ablation(self, kind: str = "heads", role: str = "raise", count: int | None = None) -> list[Edit]:
+        """Edits that ablate the "heads" or "MLPs" which most "raise" or "lower" the token, for any prompt.
+
+        They act at every position but the first, and set each part to its mean over this prompt.
+        """
+        require_choice("kind of part", kind, ("heads", "MLPs"))
+        require_choice("role", role, ("raise", "lower"))
+        chosen = strongest(self.parts[kind], NAMED[kind] if count is None else count, role)
+        return [replace(part.edit, positions=slice(1, None)) for part in chosen]
+
+    def summary(self) -> str:
+        at, against = self.token, f" against {self.rival!r}" if self.rival is not None else ""
+        lines = [f"{self.tokens[at]!r}{against} in {self.answer!r} has probability {self.log_probs[at].exp():.2f}."]
+        if self.without_context is not None:
+            source = self.leans_on()
+            without = f"without the passage it has {self.without_context[at].exp():.2f}"
+            lines.append(f"It leans on {'the ' * (source == 'passage')}{source}: {without}.")
+        if (layer := self.settles_at()) is None:
+            lines.append(f"The model itself prefers {self.lens_tokens[-1][at]!r}.")
+        else:
+            lines.append(f"The logit lens puts it first from layer {layer} on.")
+        return "\n".join([*lines, *map(str, self.trials)])
+
+    def save(self, path: str | Path) -> None:
+        """The interactive view, as an HTML file that opens offline."""
+        from mechuq.plots import explanation_html, write_page
+
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise MechuqError(f"The view is saved as a page: end {path} with .html.")
+        write_page(path, f"Why {self.answer}", explanation_html(self))
+
+    def _repr_html_(self) -> str:
+        from mechuq.plots import explanation_html
+
+        return explanation_html(self)
+
+    def __repr__(self) -> str:
+        return self.summary()

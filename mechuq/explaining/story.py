@@ -1,0 +1,84 @@
+"""Testing an explanation: ablate what it names all at once, beside as many random parts of the same kind."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from mechuq.explaining.ablating import Ablator
+from mechuq.hooks import Edit
+
+NAMED = {"words": 3, "heads": 5, "MLPs": 2}
+RANDOM_SETS = 10
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of the prompt, a head or an MLP: its ablation, and how much of the explained token's score it holds."""
+
+    name: str
+    effect: float
+    edit: Edit
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What ablating some parts together does to the explained token's score.
+
+    Attributes:
+        kind: "words", "heads" or "MLPs".
+        role: Whether the parts "raise" or "lower" the score.
+        parts: Their names.
+        change: The score with them ablated, minus the clean one.
+        random: The same for each set of as many random parts.
+    """
+
+    kind: str
+    role: str
+    parts: list[str]
+    change: float
+    random: list[float]
+
+    @property
+    def holds(self) -> bool:
+        """Whether the score moved the way that was claimed, and further than for every random set."""
+        sign = -1 if self.role == "raise" else 1
+        return sign * self.change > max([0.0, *(sign * change for change in self.random)])
+
+    @property
+    def random_mean(self) -> float:
+        return fmean(self.random) if self.random else float("nan")
+
+    @property
+    def claim(self) -> str:
+        return f"{self.kind[0].upper()}{self.kind[1:]} that {self.role} it"
+
+    def __str__(self) -> str:
+        outcome = f"Ablating them moves it by {self.change:+.2f} nats, and random ones by {self.random_mean:+.2f}"
+        doubt = "" if self.holds else ", which does not set them apart"
+        return f"{self.claim}: {', '.join(self.parts)}. {outcome}{doubt}."
+
+
+def strongest(parts: Sequence[Part], count: int, role: str) -> list[Part]:
+    sign = 1 if role == "raise" else -1
+    return sorted((part for part in parts if sign * part.effect > 0), key=lambda part: -sign * part.effect)[:count]
+
+
+def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, seed: int) -> list[Trial]:
+    found, draw = [], random.Random(seed)
+    for kind, every in parts.items():
+        count, controls = min(NAMED[kind], max(1, len(every) // 3)), dict[int, list[float]]()
+
+        def changes(sets: Sequence[Sequence[Part]]) -> list[float]:
+            return (ablator.under([part.edit for part in one] for one in sets) - ablator.clean)[:, token].tolist()
+
+        named = {role: strongest(every, count, role) for role in ("raise", "lower")}
+        others = [part for part in every if not any(part is one for some in named.values() for one in some)]
+        for role, some in named.items():
+            if not some:
+                continue
+            if len(some) not in controls:
+                sets = [draw.sample(others, len(some)) for _ in range(RANDOM_SETS * (len(others) >= len(some)))]
+                controls[len(some)] = changes(sets)
+            found.append(Trial(kind, role, [part.name for part in some], changes([some])[0], controls[len(some)]))
+    return found

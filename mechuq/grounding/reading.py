@@ -1,0 +1,164 @@
+"""A reader model's view of responses, with their source and without it.
+
+1. Read the source once, and every response after it. A source that does not fit is read in parts.
+2. Give each sentence of a response the part after which it is most likely.
+3. Read the responses again after a bare prompt, and compare the two passes token by token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechuq import engine
+from mechuq.engine import Output, Record, Row
+from mechuq.engine.cache import NO_PAST, KVCache
+from mechuq.engine.prefix import shares_prefixes
+from mechuq.grounding.prompts import Ids, bare_prompt, in_parts
+from mechuq.grounding.source import Source
+from mechuq.model import Model
+from mechuq.model.devices import send
+from mechuq.text.offsets import Offsets, token_offsets
+from mechuq.text.sentences import sentence_spans
+
+LIKELIHOODS = ("log_prob", "entropy", "top_log_prob", "bare_log_prob", "bare_entropy", "bare_top_log_prob", "kl")
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """One response. States and attention are those of each token itself, once the model has read it.
+
+    Attributes:
+        likelihoods: The columns of `LIKELIHOODS`.
+        states: `resid_post` in the layers that were asked for, with the source.
+        bare_states: The same without it.
+        similarity: In those layers, the largest cosine with any token of the source.
+        lookback: Each head's share of attention on the source.
+        peak: Each head's largest weight there.
+        pointer: Attention on each token of the source, summed over heads that count by their peaks.
+        source_offsets: Where those tokens lie in the source's text.
+        parts: In how many the source was read.
+    """
+
+    likelihoods: Float[np.ndarray, "token 7"]
+    states: Float[np.ndarray, "token layer d_model"]
+    bare_states: Float[np.ndarray, "token layer d_model"]
+    similarity: Float[np.ndarray, "token layer"]
+    lookback: Float[np.ndarray, "token every_head"]
+    peak: Float[np.ndarray, "token every_head"]
+    pointer: Float[np.ndarray, "token source_token"]
+    source_offsets: Offsets
+    parts: int
+
+
+class _View(NamedTuple):
+    """A response after a source. `before` has the final state that predicts each token."""
+
+    before: Float[Tensor, "token d_model"]
+    states: Float[Tensor, "token layer d_model"]
+    similarity: Float[Tensor, "token layer"]
+    lookback: Float[Tensor, "token every_head"]
+    peak: Float[Tensor, "token every_head"]
+    pointer: Float[Tensor, "token source_token"]
+
+
+@torch.no_grad()
+def contrast(model: Model, source: Source, responses: Sequence[Ids], layers: Sequence[int]) -> list[Contrast]:
+    """For responses to one source, none of them empty."""
+    source_ids = model.text.encode(model.text.escape(source.text))[0]
+    offsets = token_offsets(model.text.pieces(source_ids), source.text)
+    parts = in_parts(model, source, source_ids, max(map(len, responses)))
+    best: list[_View] = []
+    for part in parts:
+        read, outputs = _read_after(model, part.prompt, responses, layers, part.positions)
+        views = [_view(output, read, part.first, len(source_ids)) for output in outputs]
+        best = [_likelier(model, *each) for each in zip(responses, best, views, strict=True)] if best else views
+    _, bare = _read_after(model, bare_prompt(model), responses, layers)
+    found = []
+    for ids, view, alone in zip(responses, best, bare, strict=True):
+        likelihoods = _likelihoods(model, view.before, alone.final[:-1], ids)
+        tensors = [likelihoods, view.states, alone.states[1:], *view[2:]]
+        arrays = [tensor.float().cpu().numpy() for tensor in tensors]
+        found.append(Contrast(*arrays, offsets, len(parts)))  # type: ignore[call-arg, arg-type]
+    return found
+
+
+def _read_after(
+    model: Model, prompt: Ids, responses: Sequence[Ids], layers: Sequence[int], source: range | None = None
+) -> tuple[Float[Tensor, "source_token layer d_model"], list[Output]]:
+    """The states of the source, and each response's output from the prompt's last token on."""
+    shared, rest = prompt[:-1], [torch.cat([prompt[-1:], ids]) for ids in responses]
+    summary = None if source is None else partial(_on_source, source=slice(source.start, source.stop))
+    last = len(shared) - source.start if source else 1
+    if shares_prefixes(model):
+        cache = KVCache(len(shared) + sum(map(len, rest)))
+        past = cache.extend(NO_PAST, len(shared))
+        rows = [Row(shared, after=past, last=last)]
+        rows += [Row(ids, past, cache.extend(past, len(ids)), last=len(ids), summary=summary) for ids in rest]
+    else:
+        rows = [
+            Row(shared, last=last),
+            *(Row(torch.cat([shared, ids]), last=len(ids), summary=summary) for ids in rest),
+        ]
+    first, *outputs = engine.forward(model, rows, Record(layers))
+    return first.states[: len(source or ())], outputs
+
+
+def _on_source(pattern: Float[Tensor, "head query key"], source: slice) -> list[Tensor]:
+    """Each head's share and peak, and the layer's pointer."""
+    weights = pattern[..., source]
+    peak = weights.amax(-1) if weights.shape[-1] else weights.sum(-1)
+    return [weights.sum(-1).T, peak.T, (peak.T[:, None] @ weights.transpose(0, 1))[:, 0]]
+
+
+def _view(output: Output, source: Float[Tensor, "source_token layer d_model"], first: int, length: int) -> _View:
+    device = output.final.device
+    shares, peaks, pointers = ([one[1:].to(device) for one in kind] for kind in zip(*output.summaries, strict=True))
+    pointer = torch.nn.functional.pad(sum(pointers), (first, length - first - len(source)))  # type: ignore[arg-type]
+    states = output.states[1:]
+    return _View(
+        output.final[:-1], states, _similarity(states, source), torch.cat(shares, 1), torch.cat(peaks, 1), pointer
+    )
+
+
+def _similarity(
+    states: Float[Tensor, "token layer d_model"], source: Float[Tensor, "source_token layer d_model"]
+) -> Float[Tensor, "token layer"]:
+    """On z-scores, since a few huge dimensions would make all states alike."""
+    if len(source) < 2:
+        return states.new_zeros(states.shape[:2], dtype=torch.float32)
+    both = torch.cat([states, source]).float()
+    both -= both.mean(0)
+    both /= both.square().mean(0).sqrt() + 1e-6
+    own, others = torch.nn.functional.normalize(both, dim=-1).split([len(states), len(source)])
+    return torch.einsum("tld,sld->tls", own, others).amax(-1)
+
+
+def _likelier(model: Model, ids: Ids, known: _View, new: _View) -> _View:
+    old_log_probs, new_log_probs = (model.log_probs(view.before[None], ids)[0].cpu() for view in (known, new))
+    takes_new = torch.zeros(len(ids), dtype=torch.bool)
+    for span in sentence_spans(model.text.pieces(ids.tolist())):
+        takes_new[span] = new_log_probs[span].sum() > old_log_probs[span].sum()
+    tokens = send(takes_new.nonzero()[:, 0], known.before.device)
+    return _View(*(old.index_copy(0, tokens, other[tokens]) for old, other in zip(known, new, strict=True)))
+
+
+def _likelihoods(
+    model: Model,
+    given: Float[Tensor, "token d_model"],
+    bare: Float[Tensor, "token d_model"],
+    ids: Int[Tensor, " token"],
+) -> Float[Tensor, "token 7"]:
+    columns, size = [], max(1, model.readout_chunk // 2)
+    for states, tokens in zip(torch.stack([given, bare]).split(size, dim=1), ids.split(size), strict=True):
+        log_probs = model.readout(states).log_softmax(-1)
+        index = send(tokens, log_probs.device).expand(2, -1)[..., None]
+        cross = -torch.einsum("ptv,qtv->pqt", log_probs.exp(), log_probs)  # of each pass with each
+        each_pass = torch.stack([log_probs.gather(-1, index)[..., 0], cross.diagonal().T, log_probs.amax(-1)], dim=1)
+        columns.append(torch.cat([*each_pass, (cross[0, 1] - cross[0, 0])[None]]).T)
+    return torch.cat(columns)

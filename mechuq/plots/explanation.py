@@ -1,0 +1,50 @@
+"""The interactive view of `mechuq.explain`."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from mechuq.plots.pages import rendered
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mechuq.explaining import Explanation
+
+
+def explanation_html(found: "Explanation") -> str:
+    """Click an answer token, and the prompt, the layers, the heads and the logit lens follow."""
+    tokens = [
+        {
+            "text": text,
+            "probability": round(found.log_probs[at].exp().item(), 4),
+            "without": None if found.without_context is None else round(found.without_context[at].exp().item(), 4),
+            "leansOn": found.leans_on(at),
+            "settlesAt": found.settles_at(at),
+            "alternatives": [(other, round(chance, 4)) for other, chance in found.alternatives[at]],
+            "words": [round(stretch.effects[at].item(), 3) for stretch in found.stretches],
+            "layers": _rounded(found.layers[..., at].flatten(0, 1)),
+            "heads": _rounded(found.heads[..., at].T),
+            "lens": _rounded(found.lens[:, at].exp()),
+            "lensTokens": [by_token[at] for by_token in found.lens_tokens],
+        }
+        for at, text in enumerate(found.tokens)
+    ]
+    data = {"tokens": tokens, "token": found.token, "rival": found.rival}
+    return rendered(
+        "explanation.html", found=found, data=json.dumps(data, separators=(",", ":")), prompt=_prompt(found)
+    )
+
+
+def _prompt(found: "Explanation") -> list[tuple[str, int | None]]:
+    """Runs of the prompt's text, each with its place among the stretches if it was ablated."""
+    runs: list[tuple[str, int | None]] = []
+    done = 0
+    for index, (positions, _, _) in enumerate(found.stretches):
+        runs.append(("".join(found.prompt[done : positions.start]), None))
+        runs.append(("".join(found.prompt[positions.start : positions.stop]), index))
+        done = positions.stop
+    return [run for run in [*runs, ("".join(found.prompt[done:]), None)] if run[0]]
+
+
+def _rounded(values: "Tensor") -> Any:
+    return values.double().round(decimals=3).tolist()

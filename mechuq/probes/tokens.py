@@ -1,0 +1,202 @@
+"""A probe that marks the wrong tokens of an answer.
+
+1. Ridge regression, on features averaged over a few tokens, gives each token a first score.
+2. Logistic regression sets that score, out of fold, and the narrow features among their neighbours and their sentence.
+3. Two more turn the tokens of a sentence, and of an answer, into its risk.
+
+Without spans, step 1 first learns each answer's label at all its tokens. The highest fifth of a wrong answer's tokens
+then stand in for its spans.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+from scipy.linalg import cho_factor, cho_solve
+from scipy.ndimage import uniform_filter1d
+from scipy.special import log_expit, logsumexp
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import precision_recall_curve
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.validation import check_is_fitted
+
+from mechuq.errors import MechuqError
+from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
+
+Tokens = Float[np.ndarray, "token feature"]
+Values = Float[np.ndarray, " n"]
+Marks = Bool[np.ndarray, " token"]
+
+NARROW = 32
+_WINDOW, _STRIDE, _PARTS = 7, 3, 5
+_PENALTY, _NARROW_WEIGHT, _TOKEN_C = 2e5 / _STRIDE, 3, 1e-3
+_NEAR, _FAR = 5, 15
+_GUESSED_SHARE = 0.2
+
+
+class Marking(NamedTuple):
+    """The log-odds that each token, each sentence and the whole answer is wrong."""
+
+    tokens: Values
+    sentences: Values
+    answer: float
+
+
+class TokenProbe(LogOddsMixin, Classifier):
+    """X has an array of [tokens, features] for each answer.
+
+    Column 0 is 1 where a sentence opens. The next `narrow` columns are few and telling, and any number may follow.
+
+    Attributes:
+        threshold_: The log-odds from which tokens are marked, for the best F1 on the training answers.
+    """
+
+    def __init__(self, narrow: int = NARROW, random_state: int | None = 0) -> None:
+        self.narrow = narrow
+        self.random_state = random_state
+
+    def fit(
+        self,
+        X: Sequence[Tokens],
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
+        spans: Sequence[Marks | None] | None = None,
+    ) -> Self:
+        """`spans` says which tokens of each answer are wrong, or has None where only the answer's label is known."""
+        labels = binary_labels(X, y, groups)
+        kept = [row for row, answer in enumerate(X) if len(answer)]
+        answers, wrong = [X[row] for row in kept], labels[kept].astype(bool)
+        self.empty_log_odds_ = float(
+            np.log((labels.sum() - wrong.sum() + 1) / ((1 - labels).sum() - (~wrong).sum() + 1))
+        )
+        if wrong.all() or not wrong.any():
+            raise MechuqError("A token probe needs both right and wrong answers that are not empty.")
+        self.example_shape_ = answers[0].shape[1:]
+        given = [None if spans is None else spans[row] for row in kept]
+        ridge = _Ridge(
+            answers, self._parts(np.asarray(kept if groups is None else np.asarray(groups)[kept])), self.narrow
+        )
+
+        marks = [
+            np.full(len(x), label) if own is None else own for x, label, own in zip(answers, wrong, given, strict=True)
+        ]
+        if guessed := [row for row, own in enumerate(given) if wrong[row] and (own is None or not own.any())]:
+            for row in guessed:
+                marks[row] = np.ones(len(answers[row]), dtype=bool)
+            scores = ridge.fit(marks)[1]
+            for row in guessed:
+                marks[row] = scores[row] >= np.quantile(scores[row], 1 - _GUESSED_SHARE)
+        self.ridge_, scores = ridge.fit(marks)
+
+        inputs = [self._in_context(answer, score) for answer, score in zip(answers, scores, strict=True)]
+        self.token_ = _logistic(np.concatenate(inputs), np.concatenate(marks), _TOKEN_C)
+        tokens = [_averaged(_linear(self.token_, own), _NEAR) for own in inputs]
+        sentences = [(row, span) for row, answer in enumerate(answers) for span in _sentences(answer)]
+        pooled = np.array([_pooled(tokens[row][span]) for row, span in sentences])
+        self.sentence_ = _logistic(pooled, np.array([marks[row][span].any() for row, span in sentences]))
+        self.answer_ = _logistic(np.array([_pooled(own) for own in tokens]), wrong)
+        self.threshold_ = best_threshold(np.concatenate(marks), np.concatenate(tokens))
+        return self
+
+    def marking(self, answer: Tokens) -> Marking:
+        check_is_fitted(self)
+        if not len(answer):
+            return Marking(np.zeros(0), np.zeros(0), self.empty_log_odds_)
+        if answer.shape[1:] != tuple(self.example_shape_):
+            raise MechuqError(f"The probe was fitted on tokens of shape {self.example_shape_}, not {answer.shape[1:]}.")
+        tokens = _averaged(_linear(self.token_, self._in_context(answer, _first_scores(self.ridge_, answer))), _NEAR)
+        sentences = _linear(self.sentence_, np.array([_pooled(tokens[span]) for span in _sentences(answer)]))
+        return Marking(tokens, sentences, float(_linear(self.answer_, _pooled(tokens))))
+
+    def decision_function(self, X: Any) -> Values:
+        return np.array([self.marking(answer).answer for answer in X])
+
+    def token_log_odds(self, X: Sequence[Tokens]) -> list[Values]:
+        return [self.marking(answer).tokens for answer in X]
+
+    def _parts(self, groups: np.ndarray) -> np.ndarray:
+        names, group_of_row = np.unique(groups, return_inverse=True)
+        return np.random.default_rng(self.random_state).permutation(len(names))[group_of_row] % _PARTS
+
+    def _in_context(self, answer: Tokens, score: Values) -> Tokens:
+        own, spans = np.column_stack([score, answer[:, 1 : 1 + self.narrow]]).astype(np.float32), _sentences(answer)
+        by_sentence = np.array([[*own[span].mean(0), score[span].max(), score.mean()] for span in spans], np.float32)
+        repeated = by_sentence.repeat([span.stop - span.start for span in spans], axis=0)
+        return np.hstack([own, _averaged(own, _NEAR), _averaged(own, _FAR), repeated])
+
+
+class _Ridge:
+    """Each part's Gram matrix is made once, so that leaving a part out, or changing the targets, costs little."""
+
+    def __init__(self, answers: Sequence[Tokens], parts: np.ndarray, narrow: int) -> None:
+        self.answers, self.parts = answers, parts
+        self.rows = [np.flatnonzero(parts == part).tolist() for part in np.unique(parts)]
+        self.inputs = [np.concatenate([_windows(answers[row]) for row in rows]) for rows in self.rows]
+        count = sum(map(len, self.inputs))
+        self.mean = (np.sum([x.sum(0, dtype=float) for x in self.inputs], axis=0) / count).astype(np.float32)
+        for x in self.inputs:
+            x -= self.mean
+        grams = [x.T @ x for x in self.inputs]
+        total = np.sum(grams, axis=0)
+        # The penalty of z-scored features, of which the narrow ones count for more.
+        penalty = _PENALTY * (total.diagonal() / count + 1e-8)
+        penalty[:narrow] /= _NARROW_WEIGHT**2
+        self.factors = [cho_factor((total - gram * (len(grams) > 1)) + np.diag(penalty)) for gram in grams]
+
+    def fit(self, marks: Sequence[Marks]) -> tuple[Values, list[Values]]:
+        """The mean of the parts' weights with the intercept last, and each answer's scores without its own part."""
+        targets = [np.concatenate([marks[row][::_STRIDE] for row in rows]).astype(np.float32) for rows in self.rows]
+        rate = np.concatenate(targets).mean()
+        sums = [(target - rate) @ x for target, x in zip(targets, self.inputs, strict=True)]
+        slopes = [
+            cho_solve(factor, sum(sums) - own * (len(sums) > 1)) for factor, own in zip(self.factors, sums, strict=True)
+        ]
+        weights = dict(
+            zip(np.unique(self.parts), (np.append(slope, -slope @ self.mean) for slope in slopes), strict=True)
+        )
+        scores = [_first_scores(weights[part], answer) for part, answer in zip(self.parts, self.answers, strict=True)]
+        return np.mean(list(weights.values()), axis=0), scores
+
+
+def best_threshold(wrong: ArrayLike, score: ArrayLike, weights: ArrayLike | None = None) -> float:
+    """The score from which marking gives the best F1."""
+    precision, recall, thresholds = precision_recall_curve(wrong, score, sample_weight=weights)
+    return float(thresholds[(precision * recall / (precision + recall + 1e-12))[:-1].argmax()])
+
+
+def _windows(answer: Tokens) -> Tokens:
+    return _averaged(answer[:, 1:].astype(np.float32), _WINDOW)[::_STRIDE].copy()
+
+
+def _first_scores(weights: Values, answer: Tokens) -> Values:
+    return _averaged(_linear(weights, answer[:, 1:].astype(np.float32)), _WINDOW)
+
+
+def _averaged(values: np.ndarray, window: int) -> np.ndarray:
+    return uniform_filter1d(values, window, axis=0, mode="nearest")
+
+
+def _sentences(answer: Tokens) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(sorted({0, *np.flatnonzero(answer[:, 0]).tolist(), len(answer)}))]
+
+
+def _pooled(log_odds: Values) -> Values:
+    """The riskiest token, and the logarithm of the expected number of wrong ones."""
+    return np.array([log_odds.max(), logsumexp(log_expit(log_odds))])
+
+
+def _logistic(inputs: Tokens, wrong: Marks, C: float = 1.0) -> Values:
+    """Weights for the inputs as they are, with the intercept last."""
+    if wrong.all() or not wrong.any():
+        return np.append(np.zeros(inputs.shape[1]), np.log((wrong.sum() + 1) / ((~wrong).sum() + 1)))
+    scaler = StandardScaler().fit(inputs)
+    model = LogisticRegression(C=C, max_iter=1000).fit(scaler.transform(inputs), wrong)
+    slope = model.coef_[0] / scaler.scale_
+    return np.append(slope, model.intercept_[0] - slope @ scaler.mean_)
+
+
+def _linear(weights: Values, inputs: np.ndarray) -> np.ndarray:
+    return inputs @ weights[:-1].astype(inputs.dtype) + weights[-1]

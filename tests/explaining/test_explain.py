@@ -1,0 +1,180 @@
+"""`explain` against Hugging Face's hooks, its view in a browser, and acting on what it finds."""
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+
+import mechuq
+from mechuq import MechuqError
+from mechuq.explaining import passages
+from mechuq.explaining.choice import deciding_token
+from mechuq.model import Prompter
+from mechuq.text.prompts import lone_example
+from tests import tiny
+from tests.browser import CHROMIUM, needs_browser
+
+QUESTION, CONTEXT, ANSWER = "Who wrote it?", "Ada <b>wrote</b> it. Bob read it.", "It is Ada"
+
+
+def close(found, expected):
+    torch.testing.assert_close(torch.as_tensor(found), torch.as_tensor(expected), atol=5e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def found(model_of):
+    return mechuq.explain(model_of("llama"), QUESTION, CONTEXT, ANSWER)
+
+
+class Oracle:
+    def __init__(self, model, context=CONTEXT):
+        prompter, example = Prompter(model.text), lone_example(QUESTION, context, ANSWER)
+        self.inner, self.prompt, self.answer = tiny.hf_model(), prompter.prompt(example), prompter.answer(example).ids
+        self.start = len(self.prompt.ids) - 1
+
+    @torch.no_grad()
+    def log_probs(self):
+        logits = self.inner(torch.cat([self.prompt.ids, self.answer[:-1]])[None]).logits[0, self.start :]
+        return logits.log_softmax(-1).gather(1, self.answer[:, None])[:, 0]
+
+    def effect(self, module, positions, units=slice(None), before=False):
+        def ablated(x):
+            changed = x.clone()
+            changed[0, positions, units] = x[0, 1 : self.start + 1, units].mean(0)
+            return changed
+
+        clean = self.log_probs()
+        if before:
+            handle = module.register_forward_pre_hook(lambda _, inputs: ablated(inputs[0]))
+        else:
+            handle = module.register_forward_hook(lambda _, inputs, output: ablated(output))
+        with handle:
+            return clean - self.log_probs()
+
+
+def test_every_effect_equals_hugging_faces_hooks(model, found):
+    oracle = Oracle(model)
+    decoder, answering = oracle.inner.model, slice(oracle.start, None)
+    close(found.log_probs, oracle.log_probs())
+    close(found.heads[2, 1], oracle.effect(decoder.layers[2].self_attn.o_proj, answering, slice(8, 16), before=True))
+    close(found.layers[1, 1, 3], oracle.effect(decoder.layers[3].mlp, answering))
+    close(found.layers[0, 1, 1], oracle.effect(decoder.layers[1].mlp, list(oracle.prompt.question)))
+    close(found.stretches[2].effects, oracle.effect(decoder.embed_tokens, list(found.stretches[2].positions)))
+    close(found.without_context, Oracle(model, None).log_probs())
+    close(found.lens[-1], found.log_probs)
+    words = ["".join(found.prompt[at] for at in one.positions).strip() for one in found.stretches]
+    assert words[0] == "Ada" and words[-4:] == ["Who", "wrote", "it", "?"]
+
+
+def test_the_story_is_tested_beside_as_many_random_parts(model, found):
+    [trial] = [one for one in found.trials if (one.kind, one.role) == ("heads", "raise")]
+    table = found.to_frame().query("kind == 'heads'").sort_values("effect", ascending=False)
+    assert trial.parts == table["part"].head(5).tolist() and len(trial.random) == 10
+    oracle = Oracle(model)
+    hooks = [hook for part in found.parts["heads"] if part.name in trial.parts for hook in part.edit.hooks()]
+    states = model.plain_states(torch.cat([oracle.prompt.ids, oracle.answer[:-1]]), hooks)[:, oracle.start :]
+    close(trial.change, (model.log_probs(states, oracle.answer)[0] - found.log_probs)[found.token].item())
+    assert trial.holds == (trial.change < min(0, *trial.random)) and str(trial) in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("question", "tokens", "expected"),
+    [
+        ("What is the capital of Australia?", "The| capital| of| Australia| is| Syd|ney|,| a| port", " Syd"),
+        ("Who wrote Hamlet?", "Ham|let| was| penned| by| Mar|lowe", " Mar"),
+        ("What is the capital of Australia?", "Syd|ney|.", "Syd"),
+        ("How many keys has it?", "It| usually| has| 88| keys", " 88"),
+        ("What colour is it?", "It| is| tur|quoise", " tur"),
+        ("Why?", "!|?", "!"),
+    ],
+)
+def test_the_default_token_is_where_the_choice_is_made(question, tokens, expected):
+    tokens = tokens.split("|")
+    log_probs = [-9 if one in (" port", " penned", " usually") else -1 if one == expected else -0.1 for one in tokens]
+    assert tokens[deciding_token(tokens, log_probs, question)] == expected
+
+
+def test_a_rival_is_met_where_it_first_differs(model, found):
+    for rival in ("It is Bob", "Bob"):
+        against = mechuq.explain(model, QUESTION, CONTEXT, ANSWER, rival=rival, token=None if " " in rival else "Ada")
+        assert (against.tokens[against.token].strip(), against.rival.strip()) in [("A", "B"), ("A", "")]
+    other = mechuq.explain(model, QUESTION, CONTEXT, "It is Bob")
+    close(against.heads[..., against.token], (found.heads[..., against.token] - other.heads[..., against.token]))
+
+
+def test_a_long_prompt_goes_by_sentences_and_a_long_answer_by_the_tokens_near_the_choice(model, monkeypatch):
+    monkeypatch.setattr(passages, "MOST_WORDS", 8)
+    context = " ".join(f"Line {number} is here." for number in range(5))
+    long = mechuq.explain(model, QUESTION, context, "x" * 40 + " Zed", token="Zed")
+    assert sum(not one.is_word for one in long.stretches) == 3
+    assert len(long.tokens) == 24 and long.tokens[long.token].strip() == "Z"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"answer": ""}, "is empty"), ({"token": 99}, "no token 99"), ({"token": "Eve"}, "not in the answer"),
+     ({"rival": ANSWER}, "does not differ")],
+)  # fmt: skip
+def test_bad_input_is_named(model, options, message):
+    with pytest.raises(MechuqError, match=message):
+        mechuq.explain(model, QUESTION, **{"answer": ANSWER} | options)
+
+
+@needs_browser
+def test_the_view_follows_a_click_offline(found, tmp_path):
+    found.save(path := tmp_path / "why.html")
+    with sync_playwright() as playwright:
+        page, problems = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True), []
+        page.on("pageerror", problems.append)
+        page.goto(path.as_uri())
+        assert CONTEXT in page.inner_text(".prompt") and not page.locator(".prompt b").count()
+        for token in (0, 2):
+            page.locator(".token").nth(token).click()
+            for selector, index, effect in (
+                (".stretch", 1, found.stretches[1].effects[token]),
+                (".map.layers .cell", 2 * tiny.N_LAYERS + 1, found.layers[1, 0, 1, token]),
+                (".map.heads .cell", 3 * tiny.N_LAYERS + 2, found.heads[2, 3, token]),
+            ):
+                shown = page.locator(selector).nth(index).get_attribute("title").split()[-1]
+                assert float(shown) == pytest.approx(effect.item(), abs=0.006)
+        without_first_mlp = found.layers[..., 2].clone()
+        without_first_mlp[:, 1, 0] = 0
+        assert float(page.inner_text(".scale.layers").split()[3][:-1]) == pytest.approx(
+            without_first_mlp.abs().max().item(), abs=0.006
+        )
+        page.set_content(2 * found._repr_html_())  # as two outputs of a notebook
+        assert page.locator(".map.heads .cell").count() == 2 * found.heads[..., 0].numel() and not problems
+
+
+def test_generating_under_an_ablation_equals_the_lens_own(model, found):
+    edits, decoding = found.ablation("MLPs", "lower") + found.ablation(), mechuq.Decoding(6, multiline=True)
+    prompt = Prompter(model.text).prompt(lone_example(QUESTION)).ids[None]
+    for _ in range(6):
+        logits = model.lens.run_with_hooks(prompt, fwd_hooks=[hook for edit in edits for hook in edit.hooks()])
+        prompt = torch.cat([prompt, logits[:, -1:].argmax(-1)], dim=1)
+    answer = mechuq.generate(model, QUESTION, edits=edits, decoding=decoding)
+    assert answer == model.text.decode(prompt[0, -6:].tolist()).strip()
+    assert answer != mechuq.generate(model, QUESTION, decoding=decoding)
+
+
+@pytest.mark.filterwarnings("ignore:linear_probe is not clearly")
+def test_a_probes_direction_steers_a_run_that_is_set_beside_the_clean_one(model, tmp_path):
+    rows = [{"question": f"Who is {n}?", "response": ["Ada", "Bob"][n % 2], "correct": n % 2 == 0} for n in range(20)]
+    given = mechuq.run(model, rows, tmp_path / "given", ["linear_probe", "head_ablation"], shots=0)
+    detector = mechuq.Detector.fit(given, "linear_probe")
+    edit, probe = detector.steering(-2.0), detector.scorer.probe
+    moved = given.features("linear_probe") + (edit.strength * edit.value).numpy()
+    np.testing.assert_allclose(
+        probe.decision_function(moved), probe.decision_function(given.features("linear_probe")) - 2, atol=1e-3
+    )
+    assert mechuq.evaluation.telling_heads(given, resamples=50)["exact"].all()
+
+    asked = [{"question": row["question"], "answer": "Ada"} for row in rows]
+    options = {"shots": 0, "decoding": mechuq.Decoding(3)}
+    clean = mechuq.run(model, asked, tmp_path / "clean", ["length"], **options)
+    steered = mechuq.run(model, asked[:15], tmp_path / "steered", ["length"], edits=[detector.steering(-30)], **options)
+    summary, answers = mechuq.evaluation.changes(clean, steered, resamples=50)
+    differs = clean.table["answer"][:15] != steered.table["answer"]
+    assert len(answers) == differs.sum() > 0 and summary.loc["answer changed", "edited"] == differs.mean()
+    gap = (steered.table["confidence"] - clean.table["confidence"][:15]).mean()
+    assert summary.loc["confidence", "low"] < gap == pytest.approx(summary.loc["confidence", "difference"])

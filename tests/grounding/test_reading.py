@@ -1,0 +1,142 @@
+"""The two passes against Hugging Face, and the features that need no model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mechuq import Example, MechuqError
+from mechuq.engine import attention
+from mechuq.grounding import Source, contrast, features, prompts
+from mechuq.grounding.words import WORDS, word_features
+from mechuq.probes.tokens import NARROW
+from mechuq.text.offsets import marked_spans, token_offsets
+from mechuq.text.prompts import lone_example
+from mechuq.text.sentences import sentence_offsets
+from tests import tiny
+
+SOURCE = Source("Ada wrote it in 1843. Bob read it. Eve did not.", "Who wrote it?")
+RESPONSES = ["Ada did. Then Bob.", "No"]
+
+
+def close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=5e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "fast"), [("llama", False), ("llama", True), ("gemma2", True), ("gpt2", True)])
+@torch.no_grad()
+def test_a_contrast_equals_hugging_faces_two_passes(model_of, monkeypatch, name, fast):
+    model, oracle = model_of(name), tiny.hf_model(name)
+    monkeypatch.setattr(model, "fast", fast)
+    monkeypatch.setattr(attention, "_CPU_SCORES", 1500)  # a few queries at a time
+    ids = [prompts.response_ids(model, response) for response in RESPONSES]
+    [part] = prompts.in_parts(model, SOURCE, model.text.encode(SOURCE.text)[0], 20)
+    chat = [{"role": "user", "content": f"{SOURCE.text}\n\n{SOURCE.question}"}]
+    assert model.text.decode(part.prompt) == model.tokenizer.apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True
+    )
+    for own, found in zip(ids, contrast(model, SOURCE, ids, [1]), strict=True):
+        given, bare = (
+            oracle(torch.cat([prompt, own])[None], output_attentions=True, output_hidden_states=True)
+            for prompt in (part.prompt, prompts.bare_prompt(model))
+        )
+        passes = [torch.distributions.Categorical(logits=one.logits[0, -len(own) - 1 : -1]) for one in (given, bare)]
+        columns = [column for one in passes for column in (one.log_prob(own), one.entropy(), one.logits.amax(-1))]
+        close(found.likelihoods.T, torch.stack([*columns, torch.distributions.kl_divergence(*passes)]))
+        close(found.states[:, 0], given.hidden_states[2][0, -len(own) :])
+        close(found.bare_states[:, 0], bare.hidden_states[2][0, -len(own) :])
+        weights = torch.cat(given.attentions, dim=1)[0, :, -len(own) :, part.positions]
+        close(found.lookback, weights.sum(-1).T)
+        close(found.peak, weights.amax(-1).T)
+        close(found.pointer, (weights * weights.amax(-1, keepdim=True)).sum(0))
+    blocks = features.blocks(SOURCE, model.text.pieces(own.tolist()), found)
+    assert sum(block.shape[1] for block in list(blocks.values())[:3]) == NARROW
+
+
+def test_a_source_past_the_window_is_read_whole_in_parts_and_each_sentence_takes_its_likeliest(model, monkeypatch):
+    monkeypatch.setattr(model, "window", 150)
+    source = Source(" ".join(f"Fact {number} is here." for number in range(20)))
+    ids, answer = model.text.encode(source.text)[0], prompts.response_ids(model, RESPONSES[0])
+    parts = prompts.in_parts(model, source, ids, len(answer))
+    assert {at for part in parts for at in range(part.first, part.first + len(part.positions))} == set(range(len(ids)))
+    [found] = contrast(model, source, [answer], [1])
+    each = torch.cat(
+        [
+            model.log_probs(model.states(torch.cat([part.prompt, answer[:-1]]), last=len(answer)), answer)
+            for part in parts
+        ]
+    ).detach()
+    first = len(prompts.response_ids(model, "Ada did. "))
+    for span in (slice(first), slice(first, None)):
+        close(found.likelihoods[span, 0], each[each[:, span].sum(1).argmax(), span])
+    assert found.parts == len(parts) > 2 and found.pointer.shape == (len(answer), len(ids))
+    with pytest.raises(MechuqError, match="no room for the source"):
+        contrast(model, source, [answer.repeat(6)], [1])
+
+
+PASSAGE = "word " * 45 + "end."
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        (Example("", "Who?", "Ada."), Source("Ada.", "Who?")),
+        (Example("", "Who?"), Source("", "Who?")),
+        (Example("", f"{PASSAGE} Who?"), Source(f"{PASSAGE} Who?")),
+        (Example("", "Read: Ada wrote. Who?", "Ada wrote."), Source("Ada wrote.", "Read:  Who?")),
+        (lone_example([{"role": "system", "content": PASSAGE}, {"role": "user", "content": "Who?"}]), Source(PASSAGE, "Who?")),
+        (lone_example([{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Who?"}]), Source("", "Who?")),
+        (
+            lone_example(
+                [
+                    {"role": "user", "content": "Open?"},
+                    {"role": "assistant", "content": "I guess so.", "tool_calls": [{"name": "look"}]},
+                    {"role": "tool", "content": json.dumps({"shop": {"isOpen": False, "staff": [{"age": 1.10}], "tags": ["a", None]}})},
+                ]
+            ),
+            Source("shop, is Open: no\nshop, staff 1, age: 1.1\nshop, tags: a, unknown", "Open?"),
+        ),
+    ],
+)  # fmt: skip
+def test_the_source_is_found_wherever_a_log_keeps_it(example, expected):
+    assert Source.of(example) == expected
+
+
+def test_words_are_set_against_the_source():
+    source = Source("hours: 17:0-21:0\nstars: 4.0\nPatio: no\nMusic: yes")
+    tokens = ["It", " has", " four", " stars", ",", " a", " patio", " and", " Zed", " from", " 5", " to", " 8", ".", " No", " music"]  # fmt: skip
+    found = word_features(source, text := "".join(tokens), token_offsets(tokens, text))
+
+    def having(feature):
+        return [token.strip() for token, value in zip(tokens, found[:, WORDS.index(feature)], strict=True) if value]
+
+    assert having("new_number") == ["8"] and having("new_name") == ["Zed"]
+    assert having("denied_but_said") == ["patio"] and having("affirmed_but_negated") == ["music"]
+
+
+def test_sentences_keep_their_numbers_initials_and_references():
+    text = "Steps:\n\n1. Ask Dr. J. K. Doe, at 5 p.m. today. 2. Pay $3.50.[111 111 111 111 111 111 111 111 111 111 111]\r\n你好。世界"
+    found = [text[start:end] for start, end in sentence_offsets(text)]
+    assert found[:2] == ["Steps:", "1. Ask Dr. J. K. Doe, at 5 p.m. today."] and found[-2:] == ["你好。", "世界"]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.text('ab A.1!?"(\n∯ȸ&♨你。 ', max_size=60))
+def test_sentences_hold_all_of_any_text(text):
+    assert "".join("".join(text[start:end] for start, end in sentence_offsets(text)).split()) == "".join(text.split())
+
+
+def test_offsets_follow_a_text_that_the_tokenizer_changed():
+    text = "  cafe\u0301 is " * 150 + "ﬁne now"
+    tokens = [*[" café", " is"] * 150, " fine", " now"]
+    offsets = token_offsets(tokens, text)
+    assert {text[start:end].strip() for start, end in offsets[1:-2:2]} == {"is"} and offsets[-1].tolist() == [
+        len(text) - 4,
+        len(text),
+    ]
+    tokens, risks = ["A", " Syd", "ney", " port", ".\n", "Yes", " ."], np.array([0, 0, 0.6, 0.9, 0.7, 0.5, 0])
+    spans = marked_spans(text := "".join(tokens), token_offsets(tokens, text), risks, 0.5)
+    assert [(text[start:end], risk) for start, end, risk in spans] == [("Sydney port.", 0.9), ("Yes", 0.5)]

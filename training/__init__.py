@@ -1,0 +1,1 @@
+"""Training and measuring the detector that `mechuq.check` ships with."""
