@@ -11,7 +11,7 @@ LENS_3 := $(VENV)/transformer-lens-3
 # The models in tests are tiny, so a process for each core is faster than threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: install demo test test-lens-4 test-lens-3 lint format docs notebooks study figures drills benchmarks
+.PHONY: install demo test test-lens-4 test-lens-3 lint format docs notebooks study figures detector detector-controls drills benchmarks
 
 install: $(VENV)/.installed
 
@@ -34,7 +34,7 @@ test-lens-4: install
 	$(PYTEST)
 
 test-lens-3: $(LENS_3)/.installed
-	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/engine tests/patching tests/dud tests/flue tests/methods
+	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/engine tests/patching tests/dud tests/flue tests/methods tests/grounding
 
 lint: install
 	$(BIN)/ruff check .
@@ -50,7 +50,8 @@ docs: install
 	$(BIN)/mkdocs build --strict
 
 notebooks: install
-	$(BIN)/python notebooks/execute.py
+	$(BIN)/python studies/fetch_data.py
+	MECHUQ_DATA="$(CURDIR)/studies/data" $(BIN)/python notebooks/execute.py
 
 # OPTIONS are those of `mechuq study`, such as --dry-run.
 study: install
@@ -59,6 +60,22 @@ study: install
 
 figures: install
 	$(BIN)/mechuq redraw figures
+
+# DATA is a folder of RAGTruth's files.
+detector: install
+	$(BIN)/python -m training.readings "$(DATA)"
+	$(BIN)/python -m training.results "$(DATA)"
+	$(BIN)/python -m training.ship "$(DATA)"
+
+# The controls that the detector does not depend on. FACTCHECK is Factcheck-Bench's file.
+detector-controls: detector
+	$(BIN)/python -m training.readings "$(DATA)" --reader HuggingFaceTB/SmolLM2-135M-Instruct --development
+	$(BIN)/python -m training.results "$(DATA)" --development
+	$(BIN)/python -m training.evidence "$(DATA)"
+	$(BIN)/python -m training.rivals "$(DATA)"
+ifdef FACTCHECK
+	$(BIN)/python -m training.without_source "$(FACTCHECK)"
+endif
 
 drills: install
 	$(BIN)/pytest -q drills
@@ -71,6 +88,8 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.tracing_rivals
 	$(BIN)/python -m benchmarks.tracing_scale
 	$(BIN)/python -m benchmarks.flue_cost
+	$(BIN)/python -m benchmarks.check_cost
+	if [ -d studies/data/ioi ]; then $(BIN)/python -m benchmarks.patching studies/data; fi
 	$(BIN)/python -m benchmarks.evaluation
 	$(BIN)/python -m benchmarks.evaluation_long_answer
 	$(BIN)/python -m benchmarks.growth

@@ -8,6 +8,9 @@ nav:
   - Results: results.md
   - Recipes: recipes.md
   - Using it:
+      - checking.md
+      - explain.md
+      - patching.md
       - tracing.md
       - models.md
       - data.md

@@ -119,7 +119,7 @@ def main(data: str, parts: list[str] = ["speed", "screening"], prompts: list[int
     for count in prompts if "speed" in parts else ():
         speed(model, data, count, repeats)
     if "screening" in parts:
-        screening(model, data, max(prompts))
+        screening(model, data, prompts=2)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Fetch the files of replication.toml into studies/data. Each keeps its own licence: see docs/data.md.
+"""Fetch the files of replication.toml, and the prompts of IOI and ROME, into studies/data. Each keeps its own licence: see docs/data.md.
 
 They are public copies on GitHub, each at one commit. Most are cut down, as they were for the published results:
 tracing takes time in step with a passage's length, so the sets with passages keep their short ones.
 """
 
+import ast
 import json
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,25 @@ def every_fourth_line(content):
     return b"".join(content.splitlines(keepends=True)[::4])
 
 
+def ioi_lists(content):
+    """The word lists of a Python file, which is read and never run."""
+    wanted = ("NAMES", "ABC_TEMPLATES", "BABA_TEMPLATES", "PLACES", "OBJECTS")
+    assigned = [
+        (ast.unparse(node.targets[0]), node.value) for node in ast.parse(content).body if isinstance(node, ast.Assign)
+    ]
+    return json.dumps({name: ast.literal_eval(value) for name, value in assigned if name in wanted}).encode()
+
+
+PROMPTS = {
+    "ioi/ioi_templates.json": (
+        "redwoodresearch/Easy-Transformer/ea15315dd24481e9e2ac5c3ef335d82907a1dc34/easy_transformer/ioi_dataset.py",
+        ioi_lists,
+    ),
+    "known_1000/known_1000.json": (
+        "MaxLEAF3824/gpt_re/a0134700ce4c073ad92b75facb15ae180c9b3e24/data/known_1000.json",
+        whole,
+    ),
+}
 FILES = {
     "squad/xquad.en.short.json": (
         "google-deepmind/xquad/7d30520c717524000f0d9d2f9c10a069acd9d285/xquad.en.json",
@@ -69,7 +89,7 @@ FILES = {
 
 
 def fetch(folder, server=SERVER):
-    for name, (source, cut) in FILES.items():
+    for name, (source, cut) in (FILES | PROMPTS).items():
         if not (path := folder / name).exists():
             print(f"Fetching {name}")
             with urlopen(f"{server}/{source}", timeout=60) as response:

@@ -4,6 +4,7 @@ import typer
 
 import mechuq
 from training.readings import SMALLER, by_source, is_development, task_of
+from training.results import save
 
 METHODS = "perplexity,token_entropy,flue_mean,flue,dud,token_probe"
 
@@ -15,7 +16,8 @@ def main(data: str, work: str = "runs/check", sources: int = 30, traced: int = 4
     examples = [example for some in held_out[:sources] for example in some]
     model = mechuq.load(SMALLER, dtype="bfloat16")
     run = mechuq.run(model, examples, f"{work}/rivals", methods, shots=0, settings=settings)
-    print(mechuq.evaluation.spans(run).round(3).to_string())
+    save(table := mechuq.evaluation.spans(run), "rivals")
+    print(table.round(2).to_string())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Mean ablations of a prompt's words, and of heads and layers, measured at an answer's tokens."""
+"""Ablations of a prompt's words, and of heads and layers, measured at an answer's tokens."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -13,7 +13,9 @@ from mechuq.hooks import MODULES, Edit
 from mechuq.model import Model
 from mechuq.patching.branches import final_states, trunks
 
-_SITES = ("embed", "z", *MODULES)
+_SITES = ("z", *MODULES)
+# A range is tokens to delete. Setting their embeddings to the mean would derail a model whatever they said.
+Ablation = Edit | range
 
 
 class Ablator:
@@ -32,10 +34,6 @@ class Ablator:
         averaged = slice(min(1, len(prompt) - 1), len(prompt))
         self.means = {site: self.trunk.output.by_site[site][:, averaged].float().mean(1) for site in _SITES}
 
-    def words(self, positions: Sequence[int]) -> Edit:
-        """Their embeddings, so that no other token moves."""
-        return Edit.ablate("embed", 0, self.means["embed"][0], positions=positions)
-
     def head(self, layer: int, head: int, positions: Sequence[int] | slice | None = None) -> Edit:
         chosen = (
             torch.arange(len(self.means["z"][layer])) == head
@@ -51,22 +49,27 @@ class Ablator:
     def clean(self) -> Float[Tensor, " token"]:
         return self._scores(self.trunk.output.final[None])[0]
 
-    def under(self, ablations: Iterable[Sequence[Edit]]) -> Float[Tensor, "ablation token"]:
-        """Each token's score, in a pass for each list of edits."""
-        finals = final_states(self.model, ((self.trunk, edits) for edits in ablations))
+    def under(self, ablations: Iterable[Sequence[Ablation]]) -> Float[Tensor, "ablation token"]:
+        """Each token's score, in a pass for each list of ablations, which are of one kind."""
+        finals = final_states(self.model, ((self.trunk, self._branch(some)) for some in ablations))
         found, size = [torch.zeros(0, len(self.answer))], max(1, self.model.readout_chunk // len(self.answer))
         while some := list(islice(finals, size)):
             found.append(self._scores(torch.stack(some)))
         return torch.cat(found)
 
-    def effects(self, edits: Iterable[Edit]) -> Float[Tensor, "edit token"]:
+    def effects(self, ablations: Iterable[Ablation]) -> Float[Tensor, "edit token"]:
         """How much of each token's score is lost with each part: positive where the part supports the token."""
-        return self.clean - self.under([edit] for edit in edits)
+        return self.clean - self.under([one] for one in ablations)
 
     def head_effects(self) -> Float[Tensor, "layer head token"]:
         layers, heads = self.means["z"].shape[:2]
         found = self.effects(self.head(layer, head) for layer in range(layers) for head in range(heads))
         return found.unflatten(0, (layers, heads))
+
+    def _branch(self, ablations: Sequence[Ablation]) -> Row:
+        if deleted := {at for one in ablations if isinstance(one, range) for at in one}:
+            return self.trunk.without(deleted)
+        return self.trunk.branch([one for one in ablations if isinstance(one, Edit)])
 
     @torch.no_grad()
     def _scores(self, states: Float[Tensor, "row token d_model"]) -> Float[Tensor, "row token"]:

@@ -1,7 +1,7 @@
 """`explain`, and `generate` to act on what it finds.
 
 1. Answer the question, and find the token at which the choice is made.
-2. Ablate each word of the prompt, each layer's attention and MLP, and each head, and measure every answer token.
+2. Delete each word of the prompt, ablate each attention layer, MLP and head, and measure every answer token.
 3. Read the answer without the passage, and through the logit lens.
 4. Ablate the strongest parts together, beside random ones.
 """
@@ -175,9 +175,9 @@ def _parts(
         whole = "".join(pieces[stretch.positions.start : stretch.positions.stop]).strip()
         return repr(whole if len(whole) <= 40 else f"{whole[:39]}…")
 
-    alike = [stretch for stretch in words if stretch.is_word] or words
+    alike = [stretch for stretch in words if stretch.is_word and any(map(str.isalnum, text(stretch)))] or words
     return {
-        "words": [Part(text(one), one.effects[at].item(), ablator.words(one.positions)) for one in alike],
+        "words": [Part(text(one), one.effects[at].item(), one.positions) for one in alike],
         "heads": [
             Part(f"{layer}.{head}", effect, ablator.head(layer, head))
             for layer, effects in enumerate(heads.tolist())

@@ -14,7 +14,7 @@ MOST_WORDS, MOST_SENTENCES, OPENED = 60, 40, 2
 
 
 class Stretch(NamedTuple):
-    """Tokens that were ablated together, and what that took from each answer token."""
+    """Tokens that were deleted together, and what that took from each answer token."""
 
     positions: range
     effects: Float[Tensor, " token"]
@@ -38,7 +38,7 @@ def stretches(ablator: Ablator, pieces: Sequence[str], regions: Sequence[range],
 
 
 def _measured(ablator: Ablator, spans: Sequence[range], are_words: bool) -> list[Stretch]:
-    effects = ablator.effects(ablator.words(span) for span in spans)
+    effects = ablator.effects(spans)
     return [Stretch(span, own, are_words) for span, own in zip(spans, effects, strict=True)]
 
 

@@ -84,7 +84,7 @@ class Explanation:
         require_choice("kind of part", kind, ("heads", "MLPs"))
         require_choice("role", role, ("raise", "lower"))
         chosen = strongest(self.parts[kind], NAMED[kind] if count is None else count, role)
-        return [replace(part.edit, positions=slice(1, None)) for part in chosen]
+        return [replace(part.ablation, positions=slice(1, None)) for part in chosen if isinstance(part.ablation, Edit)]
 
     def summary(self) -> str:
         at, against = self.token, f" against {self.rival!r}" if self.rival is not None else ""

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from mechuq.explaining.ablating import Ablator
-from mechuq.hooks import Edit
+from mechuq.explaining.ablating import Ablation, Ablator
 
 NAMED = {"words": 3, "heads": 5, "MLPs": 2}
 RANDOM_SETS = 10
@@ -18,7 +17,7 @@ class Part:
 
     name: str
     effect: float
-    edit: Edit
+    ablation: Ablation
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, se
         count, controls = min(NAMED[kind], max(1, len(every) // 3)), dict[int, list[float]]()
 
         def changes(sets: Sequence[Sequence[Part]]) -> list[float]:
-            return (ablator.under([part.edit for part in one] for one in sets) - ablator.clean)[:, token].tolist()
+            return (ablator.under([part.ablation for part in one] for one in sets) - ablator.clean)[:, token].tolist()
 
         named = {role: strongest(every, count, role) for role in ("raise", "lower")}
         others = [part for part in every if not any(part is one for some in named.values() for one in some)]

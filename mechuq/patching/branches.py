@@ -1,6 +1,6 @@
 """A recorded pass, and branches of it: passes with further edits, which compute nothing before the first of those."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,6 +33,12 @@ class Trunk:
         last = min(row.last, row.count - start)
         return Row(row.ids[start:], self.past.first(start), None, [*row.edits, *edits], row.hooks, last, entry)
 
+    def without(self, positions: Collection[int]) -> Row:
+        """The branch that lacks some tokens, which lie before the measured ones."""
+        start = min(self.past.length, *positions)
+        kept = [at for at in range(start, self.row.count) if at not in positions]
+        return Row(self.row.ids[kept], self.past.first(start), last=min(self.row.last, len(kept)))
+
     def whole(self, final: Float[Tensor, "some d_model"]) -> Float[Tensor, "last d_model"]:
         """A branch's final states, after the trunk's at any measured positions before it."""
         return final if len(final) == self.row.last else torch.cat([self.output.final[: -len(final)], final])
@@ -49,12 +55,11 @@ def trunks(model: Model, rows: Sequence[Row], sites: Sequence[str] = (), budget:
 
 
 def final_states(
-    model: Model, branches: Iterable[tuple[Trunk, Sequence[Edit]]], budget: int | None = None
+    model: Model, branches: Iterable[tuple[Trunk, Row]], budget: int | None = None
 ) -> Iterator[Float[Tensor, "last d_model"]]:
     """Of each branch in turn. Neighbours share passes, and do so best if they start in the same layer."""
-    rows = ((trunk, trunk.branch(edits)) for trunk, edits in branches)
     most = _PASSES_AT_ONCE * memory.tokens_per_pass(model, True, 0, budget)
-    for some in memory.in_groups(rows, lambda pair: pair[1].count, most):
+    for some in memory.in_groups(branches, lambda pair: pair[1].count, most):
         with torch.no_grad():
             outputs = forward(model, [row for _, row in some], memory=budget)
         yield from (trunk.whole(output.final) for (trunk, _), output in zip(some, outputs, strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor
 from mechuq import hooks
 from mechuq.engine import Row
 from mechuq.model import Model
-from mechuq.patching.branches import final_states
+from mechuq.patching.branches import Trunk, final_states
 from mechuq.patching.grid import Cell, Grid
 from mechuq.patching.reference import on_a_copy
 from mechuq.patching.trials import Started
@@ -39,8 +39,7 @@ def exact_effects(
         for place in places
         for cell in changing(grid, start, wanted[place])
     ]
-    branches = ((group[number].trunk, [grid.edit(cell, group[number].donor[cell.site])]) for number, _, cell in work)
-    finals = final_states(grid.model, branches, budget)
+    finals = final_states(grid.model, (_branch(grid, group[number], cell) for number, _, cell in work), budget)
     for number, jobs in groupby(work, lambda job: job[0]):
         start, places = group[number], torch.tensor([place for _, place, _ in jobs])
         for some in places.split(max(1, _MEASURED_AT_ONCE // start.trial.base.last)):
@@ -49,6 +48,10 @@ def exact_effects(
             effects[number].index_add_(0, some, measured.float().cpu() - start.metric)
     counts = torch.tensor([[len(grid.cells(index, start.trial.columns)) for index in wanted] for start in group])
     return effects / counts.view(*counts.shape, *[1] * group[0].metric.ndim)
+
+
+def _branch(grid: Grid, start: Started, cell: Cell) -> tuple[Trunk, Row]:
+    return start.trunk, start.trunk.branch([grid.edit(cell, start.donor[cell.site])])
 
 
 @torch.no_grad()

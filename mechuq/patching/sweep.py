@@ -28,6 +28,7 @@ from mechuq.patching.trials import Trial, corrupted, mean_activations, measures,
 
 METHODS = (*whole_layers.METHODS, "screened")
 MOST_VALUES = 100_000_000
+_LONG_SWEEP = 20_000  # cells times tokens
 _LAYER_SITES = {*MODULES, "resid_pre", "resid_post"}
 
 
@@ -107,8 +108,7 @@ def patch(
     ):
         found = _of_whole_layers(grid, trials[0], restore == "last", method, memory)
     else:
-        has_hooks = wrapped.has_user_hooks or any(row.hooks for rows in others for row in rows)
-        with nullcontext() if has_hooks else fixed_weights():  # a hook may edit a weight
+        with fixed_weights() if _is_worth_a_layout(grid, trials) else nullcontext():
             found = fill(grid, trials, method, direction, share, memory)
     name = metric.name if isinstance(metric, Metric) else Patch.metric
     return replace(found, metric=name, tokens=_texts(wrapped, prompts))
@@ -146,6 +146,12 @@ def _trials(
             base, donor = (other, clean) if direction == "restore" else (clean, other)
             trials.append(Trial(base, donor, measure, columns, same_tokens(model, clean, other)))
     return trials
+
+
+def _is_worth_a_layout(grid: Grid, trials: Sequence[Trial]) -> bool:
+    """Laying the weights out takes as long as a few passes, and a hook may edit one."""
+    has_hooks = grid.model.has_user_hooks or any(row and row.hooks for one in trials for row in (one.base, one.donor))
+    return not has_hooks and np.prod(grid.shape) * sum(trial.base.count - trial.same for trial in trials) > _LONG_SWEEP
 
 
 def _at_columns(means: dict[str, Tensor], columns: list[int], site: str) -> Tensor:

@@ -27,14 +27,15 @@ def found(model_of):
 
 
 class Oracle:
-    def __init__(self, model, context=CONTEXT):
+    def __init__(self, model, context=CONTEXT, deleted=()):
         prompter, example = Prompter(model.text), lone_example(QUESTION, context, ANSWER)
         self.inner, self.prompt, self.answer = tiny.hf_model(), prompter.prompt(example), prompter.answer(example).ids
-        self.start = len(self.prompt.ids) - 1
+        self.ids = self.prompt.ids[[at for at in range(len(self.prompt.ids)) if at not in deleted]]
+        self.start = len(self.ids) - 1
 
     @torch.no_grad()
     def log_probs(self):
-        logits = self.inner(torch.cat([self.prompt.ids, self.answer[:-1]])[None]).logits[0, self.start :]
+        logits = self.inner(torch.cat([self.ids, self.answer[:-1]])[None]).logits[0, self.start :]
         return logits.log_softmax(-1).gather(1, self.answer[:, None])[:, 0]
 
     def effect(self, module, positions, units=slice(None), before=False):
@@ -59,7 +60,9 @@ def test_every_effect_equals_hugging_faces_hooks(model, found):
     close(found.heads[2, 1], oracle.effect(decoder.layers[2].self_attn.o_proj, answering, slice(8, 16), before=True))
     close(found.layers[1, 1, 3], oracle.effect(decoder.layers[3].mlp, answering))
     close(found.layers[0, 1, 1], oracle.effect(decoder.layers[1].mlp, list(oracle.prompt.question)))
-    close(found.stretches[2].effects, oracle.effect(decoder.embed_tokens, list(found.stretches[2].positions)))
+    close(
+        found.stretches[0].effects, found.log_probs - Oracle(model, CONTEXT, found.stretches[0].positions).log_probs()
+    )
     close(found.without_context, Oracle(model, None).log_probs())
     close(found.lens[-1], found.log_probs)
     words = ["".join(found.prompt[at] for at in one.positions).strip() for one in found.stretches]
@@ -71,7 +74,7 @@ def test_the_story_is_tested_beside_as_many_random_parts(model, found):
     table = found.to_frame().query("kind == 'heads'").sort_values("effect", ascending=False)
     assert trial.parts == table["part"].head(5).tolist() and len(trial.random) == 10
     oracle = Oracle(model)
-    hooks = [hook for part in found.parts["heads"] if part.name in trial.parts for hook in part.edit.hooks()]
+    hooks = [hook for part in found.parts["heads"] if part.name in trial.parts for hook in part.ablation.hooks()]
     states = model.plain_states(torch.cat([oracle.prompt.ids, oracle.answer[:-1]]), hooks)[:, oracle.start :]
     close(trial.change, (model.log_probs(states, oracle.answer)[0] - found.log_probs)[found.token].item())
     assert trial.holds == (trial.change < min(0, *trial.random)) and str(trial) in repr(found)

@@ -9,11 +9,14 @@ from types import SimpleNamespace
 import datasets
 import pandas as pd
 import pytest
+import torch
 
 import mechuq
+from mechuq.checking import checker
 from mechuq.data import sources
 from mechuq.labels.llm import Reply
 from mechuq.methods import registry
+from mechuq.patching import metrics
 from mechuq.store import labelling
 from mechuq.study import study
 
@@ -34,6 +37,11 @@ def stand_in(patches, model, folder):
         labelling, "judge", lambda rule, answers, references, questions, *_, **__: [*map(is_even, questions)]
     )
     patches.setattr(mechuq.Judge, "open", lambda judge: SimpleNamespace(identity={}, replies=by_parity))
+    patches.setattr(checker, "_kept", checker.Checker)  # which would keep the tiny model for other tests
+    patches.setattr(
+        metrics, "_token_id", lambda model, token: token if isinstance(token, int) else model.text.encode(token)[0][-1]
+    )
+    patches.setenv("MECHUQ_DATA", str(folder))
     registry.built_in_names()
     patches.setattr(registry, "_METHODS", dict(registry._METHODS))
 
@@ -45,6 +53,21 @@ def by_parity(prompts):
 
 def is_even(text):
     return zlib.crc32(text.encode()) % 2 == 0
+
+
+def write_prompts(model):
+    """Made-up ones in the layouts of IOI and ROME: names of one length, and a fact that the model "knows"."""
+    lists = {
+        "NAMES": [f"Z{letter}" for letter in "BDEFG"],
+        "BABA_TEMPLATES": ["[B] [A], [B]: [A]"],
+        "PLACES": [""],
+        "OBJECTS": [""],
+    }
+    said = model.readout(model.states(torch.tensor(model.text.encode("Ada is")[0]), last=1)).argmax().item()
+    facts = [{"prompt": "Ada is", "subject": "Ada", "attribute": model.text.decode([said]).strip()}] * 2
+    for name, content in (("ioi/ioi_templates.json", lists), ("known_1000/known_1000.json", facts)):
+        Path(name).parent.mkdir()
+        Path(name).write_text(json.dumps(content))
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +85,7 @@ def files(tmp_path_factory, model_of):
         pd.DataFrame({"Frage": ["Wer wäre es?"]}).to_csv("fragen.csv", index=False, encoding="cp1252")
         chats = [{"messages": [{"role": "user", "content": f"Who is {n}?"}], "response": "Ada"} for n in range(ROWS)]
         Path("log.jsonl").write_text("\n".join(map(json.dumps, chats)))
+        write_prompts(model_of("llama"))
         mechuq.run(model_of("llama"), "dev-v2.0.json", "runs/squad", ["dud", "perplexity"])
         for name in ("triviaqa", "larger-model"):
             mechuq.run(model_of("llama"), "triviaqa", f"runs/{name}", ["length"], decoding=mechuq.Decoding(2))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import mechuq
-from studies.fetch_data import FILES, fetch
+from studies.fetch_data import FILES, PROMPTS, fetch
 from tests.study.test_checked_in_studies import STUDIES
 
 
@@ -16,6 +16,7 @@ def halueval(*lengths):
 
 
 SERVED = {
+    "ioi": "import torch\nNAMES = ['Ada']\nOTHER = torch.zeros(1)",
     "triviaqa": "0\r\n1\n2\n3\n4\n",
     "hotpotqa": "[0, 1, 2, 3]",
     "halueval": halueval(290, 291, 1),
@@ -26,7 +27,7 @@ SERVED = {
 
 @pytest.fixture
 def server(tmp_path):
-    for name, (source, _) in FILES.items():
+    for name, (source, _) in (FILES | PROMPTS).items():
         path = tmp_path / "server" / source
         path.parent.mkdir(parents=True)
         path.write_bytes(SERVED.get(name.partition("/")[0], name).encode())
@@ -36,10 +37,11 @@ def server(tmp_path):
 def test_it_fetches_what_the_study_reads(server, tmp_path):
     fetch(tmp_path / "data", server)
     study = mechuq.read_study(STUDIES / "replication.toml", tmp_path / "out", tmp_path)
-    assert {entry.data for entry in study.entries if entry.data} == set(map(str, tmp_path.glob("data/*/*")))
+    prompts = {str(tmp_path / "data" / name) for name in PROMPTS}
+    assert {entry.data for entry in study.entries if entry.data} | prompts == set(map(str, tmp_path.glob("data/*/*")))
     found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*")}
     assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
-    assert json.loads(found["hotpotqa"]) == [0, 3]
+    assert json.loads(found["hotpotqa"]) == [0, 3] and json.loads(found["ioi"]) == {"NAMES": ["Ada"]}
     assert json.loads(found["squad"]) == squad(640, 1) and json.loads(found["squad2"]) == squad(640, 3)
     assert found["halueval"].decode() == halueval(290, 1)
 

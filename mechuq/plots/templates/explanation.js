@@ -7,7 +7,8 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
   const LAYER_ROWS = ["Attention, question", "MLP, question", "Attention, answer", "MLP, answer"];
   const LEAST_SCALE = 0.1; // so that rounding does not look like a finding
 
-  const quoted = (text) => `“${text.trim() || JSON.stringify(text).slice(1, -1)}”`;
+  const visible = (text) => text.trim() || text.replaceAll(" ", "␣").replaceAll("\n", "↵");
+  const quoted = (text) => `“${visible(text)}”`;
   const percent = (chance) => `${(100 * chance).toFixed(chance < 0.1 ? 1 : 0)}%`;
   const signed = (value) => (value > 0 ? "+" : "") + value.toFixed(2);
   const shade = (value, top) =>
@@ -59,7 +60,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
     buttons.forEach((button, place) => button.setAttribute("aria-pressed", place === index));
     one(".facts").textContent = facts(token, index);
 
-    const top = scale("words", token.words, "A long text is ablated by sentences, and its strongest by words.");
+    const top = scale("words", token.words, "A long text goes by sentences, and its strongest two by words.");
     stretches.forEach((stretch, place) => {
       stretch.style.background = shade(token.words[place], top);
       stretch.title = signed(token.words[place]);
@@ -74,7 +75,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
     draw("heads", token.heads, token.heads.map((_, head) => `Head ${head}`), scale("heads", token.heads.flat()));
     const lens = draw("lens", [token.lens], ["Probability"], 1);
     add(lens, "name", "Likeliest");
-    for (const text of token.lensTokens) add(lens, "word", text.trim()).style.fontWeight = text === token.text ? 700 : 400;
+    for (const text of token.lensTokens) add(lens, "word", visible(text)).style.fontWeight = text === token.text ? 700 : 400;
   }
 
   buttons.forEach((button, index) => {
