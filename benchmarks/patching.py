@@ -106,8 +106,10 @@ def screening(model, data, prompts):
         }
         print(
             f"{name}: {found['exact'].effects.numel():,} cells in {seconds['exact']:.0f} s. Screening finds "
-            f"{len(top['exact'] & top['screened'])} of the {TOP} largest in {seconds['screened'] / seconds['exact']:.2f} "
-            f"of that time, and one gradient {len(top['exact'] & top['gradient'])}. {found['screened'].screening}",
+            f"{len(top['exact'] & top['screened'])} of the {TOP} largest in "
+            f"{seconds['screened'] / seconds['exact']:.2f} "
+            f"of that time, and one gradient {len(top['exact'] & top['gradient'])}. "
+            f"{found['screened'].screening}",
             flush=True,
         )
 

@@ -1,5 +1,6 @@
-"""Fetch the files of replication.toml, and the prompts of IOI and ROME, into studies/data. Each keeps its own licence: see docs/data.md.
+"""Fetch the files of replication.toml, and the prompts of IOI and ROME, into studies/data.
 
+Each keeps its own licence: see docs/data.md.
 They are public copies on GitHub, each at one commit. Most are cut down, as they were for the published results:
 tracing takes time in step with a passage's length, so the sets with passages keep their short ones.
 """

@@ -17,7 +17,8 @@ from training.results import RESULTS
 ABOUT = "The detector was trained on {:,} English responses in RAGTruth: QA, summaries and data-to-text."
 CARD = """# The detector of `mechuq.check`
 
-A token probe on [{reader}](https://huggingface.co/{reader}), read in bfloat16. It holds {weights:,} numbers, and no text.
+A token probe on [{reader}](https://huggingface.co/{reader}), read in bfloat16.
+It holds {weights:,} numbers, and no text.
 `make detector DATA=<RAGTruth>` trains it again, and writes this card.
 
 ## Training data

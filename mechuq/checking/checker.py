@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 
 import mechuq
 from mechuq.checking.files import KEYS, Journal
+from mechuq.checking.inputs import one_example
 from mechuq.checking.trained import Trained
 from mechuq.data import Example, read_examples
-from mechuq.data.cells import passage
 from mechuq.data.limits import require_usable
 from mechuq.detector import Detector, Verdict
 from mechuq.detector.verdict import Evidence, marked
@@ -27,12 +27,13 @@ from mechuq.evaluation.heldout import Marks
 from mechuq.grounding import Contrast, Source, contrast, token_features, untrained
 from mechuq.grounding.evidence import leaned_on
 from mechuq.grounding.prompts import response_ids
+from mechuq.methods.results import reason
 from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens
 from mechuq.runs.describing import describe_model
 from mechuq.store.schema import other_model
 from mechuq.storing import Row, digest
-from mechuq.text.prompts import Message, lone_example
+from mechuq.text.prompts import Message
 from mechuq.text.sentences import sentence_spans
 
 NO_SOURCE = (
@@ -45,6 +46,7 @@ OTHER_READER = (
 IN_PARTS = (
     "The source is too long to read at once, so it was read in parts, and each sentence got the one that fits it best."
 )
+OWN_SOURCE = "No context or tool result was given, so the prompt itself was taken as the source."
 NOT_LATIN = "The detector was trained on English, and this answer is in another script."
 _CHARACTERS_AT_ONCE = 8000
 
@@ -85,10 +87,7 @@ class Checker:
         self, question: str | Sequence[Message] | Mapping[str, Any], answer: str | None = None, context: Any = None
     ) -> Verdict:
         """As `mechuq.check`."""
-        example = lone_example(question, passage(context), answer)
-        if not isinstance(example.response, str):
-            raise MechuqError("There is no answer to check: give its text, or a chat that ends with it.")
-        require_usable(example, "The question, with its answer and context,")
+        example = one_example(question, answer, context)
         return self._verdicts(Source.of(example), [example])[0]
 
     def check_file(self, examples: Any, work: str | Path | None = None, progress: bool = True) -> list[Row]:
@@ -130,12 +129,13 @@ class Checker:
             for example in examples:
                 if example.error or example.response is None:
                     raise MechuqError(example.error or "It has no response.")
+                require_usable(example, "It")
             found = [verdict.to_dict() for verdict in self._verdicts(source, examples)]
-        except MechuqError as error:
+        except Exception as error:  # whatever one row does to a tokenizer or a model, the others are still wanted
             if len(examples) > 1:
                 return [record for example in examples for record in self._records(source, [example])]
             found = [
-                {"spans": [], "sentences": [], "answer": _as_given(examples[0]), "warnings": [], "error": str(error)}
+                {"spans": [], "sentences": [], "answer": _as_given(examples[0]), "warnings": [], "error": reason(error)}
             ]
         return [
             dict.fromkeys(KEYS) | own | {"question": example.question}
@@ -156,7 +156,7 @@ class Checker:
         return verdicts
 
     def _verdict(self, source: Source, answer: str, tokens: list[str], found: Contrast) -> Verdict:
-        sentences, notes = sentence_spans(tokens), [IN_PARTS] * (found.parts > 1)
+        sentences, notes = sentence_spans(tokens), [IN_PARTS] * (found.parts > 1) + [OWN_SOURCE] * source.is_the_prompt
         if self.is_trained and (source.text or not self._is_shipped):
             method, risks = "token_probe", self.trained.scorer.marks(token_features(source, tokens, found))
             notes += [NOT_LATIN] * (self._is_shipped and not _is_latin(answer))

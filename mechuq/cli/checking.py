@@ -50,15 +50,16 @@ def check(
         print(f"For {sum(warning in record['warnings'] for record in checked)} of them: {warning}")
     if failures := [record["error"] for record in records if record["error"]]:
         print(f"{len(failures)} could not be checked, the first with: {failures[0]}")
+    if not checked:
+        raise MechuqError("No answer could be checked.")
 
 
 def _with_responses(data: str, out: Path, values: dict[str, Any]) -> list["mechuq.Example"]:
-    """Elsewhere a column named "answer" is the reference. Here, if there is no other, it is what to check."""
-    examples = read_data(data, out, values)
-    if isinstance(examples, mechuq.Run):
-        return examples.examples()
-    column = examples.columns_used.get("answer", "")
-    if column.casefold() == "answer" and all(example.response is None for example in examples):
-        print(f"Checking the column {column!r}, since no other holds responses.")
-        return read_data(data, out, values | {"columns": values["columns"] | {"response": column, "answer": ""}})
+    from mechuq.checking.inputs import to_check
+
+    if (Path(data) / "manifest.json").is_file():
+        return mechuq.open_run(data).examples()
+    examples, notes = to_check(lambda columns: read_data(data, out, values | {"columns": columns}), values["columns"])
+    for note in notes:
+        print(note)
     return examples

@@ -17,12 +17,13 @@ ROLE_BY_NAME = {
     **dict.fromkeys(["observation", "function", "function_response", "function_call_output"], "tool"),
     **dict.fromkeys(["developer"], "system"),
 }
+LEAST_PASTED_WORDS = 40  # of a prompt that may hold a passage
 SPEAKER_KEYS = ["role", "from", "type"]
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 def read_chat(turns: Any) -> list[Turn]:
-    """A chat from OpenAI, ShareGPT or RAGAS, with the same turns.
+    """A chat from OpenAI, Anthropic, ShareGPT or RAGAS, with the same turns.
 
     Each turn has a `role` and a text as its `content`, which is empty where the log has null. Where they are given,
     it also has `tool_calls` with parsed arguments, `tool_call_id` and `name`.
@@ -30,7 +31,7 @@ def read_chat(turns: Any) -> list[Turn]:
     turns = unpacked(turns)
     if not is_list(turns) or not len(turns) or not all(isinstance(turn, Mapping) and _speaker(turn) for turn in turns):
         raise MechuqError("expected a list of messages, each with a role and its content")
-    return [_turn(turn) for turn in turns]
+    return [_turn(part) for turn in turns for part in _without_tool_parts(turn)]
 
 
 def is_chat(turns: Any) -> bool:
@@ -62,6 +63,23 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def _speaker(turn: Mapping[str, Any]) -> str:
     return next((turn[key].strip().lower() for key in SPEAKER_KEYS if isinstance(turn.get(key), str)), "")
+
+
+def _without_tool_parts(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Anthropic's API keeps calls and their results among the parts of a turn."""
+    parts = turn["content"] if is_list(turn.get("content")) else []
+    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+    if not {"tool_use", "tool_result"} & {*kinds}:
+        return [turn]
+    calls, results, rest = [], [], []
+    for kind, part in zip(kinds, parts, strict=True):
+        if kind == "tool_use":
+            calls.append({**part, "arguments": part.get("input")})
+        elif kind == "tool_result":
+            results.append({"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")})
+        else:
+            rest.append(part)
+    return [*results, *[{**turn, "content": rest, "tool_calls": calls}] * bool(calls or rest)]
 
 
 def _turn(given: Mapping[str, Any]) -> Turn:

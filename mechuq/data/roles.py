@@ -81,6 +81,9 @@ def find_roles(records: Sequence[Record], layout: Layout, named: Mapping[str, st
     if not {"question", "messages"} & {*picked, *given}:
         raise MechuqError(f"There is no question column, so name it with the columns option: {listing(found)}.")
 
+    has_references = "answer" in picked or "answer" in given
+    if has_references and "spans" not in named and [*map(folded, picked.get("spans", []))][:1] == ["spans"]:
+        del picked["spans"]  # as in extractive QA, they may say where the right answer is
     free = [column for column in free if not any(column in spellings for spellings in picked.values())]
     option_columns = find_option_columns(free) if "choices" in open_roles and "choices" not in picked else []
     with_options = dict(picked)

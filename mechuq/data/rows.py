@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mechuq.data import cells
-from mechuq.data.chats import is_chat, read_tools, text_of
+from mechuq.data.chats import LEAST_PASTED_WORDS, is_chat, read_tools, text_of
 from mechuq.data.example import Example, text_key
 from mechuq.data.layouts import Layout
 from mechuq.data.options import choose_reading, read_options, right_options
@@ -59,12 +59,13 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
     if correct is not None and not responses:
         raise MechuqError("has a 'correct' label but no 'response' for it to describe ('answer' is the reference)")
     spans = _cell(row, "spans", partial(read_spans, response=given[0])) if given else None
+    context = _cell(row, "context", cells.passage) or None
     answerable = _cell(row, "answerable", cells.truth) is not False
     example = Example(
         id=_cell(row, "id", cells.text),
         question=str(row["question"]) if templated else question,  # a template's last line break is part of it
-        context=_cell(row, "context", cells.passage) or None,
-        group=_cell(row, "group", cells.text),
+        context=context,
+        group=_cell(row, "group", cells.text) or (_source_key(messages) if spans is not None and not context else ""),
         response=responses[0] if responses else None,
         messages=messages,
         correct=correct if correct is not None or spans is None else not spans,
@@ -125,6 +126,14 @@ def _chat_and_responses(row: Row) -> tuple[list[dict[str, Any]] | None, list[str
 
 def _last_question(messages: Sequence[Mapping[str, Any]]) -> str:
     return next((text_of(turn).strip() for turn in reversed(messages) if turn["role"] == "user"), "")
+
+
+def _source_key(messages: Sequence[Mapping[str, Any]] | None) -> str:
+    """Chats with the same tool results, or else the same passage before their question, belong in one fold."""
+    results = [text_of(turn) for turn in messages or [] if turn["role"] == "tool"]
+    before = " ".join(text_of(turn) for turn in (messages or [])[:-1] if turn["role"] != "assistant")
+    source = " ".join(results) or before * (len(before.split()) >= LEAST_PASTED_WORDS)
+    return text_key(source) if source else ""
 
 
 def _task_fields(row: Row, layout: Layout, habits: Habits) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def spans(run: Run, methods: Sequence[str] | None = None, resamples: int = 1000)
     answers = labelled_spans(run)
     has_spans = np.isin(np.arange(len(run)), list(answers))
     if not any(answer.spans for answer in answers.values()):
-        raise MechuqError(f"{run.path} has no labelled span: give its data a spans column.")
+        raise MechuqError(f"{run.path} has no labelled span: name their column with the columns option.")
     table = []
     for method in run.methods if methods is None else methods:
         with suppress(*[MechuqError] * (methods is None)):  # it has no token values, or too few labels

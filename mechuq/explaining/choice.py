@@ -37,7 +37,7 @@ def named_token(tokens: Sequence[str], token: int | str) -> int:
     if not isinstance(token, str):
         if not -len(tokens) <= token < len(tokens):
             raise MechuqError(f"The answer has {len(tokens)} tokens, so no token {token}.")
-        return token % len(tokens)
+        return int(token) % len(tokens)
     text, words = "".join(tokens), re.escape(token.strip())
     if not words or not (found := re.search(rf"(?<!\w){words}(?!\w)", text) or re.search(words, text)):
         raise MechuqError(f"{token!r:.60} is not in the answer {text!r:.80}.")

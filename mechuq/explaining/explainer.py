@@ -28,6 +28,7 @@ from mechuq.explaining.story import Part, trials
 from mechuq.hooks import MODULES, Edit
 from mechuq.model import Decoding, Model, Prompt, Prompter, PromptStyle, as_model
 from mechuq.model.lens import Lens
+from mechuq.text.offsets import WORD, token_offsets
 from mechuq.text.prompts import Message, lone_example
 
 MOST_TOKENS = 24
@@ -93,7 +94,7 @@ def explain(
     )
     other = None
     if rival is not None:
-        at, other = _fork(prompter, example, found.ids, tokens, at, rival, is_fixed=token is not None)
+        at, other = _fork(prompter, example, found.ids, tokens, at, rival)
     end = min(len(tokens), max(MOST_TOKENS, at + 1 + _AFTER))
     shown = slice(max(0, end - MOST_TOKENS), end)
     before, ids, at = torch.cat([prompt.ids, found.ids[: shown.start]]), found.ids[shown], at - shown.start
@@ -101,7 +102,10 @@ def explain(
     with fixed_weights():
         ablator = Ablator(wrapped, before, ids) if other is None else RivalAblator(wrapped, before, ids, at, other)
         pieces = wrapped.text.pieces(before.tolist())
-        words, heads = stretches(ablator, pieces, _regions(prompt, example), at), ablator.head_effects()
+        words, heads = (
+            stretches(ablator, pieces, _regions(prompt, example, pieces[: len(prompt.ids)]), at),
+            ablator.head_effects(),
+        )
         layers = torch.stack([_layer_effects(ablator, where) for where in (_asked(prompt), ablator.answering)])
         parts = _parts(ablator, pieces, words, heads[..., at], layers[1, 1, :, at], at)
         tested = trials(ablator, parts, at, seed)
@@ -128,27 +132,32 @@ def explain(
 
 
 def _fork(
-    prompter: Prompter, example: Example, ids: Tensor, tokens: Sequence[str], at: int, rival: str, is_fixed: bool
+    prompter: Prompter, example: Example, ids: Tensor, tokens: Sequence[str], at: int, rival: str
 ) -> tuple[int, int]:
     """Where the rival first differs from the answer, and its token there. It is a whole answer if it begins alike."""
+    text, rival = "".join(tokens), rival.strip()
+    if text.split()[:1] != rival.split()[:1]:
+        end = len("".join(tokens[: at + 1]))
+        rival = text[: next((word.start() for word in WORD.finditer(text) if word.end() >= end), 0)] + rival
     whole = prompter.answer(replace(example, response=rival)).ids
-    if (is_fixed or not common_length(ids, whole)) and at:
-        before = "".join(tokens[: at + 1])
-        word_start = len(before.rstrip()) - len((before.split() or [""])[-1])
-        whole = prompter.answer(replace(example, response=before[:word_start] + rival.strip())).ids
-    shared = common_length(ids, whole)
-    if shared == min(len(ids), len(whole)):
-        raise MechuqError(f"The rival {rival!r:.60} does not differ from the answer at any token.")
+    if (shared := common_length(ids, whole)) == min(len(ids), len(whole)):
+        raise MechuqError(f"The rival {rival!r:.60} does not differ from the answer at any token that both have.")
     return shared, int(whole[shared])
 
 
-def _regions(prompt: Prompt, example: Example) -> list[range]:
-    """Any turn of a chat may hold what matters."""
-    if example.messages and len(example.messages) > 1:
-        return [region for region in (range(1, prompt.question.start), prompt.question) if region]
-    if prompt.context and prompt.context.start in prompt.question:
-        return [prompt.question]
-    return [region for region in (prompt.context, prompt.question) if region]
+def _regions(prompt: Prompt, example: Example, pieces: Sequence[str]) -> list[range]:
+    """The passage, the question, and every other turn of a chat, without the template's own tokens."""
+    text, done, found = "".join(pieces), 0, [prompt.context, prompt.question]
+    ends = token_offsets(pieces, text)[:, 1]
+    for said in filter(None, (text_of(turn).strip() for turn in example.messages or [])):
+        if (start := text.find(said, done)) >= 0:
+            done = start + len(said)
+            found.append(range(int(ends.searchsorted(start, "right")), int(ends.searchsorted(done)) + 1))
+    regions: list[range] = []
+    for region in sorted(filter(None, found), key=len, reverse=True):
+        if not any(region.start < other.stop and other.start < region.stop for other in regions):
+            regions.append(region)
+    return regions
 
 
 def _asked(prompt: Prompt) -> range:

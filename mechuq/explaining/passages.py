@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.explaining.ablating import Ablator
+from mechuq.text.offsets import WORD
 from mechuq.text.sentences import sentence_spans
 
 MOST_WORDS, MOST_SENTENCES, OPENED = 60, 40, 2
@@ -49,4 +50,4 @@ def _words(pieces: Sequence[str], region: range) -> list[range]:
 
 def _is_between_words(before: str, after: str) -> bool:
     """Punctuation stands alone. A lone space belongs to the next word, and an empty piece to the next character."""
-    return before not in ("", " ") and not (before[-1].isalnum() and (after[:1].isalnum() or not after))
+    return before not in ("", " ") and not WORD.fullmatch(before[-1] + after[:1])

@@ -97,6 +97,9 @@ class Explanation:
             lines.append(f"The model itself prefers {self.lens_tokens[-1][at]!r}.")
         else:
             lines.append(f"The logit lens puts it first from layer {layer} on.")
+        for kind, parts in self.parts.items():
+            if not any(trial.kind == kind for trial in self.trials) and (best := strongest(parts, 1, "raise")):
+                lines.append(f"Of the {kind}, {best[0].name} raises it most. They are too few to test as a set.")
         return "\n".join([*lines, *map(str, self.trials)])
 
     def save(self, path: str | Path) -> None:

@@ -9,6 +9,7 @@ from mechuq.explaining.ablating import Ablation, Ablator
 
 NAMED = {"words": 3, "heads": 5, "MLPs": 2}
 RANDOM_SETS = 10
+_LEAST_NAMED = 2  # the strongest single part beats any other by construction
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Trial:
 
     @property
     def random_mean(self) -> float:
-        return fmean(self.random) if self.random else float("nan")
+        return fmean(self.random)
 
     @property
     def claim(self) -> str:
@@ -66,7 +67,9 @@ def strongest(parts: Sequence[Part], count: int, role: str) -> list[Part]:
 def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, seed: int) -> list[Trial]:
     found, draw = [], random.Random(seed)
     for kind, every in parts.items():
-        count, controls = min(NAMED[kind], max(1, len(every) // 3)), dict[int, list[float]]()
+        if (count := min(NAMED[kind], len(every) // 3)) < _LEAST_NAMED:
+            continue
+        controls: dict[int, list[float]] = {}
 
         def changes(sets: Sequence[Sequence[Part]]) -> list[float]:
             return (ablator.under([part.ablation for part in one] for one in sets) - ablator.clean)[:, token].tolist()
@@ -74,10 +77,10 @@ def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, se
         named = {role: strongest(every, count, role) for role in ("raise", "lower")}
         others = [part for part in every if not any(part is one for some in named.values() for one in some)]
         for role, some in named.items():
-            if not some:
+            if len(some) < _LEAST_NAMED:
                 continue
             if len(some) not in controls:
-                sets = [draw.sample(others, len(some)) for _ in range(RANDOM_SETS * (len(others) >= len(some)))]
+                sets = [draw.sample(others, len(some)) for _ in range(RANDOM_SETS)]
                 controls[len(some)] = changes(sets)
             found.append(Trial(kind, role, [part.name for part in some], changes([some])[0], controls[len(some)]))
     return found

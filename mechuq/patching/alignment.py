@@ -36,8 +36,7 @@ class Alignment:
         """With only the tokens at some positions, in some spans, or in some columns."""
         if wanted is None:
             return self
-        is_one = isinstance(wanted, str | Integral | slice)
-        wanted = [wanted] if is_one else list(wanted.tolist() if hasattr(wanted, "tolist") else wanted)
+        wanted = _listed(wanted)
         columns = [np.full(len(prompt.ids), -1) for prompt in prompts]
         for prompt, every, kept in zip(prompts, self.columns, columns, strict=True):
             for item in wanted:
@@ -73,6 +72,17 @@ class Alignment:
         used = {label for labels in by_token for label in labels}
         labels = [label for label in ("start", *order, LAST) if label in used]
         return cls(labels, [np.array([labels.index(label) for label in own]) for own in by_token])
+
+
+def _listed(positions: Any) -> list[Any]:
+    """A mask stands for the positions at which it is true, and ("words", 1) for one span."""
+    positions = positions.tolist() if hasattr(positions, "tolist") else positions
+    match positions:
+        case str() | int() | slice() | tuple((str(), int())):
+            return [positions]
+        case [bool(), *_]:
+            return np.flatnonzero(positions).tolist()
+    return list(positions)
 
 
 def _ends() -> list[tuple[str, str]]:

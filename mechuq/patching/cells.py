@@ -1,7 +1,7 @@
 """The exact effect of each cell of a sweep: by branches, or by the plain loop that defines it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, tee
 
 import torch
 from jaxtyping import Float
@@ -31,22 +31,22 @@ def exact_effects(
 ) -> Float[Tensor, "trial wanted ..."]:
     """NaN where a prompt has no token in the cell."""
     effects = torch.zeros(len(group), len(wanted), *group[0].metric.shape)
-    layer_by_layer = groupby(sorted(range(len(wanted)), key=lambda i: wanted[i][1]), lambda i: wanted[i][1])
-    work = [
+    by_layer = groupby(sorted(range(len(wanted)), key=lambda i: wanted[i][1]), lambda i: wanted[i][1])
+    to_patch, to_measure = tee(
         (number, place, cell)
-        for places in [list(places) for _, places in layer_by_layer]
+        for places in [list(places) for _, places in by_layer]
         for number, start in enumerate(group)
         for place in places
         for cell in changing(grid, start, wanted[place])
-    ]
-    finals = final_states(grid.model, (_branch(grid, group[number], cell) for number, _, cell in work), budget)
-    for number, jobs in groupby(work, lambda job: job[0]):
-        start, places = group[number], torch.tensor([place for _, place, _ in jobs])
-        for some in places.split(max(1, _MEASURED_AT_ONCE // start.trial.base.last)):
+    )
+    finals = final_states(grid.model, (_branch(grid, group[number], cell) for number, _, cell in to_patch), budget)
+    for number, jobs in groupby(to_measure, lambda job: job[0]):
+        start = group[number]
+        while some := [place for _, place, _ in islice(jobs, max(1, _MEASURED_AT_ONCE // start.trial.base.last))]:
             with torch.no_grad():
                 measured = start.trial.measure(torch.stack(list(islice(finals, len(some)))))
-            effects[number].index_add_(0, some, measured.float().cpu() - start.metric)
-    counts = torch.tensor([[len(grid.cells(index, start.trial.columns)) for index in wanted] for start in group])
+            effects[number].index_add_(0, torch.tensor(some), measured.float().cpu() - start.metric)
+    counts = torch.stack([grid.passes(start.trial.columns)[tuple(torch.tensor(wanted).T)] for start in group])
     return effects / counts.view(*counts.shape, *[1] * group[0].metric.ndim)
 
 

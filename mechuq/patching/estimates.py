@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mechuq.engine import Row, forward, memory
 from mechuq.engine.projection import no_weight_gradients
+from mechuq.errors import MechuqError
 from mechuq.hooks import Edit
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.patching import gradient
@@ -44,7 +45,7 @@ def estimated_effects(grid: Grid, group: Sequence[Started], steps: int) -> Float
                 window, first = grid.span(grid.layers[index]), point.layers.start
                 summed = slopes[window.start - first : window.stop - first].sum(0)
                 effects[point.trial, point.site, index] += _by_cell(grid, group[point.trial], point, summed)
-    return effects / max(1, steps) / torch.stack([_counts(grid, start) for start in group])
+    return effects / max(1, steps) / torch.stack([grid.passes(start.trial.columns) for start in group])
 
 
 def _points(grid: Grid, number: int, start: Started, steps: int) -> Iterator[_Point]:
@@ -77,6 +78,8 @@ def _slopes(grid: Grid, group: Sequence[Started], points: Sequence[_Point]) -> S
             own = [output.final for point, output in zip(points, outputs, strict=True) if point.trial == number]
             states = torch.stack([group[number].trunk.whole(final) for final in own])
             metrics.append(group[number].trial.measure(states).reshape(len(own), -1).mean(1).sum())
+        if not all(metric.requires_grad for metric in metrics):
+            raise MechuqError("An estimate needs the metric's gradient: return a tensor, without .item() or .detach().")
         return torch.autograd.grad(metrics, [point.nudge for point in points], materialize_grads=True)
 
 
@@ -91,12 +94,3 @@ def _by_cell(grid: Grid, start: Started, point: _Point, slopes: Float[Tensor, "p
     if "position" not in grid.by:
         return found.sum(0)
     return found if grid.by[0] == "position" else found.T
-
-
-def _counts(grid: Grid, start: Started) -> Float[Tensor, "site layer ..."]:
-    """How many patched passes each cell is the mean of."""
-    columns = start.trial.columns
-    tokens = np.bincount(columns[columns >= 0], minlength=len(grid.alignment.labels))
-    return torch.tensor(
-        grid.exists * (grid.along("position", tokens) if "position" in grid.by else tokens.any())
-    ).float()

@@ -30,25 +30,29 @@ def fill(grid: Grid, trials: Sequence[Trial], method: str, direction: str, share
     else:
         work = effects_one_by_one if method == "reference" else partial(exact_effects, budget=memory)
         each = groups.map(partial(work, grid, wanted=list(np.ndindex(grid.shape)))).unflatten(1, grid.shape)
-    base, other = (_joined([value[None] for value in values]).mean(0) for values in (groups.metrics, groups.others))
-    if not base.isfinite().all():
+    bases, others = (_joined([value[None] for value in values]) for values in (groups.metrics, groups.others))
+    is_there = torch.stack([grid.passes(trial.columns) > 0 for trial in trials])
+    if not bases.isfinite().all() or not each[is_there].isfinite().all():
         raise MechuqError(f"The metric is not finite in {grid.model.dtype}: try a wider dtype, or another metric.")
-    clean, corrupt = (other, base) if direction == "restore" else (base, other)
-    effects = each.nanmean(0)
-    restored = None if method == "gradient" else effects + (base.mean() if method == "screened" else base)
-    each = each.unflatten(0, (len(grid.alignment.columns), -1))
+
+    def by_cell(values: Float[Tensor, "trial ..."]) -> Float[Tensor, "site layer ..."]:
+        """The mean over the trials that have each cell."""
+        values = values if each.ndim > is_there.ndim else values.reshape(len(values), -1).mean(1)
+        weights = is_there.float() / is_there.sum(0)
+        return torch.tensordot(weights, values, dims=([0], [0]))
+
+    base, other, effects = bases.mean(0), others.mean(0), each.nanmean(0)
     return Patch(
-        clean,
-        corrupt,
-        restored,
-        effects,
-        None,
-        None,
-        grid.sites,
-        grid.axes,
-        exact,
-        each,
-        direction,
+        clean=other if direction == "restore" else base,
+        corrupt=base if direction == "restore" else other,
+        restored=None if method == "gradient" else effects + by_cell(bases),
+        effects=effects,
+        sites=grid.sites,
+        axes=grid.axes,
+        exact=exact,
+        each=each.unflatten(0, (len(grid.alignment.columns), -1)),
+        gaps=by_cell(others.nan_to_num() - bases),
+        direction=direction,
         screening=screening,
     )
 

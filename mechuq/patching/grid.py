@@ -1,6 +1,6 @@
 """The cells of a sweep: which sites, layers, heads, neurons and positions, and the edit that each cell stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit
-from mechuq.hooks.checks import as_indices
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.model import Model
 from mechuq.patching.alignment import Alignment, Columns
@@ -85,10 +84,15 @@ class Grid:
     @cached_property
     def exists(self) -> Bool[np.ndarray, "site layer ..."]:
         """False where a site lacks the unit, as `k` and `v` do with fewer key heads."""
-        if not self.unit_axis:
-            return np.ones(self.shape, dtype=bool)
         widths = self.along("site", [width(self.model, site) for site in self.sites])
-        return self.along(self.unit_axis, self.units) < widths
+        return (self.along(self.unit_axis, self.units) if self.unit_axis else min(self.units or [0])) < widths
+
+    def passes(self, columns: Columns) -> Float[Tensor, "site layer ..."]:
+        """How many patched passes of one prompt each cell is the mean of."""
+        tokens = np.bincount(columns[columns >= 0], minlength=len(self.alignment.labels))
+        return torch.tensor(
+            self.exists * (self.along("position", tokens) if "position" in self.by else tokens.any())
+        ).float()
 
     def along(self, axis: str, values: Any) -> np.ndarray:
         """A value for each label of one axis, repeated over the whole grid."""
@@ -103,7 +107,7 @@ class Grid:
         at = dict(zip(self.axes, index, strict=True))
         site, layers = self.sites[at["site"]], self.span(self.layers[at["layer"]])
         unit = self.axes[self.unit_axis][at[self.unit_axis]] if self.unit_axis else None
-        if unit is not None and unit >= width(self.model, site):
+        if not self.exists[index]:
             return []
         if "position" in at:
             return [Cell(site, layers, [one], unit) for one in np.flatnonzero(columns == at["position"]).tolist()]
@@ -135,7 +139,11 @@ def width(model: Model, site: str) -> int:
 
 
 def _among(name: str, given: Any, count: int) -> Sequence[int]:
-    chosen = range(count) if given is None else as_indices(name, given)
-    if not len(chosen) or max(chosen) >= count:
-        raise MechuqError(f"The {name} are counted from 0 to {count - 1}, so not {given!r:.60}.")
+    chosen = (
+        list(range(count))
+        if given is None
+        else np.ravel(list(given) if isinstance(given, set | Iterator) else given).tolist()
+    )
+    if not chosen or len({*chosen}) < len(chosen) or not all(type(one) is int and 0 <= one < count for one in chosen):
+        raise MechuqError(f"The {name} are distinct numbers from 0 to {count - 1}, so not {given!r:.60}.")
     return chosen

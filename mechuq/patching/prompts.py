@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from mechuq.errors import MechuqError
 from mechuq.model import Model
 
-Words = str | tuple[str, int] | range | int
+Words = str | tuple[str, int] | Sequence[int] | slice | int
 
 
 class Marked:
@@ -39,12 +40,13 @@ class Tokens:
     offsets: Sequence[tuple[int, int]] = ()
 
     def positions(self, words: Words) -> range:
-        if not isinstance(words, str | tuple):
-            found = words if isinstance(words, range) else range(words, words + 1)
-            if not found or found.step != 1 or not 0 <= found.start < found.stop <= len(self.ids):
-                raise MechuqError(f"{words!r} is not a run of positions among {len(self.ids)} tokens.")
-            return found
-        if words in self.spans:
+        if not isinstance(words, str) and not (isinstance(words, tuple) and isinstance(words[0], str)):
+            every = range(len(self.ids))
+            listed = list(every[words]) if isinstance(words, slice) else np.ravel(words).tolist()
+            if not listed or listed[0] not in every or listed != list(every[int(listed[0]) :][: len(listed)]):
+                raise MechuqError(f"{words!r:.60} is not a run of positions among {len(self.ids)} tokens.")
+            return every[int(listed[0]) :][: len(listed)]
+        if isinstance(words, str) and words in self.spans:
             return self.spans[words]
         start, end = _place(self.text, words)
         inside = [index for index, (first, last) in enumerate(self.offsets) if first < end and last > start]
@@ -98,7 +100,7 @@ def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:
     return found.long().clone()
 
 
-def _place(text: str, words: str | tuple[str, int]) -> tuple[int, int]:
+def _place(text: str, words: Any) -> tuple[int, int]:
     words, which = (words, None) if isinstance(words, str) else words
     starts = [start for start in range(len(text)) if words.strip() and text.startswith(words, start)]
     whole = [

@@ -39,6 +39,7 @@ class Patch:
         axes: The labels along each: `site`, `layer`, and those that the sweep went by.
         exact: Which cells are computed exactly. The others are estimates.
         each: The effects for every prompt and draw.
+        gaps: The other pass's metric minus the unpatched one's, over the prompts that have each cell.
         direction: "restore" patches the corrupted pass. "corrupt", "zero" and "mean" patch the clean one.
         metric: Its name.
         tokens: For one prompt, the text of the token at each position.
@@ -55,6 +56,7 @@ class Patch:
     axes: dict[str, list[Any]] = field(default_factory=dict)
     exact: Bool[Tensor, "site layer ..."] | None = None
     each: Float[Tensor, "prompt draw site layer ..."] | None = None
+    gaps: Float[Tensor, "site layer ..."] | None = None
     direction: str = "restore"
     metric: str = "Metric"
     tokens: Sequence[str] = ()
@@ -75,9 +77,8 @@ class Patch:
     @property
     def normalised(self) -> Float[Tensor, "site layer ..."]:
         """0 is no change, and 1 all the way to the other pass. Under ablation, 1 is all the way to a metric of 0."""
-        gaps = {"restore": self.clean - self.corrupt, "corrupt": self.corrupt - self.clean}
-        gap = gaps.get(self.direction, -self.clean)
-        return self.effects / (gap if self.effects.ndim > len(self.axes) else gap.mean())
+        gap = self.clean - self.corrupt if self.gaps is None else self.gaps
+        return self.effects / (gap.mean() if self.gaps is None and self.restored is None else gap)
 
     def spread(self, over: str = "both") -> Float[Tensor, "site layer ..."]:
         """The standard deviation of the effects over "prompts", over "draws" of noise, or "both". NaN for only one."""
@@ -124,7 +125,8 @@ class Patch:
         plain = _description(path := Path(path).expanduser(), "or is damaged")
         require_format(path, plain.pop("format_version"), FORMAT_VERSION)
         plain |= {"sites": tuple(plain["sites"]), "screening": plain["screening"] and Screening(**plain["screening"])}
-        return cls(**plain | safetensors.torch.load(path.read_bytes()))
+        plain |= safetensors.torch.load(path.read_bytes())
+        return cls(**plain)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}

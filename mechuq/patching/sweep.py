@@ -1,12 +1,12 @@
 """`patch`: from its arguments to trials and a grid, and from their effects to a result."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +24,7 @@ from mechuq.patching.grid import Grid
 from mechuq.patching.metrics import Metric
 from mechuq.patching.prompts import Tokens, tokenised
 from mechuq.patching.result import Patch
-from mechuq.patching.trials import Trial, corrupted, mean_activations, measures, same_tokens
+from mechuq.patching.trials import Trial, corrupted, mean_activations, mean_columns, measures, same_tokens
 
 METHODS = (*whole_layers.METHODS, "screened")
 MOST_VALUES = 100_000_000
@@ -84,6 +84,8 @@ def patch(
     require_choice("restore", restore, ("all", "last"))
     if not 0 < share <= 1:
         raise MechuqError(f"The share must lie above 0 and at most at 1, not {share}.")
+    if method == "gradient" and direction != "restore" and isinstance(metric, Metric) and metric.reads_clean:
+        raise MechuqError('KL has no slope at the clean pass, so one gradient gives zeros: take method="screened".')
     prompts = tokenised(wrapped, clean_ids, "clean_ids")
     last = 1 if last is None and isinstance(metric, Metric) else last
     cleans = [_measured(Row(prompt.ids), last) for prompt in prompts]
@@ -93,12 +95,11 @@ def patch(
     wanted = slice(-last if last else None, None) if restore == "last" and positions is None else positions
     grid = Grid.of(wrapped, whole.narrowed(prompts, wanted), by, sites, layers, window, heads, neurons)
     trials = _trials(grid, whole, cleans, others, metric, direction)
-    if (size := len(trials) * int(np.prod(grid.shape))) > MOST_VALUES:
+    if (size := len(trials) * math.prod(grid.shape)) > MOST_VALUES:
         raise MechuqError(f"This sweep has {size:,} values, and the limit is {MOST_VALUES:,}: choose fewer cells.")
 
-    is_by_layer = (
-        not grid.by and {*grid.sites} <= _LAYER_SITES and (layers, window, positions, neurons) == (None, 1, None, None)
-    )
+    is_narrowed = window != 1 or any(choice is not None for choice in (layers, positions, neurons))
+    is_by_layer = not (grid.by or is_narrowed) and {*grid.sites} <= _LAYER_SITES
     if (
         is_by_layer
         and len(trials) == 1
@@ -135,11 +136,12 @@ def _trials(
     """Prompt by prompt, and then draw by draw."""
     model, trials = grid.model, []
     averaged = [row for rows in others for row in rows] or cleans
-    means = mean_activations(model, averaged, whole, grid.sites) if direction == "mean" else None
+    shared = mean_columns(whole)
+    means = mean_activations(model, averaged, shared, grid.sites) if direction == "mean" else None
     for index, (clean, measure) in enumerate(zip(cleans, measures(model, metric, cleans), strict=True)):
         columns = grid.alignment.columns[index]
         if direction in ("zero", "mean"):
-            fixed = partial(_at_columns, means, whole.columns[index].tolist()) if means else None
+            fixed = partial(_at_columns, means, shared[index].tolist()) if means else None
             trials.append(Trial(clean, None, measure, columns, fixed=fixed))
             continue
         for other in others[index]:
@@ -151,7 +153,9 @@ def _trials(
 def _is_worth_a_layout(grid: Grid, trials: Sequence[Trial]) -> bool:
     """Laying the weights out takes as long as a few passes, and a hook may edit one."""
     has_hooks = grid.model.has_user_hooks or any(row and row.hooks for one in trials for row in (one.base, one.donor))
-    return not has_hooks and np.prod(grid.shape) * sum(trial.base.count - trial.same for trial in trials) > _LONG_SWEEP
+    return (
+        not has_hooks and math.prod(grid.shape) * sum(trial.base.count - trial.same for trial in trials) > _LONG_SWEEP
+    )
 
 
 def _at_columns(means: dict[str, Tensor], columns: list[int], site: str) -> Tensor:

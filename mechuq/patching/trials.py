@@ -122,28 +122,26 @@ def _of_each_pass(model: Model, metric: Callable[[Tensor], Tensor]) -> Measure:
     return measure
 
 
+def mean_columns(alignment: Alignment) -> list[Columns]:
+    """The tokens that share a mean: a column's, or all of a lone prompt's. First tokens are huge, and stay apart."""
+    alike = alignment.columns if len(alignment.columns) > 1 else [np.zeros_like(alignment.columns[0])]
+    return [np.append(0, 1 + columns[1:]) for columns in alike]
+
+
 @torch.no_grad()
 def mean_activations(
-    model: Model, rows: Sequence[Row], alignment: Alignment, sites: Sequence[str]
+    model: Model, rows: Sequence[Row], columns: Sequence[Columns], sites: Sequence[str]
 ) -> dict[str, Float[Tensor, "layer column ..."]]:
-    """Over the tokens of each column. For a lone prompt, over all its tokens but the first, whose states are huge."""
-    count, sums = len(alignment.labels), dict[str, Tensor]()
-    draws = len(rows) // len(alignment.columns)
-    columns = [own for own in alignment.columns for _ in range(draws)]
-    for some in memory.in_groups(
-        zip(rows, columns, strict=True), lambda pair: pair[0].count, _tokens_at_once(model, sites)
-    ):
+    """`rows` go prompt by prompt, and `columns` are each prompt's."""
+    by_row = [own for own in columns for _ in range(len(rows) // len(columns))]
+    sizes, means = torch.as_tensor(np.bincount(np.concatenate(by_row))), dict[str, Tensor]()
+    pairs = zip(rows, map(torch.as_tensor, by_row), strict=True)
+    for some in memory.in_groups(pairs, lambda pair: pair[0].count, _tokens_at_once(model, sites)):
         for (_, own), output in zip(some, forward(model, [row for row, _ in some], Record(sites=sites)), strict=True):
             for site, values in output.by_site.items():
-                total = sums.setdefault(
-                    site, values.new_zeros(len(values), count, *values.shape[2:], dtype=torch.float32)
-                )
-                total.index_add_(1, torch.as_tensor(own, device=values.device), values.float())
-    sizes = torch.as_tensor(np.bincount(np.concatenate(columns), minlength=count))
-    means = {site: (total.movedim(1, -1) / sizes.to(total.device)).movedim(-1, 1) for site, total in sums.items()}
-    if len(alignment.columns) == 1 and count > 1:
-        for values in means.values():
-            values[:, 1:] = values[:, 1:].mean(1, keepdim=True)
+                shares = values.float() / sizes[own].to(values.device).view(-1, *[1] * (values.ndim - 2))
+                total = means.setdefault(site, shares.new_zeros(len(values), len(sizes), *values.shape[2:]))
+                total.index_add_(1, own.to(values.device), shares)
     return means
 
 

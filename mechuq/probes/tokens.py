@@ -74,6 +74,10 @@ class TokenProbe(LogOddsMixin, Classifier):
         )
         if wrong.all() or not wrong.any():
             raise MechuqError("A token probe needs both right and wrong answers that are not empty.")
+        if {np.ndim(answer) for answer in answers} != {2} or answers[0].shape[1] < 2:
+            raise MechuqError(
+                "A token probe takes an array of [tokens, features] for each answer, as token_probe gives."
+            )
         self.example_shape_ = answers[0].shape[1:]
         given = [None if spans is None else spans[row] for row in kept]
         ridge = _Ridge(

@@ -1,15 +1,16 @@
 """Which characters of a text its tokens stand for."""
 
-import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 import numpy as np
+import regex
 from jaxtyping import Int
 
 Offsets = Int[np.ndarray, "token 2"]
 
-_WORD = re.compile(r"[^\W\u2e80-\U0010ffff]+|\S")  # Chinese and Japanese have no spaces, and go by characters
+# Chinese and Japanese have no spaces, and go by characters.
+WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+|\S", regex.VERSION1)
 _AT_ONCE = 400  # characters, since matching takes the square of their number
 
 
@@ -51,12 +52,12 @@ def marked_spans(text: str, offsets: Offsets, risks: np.ndarray, threshold: floa
     for (start, end), risk in zip(offsets[risks >= threshold].tolist(), risks[risks >= threshold], strict=True):
         by_character[start:end] = risk
     spans: list[tuple[int, int, float]] = []
-    for word in _WORD.finditer(text):
+    for word in WORD.finditer(text):
         if (risk := float(by_character[word.start() : word.end()].max())) < threshold:
             continue
         if spans and not text[spans[-1][1] : word.start()].strip(" \t"):
             start, _, earlier = spans.pop()
             spans.append((start, word.end(), max(risk, earlier)))
         else:
-            spans.append((*word.span(), risk))
+            spans.append((word.start(), word.end(), risk))
     return [span for span in spans if any(map(str.isalnum, text[span[0] : span[1]]))]

@@ -11,8 +11,8 @@ Span = tuple[int, int]
 
 # The splitter's time grows with the square of a text's length, so a longer line is first cut, after a full stop if any.
 _STRETCH = re.compile(r"[^\r\n]{1,2000}(?![^\r\n])|[^\r\n]{1,2000}[.!?。][^\S\r\n]|[^\r\n]{1,2000}")
-# Its rule for references such as "[1, 2]" can take exponential time.
-_NO_BRACKETS = str.maketrans("[]", "()")
+# Its rule for references such as "[1, 2]" can take exponential time, and that for lists fails on these separators.
+_HARMLESS = str.maketrans("[]\x1c\x1d\x1e\x1f", "()    ")
 
 
 def sentence_offsets(text: str) -> list[Span]:
@@ -36,7 +36,7 @@ def sentence_spans(tokens: Sequence[str]) -> list[slice]:
 
 def _starts(line: str) -> Iterator[int]:
     """The splitter leaves out what it cannot read, so its sentences are looked up, and the rest stays between them."""
-    line, done = line.translate(_NO_BRACKETS), 0
+    line, done = line.translate(_HARMLESS), 0
     yield 0
     for sentence in pysbd.Segmenter().segment(line):
         if (start := line.find(sentence, done)) >= 0:

@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
+from scipy.special import logit
 
 import mechuq
 from mechuq import MechuqError
@@ -73,7 +75,14 @@ def test_what_cannot_be_checked_in_the_usual_way_is_said(model, model_of, detect
     with pytest.warns(UserWarning, match="no passage or tool result"):
         verdict = mechuq.check("Who?", "Ada.", model=model)
     assert verdict.method == "likelihood" and not verdict.spans and 0 < verdict.risk < 1
-    assert mechuq.check("Open?", "Yes.", {"open": True}, model).source == "open: yes"
+    for context, source in (
+        ({"text": "A mug", "sold": True}, "text: A mug\nsold: yes"),
+        ([SimpleNamespace(page_content="One."), {"text": "Two.", "score": 0.5}], "One.\nTwo."),
+        (pd.DataFrame({"price": [5]}), "item 1, price: 5"),
+    ):
+        assert mechuq.check("", "Yes.", context, model).source == source
+    with pytest.raises(MechuqError, match="A context is a text"):
+        mechuq.check("Who?", "Ada.", Path("notes.txt"), model)
     with pytest.raises(MechuqError, match="fitted for another model"):
         mechuq.check("Who?", "Ada.", CONTEXT, model_of("gpt2"), detector=detector)
     for answer, message in ((None, "no answer to check"), (" ", "is empty"), ("x" * 3_000_000, "the limit is")):
@@ -84,8 +93,18 @@ def test_what_cannot_be_checked_in_the_usual_way_is_said(model, model_of, detect
         mechuq.check("Who?", "Ada.", CONTEXT * 8, model, detector=detector)
 
 
+@pytest.fixture(scope="module")
+def eager(model_of, detector, tmp_path_factory):
+    """The detector, with a threshold at which it marks some of `WRONG`, which is unlike its training answers."""
+    fitted = mechuq.Detector.load(detector)
+    risks = np.sort(mechuq.check("What is it?", WRONG, CONTEXT, model_of("llama"), detector=fitted).token_risk)
+    fitted.scorer.probe.threshold_ = logit(risks[-11:-9].mean())
+    fitted.save(folder := tmp_path_factory.mktemp("eager"))
+    return folder
+
+
 @pytest.fixture
-def log(command, folder_of, detector):
+def log(command, folder_of, eager):
     asked = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "tool_calls": [{"name": "look"}]}]
     chat = [*asked, {"role": "tool", "content": CONTEXT}]
     answers = {"fine": "The shop sells bread. It opens at nine.", "=wrong": WRONG, "empty": "", "long": "word " * 400}
@@ -94,7 +113,7 @@ def log(command, folder_of, detector):
         for key, text in answers.items()
     ]
     Path("log.jsonl").write_text("\n".join([*lines, "{broken"]))
-    return f"check --data log.jsonl --model {folder_of('llama')} --detector {detector}"
+    return f"check --data log.jsonl --model {folder_of('llama')} --detector {eager}"
 
 
 def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
@@ -129,21 +148,26 @@ def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
 def test_no_file_of_the_users_is_replaced_and_an_answer_column_is_checked(command, log):
     Path("mine.html").write_text("mine")
     for flags, message in (
-        ("--out log.jsonl", "three different"), ("--out quiz.csv", "not written by"), ("--out mine.jsonl", "not written by"),
+        ("--out log.jsonl", "three different"),
+        ("--out quiz.csv", "not written by"),
+        ("--out mine.jsonl", "not written by"),
         ("--out scores.txt", "Unknown type of file"),
-    ):  # fmt: skip
+    ):
         assert message in command(f"{log} {flags}")[0]
-    pd.DataFrame([{"question": "What?", "context": CONTEXT, "Answer": "Bread."}]).to_csv("rag.csv", index=False)
-    assert "Checked 1 of 1" in command(f"{log} --data rag.csv --out rag.jsonl")[1]
+    pd.DataFrame([{"question": "What?", "documents": CONTEXT, "Answer": "Bread."}]).to_csv("rag.csv", index=False)
+    assert "'documents' as the source.\nChecked 1 of 1" in command(f"{log} --data rag.csv --out rag.jsonl")[1]
+    pd.DataFrame([{"article": CONTEXT, "response": "Bread."}]).to_csv("summaries.csv", index=False)
+    assert command(f"{log} --data summaries.csv --out summaries.jsonl")[0] == 0
+    assert json.loads(Path("summaries.jsonl").read_text())["sentences"][0]["evidence"]["text"] in CONTEXT
     Path("bare.csv").write_text("question\nWho?")
     assert "no responses to check" in command(f"{log} --data bare.csv --out bare.jsonl")[0]
 
 
 @needs_browser
-def test_a_click_on_a_sentence_shows_its_evidence_on_the_page_and_in_a_notebook(command, log, model, detector):
+def test_a_click_on_a_sentence_shows_its_evidence_on_the_page_and_in_a_notebook(command, log, model, eager):
     command(f"{log} --out scores.jsonl")
     wrong = json.loads(Path("scores.jsonl").read_text().splitlines()[1])
-    verdict = mechuq.check("What is it?", WRONG, CONTEXT, model, detector=detector)
+    verdict = mechuq.check("What is it?", WRONG, CONTEXT, model, detector=eager)
     with sync_playwright() as playwright:
         page, problems = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True), []
         page.on("pageerror", problems.append)

@@ -33,8 +33,14 @@ def test_spans_in_any_form_count_the_response_as_it_was_given(tmp_path, spans, s
 
 @pytest.mark.parametrize(
     ("spans", "message"),
-    [([[6, 99]], "not within 18"), ([[-1, 3]], "not within"), ([LABEL | {"text": "Bob"}], "not 'Bob'"), (["d"], "occurs 4 times"), ([7], "expected a list")],
-)  # fmt: skip
+    [
+        ([[6, 99]], "not within 18"),
+        ([[-1, 3]], "not within"),
+        ([LABEL | {"text": "Bob"}], "not 'Bob'"),
+        (["d"], "occurs 4 times"),
+        ([7], "expected a list"),
+    ],
+)
 def test_a_bad_span_is_named(spans, message):
     with pytest.raises(MechuqError, match=message):
         read_examples([ROW | {"spans": spans}])
@@ -69,3 +75,20 @@ def test_the_public_copies_have_their_published_counts():
     assert len({one.group for one in examples}) == 405 and len({one.writer for one in examples}) == 6
     checked = read_examples(SHARED / "factcheck_bench")
     assert (len(checked), sum(len(one.spans) for one in checked)) == (94, 129)
+
+
+def test_beside_references_a_column_called_spans_is_read_only_if_it_is_named():
+    row = ROW | {"answer": "Ada", "spans": ["Ada"]}
+    assert (read_examples([row])[0].correct, read_examples([row], columns={"spans": "spans"})[0].correct) == (
+        None,
+        False,
+    )
+
+
+def test_chats_on_one_tool_result_share_a_group():
+    def chat(question, result):
+        turns = [("user", question), ("tool", result), ("assistant", "Yes.")]
+        return {"messages": [{"role": role, "content": text} for role, text in turns], "spans": []}
+
+    first, second, other = read_examples([chat("Who?", "Ada."), chat("Why?", "Ada."), chat("Who?", "Bob.")])
+    assert first.group == second.group != other.group

@@ -181,3 +181,14 @@ def test_a_probes_direction_steers_a_run_that_is_set_beside_the_clean_one(model,
     assert len(answers) == differs.sum() > 0 and summary.loc["answer changed", "edited"] == differs.mean()
     gap = (steered.table["confidence"] - clean.table["confidence"][:15]).mean()
     assert summary.loc["confidence", "low"] < gap == pytest.approx(summary.loc["confidence", "difference"])
+
+
+def test_a_tools_result_is_explained_and_the_template_is_not(model):
+    turns = [("user", "Where?"), ("assistant", "Wait."), ("tool", "In Rome.")]
+    found = mechuq.explain(
+        model, [{"role": role, "content": text} for role, text in turns], answer="It is **Rome**", rival="Oslo"
+    )
+    words = ["".join(found.prompt[at] for at in one.positions).strip() for one in found.stretches]
+    assert words == ["Where", "?", "Wait", ".", "In", "Rome", "."] and found.without_context is not None
+    assert (found.tokens[found.token], found.rival) == ("R", "O")
+    assert all(len(trial.parts) > 1 and trial.kind != "words" for trial in found.trials)

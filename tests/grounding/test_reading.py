@@ -86,28 +86,71 @@ PASSAGE = "word " * 45 + "end."
         (Example("", "Who?", "Ada."), Source("Ada.", "Who?")),
         (Example("", "Who?"), Source("", "Who?")),
         (Example("", f"{PASSAGE} Who?"), Source(f"{PASSAGE} Who?")),
-        (Example("", "Read: Ada wrote. Who?", "Ada wrote."), Source("Ada wrote.", "Read:  Who?")),
-        (lone_example([{"role": "system", "content": PASSAGE}, {"role": "user", "content": "Who?"}]), Source(PASSAGE, "Who?")),
-        (lone_example([{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Who?"}]), Source("", "Who?")),
+        (Example("", f"Read: {PASSAGE} Who?", PASSAGE), Source(PASSAGE, "Read:  Who?")),
+        (Example("", "Is 1500 over 50?", "5"), Source("5", "Is 1500 over 50?")),
+        (Example("", "?", '{"a": true}\n{"b": "cut \\ud83d"}'), Source("a: yes\nb: cut ?", "?")),
+        (
+            lone_example(
+                [
+                    {"role": "user", "content": "Cold?"},
+                    {
+                        "role": "assistant",
+                        "content": [{"type": "tool_use", "name": "weather", "input": {"in": "Oslo"}}],
+                    },
+                    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": ""}]},
+                ]
+            ),
+            Source("weather, in: Oslo\n\nNo result.", "Cold?"),
+        ),
+        (
+            lone_example([{"role": "system", "content": PASSAGE}, {"role": "user", "content": "Who?"}]),
+            Source(PASSAGE, "Who?"),
+        ),
+        (
+            lone_example([{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Who?"}]),
+            Source("", "Who?"),
+        ),
         (
             lone_example(
                 [
                     {"role": "user", "content": "Open?"},
                     {"role": "assistant", "content": "I guess so.", "tool_calls": [{"name": "look"}]},
-                    {"role": "tool", "content": json.dumps({"shop": {"isOpen": False, "staff": [{"age": 1.10}], "tags": ["a", None]}})},
+                    {
+                        "role": "tool",
+                        "content": json.dumps(
+                            {"shop": {"isOpen": False, "staff": [{"age": 1.10}], "tags": ["a", None]}}
+                        ),
+                    },
                 ]
             ),
             Source("shop, is Open: no\nshop, staff 1, age: 1.1\nshop, tags: a, unknown", "Open?"),
         ),
     ],
-)  # fmt: skip
+)
 def test_the_source_is_found_wherever_a_log_keeps_it(example, expected):
     assert Source.of(example) == expected
 
 
 def test_words_are_set_against_the_source():
     source = Source("hours: 17:0-21:0\nstars: 4.0\nPatio: no\nMusic: yes")
-    tokens = ["It", " has", " four", " stars", ",", " a", " patio", " and", " Zed", " from", " 5", " to", " 8", ".", " No", " music"]  # fmt: skip
+    tokens = [
+        "It",
+        " has",
+        " four",
+        " stars",
+        ",",
+        " a",
+        " patio",
+        " and",
+        " Zed",
+        " from",
+        " 5",
+        " to",
+        " 8",
+        ".",
+        " No",
+        " music",
+    ]
     found = word_features(source, text := "".join(tokens), token_offsets(tokens, text))
 
     def having(feature):
@@ -118,13 +161,13 @@ def test_words_are_set_against_the_source():
 
 
 def test_sentences_keep_their_numbers_initials_and_references():
-    text = "Steps:\n\n1. Ask Dr. J. K. Doe, at 5 p.m. today. 2. Pay $3.50.[111 111 111 111 111 111 111 111 111 111 111]\r\n你好。世界"
+    text = f"Steps:\n\n1. Ask Dr. J. K. Doe, at 5 p.m. today. 2. Pay $3.50.[{'111 ' * 12}]\x1c1. Mix\r\n你好。世界"
     found = [text[start:end] for start, end in sentence_offsets(text)]
     assert found[:2] == ["Steps:", "1. Ask Dr. J. K. Doe, at 5 p.m. today."] and found[-2:] == ["你好。", "世界"]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.text('ab A.1!?"(\n∯ȸ&♨你。 ', max_size=60))
+@given(st.text('ab A.1!?"(\n∯ȸ&♨你。 \x1c', max_size=60))
 def test_sentences_hold_all_of_any_text(text):
     assert "".join("".join(text[start:end] for start, end in sentence_offsets(text)).split()) == "".join(text.split())
 

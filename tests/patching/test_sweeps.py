@@ -205,6 +205,8 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
         ({"by": "head", "heads": [4]}, "from 0 to 3"),
         ({"positions": [9]}, "no position 9"),
         ({"positions": "subject"}, "not a marked span"),
+        ({"metric": metrics.kl(), "direction": "corrupt", "method": "gradient"}, "no slope"),
+        ({"metric": lambda logits: logits[0, -1, 3].item(), "method": "screened"}, "needs the metric's gradient"),
         ({"corrupt": None}, "how to ablate"),
         ({"clean_ids": [CLEAN, CLEAN]}, "pair up"),
         ({"metric": metrics.log_probability("zebra")}, "a metric takes one"),
@@ -217,3 +219,27 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
 def test_bad_input_is_named(model, options, message):
     with pytest.raises(MechuqError, match=message):
         mechuq.patch(model, **{"clean_ids": CLEAN, "corrupt": CORRUPT, "metric": DIFFERENCE} | options)
+
+
+def test_positions_and_layers_come_in_any_usual_form(model):
+    def effects(**where):
+        return mechuq.patch(model, CLEAN, CORRUPT, DIFFERENCE, **where).effects
+
+    close(effects(positions=CLEAN != CORRUPT, layers=np.arange(2)), effects(positions=[2, 3], layers=[0, 1]))
+    found = mechuq.patch(model, "Z Q Z", Noise(on=[1, 2]), DIFFERENCE, by="position", positions=("Z", 1))
+    assert found.axes["position"] == [len(found.tokens) - 1]
+    assert effects(sites=["q", "k"], heads=[3]).isnan().all(1).tolist() == [False, True]
+
+
+def test_a_column_that_one_prompt_lacks_is_normalised_by_the_others_gap(model):
+    arguments, options = (Noise(0.5, on="subject"), DIFFERENCE), {"by": "position", "layers": 1}
+    both, alone = (mechuq.patch(model, prompts, *arguments, **options) for prompts in (FACTS, FACTS[0]))
+    close(both.normalised[..., 2], both.effects[..., 2] / (alone.clean - alone.corrupt))
+    close(both.restored[..., 2], both.effects[..., 2] + alone.corrupt)
+
+
+def test_first_tokens_are_averaged_only_with_each_other(model):
+    prompts, options = [CLEAN, CLEAN[:5]], {"ablate": "mean", "sites": ["resid_pre"], "by": "position", "layers": 2}
+    found = mechuq.patch(model, prompts, None, DIFFERENCE, **options)
+    close(found.each[[0, 1], 0, 0, 0, [0, 2]], torch.zeros(2))  # each prompt's first token, which is the same in both
+    assert found.each[0, 0, 0, 0, -1].abs() > 0.01

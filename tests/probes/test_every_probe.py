@@ -26,6 +26,8 @@ def features(name, wrong, signal, width=8):
     shift = signal * np.outer(wrong, np.arange(width) < 4)
     if name == "transition":
         return [rng.normal(size=(rng.integers(1, 5), width)) + row for row in shift]
+    if name == "tokens":  # whose first column says where sentences open
+        return [np.pad(rng.normal(size=(rng.integers(1, 5), width)) + row, [(0, 0), (1, 0)]) for row in shift]
     return rng.normal(size=shift.shape) + shift
 
 
