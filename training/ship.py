@@ -12,7 +12,7 @@ from mechuq.probes import probe_kind
 from mechuq.runs.describing import describe_model
 from training.folds import fit, load
 from training.readings import READER
-from training.results import RESULTS
+from training.results import DETECTOR, RESULTS
 
 ABOUT = "The detector was trained on {:,} English responses in RAGTruth: QA, summaries and data-to-text."
 CARD = """# The detector of `mechuq.check`
@@ -36,14 +36,15 @@ Out of fold by source, on the two thirds of the sources that had no part in the 
 ## Limits
 
 - English, and three tasks: answers from web passages, summaries of news, and overviews of businesses from JSON.
-- The responses are from models of 2023, and have 100 to 200 words. Risks are calibrated to how often those erred.
+- The responses are from models of 2023, and have 100 to 200 words. Risks are calibrated to how often
+  those erred, over all three tasks together. On data-to-text, an answer's risk is least well calibrated.
 - It judges support by the source, and not truth. A true statement that the source lacks counts as unsupported.
 - It finds added claims more readily than contradictions that reuse the source's words.
 """
 
 
 def scores():
-    table = pd.read_csv(RESULTS / "held-out.csv").query("method == @DETECTOR")
+    table = pd.read_csv(RESULTS / "held-out.csv", index_col="method").loc[DETECTOR]
     lines = ["| Task | Responses (with a span) | Response AUROC | Sentence AUROC | Character F1 |", "|---" * 5 + "|"]
     for row in table.to_dict("records"):
         cells = [
@@ -54,14 +55,18 @@ def scores():
     return "\n".join(lines)
 
 
+def write_card(probe, examples):
+    weights = sum(len(part) for part in (probe.ridge_, probe.token_, probe.sentence_, probe.answer_))
+    counts = {"responses": len(examples), "sources": len({one.group for one in examples}), "weights": weights}
+    (SHIPPED / "README.md").write_text(CARD.format(reader=READER, table=scores(), **counts))
+
+
 def main(data: str, work: str = "runs/check"):
     every, _ = load(data, work, READER)
     model, probe = mechuq.load(READER, dtype="bfloat16"), fit(every)
     scorer = Scorer(probe_kind("tokens"), probe, Calibration(slope=1.0, intercept=0.0))
     Trained(describe_model(model), default_layers(model.n_layers), scorer, ABOUT.format(len(every))).save(SHIPPED)
-    weights = sum(len(part) for part in (probe.ridge_, probe.token_, probe.sentence_, probe.answer_))
-    counts = {"responses": len(every), "sources": len({one.example.group for one in every}), "weights": weights}
-    (SHIPPED / "README.md").write_text(CARD.format(reader=READER, table=scores(), **counts))
+    write_card(probe, [one.example for one in every])
 
 
 if __name__ == "__main__":

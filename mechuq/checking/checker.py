@@ -3,29 +3,25 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import regex
 from tqdm.auto import tqdm
 
 import mechuq
 from mechuq.checking.files import KEYS, Journal
 from mechuq.checking.inputs import one_example
+from mechuq.checking.judging import OTHER_READER, verdict_on
 from mechuq.checking.trained import Trained
 from mechuq.data import Example, read_examples
 from mechuq.data.limits import require_usable
 from mechuq.detector import Detector, Verdict
-from mechuq.detector.verdict import Evidence, marked
 from mechuq.engine import memory
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
-from mechuq.evaluation.heldout import Marks
-from mechuq.grounding import Contrast, Source, contrast, token_features, untrained
-from mechuq.grounding.evidence import leaned_on
+from mechuq.grounding import Source, contrast
 from mechuq.grounding.prompts import response_ids
 from mechuq.methods.results import reason
 from mechuq.model import Model, as_model
@@ -34,20 +30,7 @@ from mechuq.runs.describing import describe_model
 from mechuq.store.schema import other_model
 from mechuq.storing import Row, digest
 from mechuq.text.prompts import Message
-from mechuq.text.sentences import sentence_spans
 
-NO_SOURCE = (
-    "There is no passage or tool result to check against, so the risk is only how unlikely the reader finds the "
-    "answer. It is not calibrated, and on long answers it is little better than chance."
-)
-OTHER_READER = (
-    "The detector was trained with {}, so this reader gives a score that needs no training, and is not calibrated."
-)
-IN_PARTS = (
-    "The source is too long to read at once, so it was read in parts, and each sentence got the one that fits it best."
-)
-OWN_SOURCE = "No context or tool result was given, so the prompt itself was taken as the source."
-NOT_LATIN = "The detector was trained on English, and this answer is in another script."
 _CHARACTERS_AT_ONCE = 8000
 
 
@@ -66,7 +49,7 @@ class Checker:
         detector: Detector | str | Path | None = None,
         **loading: Any,
     ) -> None:
-        self.trained, self._is_shipped = Trained.of(detector), detector is None
+        self.trained = Trained.of(detector)
         self._given, self._loading = self.trained.reader["name"] if model is None else model, loading
 
     @cached_property
@@ -79,7 +62,7 @@ class Checker:
     def is_trained(self) -> bool:
         """Whether the reader is the one that the detector was fitted with."""
         difference = other_model(self.trained.reader, self._description | {"interventions": []}, any_dtype=True)
-        if difference and not self._is_shipped:
+        if difference and not self.trained.is_shipped:
             raise MechuqError(f"This detector was fitted for {difference}, and not for {self.model.name}.")
         return not difference
 
@@ -152,27 +135,9 @@ class Checker:
         for answer, own, found in zip(answers, ids, contrast(self.model, source, ids, layers), strict=True):
             if not np.isfinite(found.likelihoods).all():
                 raise MechuqError(f"The reader's values are not finite in {self.model.dtype}: try a wider dtype.")
-            verdicts.append(self._verdict(source, answer, self.model.text.pieces(own.tolist()), found))
+            tokens = self.model.text.pieces(own.tolist())
+            verdicts.append(verdict_on(answer, tokens, source, found, self.trained, self.is_trained))
         return verdicts
-
-    def _verdict(self, source: Source, answer: str, tokens: list[str], found: Contrast) -> Verdict:
-        sentences, notes = sentence_spans(tokens), [IN_PARTS] * (found.parts > 1) + [OWN_SOURCE] * source.is_the_prompt
-        if self.is_trained and (source.text or not self._is_shipped):
-            method, risks = "token_probe", self.trained.scorer.marks(token_features(source, tokens, found))
-            notes += [NOT_LATIN] * (self._is_shipped and not _is_latin(answer))
-        elif source.text:
-            values = untrained.ungrounded(source, tokens, found)
-            method, notes = "ungrounded", [*notes, OTHER_READER.format(self.trained.reader["name"])]
-            risks = Marks(
-                values.max(), np.array([values[span].max() for span in sentences]), values, untrained.MARKED_FROM
-            )
-        else:
-            log_probs, method, notes = found.likelihoods[:, 0], "likelihood", [NO_SOURCE]
-            by_sentence = np.array([log_probs[span].mean() for span in sentences])
-            risks = Marks(-np.expm1(log_probs.mean()), -np.expm1(by_sentence), -np.expm1(log_probs), np.inf)
-        cited = [source.sentences[index] for index in leaned_on(source, found, sentences)] if source.sentences else []
-        evidence = [Evidence(start, end, source.text[start:end]) for start, end in cited]
-        return replace(marked(answer, tokens, method, risks), warnings=notes, evidence=evidence, source=source.text)
 
 
 def check(
@@ -207,7 +172,3 @@ def _kept(name: str | Path | None) -> Checker:
 
 def _as_given(example: Example) -> str | None:
     return None if example.response is None else example.response_lead + example.response
-
-
-def _is_latin(text: str) -> bool:
-    return 2 * len(regex.findall(r"\p{Latin}", text)) >= len(regex.findall(r"\p{L}", text))

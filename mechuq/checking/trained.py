@@ -19,16 +19,18 @@ class Trained:
     layers: list[int]
     scorer: Scorer
     about: str
+    is_shipped: bool = False
 
     @classmethod
     def of(cls, detector: Detector | str | Path | None) -> "Trained":
         if detector is None:
             stored = storage.read(SHIPPED)
-            return cls(stored["reader"], stored["layers"], Scorer.from_dict(stored["scorer"]), stored["about"])
+            return cls(stored["reader"], stored["layers"], Scorer.from_dict(stored["scorer"]), stored["about"], True)
         detector = detector if isinstance(detector, Detector) else Detector.load(detector)
         if not detector.scorer.marks_tokens or detector.recipe.method["kind"] != "token_probe":
             raise MechuqError(f"check takes a detector of token_probe, not of {detector.method}: use score for that.")
         return cls(detector.recipe.model, detector.recipe.method["prepared"], detector.scorer, detector.summary())
 
     def save(self, folder: Path) -> None:
-        storage.write(folder, vars(self) | {"scorer": self.scorer.to_dict()})
+        content = {"reader": self.reader, "layers": self.layers, "about": self.about}
+        storage.write(folder, content | {"scorer": self.scorer.to_dict()})

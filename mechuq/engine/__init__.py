@@ -3,7 +3,7 @@
 passes       `forward` splits rows into passes, and sends each down the fast path or the slow one
 blocks       the fast path: the model's own blocks, with `attention` over `tiles` and the `cache`
 through_lens the slow path: TransformerLens, for other architectures and for users' hooks
-taps         the rows' edits, and what is recorded
+taps         the rows' edits, and what is recorded; `tapping` reaches them from inside the blocks
 reading      prompts and given answers; `generation` generates answers
 """
 

@@ -6,8 +6,6 @@ model's weights and code. Only their attention, their matrix products and the ta
 
 import copy
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,6 +23,7 @@ from mechuq.engine.attention import Attention, Form
 from mechuq.engine.cache import KVCache
 from mechuq.engine.projection import JoinedProjections, Projection, no_weight_gradients
 from mechuq.engine.rows import Packed, Row
+from mechuq.engine.tapping import OnlyWhereRead, Pass, TapAfter, TapAttention, TapBefore, TapHeads, current
 from mechuq.engine.taps import Taps
 from mechuq.hooks import hook_name
 from mechuq.model import lens as lenses
@@ -35,19 +34,6 @@ from mechuq.model.unwrapping import bare, split_projections, unwrapped
 
 _IMPLEMENTATION = "mechuq_packed"
 _SITES = ["embed", "resid_pre", "z", "attn_out", "mlp_out", "resid_post"]
-
-
-@dataclass
-class _Pass:
-    """`calls` holds what the model would pass to each block beside its input, such as the rotary angles."""
-
-    taps: Taps
-    attention: Attention
-    calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
-    resid_pre: Packed = field(init=False)
-
-
-_current: ContextVar[_Pass] = ContextVar("pass")
 
 
 class Blocks:
@@ -69,16 +55,16 @@ class Blocks:
         self.hook_names = {hook_name(site, layer) for site in self.sites for layer in range(len(self.layers))}
         for layer, block in enumerate(self.layers):
             if architecture.down:
-                _wrap(block.mlp, architecture.down, partial(_TapBefore, site="post", layer=layer))
+                _wrap(block.mlp, architecture.down, partial(TapBefore, site="post", layer=layer))
             if block is self.layers[-1]:
-                _wrap(block, "mlp", _OnlyWhereRead)
-            _wrap(block, architecture.attn_out, partial(_TapAttention, site="attn_out", layer=layer))
-            _wrap(block, architecture.mlp_out, partial(_TapAfter, site="mlp_out", layer=layer))
+                _wrap(block, "mlp", OnlyWhereRead)
+            _wrap(block, architecture.attn_out, partial(TapAttention, site="attn_out", layer=layer))
+            _wrap(block, architecture.mlp_out, partial(TapAfter, site="mlp_out", layer=layer))
         self.final_norm, self.unembed = self._copy(lens.ln_final), self._copy(lens.unembed)
 
         # The rest of the model embeds the tokens, and tells the stand-ins for its blocks what it would pass them.
         self._substitutes |= {bare(block): _StandIn() for block in lens.blocks} | {bare(lens.ln_final): nn.Identity()}
-        self._substitutes[bare(lens.embed)] = _TapAfter(self._copy(lens.embed), "embed", 0)
+        self._substitutes[bare(lens.embed)] = TapAfter(self._copy(lens.embed), "embed", 0)
         self.stem = self._copy(inner.get_decoder())
 
     def run(self, rows: Sequence[Row], taps: Taps, cache: KVCache, device: torch.device, recompute: bool) -> Packed:
@@ -86,7 +72,7 @@ class Blocks:
 
         With `recompute`, autograd keeps only each block's input, and runs the block again on the way back.
         """
-        state = _Pass(taps, Attention(rows, cache))
+        state = Pass(taps, Attention(rows, cache))
         ids = send(torch.cat([row.ids for row in rows]), device)
         positions = np.concatenate([np.arange(row.past.length, row.past.length + row.count) for row in rows])
         embedded = _within(state, self.stem, ids[None], position_ids=send(positions, device)[None], use_cache=False)
@@ -112,13 +98,13 @@ class Blocks:
         for layer, block in enumerate(self.lens.blocks):
             for name in ["qkv"] if "qkv" in block.attn._modules else "qkv":
                 projection, counts = block.attn._modules[name], {site: heads[site] for site in name}
-                tap = _TapHeads(self._copy(projection), layer, counts, groups, cfg.d_head)
+                tap = TapHeads(self._copy(projection), layer, counts, groups, cfg.d_head)
                 self._substitutes[bare(projection)] = tap
                 taps.add(tap)
         return taps
 
     def _step(self, layer: int, resid: Packed) -> Packed:
-        state, block = _current.get(), self.layers[layer]
+        state, block = current.get(), self.layers[layer]
         state.resid_pre = resid = state.taps("resid_pre", layer, resid.to(_device_of(block)))
         arguments, options = state.calls[layer]
         if len(resid) < state.taps.starts[-1] or resid.device != _device_of(self.stem):
@@ -142,12 +128,12 @@ class Blocks:
         return nn.Identity() if isinstance(module, nn.Dropout) else None
 
 
-def _within(state: _Pass, function: Any, *arguments: Any, **options: Any) -> Any:
-    token = _current.set(state)
+def _within(state: Pass, function: Any, *arguments: Any, **options: Any) -> Any:
+    token = current.set(state)
     try:
         return function(*arguments, **options)
     finally:
-        _current.reset(token)
+        current.reset(token)
 
 
 def _recomputing(step: Callable[[Packed], Packed], resid: Packed) -> Packed:
@@ -177,7 +163,7 @@ def _attend(
     **others: Any,
 ) -> tuple[Float[Tensor, "1 token head d_head"], None]:
     """What transformers calls in place of its own attention."""
-    state, layer = _current.get(), module.layer_idx
+    state, layer = current.get(), module.layer_idx
     queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
     only_last = layer == len(state.calls) - 1 and not state.taps.sees_every_token
     entries, form = state.attention.entries(layer, keys, values), Form(scaling, sliding_window, softcap)
@@ -190,7 +176,7 @@ AttentionInterface.register(_IMPLEMENTATION, _attend)
 
 class _StandIn(nn.Module):
     def forward(self, resid: Resid, *arguments: Any, **options: Any) -> Resid:
-        _current.get().calls.append((arguments, options))
+        current.get().calls.append((arguments, options))
         return resid
 
 
@@ -199,68 +185,3 @@ class _SiLUInPlace(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.silu(x, inplace=not x.requires_grad)
-
-
-class _Tap(nn.Module):
-    def __init__(self, module: nn.Module, site: str, layer: int) -> None:
-        super().__init__()
-        self.module, self.site, self.layer = module, site, layer
-
-    def tap(self, activation: Resid) -> Resid:
-        return _current.get().taps(self.site, self.layer, activation[0])[None]
-
-
-class _TapBefore(_Tap):
-    def forward(self, activation: Resid) -> Resid:
-        return self.module(self.tap(activation))
-
-
-class _TapAfter(_Tap):
-    def forward(self, *arguments: Any, **options: Any) -> Any:
-        output = self.module(*arguments, **options)
-        return (self.tap(output[0]), *output[1:]) if isinstance(output, tuple) else self.tap(output)
-
-
-class _TapAttention(_TapAfter):
-    """The block adds this to its input itself, so a change to `resid_mid` is made here."""
-
-    def tap(self, activation: Resid) -> Resid:
-        state, added = _current.get(), super().tap(activation)
-        if not state.taps.touches("resid_mid", self.layer):
-            return added
-        return (state.taps("resid_mid", self.layer, state.resid_pre + added[0]) - state.resid_pre)[None]
-
-
-class _TapHeads(nn.Module):
-    """After a projection whose output is `groups` runs of the sites' heads. `counts` has each site's number of them."""
-
-    def __init__(self, module: nn.Module, layer: int, counts: dict[str, int], groups: int, d_head: int) -> None:
-        super().__init__()
-        self.module, self.layer, self.counts, self.groups, self.d_head = module, layer, counts, groups, d_head
-
-    def forward(self, resid: Resid) -> Resid:
-        taps, output = _current.get().taps, self.module(resid)
-        if not any(taps.touches(site, self.layer) for site in self.counts):
-            return output
-        sizes = [count // self.groups for count in self.counts.values()]
-        parts = output[0].unflatten(-1, (self.groups, -1, self.d_head)).split(sizes, dim=2)
-        tapped = [
-            taps(site, self.layer, part.flatten(1, 2)).reshape_as(part)
-            for site, part in zip(self.counts, parts, strict=True)
-        ]
-        return torch.cat(tapped, dim=2).view_as(output)
-
-
-class _OnlyWhereRead(nn.Module):
-    """The last MLP, on only the tokens whose final states are wanted. No later layer reads the others."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, resid: Resid) -> Resid:
-        taps = _current.get().taps
-        if taps.sees_every_token:
-            return self.module(resid)
-        read = taps.last_index(resid.device)[: np.searchsorted(taps.last_tokens, resid.shape[1])]
-        return torch.zeros_like(resid).index_copy_(1, read, self.module(resid.index_select(1, read)).to(resid.dtype))
