@@ -39,7 +39,7 @@ Out of fold by source, on the two thirds of the sources that had no part in the 
 - The responses are from models of 2023, and have 100 to 200 words. Risks are calibrated to how often
   those erred, over all three tasks together. On data-to-text, an answer's risk is least well calibrated.
 - It judges support by the source, and not truth. A true statement that the source lacks counts as unsupported.
-- It finds added claims more readily than contradictions that reuse the source's words.
+- It can miss a contradiction that is made of the source's own words.
 """
 
 
