@@ -52,7 +52,7 @@ def trial(model, folder, examples, draw):
     tokens, found = stored(folder, examples)[which]
     spans = sentence_spans(tokens)
     span = draw.choice([one for one in spans if one.stop - one.start >= LEAST_TOKENS] or spans)
-    [evidence], overlap = leaned_on(source, found, [span]), most_overlapping(source, "".join(tokens[span]))
+    [evidence], overlap = leaned_on(source, tokens, found, [span]), most_overlapping(source, "".join(tokens[span]))
     lengths = np.diff(source.sentences)[:, 0]
     others = [index for index in range(len(lengths)) if index != evidence]
     other = min(others, key=lambda index: abs(lengths[index] - lengths[evidence]))
@@ -65,7 +65,7 @@ def main(data: str, work: str = "runs/check", sources: int = 30):
     """One random sentence for each of SOURCES held-out sources of each task."""
     model, draw = mechuq.load(READER, dtype="bfloat16"), random.Random(0)
     held_out = [examples for examples in by_source(data) if not is_development(examples[0])]
-    chosen = [some for task in TASKS for some in [own for own in held_out if task_of(own[0]) == task][:sources]]
+    chosen = [some for task in TASKS for some in [own for own in held_out if task_of(own[0]) == task][-sources:]]
     with fixed_weights():
         found = pd.DataFrame([trial(model, folder_of(work, READER), examples, draw) for examples in tqdm(chosen)])
     found["evidence minus word overlap"] = found["evidence"] - found["word overlap"]

@@ -43,7 +43,8 @@ def verdict_on(
         log_probs, method, notes = found.likelihoods[:, 0], "likelihood", [NO_SOURCE]
         by_sentence = np.array([log_probs[span].mean() for span in sentences])
         risks = Marks(-np.expm1(log_probs.mean()), -np.expm1(by_sentence), -np.expm1(log_probs), np.inf)
-    cited = [source.sentences[index] for index in leaned_on(source, found, sentences)] if source.sentences else []
+    leaning = leaned_on(source, tokens, found, sentences) if source.sentences else []
+    cited = [source.sentences[index] for index in leaning]
     evidence = [Evidence(start, end, source.text[start:end]) for start, end in cited]
     return replace(marked(answer, tokens, method, risks), warnings=notes, evidence=evidence, source=source.text)
 

@@ -11,7 +11,7 @@ from mechuq.flue.layers import parse_layers
 from mechuq.grounding import Source, contrast, default_layers, token_features
 from mechuq.methods.batch import Need
 from mechuq.methods.case import Case
-from mechuq.methods.registry import NoScore, Signals, method
+from mechuq.methods.registry import Signals, method
 from mechuq.methods.session import Session
 
 _TOKENS_AT_ONCE = 4096
@@ -37,7 +37,7 @@ def _features(cases: Sequence[Case], layers: Sequence[int]) -> list[np.ndarray]:
 def token_probe(case: Case, layers: Any = None) -> Signals:
     """It reads with the prompts of `mechuq.check`, and not the run's, so that `check` can apply a probe on it."""
     if not len(case.answer.ids):
-        raise NoScore("The answer is empty.")
+        return Signals(features=np.zeros((0, 0)))
     need = Need(
         ("token features", *case.prepared),
         partial(_features, layers=case.prepared),

@@ -97,7 +97,9 @@ class TokenProbe(LogOddsMixin, Classifier):
 
         inputs = [self._in_context(answer, score) for answer, score in zip(answers, scores, strict=True)]
         self.token_ = _logistic(np.concatenate(inputs), np.concatenate(marks), _TOKEN_C)
-        tokens = [_averaged(_linear(self.token_, own), _NEAR) for own in inputs]
+        tokens = [
+            _averaged(_linear(self.token_, own), _NEAR, answer) for own, answer in zip(inputs, answers, strict=True)
+        ]
         sentences = [(row, span) for row, answer in enumerate(answers) for span in _sentences(answer)]
         pooled = np.array([_pooled(tokens[row][span]) for row, span in sentences])
         self.sentence_ = _logistic(pooled, np.array([marks[row][span].any() for row, span in sentences]))
@@ -111,7 +113,9 @@ class TokenProbe(LogOddsMixin, Classifier):
             return Marking(np.zeros(0), np.zeros(0), self.empty_log_odds_)
         if answer.shape[1:] != tuple(self.example_shape_):
             raise MechuqError(f"The probe was fitted on tokens of shape {self.example_shape_}, not {answer.shape[1:]}.")
-        tokens = _averaged(_linear(self.token_, self._in_context(answer, _first_scores(self.ridge_, answer))), _NEAR)
+        tokens = _averaged(
+            _linear(self.token_, self._in_context(answer, _first_scores(self.ridge_, answer))), _NEAR, answer
+        )
         sentences = _linear(self.sentence_, np.array([_pooled(tokens[span]) for span in _sentences(answer)]))
         return Marking(tokens, sentences, float(_linear(self.answer_, _pooled(tokens))))
 
@@ -129,7 +133,7 @@ class TokenProbe(LogOddsMixin, Classifier):
         own, spans = np.column_stack([score, answer[:, 1 : 1 + self.narrow]]).astype(np.float32), _sentences(answer)
         by_sentence = np.array([[*own[span].mean(0), score[span].max(), score.mean()] for span in spans], np.float32)
         repeated = by_sentence.repeat([span.stop - span.start for span in spans], axis=0)
-        return np.hstack([own, _averaged(own, _NEAR), _averaged(own, _FAR), repeated])
+        return np.hstack([own, _averaged(own, _NEAR, answer), _averaged(own, _FAR, answer), repeated])
 
 
 class _Ridge:
@@ -172,15 +176,18 @@ def best_threshold(wrong: ArrayLike, score: ArrayLike, weights: ArrayLike | None
 
 
 def _windows(answer: Tokens) -> Tokens:
-    return _averaged(answer[:, 1:].astype(np.float32), _WINDOW)[::_STRIDE].copy()
+    return _averaged(answer[:, 1:].astype(np.float32), _WINDOW, answer)[::_STRIDE].copy()
 
 
 def _first_scores(weights: Values, answer: Tokens) -> Values:
-    return _averaged(_linear(weights, answer[:, 1:].astype(np.float32)), _WINDOW)
+    return _averaged(_linear(weights, answer[:, 1:].astype(np.float32)), _WINDOW, answer)
 
 
-def _averaged(values: np.ndarray, window: int) -> np.ndarray:
-    return uniform_filter1d(values, window, axis=0, mode="nearest")
+def _averaged(values: np.ndarray, window: int, answer: Tokens) -> np.ndarray:
+    """Within each sentence, so that a wrong one does not spill into its neighbours."""
+    return np.concatenate(
+        [uniform_filter1d(values[span], window, axis=0, mode="reflect") for span in _sentences(answer)]
+    )
 
 
 def _sentences(answer: Tokens) -> list[slice]:

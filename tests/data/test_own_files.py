@@ -300,6 +300,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.dictionaries(KEYS, VALUES, max_size=3), max_size=2))
 def test_any_records_give_examples_or_a_clean_error(records):

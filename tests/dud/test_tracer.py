@@ -248,7 +248,7 @@ def test_effects_by_head_and_position_have_maps(model):
     sites = ["resid_pre", "mlp_out", "attn_out"]
     patch = mechuq.patch(model, PROMPT, other, lambda logits: logits[0, -1, 7], method="gradient", sites=sites)
     figure = mechuq.plots.position_map(patch, list("abcdefghijklmn"))
-    assert [title.text for title in figure.layout.annotations] == ["resid_pre", "MLP", "Attention"]
+    assert [title.text for title in figure.layout.annotations] == ["Residual stream", "MLP", "Attention"]
     assert figure.layout.yaxis.ticktext[0] == "f"
     assert_close(torch.tensor(figure.data[1].z), patch.position_effects[1, :, 5:].T)
     with pytest.raises(MechuqError, match='method="gradient" gives them'):

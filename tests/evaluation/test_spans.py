@@ -13,7 +13,7 @@ def planted(count, seed):
     random, answers, marks = np.random.default_rng(seed), [], []
     for index in range(count):
         wrong = np.zeros(40, dtype=bool)
-        wrong[(start := random.integers(32)) : start + 8 * (index % 2)] = True
+        wrong[(start := 10 * random.integers(4) + random.integers(3)) : start + 8 * (index % 2)] = True
         features = random.normal(size=(40, 20))
         features[:, 0], features[:, 10:14] = np.arange(40) % 10 == 0, features[:, 10:14] + wrong[:, None]
         answers.append(features.astype(np.float16))

@@ -50,8 +50,9 @@ def test_all_methods_share_one_answer_one_clean_pass_and_one_batch_of_samples(ru
     )
     assert sorted(calls) == ["draw_samples", "greedy", "prefill", "read"]  # `read` is for the stored answer
     assert_all_scored(run)
-    assert {name: run.methods[name].probe for name in run.methods if run.has_array(name)} == TRAINED
-    assert set(built_in_names()) == {*PLAIN, *TRAINED}
+    trained = TRAINED | {"head_ablation": "linear", "token_probe": "tokens"}
+    assert {name: run.methods[name].probe for name in run.methods if run.has_array(name)} == trained
+    assert set(built_in_names()) == {*PLAIN, *trained}
 
 
 def test_given_answers_are_scored_as_given_by_every_method(run_in, examples, settings):
