@@ -33,8 +33,10 @@ test: lint docs test-lens-4 test-lens-3
 test-lens-4: install
 	$(PYTEST)
 
+# Only what touches TransformerLens itself, in one process beside the others, to keep CI short.
 test-lens-3: $(LENS_3)/.installed
-	PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/engine tests/patching tests/dud tests/flue tests/methods tests/grounding
+	PYTHONPATH=$(LENS_3) $(PYTEST) -n 0 -m "not hub" tests/model tests/hooks tests/engine/test_forward.py tests/flue \
+		tests/dud tests/patching/test_patch.py tests/patching/test_sweeps.py::test_every_site_equals_the_plain_loop
 
 lint: install
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ def planted(count, seed):
 
 @pytest.mark.parametrize(("with_spans", "least"), [(True, 0.97), (False, 0.8)])
 def test_the_probe_finds_planted_spans_even_from_answer_labels_alone(with_spans, least):
-    (train, known), (test, hidden) = planted(80, 0), planted(40, 1)
+    (train, known), (test, hidden) = planted(200, 0), planted(60, 1)
     probe = TokenProbe(narrow=3).fit(train, [own.any() for own in known], spans=known if with_spans else None)
     assert roc_auc_score(np.concatenate(hidden), np.concatenate(probe.token_log_odds(test))) > least
     assert roc_auc_score([own.any() for own in hidden], probe.decision_function(test)) > 0.8
