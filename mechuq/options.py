@@ -63,27 +63,27 @@ RUN_OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in R
 
 # What follows is flat, as flags and the keys of a study file are. Each group is the arguments of one call.
 RUNNING = {
-    "methods": Option(list, "Names, or all. NAME=METHOD runs a method under another name."),
+    "methods": Option(list, "Names from `mechuq methods`, or all. NAME=METHOD runs a method under another name."),
     **{name: option for name, option in RUN_OPTIONS.items() if option.kind},
 }
 READING = {
     "context": Option(bool, "Give or withhold passages. The default is by dataset."),
-    "pairs": Option(bool, "Score HaluEval's written answers."),
-    "split": Option(str, "Of a dataset from the hub."),
+    "pairs": Option(bool, "Score HaluEval's own right and hallucinated answers, and generate none."),
+    "split": Option(str, "Which split of a hub dataset, such as train."),
     "columns": Option(dict, "Your name for a column, such as question=Frage."),
-    "encoding": Option(str, "Of a text file. The default is UTF-8."),
+    "encoding": Option(str, "The encoding of a text file. The default is UTF-8."),
     "templated": Option(bool, "Take each question as the whole prompt, already in the model's format."),
-    "requests": Option(str, "The input file of the batch whose output is the data."),
+    "requests": Option(str, "If the data is the output of an OpenAI or vLLM batch, its input file."),
 }
 STYLE = {
     "instruction": Option(str, "Your own system message."),
-    "query": Option(str, "Your own format, with {question} and perhaps {context}."),
+    "query": Option(str, "Your own format for a question, with {question} and perhaps {context}."),
     "shots_in_system": Option(bool, "Put the shots in the system message, as the paper preset does."),
     "thinking": Option(bool, "Turn on the chat template's switch for reasoning."),
     "max_prompt_tokens": Option(int, "Shorten the context of a longer prompt, and flag it."),
 }
 DECODING = {
-    "max_new_tokens": Option(int, "The longest answer."),
+    "max_new_tokens": Option(int, "The most tokens in an answer."),
     "multiline": Option(bool, "Do not end an answer at a line end."),
     "answer_after": Option(str, "The text that ends the reasoning, such as </think>."),
     "stop_at": Option(str, "A text before which an answer ends."),

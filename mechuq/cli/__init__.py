@@ -11,7 +11,9 @@ import typer
 
 from mechuq.cli.checking import check
 from mechuq.cli.detecting import fit, score
+from mechuq.cli.help import GroupedCommand
 from mechuq.cli.labelling import label
+from mechuq.cli.listing import methods
 from mechuq.cli.options import option
 from mechuq.cli.results import join, redraw, report, sample
 from mechuq.cli.running import run
@@ -21,21 +23,33 @@ from mechuq.errors import MechuqError
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mechuq {version('mechuq')}")
+        raise typer.Exit
+
+
 @app.callback()
-def mechuq_command() -> None:
-    """How likely is a language model's answer to be wrong, and where in the network does that show?"""
+def mechuq_command(
+    version: Annotated[bool, option("Show the version and exit.", "--version", callback=_print_version)] = False,
+) -> None:
+    """How likely is a language model's answer to be wrong, and where in the network does that show?
+
+    Start with `mechuq demo`. `mechuq COMMAND --help` lists a command's options.
+    """
 
 
-@app.command()
-def demo(out: Annotated[Path, option("Where to put the run and its report.")] = Path("mechuq-demo")) -> None:
-    """Run a small model on the bundled questions, and write a report."""
+def demo(out: Annotated[Path, option("The folder for its pages.")] = Path("mechuq-demo")) -> None:
+    """Show the three uses on small models: check, explain and compare."""
     from mechuq.demo import demo
 
     print(demo(out).resolve())
 
 
-for command in (check, run, report, study, redraw, label, join, sample, fit, score):
-    app.command()(command)
+for command in (demo, check, methods, run, report, study, redraw, label, join, sample, fit, score):
+    app.command(cls=GroupedCommand)(command)
 
 
 def main() -> None:

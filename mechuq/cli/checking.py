@@ -12,16 +12,16 @@ from mechuq.options import ALL, LOADING, READING, among
 @with_flags({name: ALL[name] for name in (*READING, *LOADING)})
 def check(
     data: Annotated[str, option("A file or log with responses and their passages or tool results, or a run folder.")],
-    out: Annotated[Path, option("A JSONL or CSV file. Until it is written, the work so far lies beside it.")],
+    out: Annotated[Path, option("The JSONL or CSV file for the scores.")],
     page: Annotated[str | None, option("Where to write the page, or none. [default: beside --out]")] = None,
-    model: Annotated[str | None, option("The reader. Any but the detector's own gives an untrained score.")] = None,
-    detector: Annotated[Path | None, option("Your own, from `mechuq fit --method token_probe`.")] = None,
+    model: Annotated[str | None, option("The model that reads the answers. Another gives uncalibrated scores.")] = None,
+    detector: Annotated[Path | None, option("Your own detector, from `mechuq fit --method token_probe`.")] = None,
     trust_remote_code: TrustRemoteCode = False,
     **flags: Any,
 ) -> None:
-    """Mark the words of any system's answers that their sources do not support. It needs no labels.
+    """Mark the words of answers that their sources do not support.
 
-    If it is stopped, the same command goes on.
+    It takes any system's answers, and needs no labels. If it is stopped, the same command resumes.
     """
     from mechuq.checking import files
     from mechuq.plots.pages import require_replaceable

@@ -14,10 +14,10 @@ _JUDGING = {
     "base_url": Option(str, "The judge's OpenAI-compatible server, such as http://localhost:8000/v1."),
     "key_variable": Option(str, "The environment variable with the server's key. The default is OPENAI_API_KEY."),
     "instruction": Option(str, "Your own instruction to the judge."),
-    "max_tokens": Option(int, "The judge's longest reply."),
-    "temperature": Option(float, "The server's. The default is 0."),
+    "max_tokens": Option(int, "The most tokens in the judge's reply."),
+    "temperature": Option(float, "The temperature that a server is asked for. The default is 0."),
     "at_once": Option(int, "The most requests or prompts at once. The default is 4."),
-    "retries": Option(int, "Of a request that meets a rate limit or a failure. The default is 8."),
+    "retries": Option(int, "How often a failed request is tried again. The default is 8."),
 }
 
 

@@ -26,14 +26,14 @@ def option(text: str, *names: str, **details: Any) -> Any:
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Label = Annotated[str | None, option("What makes an answer right, such as match, rouge_l:0.3 or a stored label.")]
 Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
-Encoding = Annotated[str, option("Of a text file.")]
+Encoding = Annotated[str, option("The encoding of a text file.")]
 Device = Annotated[str | None, option(LOADING["device"].help)]
 LabelDevice = Annotated[
-    str | None, option("Of a label rule's model, or a local judge. [default: CUDA if there is one]")
+    str | None, option("Where a label rule's model or a local judge runs. [default: CUDA if there is one]")
 ]
 TrustRemoteCode = Annotated[bool, option("Run code that comes with the model.", "--trust-remote-code")]
 DryRun = Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")]
-Formats = Annotated[str, option("Of the exported figures, or none.")]
+Formats = Annotated[str, option("The file formats of exported figures, or none.")]
 
 
 def with_flags(options: Mapping[str, Option]) -> Callable[[F], F]:

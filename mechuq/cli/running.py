@@ -23,7 +23,7 @@ def run(
     sbatch: Sbatch = None,
     **flags: Any,
 ) -> None:
-    """Answer questions with a model, apply methods, and store the results.
+    """Answer questions, apply methods, and store the results.
 
     An option that is left out takes the value that the run folder holds, or else the default of the data's task.
     """

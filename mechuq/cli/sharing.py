@@ -12,8 +12,8 @@ SHARDS = 4
 
 Shard = Annotated[str | None, option("Do only this share of the examples.", metavar="I/N")]
 Slurm = Annotated[bool, option("Submit the shards as a Slurm job array.", "--slurm")]
-Shards = Annotated[int | None, option(f"How many to submit. [default: {SHARDS}]")]
-Sbatch = Annotated[list[str] | None, option("Such as gpus=1 or time=2:00:00.", metavar="OPTION=VALUE")]
+Shards = Annotated[int | None, option(f"How many shards to submit. [default: {SHARDS}]")]
+Sbatch = Annotated[list[str] | None, option("An option of sbatch, such as gpus=1.", metavar="OPTION=VALUE")]
 
 
 def require_one_way(shard: str | None, slurm: bool, shards: int | None, sbatch: list[str] | None) -> None:
