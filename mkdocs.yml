@@ -5,34 +5,45 @@ theme:
   features: [content.code.copy]
 nav:
   - Home: README.md
-  - Results: results.md
-  - Recipes: recipes.md
-  - Using it:
+  - Checking answers:
+      - Start here: start-checking.md
       - checking.md
+      - detectors.md
+      - watching.md
+  - Studying a model:
+      - Start here: start-exploring.md
       - explain.md
       - patching.md
       - tracing.md
+  - Comparing methods:
+      - Start here: start-comparing.md
+      - runs.md
+      - methods.md
+      - probes.md
+      - reports.md
+      - studies.md
+      - recipes.md
+  - Models and data:
       - models.md
       - data.md
       - tasks.md
-      - runs.md
       - labels.md
       - judge.md
-      - reports.md
-      - studies.md
-      - detectors.md
-  - How it works:
-      - methods.md
-      - probes.md
-      - engine.md
+  - What we measured:
+      - results.md
+      - Figures: figures/README.md
       - speed.md
-      - guarantees.md
+      - benchmarks/README.md
+      - benchmarks/combined/README.md
+      - training/README.md
   - Reference:
       - commands.md
-      - formats.md
       - api.md
-      - Figures: figures/README.md
-  - extending.md
+      - formats.md
+      - guarantees.md
+  - Adding to mechuq:
+      - extending.md
+      - engine.md
 exclude_docs: /*.py
 validation:
   omitted_files: warn

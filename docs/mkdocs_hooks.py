@@ -10,7 +10,10 @@ from mechuq.cli import app
 
 ROOT = Path(__file__).parents[1]
 HELP = "<!-- The site has every command's help here. -->"
-OUTSIDE = ["README.md", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb", "studies/*.*"]
+OUTSIDE = [
+    "README.md", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb", "studies/*.*",
+    "benchmarks/README.md", "benchmarks/[!_]*/*.*", "training/README.md",
+]  # fmt: skip
 
 
 def on_files(files, config):
@@ -19,8 +22,12 @@ def on_files(files, config):
     return files
 
 
-def on_page_markdown(markdown, **context):
-    markdown = re.sub(r"\]\((docs|\.\.)/", "](", markdown)
+def on_page_markdown(markdown, page, **context):
+    """In the site, docs/ and the repository's root are one folder."""
+    if Path(page.file.abs_src_path).is_relative_to(ROOT / "docs"):
+        markdown = markdown.replace("](../", "](")
+    else:
+        markdown = re.sub(r"\]\(((?:\.\./)*)docs/", r"](\1", markdown)
     return markdown.replace(HELP, every_help()) if HELP in markdown else markdown
 
 

@@ -15,12 +15,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = 80
 METHODS = {
     "sequence_probability": "The answer's own probability",
-    "linear_probe": "A linear probe on the hidden states",
+    "linear_probe": "A linear probe on one layer's hidden state",
     "dud_gradient": "A linear probe on DUD's effects, estimated from one gradient",
     "flue_mean": "FLUE's mean token uncertainty",
     "length": "The answer's length, as a control",
 }
-SETTINGS = {"dud_gradient": {"probe": "linear"}}  # the paper's MLP is slow to train
 QUESTION, ANSWER, RIVAL = "What is the capital of Turkey?", "The capital of Turkey is Istanbul.", "Ankara"
 TO_CHECK = [
     {
@@ -98,8 +97,7 @@ def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
     explanation = mechuq.explain(loaded, QUESTION, answer=ANSWER, rival=RIVAL)
 
     print("3/3: comparing methods.", flush=True)
-    decoding = {"max_new_tokens": 12}
-    run = mechuq.run(loaded, "demo", out / "run", list(METHODS), settings=SETTINGS, limit=limit, decoding=decoding)
+    run = _run(loaded, out / "run", limit)
     report = mechuq.write_report(run, out / "report", formats=[])  # exporting figures is slow, and needs Chrome
     metrics = pd.read_csv(report.with_name("metrics.csv")).dropna(subset="auroc")
 
@@ -123,3 +121,12 @@ def _checked(reader: str | None) -> str:
     checker, examples = mechuq.Checker(reader), mechuq.read_examples(TO_CHECK)
     records = checker.check_file(examples)
     return marked_answers(records, [Source.of(example).text for example in examples], notes=[checker.summary()])
+
+
+def _run(model: mechuq.Model, out: Path, limit: int) -> mechuq.Run:
+    # The report trains each probe many times, so these are the quick ones: no MLP, and no search for a layer.
+    settings: dict[str, dict[str, object]] = {
+        "dud_gradient": {"probe": "linear"},
+        "linear_probe": {"layers": [model.n_layers * 2 // 3]},
+    }
+    return mechuq.run(model, "demo", out, [*METHODS], settings=settings, limit=limit, decoding={"max_new_tokens": 12})

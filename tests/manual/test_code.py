@@ -45,7 +45,7 @@ def test_a_pages_code_runs(command, reader, page):
             Path(code.split()[1]).write_text(code)  # its first line is a comment with its name
         else:
             assert language == "sh"
-            for line in code.splitlines():
+            for line in code.replace("\\\n", "").splitlines():
                 run_line(line.partition("#")[0], command)
 
 
