@@ -10,6 +10,7 @@ import datasets
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 import mechuq
 from mechuq.checking import checker
@@ -28,6 +29,8 @@ def stand_in(patches, model, folder):
     patches.setenv("BROWSER_PATH", str(folder / "no-browser"))
     for module in (mechuq, study):
         patches.setattr(module, "load", lambda *arguments, **options: model)
+    for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+        patches.setattr(auto, "from_pretrained", lambda *_, load=auto.from_pretrained, **__: load(model.name))
     patches.setattr(study, "require_model", lambda *name: None)
     patches.setattr(sources, "DEMO_FILE", folder / "demo.jsonl")
     trivia = [{"question": f"Who is number {n}?", "answer": [f"Ada {n}"]} for n in range(ROWS)]
