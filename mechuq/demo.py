@@ -47,7 +47,7 @@ _PAGE = """
 <style>
 .demo { font: 16px/1.5 system-ui, sans-serif; color: #222; padding: 0 10px; }
 .demo h2 { margin: 32px 0 4px; padding-top: 16px; border-top: 1px solid #ddd; }
-.demo pre { padding: 8px 12px; background: #f6f6f6; border-radius: 4px; overflow-x: auto; }
+.demo pre { padding: 8px 12px; background: #f6f6f6; border-radius: 4px; white-space: pre-wrap; }
 .demo th, .demo td { padding: 3px 24px 3px 0; text-align: left; }
 </style>
 <div class="demo">
