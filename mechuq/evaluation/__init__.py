@@ -3,8 +3,11 @@
 from mechuq.evaluation.calibration_gaps import ece_interval
 from mechuq.evaluation.comparison import across_models, compare, evaluate
 from mechuq.evaluation.examples import example_table, score_table, token_values
+from mechuq.evaluation.gains import added_value, leads
 from mechuq.evaluation.heldout import fold_numbers, held_out
 from mechuq.evaluation.interventions import changes, telling_heads
+from mechuq.evaluation.learning import learning_curves
+from mechuq.evaluation.noise import noise_trial
 from mechuq.evaluation.paper_claims import claims
 from mechuq.evaluation.profiles import (
     ablations,
@@ -21,6 +24,7 @@ from mechuq.evaluation.tokens import sweeps, token_agreement, token_pairs
 __all__ = [
     "ablations",
     "across_models",
+    "added_value",
     "changes",
     "claims",
     "compare",
@@ -31,6 +35,9 @@ __all__ = [
     "held_out",
     "label_rules",
     "layer_auroc",
+    "leads",
+    "learning_curves",
+    "noise_trial",
     "peak_layers",
     "quadrant_summary",
     "quadrants",

@@ -13,7 +13,7 @@ from mechuq.store import Run
 
 METRICS = ("auroc", "ece", "prr")
 # Fewer groups have so few distinct resamples that an interval would mislead.
-_FEWEST_GROUPS = 5
+FEWEST_GROUPS = 5
 _NO_INTERVAL = (np.nan, np.nan)
 
 
@@ -39,7 +39,7 @@ class Bootstrap(NamedTuple):
             return np.array([auroc(truth, score[chosen]), np.abs(gaps).sum(), prr(truth, score[chosen]), *gaps])
 
         values, gaps = np.split(metrics_and_gaps(np.arange(len(wrong))), [len(METRICS)])
-        if (n_groups := len(np.unique(groups))) < _FEWEST_GROUPS:
+        if (n_groups := len(np.unique(groups))) < FEWEST_GROUPS:
             return cls(values, np.full((1, len(METRICS)), np.nan))
         draws, gap_draws = np.split(resample(metrics_and_gaps, groups, run.seed, resamples), [len(METRICS)], axis=1)
         return cls(values, draws, gaps=None if risk is None else Gaps.of(gaps, gap_draws, n_groups))

@@ -60,6 +60,20 @@ def score_table(run: Run) -> pd.DataFrame:
     return pd.concat([table, pd.DataFrame(columns, table.index)], axis=1)
 
 
+def score_rows(run: Run) -> pd.DataFrame:
+    """As `score_table`, with a row per method and labelled example, so that the tables of any runs can be stacked."""
+    wide, tables = score_table(run), []
+    taken = ["fold", *(f"correct_{name}" for name in run.stored_labels())]
+    about = wide[["id", "group", "correct", "confidence"]].assign(fold=wide.get("fold", -1))
+    for method in run.methods:
+        if (column := score_column(run, method, taken)) in wide:
+            rows = about.assign(method=method, score=wide[column], risk=wide.get(f"risk_{method}", np.nan))
+            tables.append(rows.dropna(subset="score"))
+    if not tables:
+        raise MechuqError("No labelled answer has a score.")
+    return pd.concat(tables, ignore_index=True).astype({"correct": bool, "confidence": "float32", "risk": "float32"})
+
+
 def token_values(run: Run, method: str) -> tuple[str, list[np.ndarray | None]]:
     """A value for every token of every answer, and its unit: a probe's out-of-fold "risk", or else a "score"."""
     if run.has_array(method) and (risk := held_out(run, method).token_risk) is not None:

@@ -1,6 +1,6 @@
 """The papers' claims, each as a number with an interval, which must lie on one side of a bound."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from mechuq.errors import MechuqError
-from mechuq.evaluation.comparison import as_runs, bootstrap, by_model, compare, compared_rows, run_names
-from mechuq.evaluation.heldout import labels, raw_scores
+from mechuq.evaluation.comparison import as_runs, bootstrap, by_model, compare, compared_rows, label_name, run_names
+from mechuq.evaluation.heldout import held_out, labels, raw_scores
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
-from mechuq.evaluation.profiles import QUADRANTS, ablations, quadrants
+from mechuq.evaluation.paired import paired_aurocs
+from mechuq.evaluation.profiles import QUADRANTS, module_columns, quadrants
 from mechuq.evaluation.robustness import transferred_scores
 from mechuq.store import Run
 
@@ -43,6 +44,7 @@ class Claim:
     bound: float = 0.0
     below: bool = False
     proxy: bool = False
+    unit: str = "AUROC difference"
 
     def verdict(self, found: Measured) -> str:
         is_above, is_below = found.low > self.bound, found.high < self.bound
@@ -53,36 +55,57 @@ def claims(runs: Run | Iterable[Run], transfer: Iterable[Run] | None = None) -> 
     """A row for each claim of the two papers, and each run that holds the methods to test it.
 
     The `verdict` is "holds" where the whole 95% interval lies on the claim's side of its `bound`, "does not hold"
-    where all of it lies on the other, and otherwise "can't tell".
+    where all of it lies on the other, and otherwise "can't tell". `label` is the rule that judged the answers.
 
     Args:
         runs: Any number of runs.
         transfer: Those between which DUD's probe is carried. The default is all of one model.
     """
-    found, table = as_runs(runs), []
-    for claim in _claims(found if transfer is None else list(transfer)):
-        for run, name in zip(found, run_names(found), strict=True):
-            with suppress(MechuqError):  # the run lacks a method, or has too few of one class
-                if run.given_answers == claim.proxy:
-                    measured, side = claim.measure(run), "under" if claim.below else "over"
-                    table.append((claim.text, name, *measured, side, claim.bound, claim.verdict(measured)))
-    return pd.DataFrame(table, columns=["claim", "run", *Measured._fields, "needs", "bound", "verdict"])
+    found = as_runs(runs)
+    every = all_claims(found if transfer is None else list(transfer))
+    tables = [tested(run, every).assign(run=name) for run, name in zip(found, run_names(found), strict=True)]
+    return by_claim(pd.concat([table for table in tables if len(table)] or tables))
 
 
-def _claims(transfer: Sequence[Run]) -> Iterator[Claim]:
-    yield Claim("DUD beats perplexity", partial(_lead, _DUD, ["perplexity"]))
-    yield Claim("DUD beats every likelihood score", partial(_lead, _DUD, _LIKELIHOODS))
-    yield Claim("DUD beats sampling", partial(_lead, _DUD, _SAMPLING))
-    yield Claim("DUD beats hidden-state probes", partial(_lead, _DUD, _PROBES))
-    yield Claim("Restoration scores are mostly negative", _negative_share, 0.5)
-    yield Claim("Both modules together beat either", _gain_of_both)
-    yield Claim("Errors rise from Q1 to Q4", _rise_of_errors)
-    yield Claim("Transfer loses under 5%", partial(_transfer_loss, transfer), 0.05, below=True)
-    # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
-    yield Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), -0.03)
-    yield Claim("FLUE takes a fifth of its time", _time_share, 0.2, below=True)
-    yield Claim("The transition model beats a mean", partial(_lead, ["flue"], ["flue_mean"]))
-    yield Claim("A proxy model works", _flue_auroc, 0.5, proxy=True)
+def tested(run: Run, claims: Iterable[Claim]) -> pd.DataFrame:
+    """A row for each of these claims that the run can test."""
+    table = []
+    for claim in claims:
+        with suppress(MechuqError):  # the run lacks a method, or has too few of one class
+            if run.given_answers == claim.proxy:
+                measured, side = claim.measure(run), "under" if claim.below else "over"
+                table.append((claim.text, *measured, side, claim.bound, claim.verdict(measured), label_name(run)))
+    return pd.DataFrame(table, columns=["claim", *Measured._fields, "needs", "bound", "verdict", "label"])
+
+
+def by_claim(table: pd.DataFrame) -> pd.DataFrame:
+    """Several runs' rows, in the order of the claims."""
+    order = {claim.text: place for place, claim in enumerate(all_claims())}
+    table = table.sort_values("claim", key=lambda texts: texts.map(order), kind="stable")
+    return table.set_index(["claim", "run"]).reset_index()
+
+
+def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
+    return [
+        Claim("DUD beats perplexity", partial(_lead, _DUD, ["perplexity"])),
+        Claim("DUD beats every likelihood score", partial(_lead, _DUD, _LIKELIHOODS)),
+        Claim("DUD beats sampling", partial(_lead, _DUD, _SAMPLING)),
+        Claim("DUD beats hidden-state probes", partial(_lead, _DUD, _PROBES)),
+        Claim("Restoration scores are mostly negative", _negative_share, 0.5, unit="Share under 0"),
+        Claim("Both modules together beat either", _gain_of_both),
+        Claim("Errors rise from Q1 to Q4", _rise_of_errors, unit="Rise in error rate"),
+        transfer_claim(transfer),
+        # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
+        Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), -0.03),
+        Claim("FLUE takes a fifth of its time", _time_share, 0.2, below=True, unit="Ratio of times"),
+        Claim("The transition model beats a mean", partial(_lead, ["flue"], ["flue_mean"])),
+        Claim("A proxy model works", _flue_auroc, 0.5, proxy=True, unit="AUROC"),
+    ]
+
+
+def transfer_claim(among: Sequence[Run] = ()) -> Claim:
+    """The one claim that needs other runs than the one on which it is tested."""
+    return Claim("Transfer loses under 5%", partial(_transfer_loss, among), 0.05, below=True, unit="Share lost")
 
 
 def _lead(kinds: Sequence[str], rival_kinds: Sequence[str], run: Run) -> Measured:
@@ -90,7 +113,7 @@ def _lead(kinds: Sequence[str], rival_kinds: Sequence[str], run: Run) -> Measure
     method = run.first_of_kind(kinds)
     rivals = run.of_kind(*rival_kinds) or [run.first_of_kind(rival_kinds)]
     least = min((compare(run, method, rival).iloc[0] for rival in rivals), key=lambda row: row["difference"])
-    return Measured(f"AUROC of {method} less {least['other']}'s", *least[["n", "difference", "low", "high"]])
+    return Measured(f"AUROC of {method} minus {least['other']}'s", *least[["n", "difference", "low", "high"]])
 
 
 def _negative_share(run: Run) -> Measured:
@@ -102,9 +125,11 @@ def _negative_share(run: Run) -> Measured:
 
 def _gain_of_both(run: Run) -> Measured:
     method = run.first_of_kind(_DUD)
-    best = ablations(run, method, progress=False).iloc[1:3].nlargest(1, "auroc").iloc[0]
-    what, count = f"AUROC of both less that of {best['features']}", compared_rows(run)[method][0].sum()
-    return Measured(what, count, *-best[["change", "high", "low"]])
+    kept = {"both": None, **module_columns(run)}
+    scores = [held_out(run, method, columns).score for columns in kept.values()]
+    table = paired_aurocs(run, compared_rows(run)[method][0], scores).assign(features=list(kept))
+    best = table.iloc[1:].nlargest(1, "auroc").iloc[0]
+    return Measured(f"AUROC of both minus that of {best['features']}", best["n"], *-best[["difference", "high", "low"]])
 
 
 def _rise_of_errors(run: Run) -> Measured:
@@ -112,7 +137,7 @@ def _rise_of_errors(run: Run) -> Measured:
     first, last = (table["wrong"].where(table["quadrant"] == name).reindex(run.table.index) for name in QUADRANTS[::3])
     first, last = first.astype(float), last.astype(float)
     rows = table.index.to_numpy()
-    return _resampled(run, "Error rate in Q4 less Q1's", rows, lambda at: last.take(at).mean() - first.take(at).mean())
+    return _resampled(run, "Error rate in Q4 minus Q1's", rows, lambda at: last.take(at).mean() - first.take(at).mean())
 
 
 def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:

@@ -8,8 +8,8 @@ from tqdm.auto import tqdm
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import Mask, held_out, labels, splits, usable
-from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
+from mechuq.evaluation.paired import paired_aurocs
 from mechuq.store import Run
 
 DUD_KINDS = ("dud", "dud_answer", "dud_gradient")
@@ -72,7 +72,10 @@ def layer_auroc(run: Run, method: str | None = None) -> pd.DataFrame:
 
 def peak_layers(run: Run, method: str | None = None) -> pd.DataFrame:
     """Each module's best row of `layer_auroc`. As the best of many, its AUROC is too high to report as a result."""
-    table = layer_auroc(run, method)
+    return peaks(layer_auroc(run, method))
+
+
+def peaks(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[table.groupby("module")["auroc"].idxmax()].reset_index(drop=True)
 
 
@@ -130,21 +133,14 @@ def ablations(run: Run, method: str | None = None, resamples: int = 1000, progre
     method = dud_method(run, method)
     sites = np.arange(2 * run.n_layers).reshape(2, -1)
     thirds = zip(("early", "middle", "deep"), np.array_split(np.arange(run.n_layers), 3), strict=True)
-    kept = {"all": None, "attention only": sites[0].tolist(), "MLP only": sites[1].tolist()}
+    kept = {"all": None, **module_columns(run)}
     kept |= {f"without {name} layers": np.delete(sites, third, axis=1).flatten().tolist() for name, third in thirds}
-    rows = compared_rows(run)[method][0]
-    wrong = labels(run).wrong[rows]
-    scores = [
-        held_out(run, method, c).score[rows] for c in tqdm(kept.values(), "Ablations", delay=2, disable=not progress)
-    ]
+    scores = [held_out(run, method, c).score for c in tqdm(kept.values(), "Ablations", delay=2, disable=not progress)]
+    table = paired_aurocs(run, compared_rows(run)[method][0], scores, resamples)
+    return table.assign(features=list(kept), change=table["difference"])[["features", "auroc", "change", "low", "high"]]
 
-    def aurocs(chosen: np.ndarray) -> np.ndarray:
-        return np.array([auroc(wrong[chosen], score[chosen]) for score in scores])
 
-    values = aurocs(np.arange(len(wrong)))
-    groups = run.table["group"].to_numpy()[rows]
-    draws = run.remember(("ablations", method, resamples), lambda: resample(aurocs, groups, run.seed, resamples))
-    low, high = zip(*map(interval, (draws - draws[:, :1]).T), strict=True)
-    return pd.DataFrame(
-        {"features": list(kept), "auroc": values, "change": values - values[0], "low": low, "high": high}
-    )
+def module_columns(run: Run) -> dict[str, list[int]]:
+    """The columns of a profile that are left with one module alone."""
+    attention, mlp = np.arange(2 * run.n_layers).reshape(2, -1).tolist()
+    return {"attention only": attention, "MLP only": mlp}

@@ -13,7 +13,8 @@ from mechuq.evaluation.heldout import Task, Values, labels, raw_scores, register
 from mechuq.evaluation.metrics import auroc
 from mechuq.store import Run
 
-LABEL_RULES = ("rouge_l:0.3", "rouge_l:0.5", "rouge_l:0.7", "exact_match", "match")
+PAPERS_LABEL = "rouge_l:0.5"
+LABEL_RULES = ("rouge_l:0.3", PAPERS_LABEL, "rouge_l:0.7", "exact_match", "match")
 # The answers to these tasks are a letter or a page of reasoning, whose overlap with a reference says nothing.
 _NOT_BY_WORDS = ("choice", "reasoning")
 
@@ -35,14 +36,25 @@ def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress
     trainable = [name for name in trained if registered_probe(found[0], name)]
     work = list(product(methods or trainable, named, named))
     for method, (train_name, train), (test_name, test) in tqdm(work, "Transfer", delay=2, disable=not progress):
-        rows = compared_rows(test)[method][0]
-        if train is test:
-            value = _auroc(test, method, rows)
-        else:
-            scores = transferred_scores(train, test, method)
-            value = np.nan if scores is None else auroc(labels(test).wrong[rows], scores[rows])
-        table.append((method, train_name, test_name, _trainable(train, test, method).sum(), rows.sum(), value))
+        table.append((method, train_name, test_name, *_carried(train, test, method)))
     return pd.DataFrame(table, columns=["method", "train", "test", "n_train", "n", "auroc"])
+
+
+def transfer_pair(train: Run, test: Run) -> pd.DataFrame:
+    """One cell of `transfer`, for each probe that the two runs have in common."""
+    methods = [name for name in train.methods if _alike([train, test], name) and registered_probe(train, name)]
+    table = [(method, *_carried(train, test, method)) for method in methods]
+    return pd.DataFrame(table, columns=["method", "n_train", "n", "auroc"])
+
+
+def _carried(train: Run, test: Run, method: str) -> tuple[int, int, float]:
+    rows = compared_rows(test)[method][0]
+    if train is test:
+        value = _auroc(test, method, rows)
+    else:
+        scores = transferred_scores(train, test, method)
+        value = np.nan if scores is None else auroc(labels(test).wrong[rows], scores[rows])
+    return _trainable(train, test, method).sum(), rows.sum(), value
 
 
 def _trainable(train: Run, test: Run, method: str) -> np.ndarray:
@@ -85,7 +97,7 @@ def label_rules(
 ) -> pd.DataFrame:
     """Each method's AUROC under other labels, with its probe trained anew: by default, all that suit the run."""
     table = []
-    for rule in tqdm(dict.fromkeys(rules or _suitable_labels(run)), "Label rules", delay=2, disable=not progress):
+    for rule in tqdm(dict.fromkeys(rules or suitable_labels(run)), "Label rules", delay=2, disable=not progress):
         other = run.relabel(rule)
         judged = compared_rows(other)
         for method in methods or run.methods:
@@ -96,11 +108,11 @@ def label_rules(
     return pd.DataFrame(table, columns=["label", "method", "n", "n_wrong", "subset", "auroc"])
 
 
-def _suitable_labels(run: Run) -> list[str]:
+def suitable_labels(run: Run) -> list[str]:
     """The rules that compare words, where they make sense, the examples' own if they share one, and all stored."""
     answers = run.answers
     by_words = not (answers["task"].isin(_NOT_BY_WORDS).any() or answers["choices"].notna().any())
-    own = answers["label_rule"].replace("rouge_l", "rouge_l:0.5").unique().tolist()
+    own = answers["label_rule"].replace("rouge_l", PAPERS_LABEL).unique().tolist()
     return [*(LABEL_RULES if by_words else ["match"]), *(own if len(own) == 1 else ()), *run.stored_labels()]
 
 

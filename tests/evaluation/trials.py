@@ -1,0 +1,30 @@
+"""A made-up noise trial, in which the total effect knows the label and DUD's division by it hides that."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+
+from mechuq import open_run
+from mechuq.store.results import StoredMethod
+
+
+def with_noise_trial(run, ratios):
+    """The same run with an exact DUD for each name and ratio. Only from a ratio of 3 up does the noise tell.
+
+    Its probe is a regression, which is quick to train.
+    """
+    rng, results = np.random.default_rng([run.seed, 1]), []
+    for name, ratio in ratios.items():
+        with run.folder.editing() as manifest:
+            manifest["methods"][name] = asdict(StoredMethod("dud", {}, {"noise_ratio": ratio}, "fused"))
+        for row in run.table.itertuples():
+            effect = 0.1 + 0.2 * rng.random() + 0.4 * (row.correct and ratio >= 3)
+            scores = 0.5 + 0.1 * rng.standard_normal((2, run.n_layers, 1), dtype=np.float32)
+            corrupt = rng.random(2, dtype=np.float32)
+            arrays = {"features": scores.flatten(), "p_corrupt": corrupt, "p_restored": corrupt + effect * scores}
+            arrays |= {"log_effects": scores[..., 0].copy(), "token_features": np.tile(scores.flatten(), (2, 1))}
+            about = {"id": row.id, "method": name, "seconds": 9.0, "final": True}
+            results.append(about | {"arrays": arrays, "notes": json.dumps({"total_effect": effect})})
+    run.folder.add_results(results)
+    return open_run(run.path)
