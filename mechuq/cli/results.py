@@ -9,8 +9,12 @@ from typing import Annotated
 import typer
 
 import mechuq
-from mechuq.cli.options import Column, Encoding, Formats, Label, LabelDevice, RunFolder, listed, option
+from mechuq.cli.options import Column, Encoding, Formats, Label, LabelDevice, RunFolder, assignments, listed, option
 from mechuq.errors import MechuqError
+
+Width = Annotated[str | None, option("Of a one-column figure, such as 8.3cm. Wide ones take two. [default: 3.25in]")]
+Font = Annotated[str | None, option("The figures' font family. [default: Helvetica]")]
+Names = Annotated[list[str] | None, option("What figures call a method or a run.", "--name", metavar="NAME=TEXT")]
 
 
 def report(
@@ -19,18 +23,27 @@ def report(
     label: Label = None,
     formats: Formats = "pdf,svg,png",
     device: LabelDevice = None,
+    width: Width = None,
+    font: Font = None,
+    names: Names = None,
 ) -> None:
     """Write index.html, metrics.csv, figures/ and tables/ for one or more runs."""
     opened = [mechuq.open_run(path, label, device) for path in runs]
-    print(mechuq.write_report(opened, out, listed(formats)).resolve())
+    page = mechuq.write_report(opened, out, listed(formats), width=width, font=font, names=assignments("--name", names))
+    print(page.resolve())
 
 
 def redraw(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `study --figures` wrote.")],
     formats: Formats = "svg",
+    everything: Annotated[bool, option("Also draw each run's own figures and tables.", "--all")] = False,
+    out: Annotated[Path | None, option("Where to draw. [default: DIR]")] = None,
+    width: Width = None,
+    font: Font = None,
+    names: Names = None,
 ) -> None:
     """Draw published figures and tables again from their numbers, with no model and no run."""
-    mechuq.redraw(folder, listed(formats))
+    mechuq.redraw(folder, listed(formats), everything, out, width=width, font=font, names=assignments("--name", names))
 
 
 def join(

@@ -21,7 +21,9 @@ def study(
     data_folder: Annotated[Path | None, option("Where its data files lie. [default: beside it]")] = None,
     only: Annotated[str | None, option("Make only these runs, with commas between, and no report.")] = None,
     limit: Annotated[int | None, option("Take at most so many examples a run, for a trial.")] = None,
-    figures: Annotated[Path | None, option("Also publish the figures here, with their numbers and no text.")] = None,
+    figures: Annotated[
+        Path | None, option("Publish figures and their numbers here. With --only, add those runs.")
+    ] = None,
     formats: Formats = "pdf,svg,png",
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -49,7 +51,13 @@ def study(
     else:
         with resumable():
             runs = whole.run(names, shard)
-        print(_FINISH if names or shard else whole.report(runs, listed(formats), figures).resolve())
+        if not (names or shard):
+            print(whole.report(runs, listed(formats), figures).resolve())
+        elif figures and not shard:
+            whole.publish(runs, figures, ["svg"] if listed(formats) else [])
+            print((figures.expanduser() / "README.md").resolve())
+        else:
+            print(_FINISH)
 
 
 def _print_estimates(whole: "Study", names: list[str], shard: str | None) -> None:

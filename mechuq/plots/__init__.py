@@ -1,4 +1,6 @@
-"""Figures. Each function takes a run or a result, and returns a plotly Figure.
+"""Figures. Each function takes a run or a result, and returns a plotly Figure at its printed size.
+
+All take the keywords of `Style`: `width`, `font` and `names`. Given several runs, most draw a panel for each.
 
 A module with a figure of the report also has `draw`, which makes it from a DataFrame alone. That is how published
 numbers are drawn again without their runs.
@@ -13,8 +15,12 @@ from mechuq.plots.claim import claims
 from mechuq.plots.cost import cost_against_auroc
 from mechuq.plots.effects import head_map, position_map
 from mechuq.plots.explanation import explanation_html
+from mechuq.plots.gain import added_value, leads
 from mechuq.plots.layers import layer_auroc
+from mechuq.plots.learning import learning_curves
+from mechuq.plots.look import Style
 from mechuq.plots.marked import marked_answers
+from mechuq.plots.noise import noise_trial
 from mechuq.plots.pages import write_page
 from mechuq.plots.patching import patch_figure
 from mechuq.plots.quadrant import quadrants
@@ -28,7 +34,9 @@ from mechuq.plots.transfer_grid import transfer_maps
 from mechuq.plots.verdict import verdict_html, verdict_profile
 
 __all__ = [
+    "Style",
     "ablations",
+    "added_value",
     "claims",
     "coloured_answer",
     "cosine_map",
@@ -36,8 +44,11 @@ __all__ = [
     "explanation_html",
     "head_map",
     "layer_auroc",
+    "leads",
+    "learning_curves",
     "marked_answers",
     "method_ranking",
+    "noise_trial",
     "patch_figure",
     "position_map",
     "quadrants",

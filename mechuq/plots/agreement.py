@@ -1,20 +1,27 @@
 """FLUE's token uncertainty against another method's (FLUE, Figure 3)."""
 
+from collections.abc import Iterable
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.evaluation.tokens import LENGTH_NORMALISED, correlations
-from mechuq.plots.style import GREY, SERIES, plain, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels, by_run, of_runs
+from mechuq.plots.style import SERIES
 from mechuq.store import Run
 
 _POINTS = 500  # each takes 200 bytes of an SVG
 
 
-def token_correlation(run: Run, method: str | None = None, other: str = LENGTH_NORMALISED) -> go.Figure:
+def token_correlation(
+    run: Run | Iterable[Run], method: str | None = None, other: str = LENGTH_NORMALISED, **style: Unpack[Style]
+) -> go.Figure:
     """A point for each token, up to 500 of them. The correlations are over all."""
-    return draw(numbers(run, method, other))
+    return draw(of_runs(run, lambda one: numbers(one, method, other)), Look.of(**style))
 
 
 def numbers(run: Run, method: str | None = None, other: str = LENGTH_NORMALISED) -> pd.DataFrame:
@@ -26,15 +33,16 @@ def numbers(run: Run, method: str | None = None, other: str = LENGTH_NORMALISED)
     return shown.assign(method=other, tokens=len(pairs), **correlations(pairs))
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    whole = table.iloc[0]
-    marker = {"size": 3.5, "opacity": 0.4, "color": SERIES[0]}
-    figure = go.Figure(go.Scatter(x=table["other"], y=table["flue"], mode="markers", marker=marker))
-    end = table[["flue", "other"]].max().min()
-    figure.add_shape(type="line", x0=0, y0=0, x1=end, y1=end, line={"color": GREY, "dash": "dash", "width": 1})
-    figure.add_annotation(
-        text=f"Pearson {whole.pearson:.2f}, Spearman {whole.spearman:.2f}, {whole.tokens:,} tokens",
-        **{"xref": "paper", "yref": "paper", "x": 0, "y": 1, "yanchor": "bottom", "showarrow": False},
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    titles, parts = by_run(table, look)
+    facts = "{0}\nPearson {1.pearson:.2f}, Spearman {1.spearman:.2f}, {1.tokens:,} tokens"
+    panels = Panels(
+        look, [facts.format(title, part.iloc[0]).strip() for title, part in zip(titles, parts, strict=True)]
     )
-    name = "Length-normalised method" if whole.method == LENGTH_NORMALISED else plain(whole.method)
-    return styled(figure, height=340, xaxis_title=f"{name} (nats)", yaxis_title="FLUE (nats)")
+    marker = {"size": 3, "opacity": 0.4, "color": SERIES[0]}
+    for panel, part in enumerate(parts):
+        end = part[["flue", "other"]].max().min()
+        panels.add(panel, x=part["other"], y=part["flue"], mode="markers", marker=marker)
+        panels.guide(panel, x0=0, y0=0, x1=end, y1=end)
+    panels.share_y([0, *table["flue"]])
+    return panels.figure(f"{look.name(table['method'].iloc[0])} (nats)", "FLUE (nats)")

@@ -1,6 +1,7 @@
 """The reliability diagram."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,17 @@ import plotly.graph_objects as go
 from mechuq.evaluation import held_out, metrics
 from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import labels
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels, by_run, of_runs
 from mechuq.plots.ranking import leading_methods
-from mechuq.plots.style import GREY, plain, series, styled
+from mechuq.plots.style import curve, series_of
 from mechuq.store import Run
 
 
-def reliability(run: Run, methods: Iterable[str] | None = None) -> go.Figure:
+def reliability(run: Run | Iterable[Run], methods: Iterable[str] | None = None, **style: Unpack[Style]) -> go.Figure:
     """Accuracy against 1 - risk in ten bins, for the best three methods by default. Larger points hold more answers."""
-    return draw(numbers(run, methods))
+    chosen = None if methods is None else list(methods)
+    return draw(of_runs(run, lambda one: numbers(one, chosen)), Look.of(**style))
 
 
 def numbers(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
@@ -27,24 +31,15 @@ def numbers(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    figure = go.Figure()
-    for index, (method, bins) in enumerate(table.groupby("method", sort=False)):
-        figure.add_scatter(
-            x=bins["confidence"],
-            y=bins["accuracy"],
-            name=plain(method),
-            text=[f"n = {count}" for count in bins["n"]],
-            mode="lines+markers",
-            line={"width": 1, "color": series(index)["color"]},
-            marker=series(index) | {"size": 4 + 14 * np.sqrt(bins["n"] / bins["n"].sum())},
-        )
-    figure.add_shape(type="line", x0=0, y0=0, x1=1, y1=1, line={"color": GREY, "dash": "dash", "width": 1})
-    axis = {"range": [-0.03, 1.03], "zeroline": False}
-    return styled(
-        figure,
-        height=360,
-        showlegend=True,
-        xaxis=axis | {"title": "Predicted chance of being right"},
-        yaxis=axis | {"title": "Share that was right"},
-    )
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    titles, parts = by_run(table, look)
+    panels, markers = Panels(look, titles), series_of(table["method"])
+    for panel, part in enumerate(parts):
+        for method, bins in part.groupby("method", sort=False):
+            marker = markers[method] | {"size": 3 + 10 * np.sqrt(bins["n"] / bins["n"].sum())}
+            counts = [f"n = {count}" for count in bins["n"]]
+            panels.add(panel, look.name(method), **curve(bins["confidence"], bins["accuracy"], marker), text=counts)
+        panels.guide(panel, x0=0, y0=0, x1=1, y1=1)
+        panels.xs[panel] |= {"range": [-0.05, 1.05], "zeroline": False}
+    panels.share_y([0, 1], zeroline=False)
+    return panels.figure("Predicted chance of being right", "Share that was right")

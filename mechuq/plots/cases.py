@@ -1,21 +1,24 @@
 """Confident errors and hesitant truths, with a value on each token (DUD, Table 4)."""
 
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
-from mechuq.plots.style import PAGE, WRONG, headline, plain, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.style import COLOUR_BAR, SMALL, WRONG, colour_bar
 from mechuq.store import Run
 from mechuq.store.results import as_sequences
 
 _TOKENS = 12
 
 
-def token_cases(run: Run, method: str = "dud", count: int = 2) -> go.Figure:
+def token_cases(run: Run, method: str = "dud", count: int = 2, **style: Unpack[Style]) -> go.Figure:
     """The most confident errors and the most hesitant truths, with a method's value on each of their first tokens."""
-    return draw(numbers(run, method, count))
+    return draw(numbers(run, method, count), Look.of(**style))
 
 
 def numbers(run: Run, method: str = "dud", count: int = 2) -> pd.DataFrame:
@@ -31,20 +34,24 @@ def numbers(run: Run, method: str = "dud", count: int = 2) -> pd.DataFrame:
     return cases.explode(["token", "value"]).astype({"value": float}).groupby("id").head(_TOKENS)
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     figure, count, unit = go.Figure(), table["id"].nunique(), table["unit"].iloc[0]
+    room = look.page - COLOUR_BAR - 10
     for line, (_, tokens) in enumerate(table.groupby("id", sort=False)):
-        text = [f"{plain(row.token.strip()[:10])}<br>{row.value:.2f}" for row in tokens.itertuples()]
+        text = [f"{look.cut(row.token.strip(), room / _TOKENS - 4)}<br>{row.value:.2f}" for row in tokens.itertuples()]
         cells = {"z": [tokens["value"].tolist()], "text": [text], "y": [line + 0.36, line + 0.92], "xgap": 2}
-        figure.add_heatmap(**cells, texttemplate="%{text}", textfont_size=12, coloraxis="coloraxis", hoverinfo="skip")
+        figure.add_heatmap(
+            **cells, texttemplate="%{text}", textfont_size=SMALL, coloraxis="coloraxis", hoverinfo="skip"
+        )
         case = tokens.iloc[0]
-        title = f"<b>{case.kind.capitalize()}</b>, confidence {case.confidence:.2f}: {headline(case.question)}"
-        figure.add_annotation(text=title, x=-0.5, y=line + 0.22, xanchor="left", showarrow=False, font_size=12)
-    scale = {"colorscale": [[0, "#f7f7f7"], [1, WRONG]], "colorbar": {"title": unit.capitalize(), "thickness": 12}}
-    return styled(
+        title = look.cut(f"{case.kind.capitalize()}, confidence {case.confidence:.2f}: {case.question}", room)
+        figure.add_annotation(text=title, x=-0.5, y=line + 0.2, xanchor="left", showarrow=False, font_size=SMALL)
+    scale = {"colorscale": [[0, "#f7f7f7"], [1, WRONG]], "colorbar": colour_bar(unit.capitalize())}
+    return look.styled(
         figure,
-        PAGE,
-        height=40 + 76 * count,
+        16 + 58 * count,
+        wide=True,
+        margin={"l": 4, "r": COLOUR_BAR, "t": 8, "b": 8},
         xaxis={"visible": False, "range": [-0.5, _TOKENS - 0.5]},
         yaxis={"visible": False, "range": [count, 0]},
         coloraxis=scale | ({"cmin": 0, "cmax": 1} if unit == "risk" else {}),

@@ -1,55 +1,55 @@
 """Time against AUROC (FLUE, Table 3)."""
 
-import numpy as np
+from collections.abc import Iterable
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate
-from mechuq.plots.style import GREY, INK, SERIES, all_plain, plain, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import by_run, padded
+from mechuq.plots.rows import Rows
+from mechuq.plots.style import GREY, RIGHT
 from mechuq.store import Run
 
-_LINE = 15  # pixels that a label needs
+_TICKS = [step * 10.0**power for power in range(-5, 5) for step in (1, 3)]
+_AUROC = ["auroc", "auroc_low", "auroc_high"]
 
 
-def cost_against_auroc(run: Run) -> go.Figure:
-    """Each method's seconds per answer, with all the shared work that it needs. A hollow point is from a subset."""
-    return draw(evaluate(run, progress=False))
+def cost_against_auroc(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
+    """A row for each method, the cheapest first: its seconds per answer, with all the shared work that it needs, and
+    its AUROC. A hollow point is from a subset."""
+    return draw(evaluate(run, progress=False), Look.of(**style))
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    table = table.dropna(subset=["auroc", "seconds_per_answer"]).sort_values("auroc")
+def timed(metrics: pd.DataFrame) -> pd.DataFrame:
+    table = metrics[metrics["auroc"].notna() & (metrics["seconds_per_answer"] > 0)]
     if table.empty:
         raise MechuqError("No method has both an AUROC and a measured time.")
-    seconds = table["seconds_per_answer"]
-    marker = {"size": 8, "color": SERIES[0], "symbol": np.where(table["subset"], "circle-open", "circle")}
-    figure = go.Figure(
-        go.Scatter(x=seconds, y=table["auroc"], text=all_plain(table["method"]), mode="markers", marker=marker)
-    )
+    return table
 
-    # Many methods cost nearly the same, so the names stand in a column, each tied to its point.
-    low, high = table["auroc"].min() - 0.02, table["auroc"].max() + 0.02
-    heights = np.linspace(low, high, 2 * len(table) + 1)[1::2]
-    left, right = seconds.min() / 1.4, seconds.max() * 1.4
-    for row, height in zip(table.itertuples(), heights, strict=True):
-        tie = {"x": [row.seconds_per_answer, right / 1.2, right], "y": [row.auroc, row.auroc, height]}
-        figure.add_scatter(**tie, mode="lines", line={"color": GREY, "width": 0.4}, hoverinfo="skip")
-        font = {"size": 12, "color": INK}
-        figure.add_annotation(
-            x=1, xref="paper", xanchor="left", y=height, text=plain(row.method), showarrow=False, font=font
-        )
-    ticks = [step * 10.0**power for power in range(-4, 4) for step in (1, 2, 5)]
-    return styled(
-        figure,
-        height=max(260, 80 + _LINE * len(table)),
-        showlegend=False,
-        margin_r=min(220, 10 + 6.5 * table["method"].str.len().max()),
-        xaxis={
-            "title": "Seconds per answer",
-            "type": "log",
-            "range": np.log10([left, right]),
-            "tickvals": ticks,
-            "tickformat": "~g",
-        },
-        yaxis={"title": "AUROC", "range": [low, high], "showgrid": False},
-    )
+
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    table = timed(table)
+    titles, parts = by_run(table, look)
+    seconds = table["seconds_per_answer"]
+    relative = seconds / seconds.groupby(table.get("run", pd.Series(0, table.index))).transform("min")
+    order = relative.groupby(table["method"]).mean().sort_values(kind="stable").index.tolist()
+    twice = [title if len(parts) > 1 else "" for title in titles for _ in range(2)]
+    panels = Rows(look, twice, order, [part["method"] for part in parts for _ in range(2)], narrowest=58, gap=20)
+    panels.key("No cheaper method is better", RIGHT, "diamond")
+    for index, part in enumerate(parts):
+        part = part.sort_values(["seconds_per_answer", "auroc"], ascending=[True, False])
+        for is_best, rows in part.groupby(part["auroc"] == part["auroc"].cummax()):
+            marker = (RIGHT, "diamond") if is_best else (GREY, "circle")
+            panels.points(2 * index, rows, ["method", "seconds_per_answer"], *marker)
+            panels.points(2 * index + 1, rows, ["method", *_AUROC], *marker)
+        own = part["seconds_per_answer"]
+        ticks = [tick for tick in _TICKS if own.min() <= tick <= own.max()]
+        extremes = [float(f"{end:.2g}") for end in (own.min(), own.max())]
+        panels.xs[2 * index] |= panels.log_axis([*own, *extremes], ticks if len(ticks) > 1 else extremes)
+        panels.xs[2 * index + 1]["range"] = padded([0.5, *table[_AUROC].to_numpy().flat])
+        panels.guide(2 * index + 1, x0=0.5, x1=0.5)
+    return panels.drawn(["Seconds per answer", "AUROC"] * len(parts), "Method")

@@ -1,31 +1,33 @@
 """AUROC by layer and module (DUD, Figures 3 and 7 to 9)."""
 
+from collections.abc import Iterable
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.plots.style import GREY, MODULE_COLOURS, MODULE_NAMES, SYMBOLS, band, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels, by_run, of_runs
+from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, SYMBOLS, curve, interval_band, layer_axis
 from mechuq.store import Run
 
 
-def layer_auroc(run: Run, method: str | None = None) -> go.Figure:
+def layer_auroc(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:
     """How well each site's score alone finds wrong answers. The band is one standard deviation over the folds."""
-    return draw(evaluation.layer_auroc(run, method))
+    return draw(of_runs(run, lambda one: evaluation.layer_auroc(one, method)), Look.of(**style))
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    figure = go.Figure()
-    for symbol, (module, curve) in zip(SYMBOLS, table.groupby("module"), strict=False):
-        colour = MODULE_COLOURS[module]
-        figure.add_trace(band(curve["layer"], curve["auroc"], curve["spread"], colour, legendgroup=module))
-        figure.add_scatter(
-            x=curve["layer"],
-            y=curve["auroc"],
-            name=MODULE_NAMES[module],
-            legendgroup=module,
-            mode="lines+markers",
-            line={"color": colour, "width": 1.6},
-            marker={"size": 5, "symbol": symbol},
-        )
-    figure.add_hline(0.5, line={"color": GREY, "dash": "dash", "width": 1})
-    return styled(figure, xaxis={"title": "Layer", "zeroline": False}, yaxis_title="AUROC")
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    table = table.assign(low=table["auroc"] - table["spread"], high=table["auroc"] + table["spread"])
+    titles, parts = by_run(table, look)
+    panels = Panels(look, titles)
+    for panel, part in enumerate(parts):
+        for symbol, (module, rows) in zip(SYMBOLS, part.groupby("module"), strict=False):
+            marker = {"color": MODULE_COLOURS[module], "symbol": symbol, "size": 3}
+            panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], MODULE_COLOURS[module]))
+            panels.add(panel, MODULE_NAMES[module], **curve(rows["layer"], rows["auroc"], marker))
+        panels.guide(panel, y0=0.5, y1=0.5)
+        panels.xs[panel] |= layer_axis(part["layer"].max() + 1)
+    panels.share_y([0.5, *table["low"], *table["high"]])
+    return panels.figure("Layer", "AUROC")

@@ -1,42 +1,37 @@
 """Error rates and confidence by quadrant (DUD, Figure 4)."""
 
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from mechuq import evaluation
 from mechuq.evaluation.profiles import by_quadrant
-from mechuq.plots.style import GREY, RIGHT, WRONG, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels
+from mechuq.plots.style import GREY, LINE, RIGHT, SMALL, WRONG
 from mechuq.store import Run
 
 
-def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> go.Figure:
+def quadrants(run: Run, method: str | None = None, layer: int | None = None, **style: Unpack[Style]) -> go.Figure:
     """Above, the error rate where neither module, one, or both deviate. Below, the confidence of those answers."""
-    return draw(evaluation.quadrants(run, method, layer))
+    return draw(evaluation.quadrants(run, method, layer), Look.of(**style))
 
 
-def draw(examples: pd.DataFrame) -> go.Figure:
-    summary = by_quadrant(examples)
-    names = {row.quadrant: f"{row.quadrant}<br>n = {row.n}" for row in summary.itertuples()}
-    figure = make_subplots(rows=2, shared_xaxes=True, vertical_spacing=0.05)
-    figure.add_bar(
-        x=list(names.values()),
-        y=summary["error_rate"],
-        name="Error rate",
-        marker_color=GREY,
-        texttemplate="%{y:.0%}",
-        textposition="outside",
-        showlegend=False,
-    )
+def draw(examples: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    summary, panels = by_quadrant(examples), Panels(look, ["", ""], most_across=1)
+    places = {quadrant: place for place, quadrant in enumerate(summary["quadrant"])}
+    rates = {"texttemplate": "%{y:.0%}", "textposition": "outside", "textfont": {"size": SMALL}, "cliponaxis": False}
+    panels.add(0, type="bar", x=list(places.values()), y=summary["error_rate"], marker={"color": GREY}, **rates)
     for name, colour, rows in (("Right", RIGHT, ~examples["wrong"]), ("Wrong", WRONG, examples["wrong"])):
-        x, y = [names[quadrant] for quadrant in examples["quadrant"][rows]], examples["confidence"][rows]
-        figure.add_box(x=x, y=y, name=name, marker={"color": colour, "size": 3}, line_width=1.4, row=2, col=1)
-    figure.update_xaxes(categoryorder="array", categoryarray=list(names.values()), range=[-0.5, 3.5], tickangle=0)
-    return styled(
-        figure,
-        height=400,
-        boxmode="group",
-        yaxis={"title": "Error rate", "tickformat": ".0%", "range": [0, 1.18], "tickvals": [0, 0.5, 1]},
-        yaxis2={"title": "Confidence", "range": [0, 1.02]},
-        xaxis2_title=f"Modules that deviate at layer {examples['layer'].iloc[0]}",
-    )
+        x, y = [places[quadrant] for quadrant in examples["quadrant"][rows]], examples["confidence"][rows]
+        panels.add(1, name, type="box", x=x, y=y, marker={"color": colour, "size": 2.5}, line={"width": 1})
+    names = [quadrant.replace(" ", "<br>") for quadrant in places]
+    counted = [f"{row.quadrant[:2]}<br>n={row.n}" for row in summary.itertuples()]
+    for axis, texts in zip(panels.xs, (names, counted), strict=True):
+        axis |= {"tickvals": list(places.values()), "ticktext": texts, "range": [-0.5, 3.5], "zeroline": False}
+        axis |= {"showgrid": False}
+    panels.ys[0] |= {"tickformat": ".0%", "range": [0, 1.2], "tickvals": [0, 0.5, 1]}
+    panels.ys[1] |= {"range": [0, 1.02], "tickvals": [0, 0.5, 1]}
+    x_titles = [f"Modules that deviate at layer {examples['layer'].iloc[0]}", "Quadrant"]
+    return panels.figure(x_titles, ["Error rate", "Confidence"], 85, below=2 * LINE, boxmode="group")

@@ -1,6 +1,7 @@
 """Every method's AUROC, ECE or PRR, by dataset and model (DUD, Tables 1, 6, 7 and 9; FLUE, Tables 1 and 2)."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -8,14 +9,16 @@ import plotly.graph_objects as go
 from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation import evaluate
 from mechuq.evaluation.comparison import METRICS, on_the_same_examples
-from mechuq.plots.style import GREY, all_plain, plain, series, styled, whiskers
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import by_run, padded
+from mechuq.plots.rows import Rows
 from mechuq.store import Run
 
 
-def method_ranking(runs: Run | Iterable[Run], metric: str = "auroc") -> go.Figure:
-    """A point with its 95% interval for each method and run. A hollow one is from a subset of the examples."""
+def method_ranking(runs: Run | Iterable[Run], metric: str = "auroc", **style: Unpack[Style]) -> go.Figure:
+    """A panel for each run, with each method's point and 95% interval. A hollow one is from a subset."""
     require_choice("metric", metric, METRICS)
-    return draw(numbers(evaluate(runs, progress=False), metric))
+    return draw(numbers(evaluate(runs, progress=False), metric), Look.of(**style))
 
 
 def numbers(metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -25,32 +28,23 @@ def numbers(metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
     return table
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     [metric] = table.columns.intersection(METRICS)
-    order = table.groupby("method")[metric].mean().sort_values(ascending=metric != "ece").index
-    count, figure = table["run"].nunique(), go.Figure()
-    for index, (name, rows) in enumerate(table.groupby("run", sort=False)):
-        marker = series(index)
-        figure.add_scatter(
-            x=rows[metric],
-            y=order.get_indexer(rows["method"]) + 0.7 * (0.5 - (index + 0.5) / count),
-            name=plain(name),
-            text=all_plain(rows["method"]),
-            hovertemplate="%{text}: %{x:.3f}",
-            mode="markers",
-            marker=marker | {"size": 7, "symbol": [marker["symbol"] + "-open" * subset for subset in rows["subset"]]},
-            error_x=whiskers(rows[metric], rows[f"{metric}_low"], rows[f"{metric}_high"]),
-        )
-    if metric == "auroc":
-        figure.add_vline(0.5, line={"color": GREY, "dash": "dash", "width": 1})
-    axis = {"tickvals": list(range(len(order))), "ticktext": all_plain(order), "zeroline": False}
-    return styled(
-        figure,
-        height=100 + len(order) * (12 + 6 * count),
-        showlegend=True,
-        xaxis_title=metric.upper(),
-        yaxis=axis | {"range": [-0.6, len(order) - 0.4]},
-    )
+    columns = [metric, f"{metric}_low", f"{metric}_high"]
+    titles, parts = by_run(table, look)
+    panels = Rows(look, titles, best_first(table, metric), [part["method"] for part in parts])
+    for panel, part in enumerate(parts):
+        panels.points(panel, part, ["method", *columns])
+        panels.xs[panel]["range"] = padded([*table[columns].to_numpy().flat, *([0.5] if metric == "auroc" else [])])
+        if metric == "auroc":
+            panels.guide(panel, x0=0.5, x1=0.5)
+    return panels.drawn(metric.upper(), "Method")
+
+
+def best_first(table: pd.DataFrame, metric: str) -> list[str]:
+    """By the mean distance from each run's median, so that a method gains nothing by having met only easy runs."""
+    above = table[metric] - table.groupby("run")[metric].transform("median")
+    return above.groupby(table["method"]).mean().sort_values(ascending=metric == "ece", kind="stable").index.tolist()
 
 
 def leading_methods(run: Run, methods: Iterable[str] | None, count: int = 5) -> list[str]:

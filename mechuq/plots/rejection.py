@@ -1,6 +1,7 @@
 """Rejection curves."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -9,16 +10,21 @@ import plotly.graph_objects as go
 from mechuq.evaluation import metrics
 from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import labels, raw_scores
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels, by_run, of_runs
 from mechuq.plots.ranking import leading_methods
-from mechuq.plots.style import GREY, plain, series, styled
+from mechuq.plots.style import GREY, series_of
 from mechuq.store import Run
 
 _POINTS = 200
 
 
-def rejection_curves(run: Run, methods: Iterable[str] | None = None) -> go.Figure:
+def rejection_curves(
+    run: Run | Iterable[Run], methods: Iterable[str] | None = None, **style: Unpack[Style]
+) -> go.Figure:
     """The accuracy of the answers kept, as those with the highest scores are rejected. By default the best four."""
-    return draw(numbers(run, methods))
+    chosen = None if methods is None else list(methods)
+    return draw(of_runs(run, lambda one: numbers(one, chosen)), Look.of(**style))
 
 
 def numbers(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
@@ -32,17 +38,20 @@ def numbers(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
     return pd.concat([curve.iloc[:: 1 + rows.sum() // _POINTS] for curve in curves], ignore_index=True)
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    figure = go.Figure()
-    for index, (method, curve) in enumerate(table.groupby("method", sort=False)):
-        line = {"color": series(index)["color"], "width": 1.8}
-        figure.add_scatter(x=curve["rejected"], y=curve["accuracy"], name=plain(method), mode="lines", line=line)
-    for name, dash in (("oracle", "dot"), ("random", "dash")):
-        line = {"color": GREY, "dash": dash, "width": 1}
-        figure.add_scatter(x=curve["rejected"], y=curve[name], name=name, mode="lines", line=line)
-    return styled(
-        figure,
-        height=360,
-        xaxis={"title": "Share of answers rejected", "range": [0, 1]},
-        yaxis={"title": "Accuracy of the rest", "range": [0, 1.02]},
-    )
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    titles, parts = by_run(table, look)
+    panels, markers = Panels(look, titles), series_of(table["method"])
+    colours = [marker["color"] for marker in markers.values()]
+    for panel, part in enumerate(parts):
+        for method, rows in part.groupby("method", sort=False):
+            is_reused = colours.index(markers[method]["color"]) < list(markers).index(method)
+            line = {"color": markers[method]["color"], "width": 1.3, "dash": "6px,2px" if is_reused else "solid"}
+            panels.add(panel, look.name(method), x=rows["rejected"], y=rows["accuracy"], mode="lines", line=line)
+    for panel, part in enumerate(parts):
+        rows = part.drop_duplicates("rejected")
+        for column, name, dash in (("oracle", "Best possible", "1px,2px"), ("random", "Random", "4px,3px")):
+            line = {"color": GREY, "dash": dash, "width": 1}
+            panels.add(panel, name, x=rows["rejected"], y=rows[column], mode="lines", line=line)
+        panels.xs[panel] |= {"range": [0, 1]}
+    panels.share_y([1, *table["accuracy"], *table["random"]], zeroline=False)
+    return panels.figure("Share of answers rejected", "Accuracy of the rest")

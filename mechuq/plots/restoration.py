@@ -1,54 +1,70 @@
 """Restoration curves of right and wrong answers (DUD, Figures 2 and 6)."""
 
+from collections.abc import Iterable
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.errors import require_choice
 from mechuq.evaluation.profiles import dud_method
-from mechuq.plots.style import GREY, MODULE_COLOURS, MODULE_NAMES, band, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels, by_run, of_runs, padded
+from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, interval_band, layer_axis
 from mechuq.store import Run
 
+_ESTIMATE = "Change in log-probability"
 
-def restoration_curves(run: Run, method: str | None = None, statistic: str = "mean") -> go.Figure:
-    """The "mean" score at each layer with its standard error, or the "median". The inset enlarges the middle."""
+
+def restoration_curves(
+    run: Run | Iterable[Run], method: str | None = None, statistic: str = "mean", **style: Unpack[Style]
+) -> go.Figure:
+    """The "mean" score at each layer with its standard error, or the "median".
+
+    Layer 0's MLP gives back most of what the noise took, so it does not set the scale, and its value is written over
+    the panel. The same goes for the first tenth of the layers in the gradient's estimates.
+    """
     require_choice("statistic", statistic, ("mean", "median"))
-    return draw(numbers(run, method), statistic)
+    return draw(of_runs(run, lambda one: numbers(one, method)), statistic, Look.of(**style))
 
 
 def numbers(run: Run, method: str | None = None) -> pd.DataFrame:
-    is_gradient = run.methods[dud_method(run, method)].kind == "dud_gradient"
-    quantity = "Change in log-probability" if is_gradient else "Restoration score"
-    return evaluation.restoration_curves(run, method).assign(quantity=quantity)
+    stored = run.methods[dud_method(run, method)]
+    quantity = _ESTIMATE if stored.kind == "dud_gradient" else "Restoration score"
+    ratio = float(stored.prepared["noise_ratio"])
+    return evaluation.restoration_curves(run, method).assign(quantity=quantity, noise_ratio=ratio)
 
 
-def draw(table: pd.DataFrame, statistic: str = "mean") -> go.Figure:
-    figure, top_layer = go.Figure(), int(table["layer"].max())
-    first, last = round(0.2 * top_layer), round(0.7 * top_layer)
-    for (module, answers), curve in table.groupby(["module", "answers"]):
-        colour = MODULE_COLOURS[module]
-        name = f"{MODULE_NAMES[module]}, {answers}"
-        line = {"color": colour, "width": 1.8, "dash": "dot" if answers == "wrong" else "solid"}
-        common = {"mode": "lines", "line": line, "name": name, "legendgroup": name}
-        if statistic == "mean":
-            figure.add_trace(band(curve["layer"], curve["mean"], curve["error"], colour, legendgroup=name))
-        figure.add_scatter(x=curve["layer"], y=curve[statistic], **common)
-        middle = curve[curve["layer"].between(first, last)]
-        figure.add_scatter(x=middle["layer"], y=middle[statistic], xaxis="x2", yaxis="y2", showlegend=False, **common)
+def draw(table: pd.DataFrame, statistic: str = "mean", look: Look = DEFAULT) -> go.Figure:
+    error = table["error"] if statistic == "mean" else 0
+    table = table.assign(value=table[statistic], low=table[statistic] - error, high=table[statistic] + error)
+    scale = [0, *table.loc[~_is_outsized(table), ["low", "high"]].to_numpy().flat]
+    titles, parts = by_run(table, look)
+    titles = [f"{title}\n{_off_scale(part, *padded(scale))}".strip() for title, part in zip(titles, parts, strict=True)]
+    panels = Panels(look, titles, left=32)
+    for panel, part in enumerate(parts):
+        for (module, answers), rows in part.groupby(["module", "answers"]):
+            colour = MODULE_COLOURS[module]
+            if statistic == "mean":
+                panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], colour))
+            line = {"color": colour, "width": 1.3, "dash": "2px,2px" if answers == "wrong" else "solid"}
+            name = f"{MODULE_NAMES[module]}, {answers}"
+            panels.add(panel, name, x=rows["layer"], y=rows["value"], mode="lines", line=line)
+        panels.xs[panel] |= layer_axis(part["layer"].max() + 1) | {"showgrid": False}
+    panels.share_y(scale, showgrid=False)
+    return panels.figure("Layer", " or ".join(table["quantity"].unique()), max(140, min(240, 0.7 * panels.panel_width)))
 
-    # The inset takes the upper right, so the axis leaves that corner free of curves.
-    error = table["error"] * (statistic == "mean")
-    low, high = (table[statistic] - error).min(), (table[statistic] + error).max()
-    under_inset = (table[statistic] + error)[table["layer"] >= 0.35 * top_layer].max()
-    top = max(high, low + (under_inset - low) / 0.54)
-    margin = 0.03 * (top - low) or 1
-    inset = {"mirror": True, "linecolor": GREY, "tickfont": {"size": 11}, "nticks": 4, "showgrid": False, "ticklen": 2}
-    return styled(
-        figure,
-        height=360,
-        legend={"tracegroupgap": 0},
-        xaxis={"title": "Layer", "range": [0, top_layer], "showgrid": False},
-        yaxis={"title": table["quantity"].iloc[0], "range": [low - margin, top + margin], "showgrid": False},
-        xaxis2={"domain": [0.5, 0.99], "anchor": "y2", **inset},
-        yaxis2={"domain": [0.66, 0.99], "anchor": "x2", **inset},
-    )
+
+def _is_outsized(table: pd.DataFrame) -> pd.Series:
+    is_early_estimate = (table["quantity"] == _ESTIMATE) & (table["layer"] < table["layer"].max() // 10)
+    return is_early_estimate | ((table["module"] == "mlp") & (table["layer"] == 0))
+
+
+def _off_scale(table: pd.DataFrame, low: float, high: float) -> str:
+    outside = table[~table["value"].between(low, high)]
+    if outside.empty:
+        return ""
+    is_mlp = ((outside["module"] == "mlp") & (outside["layer"] == 0)).all()
+    furthest = max(outside["value"], key=abs)
+    return f"{'MLP 0 reaches' if is_mlp else 'Early layers reach'} {furthest:.2f}"

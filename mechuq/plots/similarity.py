@@ -1,6 +1,7 @@
 """The cosine map of the layers, with FLUE's block boxed (FLUE, Figure 2)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -8,13 +9,15 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 
 from mechuq.evaluation.tokens import flue_method
-from mechuq.plots.style import styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels
+from mechuq.plots.style import COLOUR_BAR, colour_bar, layer_axis
 from mechuq.store import Run
 
 
-def cosine_map(run: Run, method: str | None = None) -> go.Figure:
+def cosine_map(run: Run, method: str | None = None, **style: Unpack[Style]) -> go.Figure:
     """The similarity from which the run chose its block. An adaptive block differs by token, so it has no box."""
-    return draw(numbers(run, method))
+    return draw(numbers(run, method), Look.of(**style))
 
 
 def numbers(run: Run, method: str | None = None) -> pd.DataFrame:
@@ -24,17 +27,22 @@ def numbers(run: Run, method: str | None = None) -> pd.DataFrame:
     return table.assign(in_block=table.index.isin(prepared["layers"] or []))
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    return similarity_figure(np.array(table["cosines"].tolist()), np.flatnonzero(table["in_block"]).tolist())
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    return _map(np.array(table["cosines"].tolist()), np.flatnonzero(table["in_block"]).tolist(), look)
 
 
-def similarity_figure(similarity: Float[np.ndarray, "layer layer"], block: Sequence[int]) -> go.Figure:
-    bar = {"title": "Cosine", "thickness": 12}
-    figure = go.Figure(
-        go.Heatmap(z=similarity, colorscale="Cividis", zmin=min(0, similarity.min()), zmax=1, colorbar=bar)
-    )
+def similarity_figure(
+    similarity: Float[np.ndarray, "layer layer"], block: Sequence[int], **style: Unpack[Style]
+) -> go.Figure:
+    return _map(similarity, block, Look.of(**style))
+
+
+def _map(similarity: Float[np.ndarray, "layer layer"], block: Sequence[int], look: Look) -> go.Figure:
+    panels = Panels(look, [""], left=18, right=COLOUR_BAR)
+    scale = {"colorscale": "Cividis", "zmin": min(0, similarity.min()), "zmax": 1, "colorbar": colour_bar("Cosine")}
+    panels.add(0, type="heatmap", z=similarity, **scale)
     if block:
         low, high = min(block) - 0.5, max(block) + 0.5
-        figure.add_shape(type="rect", x0=low, y0=low, x1=high, y1=high, line={"color": "black", "width": 2.5})
-    axis = {"title": "Layer", "showgrid": False, "zeroline": False, "constrain": "domain"}
-    return styled(figure, height=360, xaxis=axis, yaxis=axis | {"scaleanchor": "x"})
+        panels.shape(0, type="rect", x0=low, y0=low, x1=high, y1=high, line={"color": "black", "width": 2})
+    panels.xs[0] = panels.ys[0] = layer_axis(len(similarity)) | {"showgrid": False}
+    return panels.figure("Layer", "Layer", panels.panel_width)

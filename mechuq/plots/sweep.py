@@ -1,26 +1,30 @@
 """AUROC and ECE against FLUE's numbers of layers and samples (FLUE, Figure 4)."""
 
+from typing import Unpack
+
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from mechuq import evaluation
-from mechuq.plots.style import series, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels, padded
+from mechuq.plots.style import curve, series
 from mechuq.store import Run
 
 
-def sweeps(run: Run, method: str | None = None) -> go.Figure:
+def sweeps(run: Run, method: str | None = None, **style: Unpack[Style]) -> go.Figure:
     """For the mean token uncertainty. Every swept block ends where the run's own does."""
-    return draw(evaluation.sweeps(run, method))
+    return draw(evaluation.sweeps(run, method), Look.of(**style))
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
-    figure = make_subplots(2, 2, shared_xaxes=True, shared_yaxes=True, horizontal_spacing=0.05, vertical_spacing=0.06)
-    for column, (parameter, curve) in enumerate(table.groupby("parameter"), 1):
-        for row, metric in enumerate(("auroc", "ece"), 1):
-            look = {"marker": series(row - 1), "line_color": series(row - 1)["color"], "mode": "lines+markers"}
-            figure.add_scatter(x=curve["value"], y=curve[metric], name=metric.upper(), row=row, col=column, **look)
-            figure.update_yaxes(title=metric.upper(), row=row, col=1)
-        figure.update_xaxes(title=f"Number of {parameter}", row=2, col=column)
-    figure.update_yaxes(rangemode="tozero", row=2)
-    return styled(figure, height=340, showlegend=False)
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    panels = Panels(look, [""] * 4, narrowest=60, left=32, most_across=2)
+    cells: list[tuple[str, str]] = []
+    for index, (metric, scale) in enumerate({"auroc": table["auroc"], "ece": [0, *table["ece"]]}.items()):
+        for parameter, rows in table.groupby("parameter"):
+            panels.add(len(cells), **curve(rows["value"], rows[metric], series(index)))
+            panels.ys[len(cells)] |= {"range": padded(scale, 0.1), "nticks": 5}
+            panels.xs[len(cells)] |= {"tickmode": "linear", "dtick": 1 + (rows["value"].max() - 1) // 5}
+            cells.append((f"Number of {parameter}", metric.upper()))
+    x_titles, y_titles = zip(*cells, strict=True)
+    return panels.figure(x_titles, y_titles, 85)

@@ -1,43 +1,72 @@
-"""Train on one dataset, test on another (DUD, Figure 5; Tables 10 and 11)."""
+"""Maps of AUROC: of probes trained on one dataset and tested on another (DUD, Figure 5; Tables 10 and 11), and of
+every method on every run."""
 
 from collections.abc import Iterable, Sequence
+from typing import Unpack
 
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from mechuq import evaluation
 from mechuq.errors import MechuqError
-from mechuq.plots.style import COLUMN, PAGE, all_plain, styled
+from mechuq.plots.look import DEFAULT, Look, Style
+from mechuq.plots.panels import Panels
+from mechuq.plots.ranking import best_first
+from mechuq.plots.style import COLOUR_BAR, INK, LINE, SMALL, colour_bar
 from mechuq.store import Run
 
+# Light enough throughout for black numbers.
+_PALE_TO_GREEN = [[0, "#f4f4f4"], [0.4, "#d3ecd4"], [1, "#2fb388"]]
 
-def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None) -> go.Figure:
+
+def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None, **style: Unpack[Style]) -> go.Figure:
     """A map of AUROC for each probe. Rows are the training runs, and columns the test runs."""
-    return draw(evaluation.transfer(runs, methods, progress=False))
+    return draw(evaluation.transfer(runs, methods, progress=False), Look.of(**style))
 
 
-def draw(table: pd.DataFrame) -> go.Figure:
+def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     if table.empty:
         raise MechuqError("These runs have no trained method in common.")
-    names, probes = table["train"].unique(), table["method"].unique()
-    across = min(len(probes), 4 if len(names) <= 3 else 3)
-    down = -(-len(probes) // across)
-    height = 130 + down * (30 + 42 * len(names))
-    figure = make_subplots(
-        down, across, subplot_titles=all_plain(probes), horizontal_spacing=0.03, vertical_spacing=40 / height
-    )
-    for index, method in enumerate(probes):
-        grid = table[table["method"] == method].pivot(index="train", columns="test", values="auroc").loc[names, names]
-        cells = go.Heatmap(
-            z=grid, x=all_plain(names), y=all_plain(names), texttemplate="%{z:.2f}", coloraxis="coloraxis"
-        )
-        place = {"row": 1 + index // across, "col": 1 + index % across}
-        first, lowest = index % across == 0, index + across >= len(probes)
-        figure.add_trace(cells, **place)
-        figure.update_xaxes(title="Tested on" * lowest, showticklabels=lowest, **place)
-        figure.update_yaxes(title="Trained on" * first, showticklabels=first, autorange="reversed", **place)
-    bare = {"type": "category", "showline": False, "ticks": "", "showgrid": False}
-    figure.update_xaxes(**bare).update_yaxes(**bare)
-    scale = {"colorscale": "Cividis", "cmin": 0.4, "cmax": 1, "colorbar": {"title": "AUROC", "thickness": 12}}
-    return styled(figure, COLUMN if across == 1 else PAGE, height, coloraxis=scale)
+    names = table["train"].unique()
+    grids = {
+        method: rows.pivot(index="train", columns="test", values="auroc").reindex(index=names, columns=names)
+        for method, rows in table.groupby("method", sort=False)
+    }
+    return _maps(grids, "Tested on", "Trained on", look)
+
+
+def draw_overview(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    grid = table.pivot(index="method", columns="run", values="auroc")
+    return _maps({"": grid.loc[best_first(table, "auroc"), table["run"].unique()]}, "Run", "Method", look)
+
+
+def _maps(grids: dict[str, pd.DataFrame], x_title: str, y_title: str, look: Look) -> go.Figure:
+    """The grids have the same rows and columns."""
+    first, room, cell = next(iter(grids.values())), 0.4 * look.column, look.measure("0.00") + 4
+    rows, columns = ([look.name(name) for name in names] for names in (first.index, first.columns))
+    left, lines_down = _extent(rows, room, look)
+    panels = Panels(look, [*map(look.name, grids)], cell * len(columns), left, COLOUR_BAR, gap=10)
+    width = panels.panel_width / len(columns)
+    is_upright = max(map(look.measure, columns)) + 4 <= width
+    column_room = room if width >= 2 * LINE else 2 * room  # narrow columns have no room for a second line
+    below = LINE if is_upright else _extent(columns, column_room, look)[0] + 2
+    bare = {"showline": False, "ticks": "", "showgrid": False, "zeroline": False}
+    numbers = {"texttemplate": "%{z:.2f}", "textfont": {"size": SMALL, "color": INK}} if width >= cell else {}
+    for panel, grid in enumerate(grids.values()):
+        panels.add(panel, type="heatmap", z=grid.to_numpy(), coloraxis="coloraxis", hoverongaps=False, **numbers)
+        panels.xs[panel] = bare | _ticks(columns, column_room, look) | {"tickangle": 0 if is_upright else -90}
+        panels.ys[panel] = bare | _ticks(rows, room, look) | {"range": [len(rows) - 0.5, -0.5]}
+    height = max(64, len(rows) * max(LINE * lines_down, 18 if len(rows) < 10 else 0))
+    bar = colour_bar("AUROC") | {"lenmode": "pixels", "len": min(150, panels.down * height + 20)}
+    scale = {"colorscale": _PALE_TO_GREEN, "cmin": 0.5, "cmax": 1, "colorbar": bar}
+    return panels.figure(x_title, y_title, height, below, coloraxis=scale)
+
+
+def _extent(names: Sequence[str], room: float, look: Look) -> tuple[float, int]:
+    """The longest line of the names, and the most lines that one takes."""
+    broken = [look.lines(name, room) for name in names]
+    return max(look.measure(line) for lines in broken for line in lines), max(map(len, broken))
+
+
+def _ticks(names: Sequence[str], room: float, look: Look) -> dict[str, list]:
+    return {"tickvals": list(range(len(names))), "ticktext": [look.wrapped(name, room) for name in names]}

@@ -1,20 +1,28 @@
 """Writing a report: analyse the runs, then write the page, the tables and the figures."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Unpack
 
 import pandas as pd
 from plotly.graph_objects import Figure
-from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate, example_table
 from mechuq.evaluation.comparison import as_runs, run_names
+from mechuq.evaluation.heldout import labels
+from mechuq.plots import cases
+from mechuq.plots.look import Look, Style
 from mechuq.report import export, files, page
-from mechuq.report.contents import FIGURES, Item, overall_items, run_items, run_slugs
+from mechuq.report.carrying import with_transfer
+from mechuq.report.contents import FIGURES, Item, claim_items, overall_items, run_slugs
 from mechuq.report.findings import cautions, findings
+from mechuq.report.measuring import measure
+from mechuq.report.numbers import Numbers
 from mechuq.report.page import Section
+from mechuq.report.story import story_figures
+from mechuq.report.views import run_items, title_of
 from mechuq.store import Run
 
 
@@ -24,6 +32,7 @@ def write_report(
     formats: Sequence[str] = export.FORMATS,
     progress: bool = True,
     transfer: Iterable[Run] | None = None,
+    **style: Unpack[Style],
 ) -> Path:
     """Write `index.html`, `metrics.csv`, `tables/` and `figures/` in `out`, and return the page's path.
 
@@ -33,35 +42,40 @@ def write_report(
         formats: Those in which to export the figures. That needs Chrome or Chromium, which the page does not.
         progress: Show progress bars.
         transfer: The runs between which probes are carried. The default is all of one model.
+        style: The `width`, `font` and `names` of the plots.
     """
-    found, folder = as_runs(runs), Path(out).expanduser()
+    found, folder, look = as_runs(runs), Path(out).expanduser(), Look.of(**style)
     export.require_formats(formats)
     for run in found:
         if not len(run):
             raise MechuqError(f"{run.path} holds no answers yet.")
     files.require_free(folder, ["index.html", "metrics.csv"])
     metrics = evaluate(found, progress=progress)
+    named, carried = dict(zip(run_names(found), found, strict=True)), found if transfer is None else list(transfer)
+    numbers, missing = measure(named, progress)
+    among = [name for name, run in named.items() if run in carried]
+    numbers = with_transfer(numbers, named, named, among, progress).ordered(list(named))
 
-    overall = Section("", "Methods compared")
-    sections, work = [], [(overall, item) for item in overall_items(found, transfer)]
-    for run, name, slug in zip(found, run_names(found), run_slugs(found), strict=True):
-        section = _describe(run, name, slug, metrics[metrics["run"] == name])
-        sections.append(section)
-        work += [(section, item) for item in run_items(run)]
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `evaluate` has given them once
-        for section, item in tqdm(work, "Drawing", unit="item", delay=2, disable=not progress):
-            _add(section, item)
+    overall = _filled(Section("", "Methods compared"), _compared(numbers, look), look)
+    claims = _filled(Section("", "The papers' claims"), claim_items(numbers), look)
+    sections = []
+    for (name, run), slug in zip(named.items(), run_slugs(list(named)), strict=True):
+        section = _describe(run, f"{look.name(name)}: {run.model}", slug, metrics[metrics["run"] == name])
+        for lack in (lack for lack in missing if lack.run == name):
+            section.missing.setdefault(lack.reason, []).append(title_of(lack.kind))
+        sections.append(_filled(section, [*run_items(numbers, name, look.name), *_cases(run, look)], look))
 
-    texts = {"index.html": page.render(overall, sections), "metrics.csv": export.to_csv(metrics)}
+    texts = {"index.html": page.render(overall, sections, claims, look), "metrics.csv": export.to_csv(metrics)}
     figures: dict[str, Figure] = {}
     for run, section in zip(found, sections, strict=True):
         texts[f"tables/{section.slug}-examples.csv"] = export.to_csv(_examples(run))
-        texts[f"tables/{section.slug}-metrics.tex"] = export.to_latex(section.metrics)
-    for section in (overall, *sections):
-        prefix = f"{section.slug}-" * bool(section.slug)
+        if section.metrics is not None:
+            texts[f"tables/{section.slug}-metrics.tex"] = export.to_latex(export.displayed(section.metrics, look))
+    for section in (overall, *sections, claims):
+        prefix = f"{section.slug}-" if section.slug else ""
         for item, table in section.tables:
             texts[f"tables/{prefix}{item.name}.csv"] = export.to_csv(table)
-            texts[f"tables/{prefix}{item.name}.tex"] = export.to_latex(table)
+            texts[f"tables/{prefix}{item.name}.tex"] = export.to_latex(export.displayed(table, look))
         figures |= {
             f"figures/{prefix}{item.name}.{kind}": figure for item, figure in section.figures for kind in formats
         }
@@ -74,6 +88,24 @@ def write_report(
     return folder / "index.html"
 
 
+def _compared(numbers: Numbers, look: Look) -> list[Item]:
+    """With several runs, also the figures that have a panel for each."""
+    items = list(overall_items(numbers))
+    if items and len(numbers.runs) > 1:
+        shown = ("ranking", "transfer", "claims")
+        items += [item for item in story_figures(numbers, look) if item.figure not in shown]
+    return items
+
+
+def _cases(run: Run, look: Look) -> Iterator[Item]:
+    """The one figure with a dataset's text in it, which is therefore not among the numbers."""
+    for method in run.of_kind("dud", "dud_answer", "flue", "token_entropy")[:1] if labels(run).labelled.any() else ():
+        caption = (
+            f"The value that {look.name(method)} gives each token of the most confident errors and hesitant truths."
+        )
+        yield Item("cases", "Token by token", caption, partial(cases.numbers, run, method), "cases")
+
+
 def _examples(run: Run) -> pd.DataFrame:
     table = example_table(run)
     questions = zip(table["question"], page.lettered_options(run), strict=True)
@@ -83,22 +115,24 @@ def _examples(run: Run) -> pd.DataFrame:
     )
 
 
-def _describe(run: Run, name: str, slug: str, metrics: pd.DataFrame) -> Section:
+def _describe(run: Run, title: str, slug: str, metrics: pd.DataFrame) -> Section:
     return Section(
         slug,
-        f"{name}: {run.model}",
+        title,
         findings=findings(run, metrics),
         cautions=cautions(run, metrics),
-        metrics=page.readable_metrics(metrics),
+        metrics=page.readable_metrics(metrics) if labels(run).labelled.any() else None,
         examples=page.examples_data(run, metrics),
     )
 
 
-def _add(section: Section, item: Item) -> None:
-    try:
-        table = item.make()
-        made = FIGURES[item.figure](table) if item.figure else table
-    except MechuqError as error:  # such as too few wrong answers: the rest of the report still stands
-        section.missing.setdefault(str(error), []).append(item.title)
-    else:
-        (section.tables if made is table else section.figures).append((item, made))
+def _filled(section: Section, items: Iterable[Item], look: Look) -> Section:
+    for item in items:
+        try:
+            table = item.make()
+            made = FIGURES[item.figure](table, look=look) if item.figure else table
+        except MechuqError as error:  # such as too few wrong answers: the rest of the report still stands
+            section.missing.setdefault(str(error), []).append(item.title)
+        else:
+            (section.tables if made is table else section.figures).append((item, made))
+    return section

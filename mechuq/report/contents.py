@@ -1,19 +1,16 @@
-"""Which figures and tables a report has, with their captions."""
+"""The kinds of figure, and the figures and tables that compare runs. All are made from `Numbers`, and need no run."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import product
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq import evaluation
-from mechuq.evaluation import span_metrics
-from mechuq.evaluation.comparison import METRICS, by_method, by_model, run_names
-from mechuq.evaluation.profiles import DUD_KINDS
-from mechuq.evaluation.tokens import FLUE_KINDS
+from mechuq.evaluation.comparison import METRICS, by_method
+from mechuq.evaluation.paper_claims import by_claim
 from mechuq.plots import (
     ablation,
     agreement,
@@ -21,7 +18,10 @@ from mechuq.plots import (
     cases,
     claim,
     cost,
+    gain,
     layers,
+    learning,
+    noise,
     quadrant,
     ranking,
     rejection,
@@ -30,17 +30,22 @@ from mechuq.plots import (
     sweep,
     transfer_grid,
 )  # fmt: skip
-from mechuq.store import Run
+from mechuq.report.numbers import Numbers
 
-# Published folders store these names.
-FIGURES: dict[str, Callable[[pd.DataFrame], go.Figure]] = {
+# Each takes a table and a `look`. Published folders of version 1 store these names.
+FIGURES: dict[str, Callable[..., go.Figure]] = {
     "ablations": ablation.draw,
+    "added": gain.draw_added,
     "agreement": agreement.draw,
     "cases": cases.draw,
     "claims": claim.draw,
     "cosine": similarity.draw,
     "cost": cost.draw,
     "layers": layers.draw,
+    "leads": gain.draw_leads,
+    "learning": learning.draw,
+    "noise": noise.draw,
+    "overview": transfer_grid.draw_overview,
     "quadrants": quadrant.draw,
     "ranking": ranking.draw,
     "rejection": rejection.draw,
@@ -49,10 +54,13 @@ FIGURES: dict[str, Callable[[pd.DataFrame], go.Figure]] = {
     "sweeps": sweep.draw,
     "transfer": transfer_grid.draw,
 }
-# One figure tells at most so many runs apart. More than that are shown so many at a time.
-_MOST_RANKED, _RANKED_TOGETHER = 6, 4
-# Each label rule trains every probe again, so these, which the DUD paper's tables do not have, are spared that.
-_NOT_RETRAINED = ("dud_answer", "dud_gradient", "flue", "token_probe")
+MOST_PANELS = 8
+MEANINGS = {
+    "auroc": "AUROC is the chance that a wrong answer scores above a right one, so 0.5 is guessing.",
+    "ece": "ECE is the mean gap between predicted and real accuracy. Lower is better.",
+    "prr": "PRR is the gain from rejecting high scores: 0 for a random order, 1 for the best.",
+}
+INTERVALS = "Bars are 95% intervals, and hollow points are from a subset of the answers."
 
 
 @dataclass(frozen=True)
@@ -70,131 +78,47 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-").lower()[:60]
 
 
-def run_slugs(runs: Sequence[Run]) -> list[str]:
-    slugs = [slug(name) for name in run_names(runs)]
+def run_slugs(names: Sequence[str]) -> list[str]:
+    slugs = [slug(name) for name in names]
     distinct = all(slugs) and len(set(slugs)) == len(slugs)
     return slugs if distinct else [f"{number}-{name}" for number, name in enumerate(slugs, 1)]
 
 
-def overall_items(runs: Sequence[Run], transfer: Iterable[Run] | None = None) -> Iterator[Item]:
-    meanings = {
-        "auroc": "The chance that a wrong answer scores above a right one. 0.5 is chance.",
-        "ece": "The mean gap between predicted and real accuracy. Lower is better.",
-        "prr": "The gain from rejecting high scores: 0 for a random order, 1 for the best.",
-    }
-    names, size = run_names(runs), len(runs) if len(runs) <= _MOST_RANKED else _RANKED_TOGETHER
-    batches = [names[start : start + size] for start in range(0, len(names), size)]
-    if len(batches) > 1 and len(batches[-1]) == 1:
-        batches[-2:] = [batches[-2] + batches[-1]]
+def overall_items(numbers: Numbers) -> Iterator[Item]:
+    """The comparison of the runs that have labels."""
+    about = numbers.table("runs")
+    names = about["run"][about["labelled"] > 0].tolist()
+    batches = [names[start : start + MOST_PANELS] for start in range(0, len(names), MOST_PANELS)]
     for metric, (number, batch) in product(METRICS, enumerate(batches, 1)):
-        caption = f"{meanings[metric]} Bars are 95% intervals, and hollow points are from a subset."
-        name = metric + f"-{number}" * (number > 1)
-        yield Item(name, metric.upper(), caption, partial(_ranked, runs, batch, metric), "ranking")
-    for metric in METRICS * (len(runs) > 1):
-        title = f"{metric.upper()} by dataset and model"
-        yield Item(f"{metric}-by-run", title, meanings[metric], partial(evaluation.across_models, runs, metric))
+        name = metric if number == 1 else f"{metric}-{number}"
+        make = partial(ranking.numbers, numbers.table("metrics", batch), metric)
+        yield Item(name, metric.upper(), f"{MEANINGS[metric]} {INTERVALS}", make, "ranking")
+    for metric in METRICS if len(names) > 1 else ():
+        metrics = numbers.table("metrics", names).sort_values(["dataset", "model"], kind="stable")
+        make = partial(by_method, metrics, "run", metric)
+        yield Item(f"{metric}-by-run", f"{metric.upper()} by dataset and model", MEANINGS[metric], make)
+    for number, (model, table) in enumerate(transfers(numbers), 1):
+        caption = f"Probes for {model}, trained on one run and tested on another, without any questions that the two "
+        caption += "share. The diagonal is cross-validated."
+        yield from (Item(f"transfer-{number}", "Transfer", caption, table.copy, kind) for kind in ("transfer", None))
 
-    transfer = list(runs if transfer is None else transfer)
-    for number, alike in enumerate((found for found in by_model(transfer) if len(found) > 1), 1):
-        caption = f"Probes for {alike[0].model}, trained on one run and tested on another, less any questions that "
-        caption += "the two share. The diagonal is cross-validated."
-        make = cache(partial(evaluation.transfer, alike, progress=False))
-        yield from (Item(f"transfer-{number}", "Transfer", caption, make, kind) for kind in ("transfer", None))
-    if any(run.of_kind("dud", "dud_answer", "flue") for run in runs):
-        make = cache(partial(evaluation.claims, runs, transfer))
+
+def transfers(numbers: Numbers) -> Iterator[tuple[str, pd.DataFrame]]:
+    """For each model with several runs, the cells of the probes that were carried between them."""
+    for _, about in numbers.table("runs").groupby("fingerprint", sort=False):
+        table = numbers.table("transfer", about["run"]).rename(columns={"run": "test"})
+        if len(table) and len(carried := table["method"][table["train"] != table["test"]].unique()):
+            by_probe = pd.concat([table[table["method"] == method] for method in carried], ignore_index=True)
+            yield about["model"].iloc[0], by_probe[["method", "train", "test", "n_train", "n", "auroc"]]
+
+
+def claim_items(numbers: Numbers) -> Iterator[Item]:
+    if len(table := claim_table(numbers)):
         caption = "A claim holds if the whole 95% interval lies on the side of the bound that it needs"
-        yield Item("claims", "The papers' claims", f"{caption}, which is shaded.", make, "claims")
-        yield Item("claims", "The papers' claims", f"{caption}.", make)
+        yield Item("claims", "The papers' claims", f"{caption}, which is shaded.", table.copy, "claims")
+        yield Item("claims", "The papers' claims", f"{caption}.", table.copy)
 
 
-def _ranked(runs: Sequence[Run], names: Sequence[str], metric: str) -> pd.DataFrame:
-    metrics = evaluation.evaluate(runs, progress=False)
-    return ranking.numbers(metrics[metrics["run"].isin(names)], metric)
-
-
-def run_items(run: Run) -> Iterator[Item]:
-    caption = "Predicted against real accuracy for the best methods, out of fold."
-    yield Item("reliability", "Reliability", caption, partial(calibration.numbers, run), "reliability")
-    caption = "What is left when the answers with the highest scores are rejected."
-    yield Item("rejection", "Rejection", caption, partial(rejection.numbers, run), "rejection")
-    caption = "Measured time, with the answer's generation and all other shared work that a method needs."
-    yield Item("cost", "Cost against AUROC", caption, partial(evaluation.evaluate, run, progress=False), "cost")
-    for index, method in enumerate(run.of_kind(*DUD_KINDS)):
-        yield from _dud_items(run, method, main=index == 0)
-    for method in run.of_kind(*FLUE_KINDS)[:1]:
-        yield from _flue_items(run, method)
-    for method in run.of_kind("dud", "dud_answer", "flue", "token_entropy")[:1]:
-        caption = f"The value that {method} gives each token of the most confident errors and most hesitant truths."
-        yield Item("cases", "Token by token", caption, partial(cases.numbers, run, method), "cases")
-    if run.answers["spans"].notna().any():
-        caption = "Against the labelled spans, with folds and 95% intervals by source."
-        yield Item("spans", "Finding the wrong words", caption, partial(_spans, run))
-    if run.of_kind("head_ablation"):
-        caption = (
-            "The AUROC of each head's exact effect alone, for the best ten. The intervals hold for all heads at once."
-        )
-        yield Item("heads", "Heads that tell right from wrong", caption, lambda: evaluation.telling_heads(run).head(10))
-    caption = "AUROC under other definitions of a right answer, with the probes trained again. "
-    if spared := _spared(run):
-        caption += f"To save time, it leaves out {', '.join(spared)}. "
-    caption += "Store bertscore or nli with the command mechuq label to add it here."
-    yield Item("label-rules", "Other label rules", caption, partial(_label_rules, run))
-
-
-def _dud_items(run: Run, method: str, main: bool) -> Iterator[Item]:
-    def item(name: str, title: str, caption: str, make: Callable[..., pd.DataFrame], figure: str | None = None) -> Item:
-        return Item(f"{method}-{name}", f"{title} ({method})", caption, partial(make, run, method), figure)
-
-    ratio = run.methods[method].prepared["noise_ratio"]
-    caption = "Means with standard errors; the inset enlarges the middle layers. "
-    caption += f"The noise is {ratio:.2g} times the embeddings' spread."
-    yield item("restoration", "Restoration curves", caption, restoration.numbers, "restoration")
-    caption = "Each site's score alone, with one standard deviation over the folds."
-    yield item("layer-auroc", "AUROC by layer", caption, evaluation.layer_auroc, "layers")
-    if not main:
-        return
-    deviating = "A module deviates when its |score| passes the 75th percentile of right answers in the training fold."
-    yield item("quadrants", "Quadrants", deviating, evaluation.quadrants, "quadrants")
-    ablated = "The paired change in the probe's AUROC when it loses features, with a 95% interval."
-    yield item("ablations", "Ablations", ablated, partial(evaluation.ablations, progress=False), "ablations")
-    caption = "The best site of each module. As the best of many, its AUROC is too high to report as a result."
-    yield item("peaks", "Peak layers", caption, evaluation.peak_layers)
-    yield item("quadrants", "Quadrants", "Confidence is the mean token probability.", evaluation.quadrant_summary)
-    yield item("ablations", "Ablations", ablated, partial(evaluation.ablations, progress=False))
-
-
-def _flue_items(run: Run, method: str) -> Iterator[Item]:
-    caption = "The cosine between layers at the answer's positions. The box is the block that FLUE mixes."
-    yield Item("flue-cosine", "Layer similarity", caption, partial(similarity.numbers, run, method), "cosine")
-    caption = "Token uncertainty, against the entropy of the model's own distribution at the same prefix."
-    pairs = partial(agreement.numbers, run, method)
-    yield Item("flue-correlation", "FLUE against length normalisation", caption, pairs, "agreement")
-    for other in run.of_kind("mc_dropout")[:1]:
-        caption = "Token uncertainty, against the entropy of the mean distribution under dropout."
-        yield Item("flue-dropout", "FLUE against MC dropout", caption, partial(pairs, other), "agreement")
-    swept = "For the mean token uncertainty, calibrated on the training fold."
-    yield Item("flue-sweeps", "Layers and samples", swept, partial(evaluation.sweeps, run, method), "sweeps")
-    caption = "Correlations of FLUE's token uncertainty, over all answer tokens."
-    yield Item("flue-correlation", "Token agreement", caption, partial(evaluation.token_agreement, run, method))
-    yield Item("flue-sweeps", "Layers and samples", swept, partial(evaluation.sweeps, run, method))
-
-
-def _spans(run: Run) -> pd.DataFrame:
-    table = evaluation.spans(run)
-    cells = {
-        name.replace("_", " "): table[[name, f"{name}_low", f"{name}_high"]].apply(
-            lambda row: "{:.2f} ({:.2f} to {:.2f})".format(*row), axis=1
-        )
-        for name in span_metrics.METRICS
-    }
-    return table[["method", "n"]].assign(**cells)
-
-
-def _spared(run: Run) -> list[str]:
-    spared = run.of_kind(*_NOT_RETRAINED)
-    return spared if len(spared) < len(run.methods) else []
-
-
-def _label_rules(run: Run) -> pd.DataFrame:
-    methods = [name for name in run.methods if name not in _spared(run)]
-    return by_method(evaluation.label_rules(run, methods=methods, progress=False), "label", "auroc")
+def claim_table(numbers: Numbers) -> pd.DataFrame:
+    tables = [table for kind in ("claims", "transfer-claims") if len(table := numbers.table(kind))]
+    return by_claim(pd.concat(tables)) if tables else pd.DataFrame()

@@ -4,13 +4,16 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.errors import require_choice
+from mechuq.errors import MechuqError, require_choice
+from mechuq.plots.look import Look
 
 FORMATS = ("pdf", "svg", "png")
+_NAMING_COLUMNS = ("method", "other", "run", "train", "test")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -37,6 +40,12 @@ def cell_text(cell: object) -> str:
     return f"{cell:.3f}" if isinstance(cell, float) else str(cell)
 
 
+def displayed(table: pd.DataFrame, look: Look) -> pd.DataFrame:
+    """With display names for methods and runs, as a reader sees it. A CSV keeps their own, which programs read."""
+    named = {name: table[name].map(look.name) for name in _NAMING_COLUMNS if name in table}
+    return table.assign(**named).set_axis([*map(look.name, table.columns)], axis="columns")
+
+
 def to_latex(table: pd.DataFrame) -> str:
     """A `tabular` for the booktabs package."""
 
@@ -58,6 +67,16 @@ def write_images(figures: Mapping[Path, go.Figure]) -> None:
         warnings.warn(f"The page is written, but {problem}", stacklevel=3)
 
 
+def images(figures: Mapping[str, go.Figure]) -> dict[str, bytes]:
+    """The content of each file, by a name with a format's suffix."""
+    if not figures:
+        return {}
+    with TemporaryDirectory() as scratch:
+        if problem := try_images({Path(scratch, name): figure for name, figure in figures.items()}):
+            raise MechuqError(f"The numbers are stored, but {problem}")
+        return {name: Path(scratch, name).read_bytes() for name in figures}
+
+
 def try_images(figures: Mapping[Path, go.Figure]) -> str | None:
     """Returns what went wrong, as the end of a sentence."""
     import kaleido
@@ -71,7 +90,7 @@ def try_images(figures: Mapping[Path, go.Figure]) -> str | None:
                 "format": path.suffix[1:],
                 "width": figure.layout.width,
                 "height": figure.layout.height,
-                "scale": 3 if path.suffix == ".png" else 1,
+                "scale": 4 if path.suffix == ".png" else 1,
             },
         }
         for path, figure in figures.items()

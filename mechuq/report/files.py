@@ -1,7 +1,7 @@
 """A folder of results, in which mechuq replaces its own earlier files and nobody else's."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,6 +46,12 @@ def claim(out: Path, names: Collection[str]) -> Iterator[None]:
             if not (out / name).stat().st_size:
                 (out / name).unlink()
         _list(out, _present(out).intersection(names))
+
+
+def replace(out: Path, contents: Mapping[str, bytes]) -> None:
+    with claim(out, contents):
+        for name, content in contents.items():
+            (out / name).write_bytes(content)
 
 
 def _list(out: Path, names: Collection[str]) -> None:

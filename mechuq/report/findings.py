@@ -18,7 +18,8 @@ MANY_CUT_OFF = 0.05
 def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
     labelled, wrong = labels(run)
     if not labelled.any():
-        return ["No answer has a label, so the methods cannot be compared. Their scores are with the examples."]
+        stored = [f"Give --label {name} to use the label that the run holds." for name in run.stored_labels()[:1]]
+        return ["No answer has a label, so the methods cannot be compared. The riskiest answers come first.", *stored]
     sentences = [f"Of {labelled.sum()} labelled answers, {wrong.sum()} are wrong, judged by {label_name(run)}."]
     ranked = metrics.dropna(subset="auroc").sort_values("auroc", ascending=False)
     is_control = ranked["method"].isin(run.of_kind(*CONTROLS))
@@ -68,7 +69,7 @@ def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
         found.append(f"{share:.0%} of answers were cut off at the limit on new tokens.")
     counts = {
         "could not be answered": table["error"].notna().sum(),
-        "have no label, and are left out": (~labelled & table["error"].isna()).sum(),
+        "have no label, and are left out": (~labelled & table["error"].isna()).sum() if labelled.any() else 0,
         "have an empty answer": table["empty"].sum(),
         "had their context shortened": run.answers["shortened"].sum(),
     }

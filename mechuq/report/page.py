@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ from plotly.offline import get_plotlyjs
 from mechuq import evaluation
 from mechuq.data.example import option_letter
 from mechuq.errors import MechuqError
-from mechuq.evaluation.comparison import METRICS
+from mechuq.evaluation.comparison import CONTROLS, METRICS
 from mechuq.evaluation.examples import score_column
+from mechuq.evaluation.heldout import labels
+from mechuq.plots.look import Look
 from mechuq.report.contents import Item
-from mechuq.report.export import cell_text
+from mechuq.report.export import cell_text, displayed
 from mechuq.store import Run
 
 _COLOURED_BY = ("token_probe", "dud", "dud_answer", "flue", "flue_mean")
+_TRUSTED = ("sequence_probability", "perplexity")
 _REFERENCES_SHOWN = 4
 
 
@@ -40,11 +44,13 @@ class Section:
     examples: dict[str, Any] | None = None
 
 
-def render(overall: Section, runs: Sequence[Section]) -> str:
+def render(overall: Section, runs: Sequence[Section], claims: Section, look: Look) -> str:
     environment = Environment(loader=PackageLoader("mechuq.report"), autoescape=True, trim_blocks=True)
     environment.filters |= {"cell": cell_text, "figure": lambda figure: json.loads(figure.to_json())}
+    environment.filters["displayed"] = partial(displayed, look=look)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.get_template("report.html").render(overall=overall, runs=runs, plotly=get_plotlyjs())
+    parts = {"overall": overall, "runs": runs, "claims": claims}
+    return environment.get_template("report.html").render(**parts, column=look.column, plotly=get_plotlyjs())
 
 
 def readable_metrics(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -68,14 +74,20 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
         with suppress(MechuqError):  # a probe that could not be trained
             unit, values = evaluation.token_values(run, method)
             colours[f"{method} {unit}"] = _shades(values, 1.0 if unit == "risk" else None)
-    colours["entropy"] = _shades(run.answers["entropy"], None)
-    risks = {}
-    for name in metrics.sort_values("auroc", ascending=False)["method"]:
+    surprisal = [None if found is None else np.negative(found) for found in run.answers["log_probs"]]
+    colours |= {"surprisal": _shades(surprisal, None), "entropy": _shades(run.answers["entropy"], None)}
+    risks, has_labels = {}, bool(labels(run).labelled.any())
+    for name in metrics.sort_values("auroc", ascending=False)["method"] if has_labels else _by_trust(run):
         if f"risk_{name}" in table and table[f"risk_{name}"].notna().any():
             risks[name] = _rounded(table[f"risk_{name}"])
         elif (column := score_column(run, name)) in table:  # too few labels to calibrate it
             risks[f"{name} (raw score)"] = _rounded(table[column])
+    if not has_labels:  # every run has this, whatever its methods
+        total = _rounded([np.nan if found is None else found.sum() for found in surprisal])
+        risks = risks | {"total surprisal": total} if run.of_kind(*_TRUSTED) else {"total surprisal": total} | risks
+        colours = {"surprisal": colours["surprisal"]} | colours
     return {
+        "riskiestFirst": not has_labels,
         **{name: table[name].tolist() for name in ("id", "question", "kind")},
         "options": lettered_options(run),
         "answer": table["answer"].fillna(table["error"]).tolist(),
@@ -88,6 +100,12 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
         "risks": risks,
         "colours": colours,
     }
+
+
+def _by_trust(run: Run) -> list[str]:
+    """With no label to rank the methods by: those that need none and usually do well, and the controls last."""
+    others = [name for name in run.methods if name not in run.of_kind(*CONTROLS)]
+    return list(dict.fromkeys([*run.of_kind(*_TRUSTED), *others, *run.methods]))
 
 
 def lettered_options(run: Run) -> list[str]:

@@ -1,143 +1,168 @@
-"""A folder that can be published: every figure and table, with the numbers behind them and no text of a dataset.
+"""A folder that can be published: a dozen figures, and the numbers from which they and all the others are drawn.
 
-README.md                 the figures with their captions
-*.svg, tables/            drawn by `redraw`, from these alone:
-numbers/contents.json     the format version, and each item's name, title, caption and kind of figure
-numbers/<item>.parquet    what the item shows
-numbers/<run>-scores.parquet   each example's id, labels, scores and out-of-fold risks
+It holds no text of a dataset. Runs can be added to it one at a time, from different machines.
 """
 
-import json
-import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Unpack
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.errors import MechuqError, require_choice
-from mechuq.evaluation import evaluate
+from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.evaluation.examples import score_table
-from mechuq.report import export, files
-from mechuq.report.contents import FIGURES, Item, overall_items, run_items, run_slugs
-from mechuq.store import Run
-from mechuq.storing import require_format
-
-FORMAT_VERSION = 1
-_CONTENTS = "contents.json"
+from mechuq.plots.look import Look, Style
+from mechuq.report import export, files, stored
+from mechuq.report.carrying import SHARED_KINDS, with_transfer
+from mechuq.report.contents import FIGURES, Item, overall_items, run_slugs
+from mechuq.report.gallery import gallery
+from mechuq.report.measuring import measure
+from mechuq.report.numbers import Numbers
+from mechuq.report.story import story_figures, story_tables
+from mechuq.report.views import run_items
+from mechuq.store import Run, open_run
 
 
 def publish(
-    runs: Run | Iterable[Run], out: str | Path, formats: Sequence[str] = ("svg",), transfer: Iterable[Run] | None = None
+    runs: Run | Iterable[Run],
+    out: str | Path,
+    formats: Sequence[str] = ("svg",),
+    transfer: Iterable[Run] | None = None,
+    **style: Unpack[Style],
 ) -> None:
-    """Store the numbers behind every figure and table of the runs' report in `out`, and draw them there.
+    """Store the numbers behind every figure and table of the runs' report in `out`, and draw the main ones there.
 
-    Questions, answers and tokens are left out, so the folder can be shared whatever a dataset's licence.
+    Questions, answers and tokens are left out, so the folder can be shared whatever a dataset's licence. What it held
+    before is replaced. `width`, `font` and `names` are those of the plots, and are kept for `redraw`.
     """
-    found, folder = as_runs(runs), Path(out).expanduser()
-    export.require_formats(formats)
-    files.require_free(folder, ["README.md"])
-    metrics = Item("metrics", "Metrics", "Every run and method.", lambda: evaluate(found, progress=False))
-    sections = [("", "All runs", [metrics, *overall_items(found, transfer)])]
-    tables, contents = {}, []
-    for run, name, slug in zip(found, run_names(found), run_slugs(found), strict=True):
-        title = ". ".join(filter(None, [f"{name}: {run.model}", run.unfinished()]))
-        sections.append((f"{slug}-", title, list(run_items(run))))
-        tables[f"{slug}-scores"] = score_table(run)
-    for prefix, section, items in sections:
-        for item in items:
-            with suppress(MechuqError), warnings.catch_warnings(action="ignore"):  # the report says what and why
-                table, name = _without_text(item.make()), prefix + item.name
-                if item.figure:
-                    FIGURES[item.figure](table)
-                tables[stem := name + "-figure" * bool(item.figure)] = table
-                about = {"section": section, "title": item.title, "caption": item.caption, "figure": item.figure}
-                contents.append({"name": name, "numbers": f"{stem}.parquet", **about})
+    found = as_runs(runs)
+    named, carried = dict(zip(run_names(found), found, strict=True)), found if transfer is None else list(transfer)
+    among = [name for name, run in named.items() if run in carried]
+    publish_some(named, {name: run.path for name, run in named.items()}, among, out, formats, **style)
 
-    with files.claim(folder / "numbers", [_CONTENTS, *(f"{stem}.parquet" for stem in tables)]):
-        for stem, table in tables.items():
-            table.to_parquet(folder / "numbers" / f"{stem}.parquet", index=False, compression="zstd")
-        listing = {"format_version": FORMAT_VERSION, "items": contents}
-        (folder / "numbers" / _CONTENTS).write_text(json.dumps(listing, indent=1) + "\n", encoding="utf-8")
+
+def publish_some(
+    runs: Mapping[str, Run],
+    folders: Mapping[str, Path],
+    among: Collection[str],
+    out: str | Path,
+    formats: Sequence[str] = ("svg",),
+    **style: Unpack[Style],
+) -> None:
+    """Add runs to those that are published, or replace them there.
+
+    Args:
+        runs: Those to measure, by name.
+        folders: Where each run that may be published would lie, in order. Published runs that it lacks are dropped.
+        among: The names of the runs between which probes are carried.
+        out: The published folder.
+        formats: Those in which to draw.
+        style: It replaces the folder's.
+    """
+    folder = Path(out).expanduser()
+    export.require_formats(formats)
+    Look.of(**style)
+    files.require_free(folder, ["README.md"])
+    earlier = Numbers() if set(runs) == set(folders) else _published(folder)
+    if gone := [name for name in earlier.runs if name not in folders]:
+        warnings.warn(f"{', '.join(gone)} is no longer in the study, and is dropped from {folder}.", stacklevel=2)
+    kept = [name for name in earlier.runs if name in folders and name not in runs]
+    parts = [(kind, earlier.table(kind, None if kind in SHARED_KINDS else kept)) for kind in earlier.tables]
+    numbers = Numbers.of([*parts, *measure(runs)[0].tables.items()])
+    present = {**dict(_as_published(earlier, {name: folders[name] for name in kept if name in among})), **runs}
+    numbers = with_transfer(numbers, present, runs, among).ordered(list(folders))
+    stored.write(folder, numbers, _given(style))
     redraw(folder, formats)
 
 
-def _without_text(table: pd.DataFrame) -> pd.DataFrame:
-    if "question" not in table:
-        return table
-    return table.assign(question="example " + table["id"], token="#" + (table.groupby("id").cumcount() + 1).astype(str))
+def _published(folder: Path) -> Numbers:
+    if not stored.exists(folder):
+        return Numbers()
+    if stored.version(folder) == 1:
+        raise MechuqError(
+            f"{folder} has format version 1, to which no run can be added: publish the whole study, or elsewhere."
+        )
+    return stored.read(folder)[0]
 
 
-def redraw(folder: str | Path, formats: Sequence[str] = ("svg",)) -> None:
-    """Draw a published folder's figures and tables again from its numbers. It needs no model and no run."""
-    folder = Path(folder).expanduser()
+def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tuple[str, Run]]:
+    """The runs that are on this machine too, unless they have since changed."""
+    for about in numbers.table("runs", folders).itertuples():
+        with suppress(MechuqError):
+            run = open_run(folders[about.run])
+            methods = numbers.table("metrics", [about.run]).get("method", [])
+            same = (len(run), run.manifest["model"]["fingerprint"]) == (about.answers, about.fingerprint)
+            if same and set(run.methods) == set(methods):
+                yield about.run, run
+
+
+def _given(style: Style) -> Style:
+    return {key: dict(value) if isinstance(value, Mapping) else value for key, value in style.items() if value}  # type: ignore[return-value]
+
+
+def redraw(
+    folder: str | Path,
+    formats: Sequence[str] = ("svg",),
+    everything: bool = False,
+    out: str | Path | None = None,
+    **style: Unpack[Style],
+) -> None:
+    """Draw a published folder's figures and tables again from its numbers. It needs no model and no run.
+
+    Args:
+        folder: One that `publish` wrote.
+        formats: Those in which to draw.
+        everything: Also draw each run's own figures and tables. A folder of format version 1 always has them.
+        out: Where to draw. The default is the folder itself.
+        style: A `width`, a `font` or `names`, in place of those with which it was published.
+    """
+    folder, about = Path(folder).expanduser(), None
     export.require_formats(formats)
-    items = _contents(folder)
+    look = Look.of(**style)
+    if stored.version(folder) == 1:
+        sections = stored.sections_of_version_1(folder)
+    else:
+        numbers, own = stored.read(folder)
+        look = Look.of(**own | _given(style) | {"names": {**(own.get("names") or {}), **look.names}})
+        sections, about = _sections(numbers, look, everything), numbers.table("runs")
+    written: dict[str, bytes] = {}
     figures: dict[str, go.Figure] = {}
-    written = {"README.md": _gallery(items, formats).encode()}
+    for section, items in sections.items():
+        sections[section] = []
+        for item, made in _made(items, look, bool(formats)):
+            name = stored.require_inside(folder, item.name)
+            sections[section].append(item)
+            if item.figure:
+                figures |= {f"{name}.{kind}": made for kind in formats}
+            else:
+                written[f"tables/{name}.csv"] = export.to_csv(made).encode()
+                written[f"tables/{name}.tex"] = export.to_latex(export.displayed(made, look)).encode()
+    written["README.md"] = gallery(sections, formats, about, look).encode()
+    written |= export.images(figures)  # first, so that a failure leaves the old figures in place
+    files.replace(folder if out is None else Path(out).expanduser(), written)
+
+
+def _made(items: Iterable[Item], look: Look, draws: bool) -> Iterator[tuple[Item, pd.DataFrame | go.Figure]]:
     for item in items:
-        table = _read(folder / "numbers" / item["numbers"])
-        if item["figure"]:
-            figures |= {f"{item['name']}.{kind}": FIGURES[item["figure"]](table) for kind in formats}
-        else:
-            written[f"tables/{item['name']}.csv"] = export.to_csv(table).encode()
-            written[f"tables/{item['name']}.tex"] = export.to_latex(table).encode()
-    written |= _images(figures)  # first, so that a failure leaves the old figures in place
-    with files.claim(folder, written):
-        for name, content in written.items():
-            (folder / name).write_bytes(content)
+        with suppress(MechuqError):  # such as a ranking of runs with no wrong answer
+            table = item.make()
+            yield item, FIGURES[item.figure](table, look=look) if item.figure and draws else table
 
 
-def _contents(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "numbers" / _CONTENTS
-    try:
-        listing = json.loads(path.read_bytes())
-        require_format(folder, listing["format_version"], FORMAT_VERSION)
-        for item in listing["items"]:
-            require_choice("kind of figure", item["figure"] or "ranking", FIGURES)
-            if not all(re.fullmatch(r"[\w-]+(\.parquet)?", item[key]) for key in ("name", "numbers")):
-                raise MechuqError(f"{path} names a file outside its folder.")
-    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise MechuqError(f"{path} is missing or damaged: `mechuq study --figures {folder}` writes it.") from error
-    return listing["items"]
-
-
-def _read(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_parquet(path)
-    except (OSError, ValueError) as error:
-        raise MechuqError(f"{path} is missing or damaged.") from error
-
-
-def _images(figures: dict[str, go.Figure]) -> dict[str, bytes]:
-    if not figures:
-        return {}
-    with TemporaryDirectory() as scratch:
-        if problem := export.try_images({Path(scratch, name): figure for name, figure in figures.items()}):
-            raise MechuqError(f"The numbers are stored, but {problem}")
-        return {name: Path(scratch, name).read_bytes() for name in figures}
-
-
-def _gallery(items: Sequence[dict[str, Any]], formats: Sequence[str]) -> str:
-    def text(words: str) -> str:
-        return re.sub(r"[\\`*_<>\[\]|$&~]", lambda found: f"&#{ord(found[0])};", " ".join(words.split()))
-
-    shown = next((kind for kind in ("svg", "png") if kind in formats), None)
-    lines = [
-        "# Figures and tables",
-        "`mechuq redraw` makes this folder from `numbers/`, which has no text of a dataset.",
-    ]
-    for section in dict.fromkeys(item["section"] for item in items):
-        lines.append(f"## {text(section)}")
-        for item in (item for item in items if item["section"] == section):
-            name, about = item["name"], f"**{text(item['title'])}.** {text(item['caption'])}"
-            if not item["figure"]:
-                lines.append(f"{about} [CSV](tables/{name}.csv), [LaTeX](tables/{name}.tex)")
-            elif shown:
-                lines += [about, f"![{text(item['title'])}]({name}.{shown})"]
-    return "\n\n".join(lines) + "\n"
+def _sections(numbers: Numbers, look: Look, everything: bool) -> dict[str, list[Item]]:
+    sections = {"Figures": list(story_figures(numbers, look)), "Tables": list(story_tables(numbers))}
+    if everything:
+        told = {(item.name, item.figure) for item in sections["Figures"]}
+        # The story's ranking is of the runs with the most methods, and so need not be the first of these.
+        sections["All runs"] = [
+            replace(item, name=f"{item.name}-all") if (item.name, item.figure) in told else item
+            for item in overall_items(numbers)
+        ]
+        for run, slug in zip(numbers.runs, run_slugs(numbers.runs), strict=True):
+            own = run_items(numbers, run, look.name)
+            sections[f"Run {run}"] = [replace(item, name=f"{slug}-{item.name}") for item in own]
+    return sections

@@ -10,6 +10,7 @@ from typing import Any
 from mechuq.data.sources import NAMES
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import is_checkpoint
+from mechuq.plots.look import Style
 from mechuq.study.entry import OPTIONS, OWN, Entry
 from mechuq.study.study import Study, blaming
 
@@ -30,6 +31,7 @@ def read_study(path: str | Path, out: str | Path | None = None, data_folder: str
     tables = shared.pop("runs", None)
     if not (tables and isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
         raise MechuqError(f"{path} needs a table for each run, with a heading such as [runs.squad].")
+    style: Any = {key: shared.pop(key) for key in Style.__annotations__ if key in shared}
     data_folder = Path(data_folder or path.parent).expanduser()
     made: dict[str, list[Entry]] = {}
     for name, table in tables.items():
@@ -38,7 +40,7 @@ def read_study(path: str | Path, out: str | Path | None = None, data_folder: str
     entries = [entry for found in made.values() for entry in found]
     models = [entry.model for entry in entries]
     entries.sort(key=lambda entry: (entry.answers_of is not None, models.index(entry.model)))  # each loads once
-    return Study(entries, Path(out or Path("runs", path.stem)).expanduser())
+    return Study(entries, Path(out or Path("runs", path.stem)).expanduser(), style=style)
 
 
 def _options(shared: Mapping[str, Any], own: Mapping[str, Any], data_folder: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import require_model
 from mechuq.labels.rules import helper_of
 from mechuq.model import Model, load
-from mechuq.report import publish, write_report
+from mechuq.plots.look import Look, Style
+from mechuq.report import write_report
 from mechuq.report.export import FORMATS
+from mechuq.report.publishing import publish_some
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.plan import Plan
 from mechuq.runs.shards import Shard
@@ -28,13 +30,18 @@ from mechuq.study.entry import REPORT, Entry
 
 @dataclass(frozen=True)
 class Study:
-    """Runs that belong together. Each has a folder of its name in `out`, beside their report's."""
+    """Runs that belong together. Each has a folder of its name in `out`, beside their report's.
+
+    `style` has the `width`, `font` and `names` of their figures.
+    """
 
     entries: Sequence[Entry]
     out: Path
     trust_remote_code: bool = False
+    style: Style = field(default_factory=Style)
 
     def __post_init__(self) -> None:
+        Look.of(**self.style)
         for index, entry in enumerate(self.entries):
             earlier = [other.name for other in self.entries[:index]]
             if entry.name.lower() in map(str.lower, earlier):
@@ -112,10 +119,18 @@ class Study:
         """Write the report of what `run` returned, and return its page. `figures` is a folder to `publish` it in."""
         names = {entry.name for entry in self.entries if entry.transfer}
         transfer = [run for run in runs if run.path.name in names]
-        page = write_report(runs, self.out / REPORT, formats, transfer=transfer)
+        page = write_report(runs, self.out / REPORT, formats, transfer=transfer, **self.style)
         if figures is not None:
-            publish(runs, figures, ["svg"] if formats else [], transfer)
+            self.publish(runs, figures, ["svg"] if formats else [])
         return page
+
+    def publish(self, runs: Sequence[Run], figures: str | Path, formats: Sequence[str] = ("svg",)) -> None:
+        """Add what `run` returned to a published folder. The study's other runs stay there, and any others go."""
+        folders = {entry.name: self.out / entry.name for entry in self.entries}
+        for run in runs:
+            require_choice("run", run.path.name, folders)
+        among = [entry.name for entry in self.entries if entry.transfer]
+        publish_some({run.path.name: run for run in runs}, folders, among, figures, formats, **self.style)
 
     def _chosen(self, only: Collection[str]) -> list[Entry]:
         for name in only:

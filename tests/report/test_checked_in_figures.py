@@ -1,6 +1,5 @@
 """figures/ and the results page, against the scores that are stored with them."""
 
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +7,12 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import mechuq
+from mechuq.plots.look import Look
+from mechuq.report import stored
+from mechuq.report.contents import FIGURES as DRAW
+from mechuq.report.story import story_figures
+from tests.browser import needs_browser
+from tests.plots.texts import faults
 
 ROOT = Path(__file__).parents[2]
 FIGURES = ROOT / "figures"
@@ -18,29 +23,45 @@ def metrics():
     return pd.read_parquet(FIGURES / "numbers/metrics.parquet")
 
 
-def test_they_are_of_the_checked_in_study(metrics):
-    entries = mechuq.read_study(ROOT / "studies/replication.toml").entries
-    assert metrics.groupby("run")["n"].max().to_dict() == {entry.name: entry.options["limit"] for entry in entries}
+def test_they_are_few_and_of_the_checked_in_study():
+    assert sum(path.is_file() for path in FIGURES.rglob("*")) <= 60
+    study, (numbers, style) = mechuq.read_study(ROOT / "studies/replication.toml"), stored.read(FIGURES)
+    about = numbers.table("runs").set_index("run")
+    assert about["answers"].to_dict() == {entry.name: entry.options["limit"] for entry in study.entries}
+    assert (about["note"] == "").all() and style == study.style
 
 
 def test_scikit_learn_gets_every_auroc_from_the_stored_scores(metrics):
-    for row in metrics.itertuples():
-        scores = pd.read_parquet(FIGURES / f"numbers/{row.run}-scores.parquet").dropna(subset=row.method)
-        # Scores are stored in float32, which makes a few more ties.
-        assert roc_auc_score(~scores["correct"], scores[row.method]) == pytest.approx(row.auroc, abs=1e-3), row
+    scores = pd.read_parquet(FIGURES / "numbers/scores.parquet")
+    for run, rows in metrics.groupby("run"):
+        own = scores[scores["run"] == run]
+        wide, wrong = own.pivot(index="id", columns="method", values="score"), ~own.groupby("id")["correct"].first()
+        common = wide[rows["method"][~rows["subset"]]].notna().all(axis=1)
+        for row in rows.itertuples():
+            judged = common & wide[row.method].notna()
+            # Scores are stored in float32, which makes a few more ties.
+            assert roc_auc_score(wrong[judged], wide[row.method][judged]) == pytest.approx(row.auroc, abs=1e-3), row
 
 
 def test_every_ece_lies_in_its_interval(metrics):
     assert metrics["ece"].between(metrics["ece_low"], metrics["ece_high"]).all()
 
 
-def test_the_tables_are_those_of_the_numbers(tmp_path):
-    shutil.copytree(FIGURES / "numbers", tmp_path / "numbers")
-    mechuq.redraw(tmp_path, formats=[])
+def test_the_tables_and_captions_are_those_of_the_numbers(tmp_path):
+    mechuq.redraw(FIGURES, formats=[], out=tmp_path)
     drawn, kept = (
-        {path.name: path.read_text() for path in place.glob("tables/*.csv")} for place in (tmp_path, FIGURES)
+        {path.name: path.read_text("utf-8") for path in place.glob("tables/*")} for place in (tmp_path, FIGURES)
     )
     assert drawn == kept
+    lines, kept_lines = ((place / "README.md").read_text("utf-8").splitlines() for place in (tmp_path, FIGURES))
+    assert set(lines) == {line for line in kept_lines if not line.startswith("![")}
+
+
+@needs_browser
+def test_no_text_of_theirs_is_cut_off_or_overlaps():
+    numbers, style = stored.read(FIGURES)
+    items = story_figures(numbers, look := Look.of(**style))
+    assert faults({item.name: DRAW[item.figure](item.make(), look=look) for item in items}) == {}
 
 
 def test_the_results_page_has_the_aurocs_of_the_main_sets(metrics):

@@ -1,29 +1,24 @@
 import json
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
 import mechuq
-from mechuq import MechuqError, plots
+from mechuq import MechuqError, evaluation, plots
+from mechuq.evaluation.heldout import Task
+from mechuq.plots.look import Look
+from mechuq.report import captions, stored
 from mechuq.report.contents import FIGURES
+from mechuq.report.story import story_figures
+from mechuq.report.views import run_items
 from tests.browser import needs_browser
 from tests.synthetic import make_run
 
-METHODS = ["dud", "flue_mean", "mc_dropout", "perplexity"]
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    names = ["first", "[second](x)"]
-    return [make_run(tmp_path_factory.mktemp("run"), METHODS, 40, dataset=name, seed=len(name)) for name in names]
-
-
-@pytest.fixture(scope="module")
-def published(runs, tmp_path_factory):
-    mechuq.publish(runs, folder := tmp_path_factory.mktemp("figures"), formats=[])
-    return folder
+VERSION_1 = Path(__file__).parents[1] / "stored/version-1/figures"
 
 
 @pytest.fixture
@@ -31,77 +26,160 @@ def folder(published, tmp_path):
     return shutil.copytree(published, tmp_path / "figures")
 
 
-def items(folder):
-    return json.loads((folder / "numbers/contents.json").read_bytes())["items"]
+@pytest.fixture
+def old_folder(tmp_path):
+    return shutil.copytree(VERSION_1, tmp_path / "old")
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def keep_only(folder, name, /, **changes):
-    kept = [item | changes for item in items(folder) if item["name"] == name]
+    items = json.loads((folder / "numbers/contents.json").read_bytes())["items"]
+    kept = [item | changes for item in items if item["name"] == name]
     (folder / "numbers/contents.json").write_text(json.dumps({"format_version": 1, "items": kept}))
 
 
-def test_it_has_every_table_of_the_report_and_every_kind_of_figure(runs, published, tmp_path):
-    report = mechuq.write_report(runs, tmp_path, []).parent
-    tables = [path for path in report.glob("tables/*.csv") if not path.stem.endswith("examples")]
-    assert len(tables) > 10
-    assert all(path.read_bytes() == (published / "tables" / path.name).read_bytes() for path in tables)
-    assert {item["figure"] for item in items(published)} == {*FIGURES, None}
+def test_runs_published_one_by_one_give_the_same_folder(study, runs, published, tmp_path):
+    for run in reversed(runs):
+        study.publish([run], tmp_path, [])
+    assert contents(tmp_path) == contents(published)
+    assert "Transfer loses under 5%" in (tmp_path / "tables/claims.csv").read_text()
+
+
+def test_without_the_other_folders_a_run_is_replaced_and_the_rest_is_kept(study, runs, published, folder, tmp_path):
+    elsewhere = replace(study, out=tmp_path)
+    elsewhere.publish([make_run(tmp_path / "second", ["length"], 20)], folder, [])
+    (before, _), (after, _) = stored.read(published), stored.read(folder)
+    assert after.table("metrics", ["second"])["method"].tolist() == ["length"]
+    assert after.table("leads", ["second"]).empty and after.table("runs")["answers"].tolist() == [60, 20]
+    for kind in before.tables:
+        assert after.table(kind, ["first"]).equals(before.table(kind, ["first"])), kind
+
+
+def test_a_run_that_the_study_no_longer_names_is_dropped(study, runs, folder):
+    shorter = replace(study, entries=[study.entries[0], replace(study.entries[1], name="third")])
+    with pytest.warns(UserWarning, match="second is no longer"):
+        shorter.publish(runs[:1], folder, [])
+    numbers, _ = stored.read(folder)
+    assert not [kind for kind, table in numbers.tables.items() if table.isin(["second"]).any(axis=None)]
+    assert "Transfer loses" not in (folder / "tables/claims.csv").read_text()
+
+
+def test_no_probe_is_trained_twice(study, runs, tmp_path, monkeypatch):
+    fits, fit = [], Task.fit
+
+    def counted(task, rows):
+        fits.append((task.features.tobytes(), task.wrong.tobytes(), rows.tobytes()))
+        return fit(task, rows)
+
+    monkeypatch.setattr(Task, "fit", counted)
+    study.publish([mechuq.open_run(runs[1].path)], tmp_path, [])
+    assert len(set(fits)) == len(fits) > 0
+
+
+def test_the_rest_is_drawn_on_demand_and_has_the_tables_of_the_report(runs, page, folder, command):
+    assert len(contents(folder)) + len(list(story_figures(stored.read(folder)[0], Look()))) <= 60
+    assert command("redraw figures --all --out all --formats none")[0] == 0
+    tables = [path for path in page.parent.glob("tables/first-*.csv") if not path.stem.endswith("examples")]
+    assert len(tables) > 10 and not (folder / "tables" / tables[0].name).exists()
+    assert all(path.read_bytes() == Path("all/tables", path.name).read_bytes() for path in tables)
 
 
 def test_stored_numbers_draw_what_the_run_does(runs, published):
-    drawn = {"dud-restoration": plots.restoration_curves, "dud-quadrants": plots.quadrants}
+    drawn = {"dud-restoration": plots.restoration_curves, "dud-quadrants": plots.quadrants, "leads": plots.leads}
     drawn |= {"flue-cosine": plots.cosine_map, "rejection": plots.rejection_curves, "cost": plots.cost_against_auroc}
+    items = {item.name: item for item in run_items(stored.read(published)[0], "first") if item.figure}
     for name, plot in drawn.items():
-        [item] = [item for item in items(published) if item["name"] == f"first-{name}" and item["figure"]]
-        again = FIGURES[item["figure"]](pd.read_parquet(published / "numbers" / item["numbers"]))
-        assert again.to_json() == plot(runs[0]).to_json()
+        assert FIGURES[items[name].figure](items[name].make()).to_json() == plot(runs[0]).to_json(), name
 
 
 def test_the_scores_give_the_metrics(published):
-    scores = pd.read_parquet(published / "numbers/first-scores.parquet")
-    metrics = pd.read_csv(published / "tables/metrics.csv").query("run == 'first'")
-    assert metrics["auroc"].tolist() == pytest.approx(
-        [roc_auc_score(~scores["correct"], scores[name]) for name in METHODS]
-    )
+    scores = pd.read_parquet(published / "numbers/scores.parquet").set_index(["run", "method"]).sort_index()
+    for row in pd.read_csv(published / "tables/metrics.csv").itertuples():
+        own = scores.loc[row.run, row.method]
+        assert roc_auc_score(~own["correct"], own["score"]) == pytest.approx(row.auroc)
+
+
+def test_the_claims_are_under_the_runs_label_with_rouge_l_beside_it(runs, published):
+    claims = pd.read_csv(published / "tables/claims.csv").query("run == 'first'")
+    for label in ("exact_match", "rouge_l:0.5"):
+        expected = evaluation.claims(runs[0].relabel(label), transfer=[]).set_index("claim")["value"]
+        found = claims[claims["label"] == label].set_index("claim")["value"]
+        assert found.drop("Transfer loses under 5%").to_dict() == pytest.approx(expected.to_dict())
+    assert claims.groupby("claim")["value"].nunique()["DUD beats perplexity"] == 2
+
+
+def test_a_caption_follows_its_numbers(published):
+    leads = stored.read(published)[0].table("leads").assign(difference=0.1, low=0.05, high=0.2)
+    assert "every other method on 2 of 2 runs, and clearly behind one on 0" in captions.leads(leads, Look())
+    leads.loc[0, ["difference", "low", "high"]] = -0.2, -0.3, -0.1
+    found = captions.leads(leads, Look())
+    assert "on 1 of 2 runs, and clearly behind one on 1" in found and "-0.200 to +0.100" in found
 
 
 def test_no_text_of_the_data_is_in_it(published):
-    texts = [pd.read_parquet(path).to_csv() for path in published.glob("numbers/*.parquet")]
+    texts = [pd.read_parquet(path).to_csv(header=False) for path in published.glob("numbers/*.parquet")]
     texts += [path.read_text(encoding="utf-8") for path in published.glob("tables/*")]
     assert not [
         text for text in texts for words in (" question ", "<img", "<b>one", " answer", "first0") if words in text
     ]
-    assert "](x)" not in (published / "README.md").read_text(encoding="utf-8")
+
+
+def test_a_name_stays_text_in_the_readme_and_is_kept_for_redrawing(runs, tmp_path):
+    run = make_run(tmp_path / "run", ["length"], 20, dataset="mine")
+    mechuq.publish(run, tmp_path / "figures", [], names={"mine": "[Ours](x)"})
+    mechuq.redraw(tmp_path / "figures", [], names={"length": "Tokens"})
+    readme = (tmp_path / "figures/README.md").read_text(encoding="utf-8")
+    assert "Tokens comes first on &#91;Ours&#93;(x)" in readme and "](x)" not in readme
 
 
 @needs_browser
-@pytest.mark.parametrize(("name", "words"), [("first-dud-quadrants", b"Error rate"), ("first-flue-cosine", b"Cosine")])
-def test_drawing_again_gives_the_same_bytes_and_leaves_other_files(folder, name, words):
-    keep_only(folder, name)
-    (folder / "mine.svg").write_text("mine")
+def test_drawing_again_gives_the_same_bytes_and_leaves_other_files(old_folder):
+    keep_only(old_folder, "transfer-1")
+    (old_folder / "mine.svg").write_text("mine")
     drawings = []
     for _ in range(2):
-        mechuq.redraw(folder)
-        drawings.append((folder / f"{name}.svg").read_bytes())
-    assert drawings[0] == drawings[1] and words in drawings[0] and (folder / "mine.svg").read_text() == "mine"
+        mechuq.redraw(old_folder)
+        drawings.append((old_folder / "transfer-1.svg").read_bytes())
+    assert drawings[0] == drawings[1] and b"Trained on" in drawings[0]
+    assert (old_folder / "mine.svg").read_text() == "mine"
 
 
-def test_without_a_browser_nothing_is_lost(folder, monkeypatch):
-    monkeypatch.setenv("BROWSER_PATH", str(folder / "no-browser"))
-    keep_only(folder, "auroc")
+def test_without_a_browser_nothing_is_lost(old_folder, monkeypatch):
+    monkeypatch.setenv("BROWSER_PATH", str(old_folder / "no-browser"))
+    keep_only(old_folder, "auroc")
     with pytest.raises(MechuqError, match="install Chrome"):
-        mechuq.redraw(folder)
-    assert (folder / "tables/metrics.csv").exists()
+        mechuq.redraw(old_folder)
+    assert (old_folder / "tables/metrics.csv").exists()
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"name": "../auroc"}, "outside"), ({"figure": "pie"}, "kind of figure"), ({"numbers": "lost.parquet"}, "lost")],
 )
+def test_damaged_contents_of_version_1_are_refused(old_folder, changes, message):
+    keep_only(old_folder, "auroc", **changes)
+    with pytest.raises(MechuqError, match=message):
+        mechuq.redraw(old_folder, [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"tables": ["../runs"]}, "outside"), ({"tables": ["lost"]}, "lost"), ({"format_version": 3}, "newer mechuq")],
+)
 def test_damaged_contents_are_refused(folder, changes, message):
-    keep_only(folder, "auroc", **changes)
+    path = folder / "numbers/contents.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
     with pytest.raises(MechuqError, match=message):
         mechuq.redraw(folder, [])
+
+
+def test_a_run_is_not_added_to_a_folder_of_version_1(study, runs, old_folder):
+    with pytest.raises(MechuqError, match="format version 1"):
+        study.publish(runs[:1], old_folder, [])
+    assert contents(old_folder) == contents(VERSION_1)
 
 
 def test_a_readme_of_the_users_is_not_replaced(runs, tmp_path):

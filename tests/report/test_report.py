@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -13,17 +14,11 @@ from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
 
 METHODS = ["dud", "flue_mean", "mc_dropout", "perplexity", "length"]
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    names = ["first", "<i>second"]
-    return [make_run(tmp_path_factory.mktemp("run"), METHODS, 60, dataset=name, seed=len(name)) for name in names]
-
-
-@pytest.fixture(scope="module")
-def page(runs, tmp_path_factory):
-    return mechuq.write_report(runs, tmp_path_factory.mktemp("report"), formats=[])
+_TOOLBARS_OVER_FIGURES = """[...document.querySelectorAll('.plot')].filter((plot) => {
+  const [own, bar, figure] = [plot, plot.querySelector('.modebar'), plot.querySelector('.main-svg')].map(
+    (part) => part.getBoundingClientRect());
+  return bar.bottom > figure.top + 1 || bar.top < own.top - 1;
+}).length"""
 
 
 def test_the_report_has_the_metrics_and_every_table(runs, page):
@@ -45,12 +40,14 @@ def test_the_report_has_the_metrics_and_every_table(runs, page):
     own = ["metrics", "dud-peaks", "dud-quadrants", "dud-ablations", "flue-correlation", "flue-sweeps", "label-rules"]
     assert tables >= {"auroc-by-run", "ece-by-run", "prr-by-run", "transfer-1", *(f"first-{name}" for name in own)}
     assert "Not shown" not in page.read_text(encoding="utf-8")
+    assert "Sequence probability &" in (page.parent / "tables/auroc-by-run.tex").read_text(encoding="utf-8")
 
 
 @needs_browser
-def test_the_page_works_offline_and_keeps_text_as_text(page):
+def test_the_page_works_offline_and_keeps_text_as_text(runs, page):
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
+        tab.set_viewport_size({"width": 1900, "height": 1000})
         errors, requests = [], []
         tab.on("pageerror", lambda error: errors.append(error))
         tab.on("request", lambda request: requests.append(request.url))
@@ -58,7 +55,7 @@ def test_the_page_works_offline_and_keeps_text_as_text(page):
         tab.wait_for_function(
             "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('.trace, .hm'))"
         )
-        assert tab.locator(".plot").count() == 5 + 2 * 12
+        assert tab.locator(".plot").count() == page.read_text(encoding="utf-8").count('<div class="plot">') > 40
 
         examples = tab.locator(".examples").first
 
@@ -67,8 +64,15 @@ def test_the_page_works_offline_and_keeps_text_as_text(page):
 
         assert column(2)[0] == MARKUP and "wrong <b>one" in column(3)
         assert tab.evaluate("window.attacked") is None and tab.locator("img, table b, h2 i").count() == 0
-        assert "<i>second" in tab.locator(".legendtext").all_text_contents()
+        assert "<i>[second](x)" in tab.locator(".annotation-text").all_text_contents()
         assert examples.locator("td span[style*=background]").count() >= 50
+
+        examples.locator("[name=colour]").select_option("surprisal")
+        surprisal = float(examples.locator("td span").first.get_attribute("title"))
+        assert surprisal == pytest.approx(-runs[0].answers["log_probs"][0][0], abs=1e-3)
+        assert tab.locator("h2").all_text_contents()[-1] == "The papers' claims"
+        assert tab.evaluate(_TOOLBARS_OVER_FIGURES) == 0 and tab.locator(".modebar").count() > 40
+        assert tab.locator(".figures").first.bounding_box()["width"] > 0.9 * 1900
 
         examples.get_by_role("button", name="risk").click()
         rising = [float(risk) for risk in column(7)]
@@ -86,9 +90,13 @@ def test_the_page_works_offline_and_keeps_text_as_text(page):
 
 
 @needs_browser
-def test_figures_export_in_three_formats(runs, tmp_path):
-    export.write_images({tmp_path / f"curves.{kind}": plots.restoration_curves(runs[0]) for kind in export.FORMATS})
-    assert [path.read_bytes()[:4] for path in sorted(tmp_path.iterdir())] == [b"%PDF", b"\x89PNG", b"<svg"]
+def test_figures_export_in_three_formats_at_the_width_and_with_the_names_asked_for(command, tmp_path):
+    make_run(tmp_path / "run", ["semantic_entropy", "perplexity", "my_own"], wrong=np.arange(20) < 3)
+    with pytest.warns(UserWarning, match="5 folds need"):
+        assert command("report run --out report --width 3.5in --font Courier --name perplexity=PPL")[0] == 0
+    pdf, png, svg = (path.read_bytes() for path in sorted(tmp_path.glob("report/figures/auroc.*")))
+    assert png.startswith(b"\x89PNG") and float(re.search(rb"MediaBox \[0 0 (\S+)", pdf)[1]) == 3.5 * 72
+    assert all(words in svg for words in (b">Semantic entropy<", b">PPL<", b">my_own<", b"font-family: Courier"))
 
 
 def test_without_a_browser_the_page_is_still_written(tmp_path, monkeypatch):
@@ -99,6 +107,28 @@ def test_without_a_browser_the_page_is_still_written(tmp_path, monkeypatch):
     (mine := page.parent / "figures" / "auroc.png").write_text("mine")
     mechuq.write_report(mechuq.open_run(tmp_path / "run"), page.parent, [])
     assert mine.read_text() == "mine"
+
+
+@needs_browser
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_without_labels_the_page_opens_on_the_riskiest_answers(tmp_path):
+    run = changed(make_run(tmp_path / "run", ["length", "dud", "flue_mean", "perplexity"], 30), {"references": []})
+    page = mechuq.write_report(run, tmp_path / "report", [])
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
+        tab.goto(page.as_uri())
+        first_table, text = tab.locator("table").first, tab.locator("body").inner_text()
+        riskiest = run.table.nlargest(25, "perplexity")["id"].tolist()
+        assert first_table.locator("td:first-child").all_text_contents() == riskiest
+        assert first_table.bounding_box()["y"] < 400
+        assert "No answer has a label" in text and "Not shown" not in text and "AUROC" not in text
+
+
+def changed(run, change):
+    rows = [row | change for row in run.folder.answers().values()]
+    shutil.rmtree(run.path / "answers")
+    run.folder.add_answers(rows)
+    return mechuq.add_label(mechuq.open_run(run.path), "exact_match").reopen(None)
 
 
 @pytest.mark.parametrize("n_wrong", [0, 2, 20])
@@ -113,17 +143,12 @@ def test_too_few_of_one_class_still_gives_the_rest(tmp_path, n_wrong):
 @pytest.mark.parametrize(
     ("change", "sentence"),
     [
-        ({"references": []}, "No answer has a label"),
         ({"group": "one document"}, "too few groups for an interval"),
         ({"error": "Out of memory.", "answer": None, "tokens": None, "entropy": None}, "20 of 20 examples could not"),
     ],
 )
 def test_odd_runs_get_a_page_that_says_what_is_odd(tmp_path, change, sentence):
-    run = make_run(tmp_path / "run", METHODS, count=20)
-    rows = [row | change for row in run.folder.answers().values()]
-    shutil.rmtree(run.path / "answers")
-    run.folder.add_answers(rows)
-    run = mechuq.add_label(mechuq.open_run(run.path), "exact_match")
+    run = changed(make_run(tmp_path / "run", METHODS, count=20), change)
     text = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
     assert sentence in text and "perplexity (raw score)" in text
 
@@ -172,7 +197,7 @@ def test_text_stays_text_in_csv_and_latex():
 
 def test_figures_draw_the_numbers_of_their_tables(runs):
     run = runs[0]
-    curves = {drawn.name: drawn for drawn in plots.restoration_curves(run).data if drawn.name and drawn.xaxis != "x2"}
+    curves = {drawn.name: drawn for drawn in plots.restoration_curves(run).data if drawn.name}
     np.testing.assert_allclose(
         curves["MLP, wrong"].y, run.features("dud")[~run.table["correct"], 6:].mean(0), rtol=1e-5
     )

@@ -1,4 +1,5 @@
 import inspect
+import re
 import shutil
 from pathlib import Path
 
@@ -71,6 +72,15 @@ def test_a_study_gives_the_runs_that_mechuq_run_does_and_a_report(command, write
     assert len(pd.read_csv("runs/mine/report/metrics.csv")) == len(pd.read_csv("shared/tables/metrics.csv")) == 6
 
 
+def test_runs_are_published_one_at_a_time_without_the_others_folders(command, write):
+    write('names.own = "Ours"' + STUDY)
+    for name in ("quiz", "own"):
+        assert command(f"study mine.toml --only {name} --figures shared --formats none")[0] == 0
+        shutil.rmtree("runs")
+    assert pd.read_csv("shared/tables/metrics.csv")["run"].tolist() == ["own", "own", "quiz", "quiz"]
+    assert re.search(r"\| Ours \|.*\| match \| 4 \|", Path("shared/README.md").read_text(encoding="utf-8"))
+
+
 def test_a_finished_study_needs_no_model_and_a_larger_one_goes_on(write, loads, tmp_path):
     whole = mechuq.read_study(write())
     assert [len(run) for run in whole.overridden(limit=2).run()] == [2, 2, 2]
@@ -133,6 +143,8 @@ def test_lists_of_models_give_a_run_each_with_every_model_in_one_stretch(write):
         ("limit = 4", "limit = ", "TOML"),
         ("limit = 4", 'limit = "4"', "limit takes a whole number"),
         ("limit = 4", "limit = true", "limit takes a whole number"),
+        ("limit = 4", 'width = "wide"', "A width is a length"),
+        ("limit = 4", "names.own = 1", "Display names"),
         ("limit = 4", "limt = 4", "Unknown option 'limt'"),
         ("limit = 4", "trust_remote_code = true", "Unknown option"),
         ("settings.loud.noise", "settings.noise", "settings.noise takes a table"),

@@ -2,6 +2,7 @@
 // Users' text reaches the page only through textContent, so it is never read as markup.
 
 const PAGE_SIZE = 25;
+const TOOLBAR = 18; // the strip above a figure, which keeps the toolbar off its legend
 const NOTABLE = ["confident error", "hesitant truth"];
 const ownData = (element) => JSON.parse(element.querySelector("script").textContent);
 
@@ -20,6 +21,7 @@ function showExamples(root) {
   const searchable = data.id.map((id, i) => [id, data.question[i], data.options[i], data.answer[i], data.references[i]].join("\n").toLowerCase());
   const kinds = { all: null, wrong: ["wrong", NOTABLE[0]], right: ["right", NOTABLE[1]] };
   for (const name of [...NOTABLE, ...new Set(data.kind)]) kinds[name] ??= [name];
+  kind.parentElement.hidden = data.riskiestFirst;
   for (const [select, options] of [[kind, kinds], [risk, data.risks], [colour, data.colours]]) {
     for (const name of Object.keys(options)) add(select, "option", name);
   }
@@ -68,24 +70,37 @@ function showExamples(root) {
     next.disabled = first + PAGE_SIZE >= rows.length;
   }
 
-  for (const header of headers) {
-    header.onclick = () => {
-      sign = sorted === header ? -sign : 1;
-      sorted?.removeAttribute("aria-sort");
-      header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-      sorted = header;
-      select();
-    };
+  function sortBy(header, direction) {
+    sorted?.removeAttribute("aria-sort");
+    [sorted, sign] = [header, direction];
+    header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+    select();
   }
+
+  for (const header of headers) header.onclick = () => sortBy(header, sorted === header ? -sign : 1);
   search.oninput = kind.onchange = risk.onchange = select;
   colour.onchange = draw;
   previous.onclick = () => { page -= 1; draw(); };
   next.onclick = () => { page += 1; draw(); };
-  select();
+  if (data.riskiestFirst) sortBy(headers.at(-1), -1);
+  else select();
+}
+
+// A figure is laid out at its printed size, and enlarged as a whole to fill its place on the page.
+function showFigure(holder) {
+  const { data, layout } = ownData(holder), drawing = add(holder, "div");
+  const buttons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
+  drawing.style.width = `${layout.width}px`;
+  function fit() {
+    const scale = holder.clientWidth / layout.width;
+    drawing.style.transform = `scale(${scale})`;
+    holder.style.paddingTop = `${TOOLBAR * scale}px`;
+    holder.style.height = `${layout.height * scale}px`;
+  }
+  fit();
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(holder);
+  Plotly.newPlot(drawing, data, layout, { displaylogo: false, modeBarButtons: buttons, toImageButtonOptions: { format: "svg" } });
 }
 
 document.querySelectorAll(".examples").forEach(showExamples);
-for (const holder of document.querySelectorAll(".plot")) {
-  const { data, layout } = ownData(holder);
-  Plotly.newPlot(add(holder, "div"), data, layout, { displaylogo: false, toImageButtonOptions: { format: "svg" } });
-}
+document.querySelectorAll(".plot").forEach(showFigure);

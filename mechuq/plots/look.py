@@ -1,0 +1,110 @@
+"""What a user chooses of a figure: its printed width, its font, and what it calls methods and runs."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import plotly.graph_objects as go
+
+from mechuq.errors import MechuqError
+from mechuq.plots.names import DISPLAY_NAMES
+from mechuq.plots.style import COLUMN, FONT, GUTTER, PIXELS_PER_INCH, SMALL, plain, styled
+
+_PER_INCH = {"in": 1, "cm": 2.54, "mm": 25.4, "pt": 72, "px": PIXELS_PER_INCH}
+_NARROWEST, _WIDEST = 2.5, 20  # inches
+# Helvetica's widths in ems, rounded up. Any other letter takes 0.56, a capital 0.72, and one of East Asia 1.
+_EMS = dict.fromkeys("ijl'|", 0.23) | dict.fromkeys(" .,:;!/Ift[]", 0.28) | dict.fromkeys("r()-", 0.34)
+_EMS |= dict.fromkeys("cksvxyzJ", 0.5) | dict.fromkeys("wGOQ", 0.78) | dict.fromkeys("mMW%@…", 0.95)
+_AS_NARROW = ("helvetica", "arial", "liberation sans", "liberation serif", "times")
+
+
+class Style(TypedDict, total=False):
+    """The keywords that every plot takes.
+
+    Attributes:
+        width: That of a one-column figure, such as "3.25in", "8.3cm" or "234pt". A number is in inches. A figure of
+            several panels may take two columns and the quarter inch between them.
+        font: A font family that is installed, such as "Times New Roman".
+        names: What to call methods, runs and label rules, by their own names.
+    """
+
+    width: str | float | None
+    font: str | None
+    names: Mapping[str, str] | None
+
+
+@dataclass(frozen=True)
+class Look:
+    """A `Style` that has been checked. `column` is in pixels, of which an exported PDF has 96 to the inch."""
+
+    column: int = COLUMN
+    font: str = FONT
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, width: str | float | None = None, font: str | None = None, names: Mapping[str, str] | None = None
+    ) -> "Look":
+        if font is not None and not (isinstance(font, str) and re.fullmatch(r"\w[\w ,.+-]*", font)):
+            raise MechuqError(f"A font is the name of a family, such as Times New Roman, not {font!r}.")
+        names = {} if names is None else names
+        if not isinstance(names, Mapping) or not all(isinstance(text, str) for pair in names.items() for text in pair):
+            raise MechuqError(f"Display names are a table from each name to a text, not {names!r:.80}.")
+        return cls(COLUMN if width is None else _pixels(width), font or FONT, dict(names))
+
+    @property
+    def page(self) -> int:
+        return 2 * self.column + GUTTER
+
+    def name(self, own: object) -> str:
+        """A run may be named after its dataset and its model, with a comma between."""
+        known = DISPLAY_NAMES | dict(self.names)
+        return known.get(str(own)) or ", ".join(known.get(part, part) for part in str(own).split(", "))
+
+    def measure(self, text: str, size: float = SMALL) -> float:
+        """About how many pixels a line takes. A font that we do not know is taken to be a wide one."""
+        ems = sum(_EMS.get(letter) or _ems(letter) for letter in text)
+        return size * (ems if self.font.lower().startswith(_AS_NARROW) else max(1.2 * ems, 0.61 * len(text)))
+
+    def lines(self, text: str, room: float, size: float = SMALL) -> list[str]:
+        """The text, broken to fit: between words where it can be, and inside one where it must."""
+        lines = [""]
+        for word in re.findall(r"[^\s_/-]*[\s_/-]?", text):
+            for piece in [word] if self.measure(word.rstrip(), size) <= room else word:
+                if lines[-1] and self.measure((lines[-1] + piece).rstrip(), size) > room:
+                    lines.append("")
+                lines[-1] += piece
+        return [line.strip(" ") for line in lines]
+
+    def wrapped(self, text: str, room: float, size: float = SMALL) -> str:
+        """As `lines`, ready for plotly."""
+        return "<br>".join(map(plain, self.lines(text, room, size)))
+
+    def cut(self, text: str, room: float, size: float = SMALL) -> str:
+        """A dataset's text on one line, ready for plotly, with an ellipsis if it is too long."""
+        if self.measure(text, size) <= room:
+            return plain(text)
+        kept = sum(self.measure(text[:end] + "…", size) <= room for end in range(1, int(room)))
+        return plain(text[:kept] + "…")
+
+    def styled(self, figure: go.Figure, height: int, wide: bool = False, **layout: Any) -> go.Figure:
+        return styled(figure, self.page if wide else self.column, height, font_family=self.font, **layout)
+
+
+DEFAULT = Look()
+
+
+def _ems(letter: str) -> float:
+    return 1.0 if unicodedata.east_asian_width(letter) in "WF" else 0.72 if letter.isupper() else 0.56
+
+
+def _pixels(width: object) -> int:
+    found = re.fullmatch(rf"(\d+\.?\d*) *({'|'.join(_PER_INCH)})?", str(width).strip().lower())
+    inches = float(found[1]) / _PER_INCH[found[2] or "in"] if found else 0
+    if not _NARROWEST <= inches <= _WIDEST:
+        raise MechuqError(
+            f"A width is a length from {_NARROWEST} to {_WIDEST} inches, such as 3.25in, 8.3cm or 234pt, not {width!r}."
+        )
+    return round(inches * PIXELS_PER_INCH)

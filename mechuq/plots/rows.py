@@ -1,0 +1,80 @@
+"""Panels with a named row for each method or run, in which a value is a point with its interval."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechuq.plots.look import Look
+from mechuq.plots.panels import Panels
+from mechuq.plots.style import INK, SMALL, all_plain, whiskers
+
+_LEAST_HEIGHT = 44  # for the title of the rows
+
+
+class Rows(Panels):
+    """`order` has every row from the top down, and `present` each panel's own. A line of panels shares its rows."""
+
+    def __init__(
+        self,
+        look: Look,
+        titles: Sequence[str],
+        order: Sequence[str],
+        present: Sequence[Iterable[str]],
+        narrowest: float = 95,
+        pitch: float = 12,
+        **options: Any,
+    ) -> None:
+        room = 0.4 * look.column
+        broken = {row: look.lines(look.name(row), room) for row in order}
+        widest = max(look.measure(line) for lines in broken.values() for line in lines)
+        super().__init__(look, titles, narrowest, widest, **options)
+        self._middles: list[dict[str, float]] = []
+        self._heights: list[float] = []
+        for line in self.lines:
+            wanted = {row for panel in line for row in present[panel]}
+            rows = [row for row in order if row in wanted]
+            sizes = np.array([max(pitch, 1.3 * SMALL * len(broken[row]) - 1) for row in rows])
+            self._heights.append(max(sizes.sum() + 4, _LEAST_HEIGHT))
+            middles = (sizes.cumsum() - sizes / 2 + 2) * self._heights[-1] / (sizes.sum() + 4)
+            for panel in line:
+                self._middles.append(dict(zip(rows, middles, strict=True)))
+                texts = [look.wrapped(look.name(row), room) for row in rows]
+                self.ys[panel] = {"tickvals": middles, "ticktext": texts, "range": [self._heights[-1], 0]}
+                self.ys[panel] |= {"zeroline": False}
+                self.xs[panel] = {"zeroline": False, "showgrid": False}
+
+    def points(
+        self,
+        panel: int,
+        table: pd.DataFrame,
+        columns: Sequence[str],
+        colour: str = INK,
+        symbol: str = "circle",
+        shift: float = 0,
+        **trace: Any,
+    ) -> None:
+        """`columns` name the row, the value, and any ends of its interval. Points from a `subset` are hollow."""
+        rows, values, *ends = (table[name] for name in columns)
+        hollow = table["subset"] if "subset" in table else np.zeros(len(table), bool)
+        self.add(
+            panel,
+            x=values.tolist(),
+            y=[self._middles[panel][row] + shift for row in rows],
+            text=all_plain(map(self.look.name, rows)),
+            hovertemplate="%{text}: %{x:.3f}<extra></extra>",
+            mode="markers",
+            marker={"size": 5.5, "symbol": symbol, "color": np.where(hollow, "white", colour).tolist()}
+            | {"line": {"color": colour, "width": 1}},
+            error_x=whiskers(values, *ends) | {"color": colour} if ends else None,
+            **trace,
+        )
+
+    def key(self, name: str, colour: str, symbol: str = "circle") -> None:
+        """An entry of the legend alone."""
+        self.add(0, name, x=[None], y=[None], mode="markers", marker={"size": 7, "color": colour, "symbol": symbol})
+
+    def drawn(self, x_title: str | Sequence[str], y_title: str) -> go.Figure:
+        return self.figure(x_title, y_title, self._heights)
