@@ -13,7 +13,8 @@ from mechuq.store.schema import example_to_row
 MARKUP = '<img src=x onerror="window.attacked=1"></script> & $x$'
 PLAIN = [
     "perplexity", "sequence_probability", "token_entropy", "flue_mean", "mc_dropout", "ln_entropy", "sar",
-    "semantic_entropy", "semantic_entropy_discrete", "eigenscore", "p_true", "verbalized", "length",
+    "semantic_entropy", "semantic_entropy_discrete", "eigenscore", "p_true", "verbalized", "length", "rauq",
+    "cocoa", "least_likely_token",
 ]  # fmt: skip
 TRAINED = {
     "dud": "mlp", "dud_answer": "mlp", "dud_gradient": "mlp", "flue": "transition", "icr": "icr", "saplma": "saplma",

@@ -110,6 +110,18 @@ def save_helper(folder, *labels):
     return str(folder)
 
 
+def snapshot(model):
+    """All of a Hugging Face model that wrapping or watching it could change."""
+    modules = [
+        (name, type(module), module.training, sorted(vars(module)), len(module._forward_hooks))
+        for name, module in model.named_modules()
+    ]
+    weights = [(name, value.dtype, value.tolist()) for name, value in model.state_dict().items()]
+    trained = [weight.requires_grad for weight in model.parameters()]
+    settings = [model.config.to_dict(), model.config._attn_implementation, model.generation_config.to_dict()]
+    return modules, weights, trained, settings
+
+
 def random_ids(count, seed=0):
     return torch.randint(3, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed))
 

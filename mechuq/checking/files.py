@@ -19,14 +19,18 @@ MOST_ON_A_PAGE = 1000
 
 
 class Journal:
-    """Records by a key, each on a line that is added as soon as it is known. A line that was cut short is ignored."""
+    """Records by a key, each on a line that is added as soon as it is known.
+
+    A line that was cut short is ignored. So is a failure, such as a lack of memory, which is then tried again.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path, self.records = path, dict[str, Row]()
         for line in path.read_bytes().splitlines() if path and path.exists() else ():
             with suppress(ValueError):
                 key, record = json.loads(line)
-                self.records[key] = record
+                if not record["error"]:
+                    self.records[key] = record
 
     def add(self, records: Iterable[tuple[str, Row]]) -> None:
         self.records |= (new := dict(records))

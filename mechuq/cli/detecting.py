@@ -29,7 +29,7 @@ _ADJUSTABLE = ("max_prompt_tokens", *DECODING)
 def fit(
     folder: RunFolder,
     out: Annotated[Path, option("The detector's folder.")],
-    method: Annotated[str, option("One that the run holds, or fused.")] = "dud",
+    method: Annotated[str, option("One that the run holds, best, or fused.")] = "dud",
     label: Label = None,
     max_error: Annotated[float | None, option("The share of wrong answers to tolerate among those kept.")] = None,
     confidence: Annotated[float, option("The chance that this promise holds.")] = 0.9,

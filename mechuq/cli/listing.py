@@ -42,9 +42,7 @@ def _needs_labels(method: "Method") -> bool:
     """Whether it gives features to a probe that learns from right and wrong answers."""
     from mechuq.probes import probe_kind
 
-    # Every method has the linear probe unless it names another, so only its code shows whether that is used.
-    gives_features = method.probe != "linear" or "features=" in inspect.getsource(method.function)
-    return gives_features and probe_kind(method.probe).target is None
+    return method.names_a_probe and probe_kind(method.probe).target is None
 
 
 def _as_typed(value: object) -> str:

@@ -1,6 +1,6 @@
 """Applying a recipe to new questions: one, one as it is written, or a file of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from mechuq.data import Example
+from mechuq.detector.inputs import case_of, each_asked, is_batch
 from mechuq.engine.generation import greedy_generation
 from mechuq.errors import MechuqError
+from mechuq.methods.batching import batched
 from mechuq.methods.case import Case
 from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore, requests
@@ -31,9 +33,8 @@ from mechuq.store.folder import Folder
 from mechuq.store.joining import EXTERNAL
 from mechuq.store.recipe import Recipe
 from mechuq.store.run import Run, open_run
-from mechuq.text.prompts import Message, lone_example
-
-Question = str | Sequence[Message]
+from mechuq.text.prompts import lone_example
+from mechuq.text.tokens import Text
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,14 @@ class Applied:
 
     example: Example
     answer: Answer
-    tokens: list[str]
+    shortened: bool
     score: float | None
     arrays: dict[str, np.ndarray]
-    shortened: bool
+    text: Text
+
+    @property
+    def tokens(self) -> list[str]:
+        return self.text.pieces(self.answer.ids.tolist())
 
 
 class Applier:
@@ -70,28 +75,31 @@ class Applier:
 
     @torch.no_grad()
     def apply(
-        self,
-        model: Model | Lens,
-        question: Question,
-        context: str | None,
-        answer: str | None,
-        decoding: Decoding | None,
-    ) -> Applied:
-        case = self._case(model, lone_example(question, context, answer), decoding)
-        with edited(case.model, self.edits):
-            return self._applied(case, case.model.text.pieces(case.answer.ids.tolist()))
+        self, model: Model | Lens, question: Any, context: Any, answer: Any, decoding: Decoding | None
+    ) -> Applied | list[Applied]:
+        session = self.session(model, decoding)
+        cases = (self._fitting(case_of(session, asked)) for asked in each_asked(question, context, answer))
+        with edited(session.model, self.edits):
+            found = [self.applied(case) for case in batched(session, cases)]
+        return found if is_batch(question) else found[0]
 
     def stream(
-        self, model: Model | Lens, question: Question, context: str | None, decoding: Decoding | None
+        self, model: Model | Lens, question: Any, context: str | None, decoding: Decoding | None
     ) -> Iterator[tuple[str, Applied]]:
+        self.require_streaming("stream")
+        if is_batch(question):
+            raise MechuqError("stream takes one question: for a batch, use watch with on_token.")
+        [asked] = each_asked(question, context, None)
+        case = self._fitting(case_of(self.session(model, decoding), asked))
+        if case.example.response is not None:
+            raise MechuqError("The chat ends with the assistant's answer, so there is none to stream: use score.")
+        return self._edited_steps(case)
+
+    def require_streaming(self, use: str) -> None:
         if not self.request.method.streams:
             raise MechuqError(
-                f"{self.recipe.name} needs passes beyond the answer's own, so it cannot stream: use score."
+                f"{self.recipe.name} needs passes beyond the answer's own, so it cannot {use}: use score."
             )
-        example = lone_example(question, context)
-        if example.response is not None:
-            raise MechuqError("The chat ends with the assistant's answer, so there is none to stream: use score.")
-        return self._edited_steps(self._case(model, example, decoding))
 
     def _edited_steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
         """Between two steps the model is the caller's, without the edits."""
@@ -113,11 +121,11 @@ class Applier:
                 # A character that spans tokens goes to the one that completes it.
                 token = decode(part.answer.ids.tolist()).rstrip("\ufffd")[len(shown) :]
                 shown += token
-                yield token, self._applied(part, [])
+                yield token, self.applied(part)
             so_far = Answer(row.draft.answer().text, torch.tensor(row.draft.ids), truncated=True)
             part = (part or case).so_far(so_far, row.reading(len(so_far.ids)))
         [(answer, clean)] = generation.answers()
-        yield decode(row.draft.ids)[len(shown) :], self._applied(case.so_far(answer, clean), [])
+        yield decode(row.draft.ids)[len(shown) :], self.applied(case.so_far(answer, clean))
 
     def run(
         self,
@@ -140,24 +148,34 @@ class Applier:
             collect(wrapped, plan, progress)
         return open_run(out, device=str(wrapped.device))
 
-    def _case(self, model: Model | Lens, example: Example, decoding: Decoding | None) -> Case:
-        if self._session is None or model not in (self._session.model, self._session.model.lens):
-            wrapped = as_model(model)
+    def prompter(self, text: Text) -> Prompter:
+        return Prompter(text, self.style, self.shots, date.fromisoformat(self.recipe.created))
+
+    def prompt_ids(self, tokenizer: Any, question: Any, context: str | None) -> list[int]:
+        return self.prompter(Text.of_tokenizer(tokenizer)).prompt(lone_example(question, context)).ids.tolist()
+
+    def session(self, model: Model | Lens, decoding: Decoding | None) -> Session:
+        is_known = self._session is not None and model is self._session.model.lens
+        if not is_known and (wrapped := as_model(model)) is not getattr(self._session, "model", None):
             self.recipe.require_model(describe_model(wrapped))
-            prompter = Prompter(wrapped.text, self.style, self.shots, date.fromisoformat(self.recipe.created))
             seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.request])
-            self._session = Session(wrapped, prompter, self.decoding, seed, sites=sites, scoring=True)
+            self._session = Session(
+                wrapped, self.prompter(wrapped.text), self.decoding, seed, sites=sites, scoring=True
+            )
+        assert self._session is not None
         with edited(self._session.model, self.edits):
             self.recipe.warn_of_interventions(describe_interventions(self._session.model))
-        case = Case(replace(self._session, decoding=decoding or self.decoding), example)
-        case.model.require_fit(len(case.prompt.ids) + 1, "The prompt, with the detector's shots,")
-        return case.seen_by(self.recipe.name, self.recipe.method["prepared"])
+        return replace(self._session, decoding=decoding or self.decoding)
 
-    def _applied(self, case: Case, tokens: list[str]) -> Applied:
+    def applied(self, case: Case) -> Applied:
         try:
-            row = result_row(case, self.request)
+            row = result_row(case.seen_by(self.recipe.name, self.recipe.method["prepared"]), self.request)
         except NoScore as error:
             raise MechuqError(
                 f"{self.recipe.name} has no score for the answer {case.answer.text!r}. {error}"
             ) from error
-        return Applied(case.example, case.answer, tokens, row["score"], row["arrays"], case.prompt.shortened)
+        return Applied(case.example, case.answer, case.prompt.shortened, row["score"], row["arrays"], case.model.text)
+
+    def _fitting(self, case: Case) -> Case:
+        case.model.require_fit(len(case.prompt.ids) + 1, "The prompt, with the detector's shots,")
+        return case

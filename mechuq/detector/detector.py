@@ -14,6 +14,7 @@ import pandas as pd
 from mechuq.data import seed_for
 from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold
+from mechuq.detector.choosing import BEST, best_method, clearly_better
 from mechuq.detector.scorer import Scorer
 from mechuq.detector.typical import Lengths, RightProfile
 from mechuq.detector.verdict import Verdict, marked
@@ -27,6 +28,7 @@ from mechuq.text.sentences import sentence_spans
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
+    from mechuq.detector.watching import OnToken, Watch
     from mechuq.hooks import Edit
     from mechuq.model import Decoding, Model
     from mechuq.model.lens import Lens
@@ -73,7 +75,7 @@ class Detector:
 
         Args:
             run: From `open_run` or `add_label`, or its folder.
-            method: One that the run holds, or `fused`, which joins those that it holds.
+            method: One that the run holds; `best`, for the one with the highest AUROC out of fold; or `fused`.
             max_error: The share of wrong answers to tolerate among those kept. With it, verdicts say what to keep.
             confidence: The chance that the promise about `max_error` holds.
             hold_out: With `max_error`, the share of the groups that choose the threshold, and do not train.
@@ -83,15 +85,18 @@ class Detector:
         for name, share in {"max_error": max_error, "confidence": confidence, "hold_out": hold_out}.items():
             if share is not None and not 0 < share < 1:
                 raise MechuqError(f"{name} must lie between 0 and 1, as in 0.1, not {share}.")
+        reserved = _reserved(run, hold_out if max_error else 0)
+        training = run.labelled_only(~reserved) if max_error else run
+        method = best_method(training) if method == BEST and method not in run.methods else method
         if not usable(run, method).any():
             stored = " or ".join(run.stored_labels())
             advice = f"choose the label {stored}" if stored else "add some with `mechuq label`"
             raise MechuqError(f"{run.path} has no labelled answer that {method} scored: {advice}.")
-        reserved = _reserved(run, hold_out if max_error else 0)
-        training = run.labelled_only(~reserved)
         scorer, metrics = Scorer.fit(training, method)
         if not metrics["auroc_low"] > 0.5:
             warnings.warn(f"{method} is not clearly better than chance on these answers.", stacklevel=2)
+        if beaten := clearly_better(training, method):
+            warnings.warn(beaten, stacklevel=2)
         about: dict[str, Any] = {"dataset": run.dataset, "label": label_name(run)}
         typical = Lengths.of(training, method), RightProfile.of(training, method)
         detector = cls(Recipe.of(run, method), scorer, about | metrics, *typical)
@@ -115,19 +120,53 @@ class Detector:
     def score(
         self,
         model: "Model | Lens",
-        question: "str | Sequence[Message]",
-        context: str | None = None,
-        answer: str | None = None,
+        question: Any,
+        context: Any = None,
+        answer: Any = None,
         *,
         decoding: "Decoding | None" = None,
-    ) -> Verdict:
-        """Judge the model's answer to a question or a chat, or a given answer. `decoding` replaces the run's."""
-        return self._verdict(self._applier.apply(model, question, context, answer, decoding))
+    ) -> Any:
+        """Judge the model's own answer, or a given one. One question gives a `Verdict`, and a batch a list of them.
+
+        Args:
+            model: From `mechuq.load`, of TransformerLens, or of Hugging Face, as in `(model, tokenizer)`.
+            question: A text, a chat, or the token ids of a whole prompt. A batch is a list of those, a tensor with a
+                row for each, or what a tokenizer returns.
+            context: A passage, or a list with one for each question.
+            answer: A text or token ids, or a list with one for each question. Ids end at the first stop token.
+            decoding: Replaces the run's.
+        """
+        found = self._applier.apply(model, question, context, answer, decoding)
+        return [*map(self._verdict, found)] if isinstance(found, list) else self._verdict(found)
+
+    def watch(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        on_token: "OnToken | None" = None,
+        decoding: "Decoding | None" = None,
+    ) -> "Watch":
+        """For a `with` block, in which what your own Hugging Face model generates is scored from its own passes.
+
+        Args:
+            model: A causal language model, with PEFT or quantised too. It is left as it was.
+            tokenizer: The default is the one that was saved with the model.
+            on_token: Called with the row, the text and the risk so far of each token, while they come.
+            decoding: Where an answer ends. By default it is all that was generated, up to a stop token.
+        """
+        from mechuq.detector.watching import Watch
+
+        return Watch(self._applier, self._verdict, self._risk, (model, tokenizer), on_token, decoding)
+
+    def prompt(self, tokenizer: Any, question: "str | Sequence[Message]", context: str | None = None) -> list[int]:
+        """The token ids of a question as it was put in training, with the run's instruction and shots."""
+        return self._applier.prompt_ids(tokenizer, question, context)
 
     def stream(
         self,
         model: "Model | Lens",
-        question: "str | Sequence[Message]",
+        question: Any,
         context: str | None = None,
         *,
         decoding: "Decoding | None" = None,

@@ -30,10 +30,9 @@ class Lengths:
         return cls([min(characters), max(characters)], [min(tokens.values()), max(tokens.values())])
 
     def warnings(self, example: Example, tokens: int, truncated: bool, shortened: bool) -> list[str]:
-        measured = [
-            ("input", _characters(example), "characters", self.input),
-            ("answer", tokens, "tokens", self.answer),
-        ]
+        measured = [("answer", tokens, "tokens", self.answer)]
+        if example.id or not example.templated:  # token ids hold the shots too, which training did not count
+            measured.insert(0, ("input", _characters(example), "characters", self.input))
         flags = ["The answer was cut off."] * truncated + ["The context was shortened."] * shortened
         return [
             f"The {part} has {size} {unit}, and those in training had {least} to {most}."

@@ -14,13 +14,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from mechuq.engine import tiles
 from mechuq.engine.cache import Entries, KVCache
 from mechuq.engine.projection import MKL_IS_SLOW
-from mechuq.engine.rows import Row
+from mechuq.engine.rows import Pattern, Row
 from mechuq.model.devices import send
 
 Heads = Float[Tensor, "token head d_head"]
 Tiled = Float[Tensor, "tile key_head item d_head"]
 Mask = Float[Tensor, "#tile 1 query key"]
-Pattern = Float[Tensor, "head query key"]
 
 # Not cuDNN, which an H100 prefers: it plans anew for every shape, and has given NaN gradients with a mask.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -76,12 +75,14 @@ class Attention:
         keys = entries.index_select(0, send(slots, entries.device))[..., : queries.shape[-1]].permute(1, 2, 0)
         positions = torch.arange(len(slots), device=keys.device)
         size = max(1, (_CPU_SCORES if keys.is_cpu else _GPU_SCORES) // (queries.shape[1] * len(slots)))
-        for some, at in zip(queries[end - last : end].split(size), positions[-last:].split(size), strict=True):
+        seen = len(slots) - last
+        for some in queries[end - last : end].split(size):
+            seen += len(some)
             grouped = (some * form.scale).to(keys.dtype).transpose(0, 1).reshape(len(keys), -1, keys.shape[1])
-            scores = (grouped @ keys).float().view(-1, len(some), len(slots))
+            scores = (grouped @ keys[..., :seen]).float().view(-1, len(some), seen)
             scores = scores if form.cap is None else form.cap * torch.tanh(scores / form.cap)
-            back = at[:, None] - positions
-            hidden = (back < 0) | (back >= (form.window or len(slots)))
+            back = positions[seen - len(some) : seen, None] - positions[:seen]
+            hidden = (back < 0) | (back >= (form.window or seen))
             yield scores.add_(torch.where(hidden, -torch.inf, 0.0)).softmax(-1)
 
     def entries(self, layer: int, keys: Heads, values: Heads) -> Entries:

@@ -29,16 +29,16 @@ def budget(model: Model) -> int:
 
 def working_bytes(model: Model) -> int:
     """About what one layer holds for a token."""
-    return (8 * model.d_model + 3 * _mlp_width(model)) * model.dtype.itemsize
+    return (8 * model.d_model + 3 * mlp_width(model)) * model.dtype.itemsize
 
 
 def site_bytes(model: Model, site: str = "resid_post") -> int:
     """What one site's activations take for a token, in all layers."""
-    width = _mlp_width(model) if ".mlp." in hook_name(site) else model.d_model
+    width = mlp_width(model) if ".mlp." in hook_name(site) else model.d_model
     return model.n_layers * width * model.dtype.itemsize
 
 
-def _mlp_width(model: Model) -> int:
+def mlp_width(model: Model) -> int:
     return model.lens.cfg.d_mlp or 4 * model.d_model
 
 

@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from mechuq.engine.cache import NO_PAST, Past
 from mechuq.hooks import Edit, Hook, hook_name
+from mechuq.model.devices import stack_on_cpu
 
 Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
 BySite = Mapping[str, Float[Tensor, "layer pos ..."]]
-# From a layer's attention pattern, for some queries, to tensors that have those queries along their first axis.
-Summary = Callable[[Float[Tensor, "head query key"]], Sequence[Tensor]]
+Pattern = Float[Tensor, "head query key"]  # its queries are the last of its keys
+# From a layer's attention pattern, a few queries at a time, to what is kept of it.
+Summary = Callable[[Iterable[Pattern]], Sequence[Tensor]]
 
 
 class Entry(NamedTuple):
@@ -80,6 +82,10 @@ class Output:
     states: Float[Tensor, "last layer d_model"]
     by_site: BySite = field(default_factory=dict)
     summaries: Sequence[Sequence[Tensor]] = ()
+
+    def stacked_summaries(self) -> list[Float[Tensor, "layer ..."]]:
+        """Each part of the summary with all its layers, on the CPU."""
+        return [stack_on_cpu(layers) for layers in zip(*self.summaries, strict=True)]
 
 
 def by_hook_name(by_site: BySite) -> dict[str, Float[Tensor, "1 pos ..."]]:

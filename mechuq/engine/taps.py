@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.engine.edits import BatchEdits, Place
-from mechuq.engine.rows import Output, Packed, Record, Row
+from mechuq.engine.rows import Output, Packed, Pattern, Record, Row
 from mechuq.hooks import Edit, hook_name
 from mechuq.model.devices import send
 
@@ -57,11 +56,10 @@ class Taps:
             self._states[layer] = self.at_last(packed.detach())
         return packed
 
-    def summarise(self, patterns: Callable[[int], Iterable[Float[Tensor, "head query key"]]]) -> None:
+    def summarise(self, patterns: Callable[[int], Iterable[Pattern]]) -> None:
         """For one layer. `patterns` gives a row's, for its last positions, a few queries at a time."""
         for index, kept in self.summaries.items():
-            chunks = map(self.rows[index].summary, patterns(index))  # type: ignore[arg-type]
-            kept.append([torch.cat(parts) for parts in zip(*chunks, strict=True)])
+            kept.append(self.rows[index].summary(patterns(index)))  # type: ignore[misc]
 
     def at_last(self, packed: Packed) -> Packed:
         """The tokens whose states the rows asked for."""

@@ -160,8 +160,9 @@ class Task:
             )
         target = run.results(method)[kind.target].to_numpy(dtype=float) if kind.target else wrong
         features = features if columns is None else features[:, columns]
-        has_blocks = run.methods[method].fuses and columns is None
-        options = {"starts": run.methods[method].prepared["starts"]} if has_blocks else {}
+        prepared = run.methods[method].prepared
+        has_blocks = isinstance(prepared, dict) and columns is None
+        options = {name: prepared[name] for name in kind.prepared if has_blocks and name in prepared}
         spans = labelled_spans(run) if kind.reads_sequences else {}
         return cls(kind, run.seed, features, target, wrong, run.table["group"].to_numpy(), options, spans)
 

@@ -34,12 +34,10 @@ class Ablator:
         averaged = slice(min(1, len(prompt) - 1), len(prompt))
         self.means = {site: self.trunk.output.by_site[site][:, averaged].float().mean(1) for site in _SITES}
 
-    def head(self, layer: int, head: int, positions: Sequence[int] | slice | None = None) -> Edit:
-        chosen = (
-            torch.arange(len(self.means["z"][layer])) == head
-        )  # a mask, so that all heads' edits are applied as one
-        where = self.answering if positions is None else positions
-        return Edit("z", layer, "set", self.means["z"][layer], where, strength=chosen.float()[:, None])
+    def head(self, layer: int, head: int) -> Edit:
+        # A mask, so that all heads' edits are applied as one.
+        chosen = torch.arange(len(self.means["z"][layer])) == head
+        return Edit("z", layer, "set", self.means["z"][layer], self.answering, strength=chosen.float()[:, None])
 
     def module(self, site: str, layer: int, positions: Sequence[int] | slice | None = None) -> Edit:
         where = self.answering if positions is None else positions

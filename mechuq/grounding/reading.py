@@ -5,7 +5,7 @@
 3. Read the responses again after a bare prompt, and compare the two passes token by token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from mechuq import engine
 from mechuq.engine import Output, Record, Row
 from mechuq.engine.cache import NO_PAST, KVCache
 from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.rows import Pattern
 from mechuq.grounding.prompts import Ids, bare_prompt, in_parts
 from mechuq.grounding.source import Source
 from mechuq.model import Model
@@ -109,11 +110,13 @@ def _read_after(
     return first.states[: len(source or ())], outputs
 
 
-def _on_source(pattern: Float[Tensor, "head query key"], source: slice) -> list[Tensor]:
+def _on_source(patterns: Iterable[Pattern], source: slice) -> list[Tensor]:
     """Each head's share and peak, and the layer's pointer."""
-    weights = pattern[..., source]
-    peak = weights.amax(-1) if weights.shape[-1] else weights.sum(-1)
-    return [weights.sum(-1).T, peak.T, (peak.T[:, None] @ weights.transpose(0, 1))[:, 0]]
+    chunks = []
+    for weights in (pattern[..., source] for pattern in patterns):
+        peak = weights.amax(-1) if weights.shape[-1] else weights.sum(-1)
+        chunks.append([weights.sum(-1).T, peak.T, (peak.T[:, None] @ weights.transpose(0, 1))[:, 0]])
+    return [torch.cat(parts) for parts in zip(*chunks, strict=True)]
 
 
 def _view(output: Output, source: Float[Tensor, "source_token layer d_model"], first: int, length: int) -> _View:

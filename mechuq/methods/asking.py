@@ -109,6 +109,7 @@ def _candidate(case: Case, samples: int, temperature: float) -> Candidate:
 
 @method(prepare=_answer_the_shots, probability=True)
 def p_true(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> float:
+    """P(True): the model is asked if its answer is true. It draws ten samples, and reads one more prompt."""
     worked, session = [Candidate(**example) for example in case.prepared], case.session
     asked = _candidate(case, samples, temperature)
     return 1 - chance_of_true(case.model, session.prompter, session.prefix("p_true"), worked, asked)
@@ -116,6 +117,7 @@ def p_true(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> floa
 
 @method(probability=True)
 def verbalized(case: Case) -> Signals:
+    """The model is asked how sure it is. It generates one more short reply."""
     reply = stated_confidence(case.model, case.session.prompter, case.prefill, case.example, case.answer.text)
     confidence = parse_confidence(reply)
     if confidence is None:

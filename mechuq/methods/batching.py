@@ -18,14 +18,17 @@ _CPU_OPERATIONS, _LEAST_ROWS = 4e12, 8
 
 def batched_cases(session: Session, work: Iterable[tuple[Example, Collection[str]]]) -> Iterator[Case]:
     """A case for each example, with the names of the methods that will be applied to it, in order."""
+    return batched(session, (Case(session, example, methods) for example, methods in work))
+
+
+def batched(session: Session, cases: Iterable[Case]) -> Iterator[Case]:
     batch, load = Batch(session), _Load(session)
-    for example, methods in work:
-        case = Case(session, example, methods, batch)
+    for case in cases:
         if not load.take(case):
             yield from batch
             batch, load = Batch(session), _Load(session)
-            case.batch = batch
             load.take(case)
+        case.batch = batch
         batch.waiting.append(case)
     yield from batch
 

@@ -41,6 +41,7 @@ def _check_dropout(session: Session, rate: float, samples: int, span: str) -> No
 
 @method(prepare=_check_dropout)
 def mc_dropout(case: Case, rate: float = 0.1, samples: int = 10, span: str = "answer") -> Signals:
+    """MC dropout: the entropy of the mean prediction under dropout. It reads the answer ten more times."""
     first = {"answer": len(case.prompt.ids) - 1, "query": case.prompt.query_start, "prompt": 0}[span]
     values = dropout_measures(case.model, case.prefill, case.answer.ids, first, rate, samples, case.seed("dropout"))
     total = values[:, MEASURES.index("total_entropy")]

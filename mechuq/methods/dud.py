@@ -43,8 +43,7 @@ def _noised_tokens(case: Case, noise: Noise) -> int:
     return noise.draws * (held + len(case.prompt.ids) - first + len(case.answer.ids))
 
 
-def _register(name: str, restore: str, tracer: str) -> None:
-    @method(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=CLEAN_SITES[tracer])
+def _register(name: str, restore: str, tracer: str, about: str) -> None:
     def dud(
         case: Case, noise: float = Noise.level, span: str = Noise.span, relative: bool = False, draws: int = 1
     ) -> Signals:
@@ -65,7 +64,10 @@ def _register(name: str, restore: str, tracer: str) -> None:
         by_token = {"p_restored": found.p_restored, "token_features": found.token_scores.flatten(0, 1).T}
         return Signals(features=found.scores.flatten(), arrays=arrays | by_token, notes=notes)
 
+    dud.__doc__ = about
+    method(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=CLEAN_SITES[tracer])(dud)
 
-_register("dud", "all", "exact")
-_register("dud_answer", "answer", "exact")
-_register("dud_gradient", "all", "gradient")
+
+_register("dud", "all", "exact", "DUD: a probe on restoring each module of a noised pass. It takes two passes a layer.")
+_register("dud_answer", "answer", "exact", "DUD, restoring only at the answer. It reads that twice for each layer.")
+_register("dud_gradient", "all", "gradient", "DUD's effects to first order. It takes one noised pass and its gradient.")

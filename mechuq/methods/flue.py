@@ -22,7 +22,7 @@ from mechuq.methods.registry import Signals, method
 from mechuq.methods.session import Session
 
 T = TypeVar("T")
-_PAPER = {"calibration_examples": 100}
+_PAPER = {"calibration_examples": 100, "sweeps": True}
 _TOKENS_AT_ONCE = 256
 
 
@@ -94,9 +94,8 @@ def _arrays(case: Case, values: Tensor, samples: int, alpha: float, sweeps: bool
             found = sweep(mixer, torch.cat([one.clean.states[:-1] for one in cases]), layers)
             return list(zip(*(part.split([len(one.answer.ids) for one in cases]) for part in found), strict=True))
 
-        # They serve a figure and not the score, so they are no part of the method's cost.
         need = _by_tokens(("flue sweeps", json.dumps(layers), samples, alpha), work)
-        arrays["by_size"], arrays["by_sample"] = case.ledger.uncharged(lambda: case.get(need))
+        arrays["by_size"], arrays["by_sample"] = case.get(need)
     return arrays
 
 
@@ -113,9 +112,10 @@ def flue(
     samples: int = 10,
     alpha: float = 1.0,
     calibration_examples: int = 32,
-    sweeps: bool = True,
+    sweeps: bool = False,
     measures: Sequence[str] = MEASURES,
 ) -> Signals:
+    """FLUE: a sequence model on the entropy of mixtures of late layers. It needs no further pass."""
     values = _measures(case, beta, samples, alpha)
     features = values[:, [MEASURES.index(name) for name in measures]]
     return Signals(features=features, arrays=_arrays(case, values, samples, alpha, sweeps))
@@ -130,7 +130,8 @@ def flue_mean(
     samples: int = 10,
     alpha: float = 1.0,
     calibration_examples: int = 32,
-    sweeps: bool = True,
+    sweeps: bool = False,
 ) -> Signals:
+    """FLUE's mean token uncertainty, which is not trained. It needs no further pass."""
     values = _measures(case, beta, samples, alpha)
     return Signals(or_uniform(case, values[:, 0]).mean().item(), arrays=_arrays(case, values, samples, alpha, sweeps))

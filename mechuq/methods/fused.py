@@ -11,6 +11,7 @@ from mechuq.methods.results import result_row
 
 @method(probe="fused")
 def fused(case: Case, parts: Any = None) -> Signals:
+    """One probe on the likelihoods, FLUE, DUD's gradient and hidden states. It costs what they cost together."""
     arrays = []
     for part in case.prepared["parts"]:
         row = result_row(case.seen_by(case.method, part["prepared"]), _request(part))

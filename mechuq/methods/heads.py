@@ -7,9 +7,9 @@ from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
 
 
-@method
+@method(probe="linear")
 def head_ablation(case: Case, tokens: int = 8) -> Signals:
-    """The log-probability that the answer's first `tokens` lose on average, when a head is ablated over them."""
+    """A probe on what the first `tokens` lose when each head is ablated. It reads them once for every head."""
     effects = torch.zeros(case.model.n_layers, case.model.lens.cfg.n_heads)
     if len(ids := case.answer.ids[: max(1, tokens)]):
         effects = Ablator(case.model, case.prompt.ids, ids).head_effects().mean(-1)

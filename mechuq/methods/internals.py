@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq.engine.prefix import shares_prefixes
 from mechuq.errors import MechuqError
 from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
@@ -32,15 +33,15 @@ def _after_answer(case: Case) -> Float[Tensor, "layer d_model"]:
     return case.clean.states[-1, case.prepared]
 
 
-@method(prepare=_candidate_layers, streams=True)
+@method(probe="linear", prepare=_candidate_layers, streams=True)
 def linear_probe(case: Case, layers: Any = None) -> Signals:
-    """The state at the answer's last token."""
+    """A linear probe on the hidden state at the answer's last token. It needs no further pass."""
     return Signals(features=_after_answer(case))
 
 
-@method(prepare=_candidate_layers, streams=True)
+@method(probe="linear", prepare=_candidate_layers, streams=True)
 def question_only(case: Case, layers: Any = None) -> Signals:
-    """A control: the state at the prompt's last token, which has not seen the answer."""
+    """A control: a linear probe at the prompt's last token, which has not seen the answer."""
     return Signals(features=case.clean.states[0, case.prepared])
 
 
@@ -48,6 +49,7 @@ def question_only(case: Case, layers: Any = None) -> Signals:
 def sep(
     case: Case, layers: Any = None, nli_model: str = NLI_MODEL, samples: int = Case.SAMPLES, temperature: float = 1.0
 ) -> Signals:
+    """Semantic entropy probe: hidden states predict semantic entropy. Only its training needs samples."""
     # The entropy is only the training target. Scoring a new answer needs no samples, so they are not its cost.
     if case.session.scoring:
         return Signals(features=_after_answer(case))
@@ -63,6 +65,7 @@ def _saplma_layer(session: Session, layer: int | None) -> int:
 
 @method(probe="saplma", prepare=_saplma_layer, streams=True)
 def saplma(case: Case, layer: int | None = None) -> Signals:
+    """SAPLMA: an MLP on the hidden state at the answer's last token. It needs no further pass."""
     return Signals(features=_after_answer(case))
 
 
@@ -72,7 +75,7 @@ def _inspection(case: Case) -> Inspection:
         head, before = ids[: case.prompt.query_start], None
         # Only one prefix is kept, since a file of chats may have a different one in every example.
         latest: dict[str, Any] = case.session.once("inspected prefix", dict)
-        if len(head) and model.shortcuts.cache and not model.has_user_hooks:
+        if len(head) and shares_prefixes(model):
             if "ids" not in latest or not torch.equal(latest["ids"], head):
                 latest |= {"ids": head, "inspection": attention.inspect(model, head, 0)}
             before = latest["inspection"]
@@ -83,6 +86,7 @@ def _inspection(case: Case) -> Inspection:
 
 @method(probe="signed_column", streams=True)
 def llm_check(case: Case, answer_only: bool = False) -> Signals:
+    """LLM-Check: the log-determinant of one layer's attention or states. It reads question and answer again."""
     found = _inspection(case)
     first = -max(1, len(case.answer.ids)) if answer_only else 0
     states, self_attention = found.states[1:, first:], found.self_attention[:, first:]
@@ -96,6 +100,18 @@ def _check_icr(session: Session, top_k: int) -> None:
 
 @method(probe="icr", prepare=_check_icr, streams=True)
 def icr(case: Case, top_k: int = 20) -> Signals:
+    """ICR: a probe on how each layer's update follows its attention. It reads question and answer again."""
     found = _inspection(case)
     scores = attention.icr(found.states, found.last_attention, top_k)
     return Signals(features=scores.sum(-1) / max(1, scores.shape[1]), arrays={"token_features": scores.T})
+
+
+def _check_lap_eigvals(session: Session, top_k: int) -> None:
+    if top_k < 1:
+        raise MechuqError(f"LapEigvals takes at least one eigenvalue a head, so top_k cannot be {top_k}.")
+
+
+@method(probe="pca_linear", prepare=_check_lap_eigvals, streams=True)
+def lap_eigvals(case: Case, top_k: int = 10) -> Signals:
+    """LapEigvals: a probe on the spectrum of each head's attention. It reads question and answer again."""
+    return Signals(features=attention.laplacian_eigenvalues(_inspection(case), top_k).flatten())

@@ -17,22 +17,32 @@ def or_uniform(case: Case, nats: Float[Tensor, " token"]) -> Float[Tensor, " tok
 
 @method(streams=True)
 def perplexity(case: Case) -> Signals:
+    """The exponential of the answer's mean surprisal. It needs no further pass."""
     surprisal = -case.clean.log_probs
     return Signals(math.exp(or_uniform(case, surprisal).mean()), arrays={"tokens": surprisal})
 
 
 @method(streams=True)
 def sequence_probability(case: Case) -> Signals:
-    """The negative logarithm of it, so that higher means more likely wrong."""
+    """The negative logarithm of the answer's probability. It needs no further pass."""
     surprisal = -case.clean.log_probs
     return Signals(or_uniform(case, surprisal).sum().item(), arrays={"tokens": surprisal})
 
 
 @method(streams=True)
+def least_likely_token(case: Case) -> Signals:
+    """The largest surprisal of any token. It needs no further pass."""
+    surprisal = -case.clean.log_probs
+    return Signals(or_uniform(case, surprisal).max().item(), arrays={"tokens": surprisal})
+
+
+@method(streams=True)
 def token_entropy(case: Case) -> Signals:
+    """The mean entropy of the distributions that the tokens came from. It needs no further pass."""
     return Signals(or_uniform(case, case.clean.entropy).mean().item(), arrays={"tokens": case.clean.entropy})
 
 
 @method(streams=True)
 def length(case: Case) -> float:
+    """A control: the number of tokens in the answer."""
     return len(case.answer.ids)

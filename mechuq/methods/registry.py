@@ -61,6 +61,7 @@ class Method:
     sites: Sequence[str]
     helpers: Sequence[str]
     streams: bool
+    names_a_probe: bool
 
     @property
     def is_built_in(self) -> bool:
@@ -96,13 +97,16 @@ _METHODS: dict[str, Method] = {}
 _ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
 _BUILT_IN = "mechuq.methods"
 # Programs could give these names to methods of their own before ours took them, and still can.
-_FREE_NAMES = (FUSED, "head_ablation", "token_probe")
+_FREE_NAMES = (
+    FUSED, "head_ablation", "token_probe", "combined", "rauq", "cocoa", "lap_eigvals", "lookback_lens", "harp",
+    "least_likely_token",
+)  # fmt: skip
 
 
 def method(
     name: str | Function | None = None,
     *,
-    probe: str = "linear",
+    probe: str | None = None,
     paper: Mapping[str, Any] | None = None,
     prepare: Function | None = None,
     probability: bool = False,
@@ -118,6 +122,7 @@ def method(
     Args:
         name: Its name in `methods=[...]` and in the report.
         probe: What learns from its features: one of `mechuq.probes.PROBES`, or one from `register_probe`.
+            The default is "linear".
         paper: The settings that `preset="paper"` selects.
         prepare: Called once for a run folder, with the `Session` and the settings, to choose something from the
             data, or to refuse bad settings early. What it returns is stored as JSON, and is `case.prepared`.
@@ -127,7 +132,7 @@ def method(
         helpers: Which of its settings name a cross-encoder. `case.session.helper(name)` gives it, already loaded.
         streams: Whether it is cheap enough for `Detector.stream` to call on the answer so far, after every token.
     """
-    probe_kind(probe)  # refuses an unknown one
+    kind = probe_kind(probe or "linear")
     if {"pattern", "attn_scores"} & {*sites}:
         raise MechuqError("Attention patterns cannot be kept by position: read them with `case.model.lens`.")
     if streams and sites:
@@ -138,7 +143,9 @@ def method(
         require_name(key)
         if not _is_built_in(function) and key in built_in_names() and key not in _FREE_NAMES:
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
-        _METHODS[key] = Method(function, probe, paper or {}, prepare, probability, sites, helpers, streams)
+        _METHODS[key] = Method(
+            function, kind.name, paper or {}, prepare, probability, sites, helpers, streams, bool(probe)
+        )
         return function
 
     return register(name) if callable(name) else register

@@ -12,6 +12,7 @@ from mechuq.errors import MechuqError
 from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL
 from mechuq.methods import semantic
 from mechuq.methods.case import Case
+from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
 from mechuq.methods.sar import sar as sar_score
 from mechuq.methods.session import Session
@@ -58,6 +59,7 @@ def mean_surprisal(log_probs: Sequence[Float[Tensor, " token"]]) -> float:
 
 @method(prepare=check)
 def ln_entropy(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> Signals:
+    """The mean surprisal per token of other answers. It draws ten samples."""
     drawn = case.sampled(samples, temperature)
     return Signals(mean_surprisal(_log_probs(drawn)), notes={"samples": [sample.text for sample in drawn]})
 
@@ -66,6 +68,7 @@ def ln_entropy(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> 
 def semantic_entropy(
     case: Case, nli_model: str = NLI_MODEL, samples: int = SAMPLES, temperature: float = 1.0
 ) -> Signals:
+    """The entropy of the meanings of other answers. It draws ten samples, and needs an NLI model."""
     found, log_probs = clusters(case, nli_model, samples, temperature), _log_probs(case.sampled(samples, temperature))
     return Signals(semantic.weighted_entropy(found, log_probs), notes={"clusters": found})
 
@@ -74,16 +77,29 @@ def semantic_entropy(
 def semantic_entropy_discrete(
     case: Case, nli_model: str = NLI_MODEL, samples: int = SAMPLES, temperature: float = 1.0
 ) -> float:
+    """Semantic entropy from counts alone. It draws ten samples, and needs an NLI model."""
     return semantic.discrete_entropy(clusters(case, nli_model, samples, temperature))
 
 
 @method(prepare=check, helpers=["similarity_model"])
 def sar(case: Case, similarity_model: str = SIMILARITY_MODEL, samples: int = 5, temperature: float = 1.0) -> float:
-    """It takes its few samples from the ten that the other methods draw."""
+    """SAR: likelihoods weighted by relevance. It takes five of ten samples, and needs a similarity model."""
     encoder, drawn = case.session.helper(similarity_model), case.sampled(max(samples, SAMPLES), temperature)
     return sar_score(case.example.question, drawn[:samples], case.model.text.decode, encoder.similarity)
 
 
+@method(prepare=check, helpers=["similarity_model"])
+def cocoa(
+    case: Case, similarity_model: str = SIMILARITY_MODEL, samples: int = SAMPLES, temperature: float = 1.0
+) -> float:
+    """CoCoA: surprisal times dissimilarity to other answers. It draws ten samples, and needs a similarity model."""
+    answer, others = spelled_out(case.answer.text, case.example.choices), meanings(case, samples, temperature)
+    pairs = [pair for other in others for pair in ((answer, other), (other, answer))]
+    similarity = case.session.helper(similarity_model).similarity(pairs).mean()
+    return or_uniform(case, -case.clean.log_probs).sum().item() * (1 - similarity)
+
+
 @method(prepare=check)
 def eigenscore(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> float:
+    """EigenScore: the spread of other answers' hidden states. It draws ten samples."""
     return log_volume(torch.stack([sample.state for sample in case.sampled(samples, temperature)]))

@@ -35,7 +35,10 @@ def _features(cases: Sequence[Case], layers: Sequence[int]) -> list[np.ndarray]:
 
 @method(probe="tokens", prepare=_layers)
 def token_probe(case: Case, layers: Any = None) -> Signals:
-    """It reads with the prompts of `mechuq.check`, and not the run's, so that `check` can apply a probe on it."""
+    """A probe on what changes at each token without the source. It reads the answer twice more.
+
+    It reads with the prompts of `mechuq.check`, and not the run's, so that `check` can apply a probe on it.
+    """
     if not len(case.answer.ids):
         return Signals(features=np.zeros((0, 0)))
     need = Need(

@@ -26,8 +26,7 @@ def add_adapter(inner: Any, source: Source) -> set[str]:
     import peft
 
     config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
-    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
-        raise ValueError("its adapter adds to the prompt or depends on it, and mechuq runs only those that do neither")
+    require_plain_adapter(config)
     adapted = peft.PeftModel(inner, config, autocast_adapter_dtype=False)
     try:
         loading = adapted.load_adapter(
@@ -38,6 +37,11 @@ def add_adapter(inner: Any, source: Source) -> set[str]:
             raise
         raise ValueError("its weights have other shapes than those of its base model") from error
     return set(loading.missing_keys)
+
+
+def require_plain_adapter(config: Any) -> None:
+    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
+        raise ValueError("its adapter adds to the prompt or depends on it, and mechuq runs only those that do neither")
 
 
 class _Columns(nn.Linear):
@@ -89,10 +93,10 @@ def _layout(lens: Lens, joint: Any, parts: list[Any]) -> list[Int[Tensor, " d_ou
 def describe_adapters(lens: Lens) -> str | None:
     """A digest of what the weights do not show: which adapters are switched on, and how strongly."""
     layers = [module for module in all_modules(lens) if is_adapted(module)]
-    return digest([[*_strengths(layer)] for layer in layers]) if layers else None
+    return digest([[*adapter_strengths(layer)] for layer in layers]) if layers else None
 
 
-def _strengths(layer: Any) -> Iterator[tuple[str, float]]:
+def adapter_strengths(layer: Any) -> Iterator[tuple[str, float]]:
     for name in [] if layer.disable_adapters else layer.active_adapters:
         scaling = getattr(layer, "scaling", 1.0)
         yield name, float(scaling.get(name, 0.0) if isinstance(scaling, dict) else scaling)

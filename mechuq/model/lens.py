@@ -41,6 +41,11 @@ def hugging_face_model(lens: Lens) -> Any:
     return getattr(lens, "original_model", None)
 
 
+def path_of_blocks(lens: Lens) -> str:
+    """Where a bridge's model keeps its layers, such as "model.layers"."""
+    return lens.adapter.component_mapping["blocks"].name
+
+
 def final_states(
     lens: Lens, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], cache: Continuation | None = None, at: str = ""
 ) -> Resid:
@@ -134,6 +139,11 @@ def all_modules(lens: Lens) -> list[nn.Module]:
 def has_user_hooks(modules: Sequence[nn.Module]) -> bool:
     """Forward or backward, added through TransformerLens or through torch, on these modules or on all."""
     return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES) or bool(_hooked(modules))
+
+
+def user_hooks(modules: Sequence[nn.Module]) -> list[object]:
+    hooks = [(module, hook) for module in _hooked(modules) for table in _hook_tables(module) for hook in table.values()]
+    return [hook for module, hook in hooks if not _is_built_in(module, hook)]
 
 
 def _hooked(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -1,23 +1,21 @@
 """Loading a Hugging Face checkpoint into TransformerLens."""
 
-import copy
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import Source, base_of, blaming_model, has_tokenizer, require_vocabulary
-from mechuq.model.adapters import add_adapter, reconnect_adapters
+from mechuq.model.adapters import add_adapter
+from mechuq.model.bridging import bridge
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.fingerprint import Fingerprints, fingerprints
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model
-from mechuq.model.quantised import blaming_quantisation, keep_four_bits_unpacked
+from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.placing import chosen_device
 from mechuq.text.missing_template import settle_template
 
@@ -97,19 +95,16 @@ class _Checkpoint:
         return inner.eval()
 
     def bridge(self, inner: Any, place: Place) -> Lens:
-        with blaming_model(self.source), blaming_quantisation(inner):
-            _keep_the_bridge_from_running_code(inner, self.trust_remote_code)
-            lens = TransformerBridge.boot_transformers(
+        device = None if isinstance(place, dict) or place == "auto" else place
+        with blaming_model(self.source):
+            return bridge(
+                inner,
+                self.tokenizer,
                 self.base.name,
-                hf_model=inner,
-                tokenizer=copy.deepcopy(self.tokenizer),  # TransformerLens changes the one it is given
-                dtype=inner.dtype,
-                device=None if isinstance(place, dict) or place == "auto" else place,
+                self.trust_remote_code,
+                device=device,
                 revision=self.base.revision,
-                trust_remote_code=self.trust_remote_code,
             )
-        reconnect_adapters(lens)
-        return lens.eval()
 
     def unrounded_fingerprints(self) -> Fingerprints | None:
         """Those of the weights as they were saved, which cannot be worked out from a copy in float16."""
@@ -128,15 +123,6 @@ class _Checkpoint:
 def _require_all_weights(missing: set[str]) -> None:
     if missing:
         raise ValueError(f"its checkpoint lacks {min(missing)}, which would be random")
-
-
-def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> None:
-    """Some of its adapters import the checkpoint's code, unasked, and one for images would run pip."""
-    if not trust_remote_code:  # the configuration names the adapter
-        inner.config.architectures = [type(inner).__name__]
-        vars(inner.config).pop("original_architecture", None)
-    if hasattr(inner.config, "vision_config") and not find_spec("torchvision"):
-        raise ValueError("it reads images too, so install the torchvision that suits your torch")
 
 
 def _require_no_offloading_from_gpu(place: Place) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -13,7 +14,7 @@ from torch import Tensor
 from mechuq import hooks as hook_library
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit, Hook
-from mechuq.model import configuration
+from mechuq.model import configuration, plain
 from mechuq.model import lens as lenses
 from mechuq.model.adapters import reconnect_adapters
 from mechuq.model.checks import require_supported
@@ -31,6 +32,7 @@ _CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
 class Model:
     """A TransformerLens model with its tokenizer. `mechuq.load` makes one; `lens` is the TransformerLens object.
 
+    It also takes a plain Hugging Face model, with PEFT or quantised too. `lens` is then a twin that shares its weights.
     The model is left as it was found: no hook stays, and none of the user's is removed.
 
     Attributes:
@@ -42,6 +44,9 @@ class Model:
     """
 
     def __init__(self, lens: Lens, tokenizer: Any = None, name: str | None = None) -> None:
+        if (inner := plain.language_model(lens)) is not None:
+            tokenizer = plain.saved_tokenizer(inner) if tokenizer is None else tokenizer
+            lens, name = plain.bridged_twin(inner, tokenizer), name or plain.name_of(inner)
         self.lens, self._tokenizer = lens, tokenizer
         self.name: str = name or lens.cfg.model_name
         self.n_layers: int = lens.cfg.n_layers
@@ -225,13 +230,22 @@ def _engine() -> Any:
     return engine
 
 
+_twins: WeakKeyDictionary[Any, tuple[list[object], Model]] = WeakKeyDictionary()
+
+
 def as_model(model: Model | Lens) -> Model:
-    """Accept what `load` returns, or the user's own TransformerBridge or HookedTransformer."""
+    """Accept what `load` returns, or a model of TransformerLens or Hugging Face, alone or with its tokenizer."""
     if isinstance(model, Model):
         return model
-    if not lenses.is_lens(model):
+    model, tokenizer = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
+    if lenses.is_lens(model):
+        return Model(model, tokenizer)
+    if (inner := plain.language_model(model)) is None:
         raise MechuqError(
-            f"Expected a model from mechuq.load, a TransformerBridge or a HookedTransformer, "
-            f"not a {type(model).__name__}."
+            "Expected a model from mechuq.load, a causal language model of Hugging Face's, a TransformerBridge or a "
+            f"HookedTransformer, not a {type(model).__name__}."
         )
-    return Model(model)
+    state = [plain.state_of(inner), tokenizer, tokenizer and (len(tokenizer), tokenizer.chat_template)]
+    if inner not in _twins or _twins[inner][0] != state:  # making one takes a second or more
+        _twins[inner] = state, Model(inner, tokenizer)
+    return _twins[inner][1]

@@ -12,6 +12,7 @@ def keep_four_bits_unpacked(inner: Any) -> None:
     for module in inner.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+            module.state_dict()  # which puts back weights that are already rewritten
 
 
 @contextmanager

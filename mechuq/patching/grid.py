@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mechuq.engine.memory import mlp_width
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit
 from mechuq.hooks.sites import BY_HEAD
@@ -135,7 +136,7 @@ def width(model: Model, site: str) -> int:
     cfg = model.lens.cfg
     if site in BY_HEAD:
         return (cfg.n_key_value_heads or cfg.n_heads) if site in ("k", "v") else cfg.n_heads
-    return (cfg.d_mlp or 4 * model.d_model) if site == "post" else model.d_model
+    return mlp_width(model) if site == "post" else model.d_model
 
 
 def _among(name: str, given: Any, count: int) -> Sequence[int]:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mechuq.probes.built_in import PROBES
+from mechuq.probes.combined import CombinedProbe
 from mechuq.probes.fused import FusedProbe
 from mechuq.probes.linear import LinearProbe
 from mechuq.probes.registry import make_probe, probe_kind, reads_sequences, register_probe
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "PROBES",
+    "CombinedProbe",
     "DUDProbe",
     "FusedProbe",
     "ICRProbe",

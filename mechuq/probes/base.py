@@ -1,5 +1,6 @@
 """What the probes share: checks of their input, and the step from log-odds to scikit-learn's predictions."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted
 
 from mechuq.errors import MechuqError
+
+Tokens = Float[np.ndarray, "time variables"]
 
 
 class Probe(BaseEstimator):
@@ -67,3 +70,15 @@ def binary_labels(X: Any, y: ArrayLike, groups: ArrayLike | None) -> Int[np.ndar
 def by_layer(features: Float[np.ndarray, "n ..."]) -> Float[np.ndarray, "n layers width"]:
     """Plain feature vectors count as a single layer."""
     return features.reshape(len(features), -1, features.shape[-1])
+
+
+def token_arrays(X: Iterable[ArrayLike], variables: int | None = None) -> list[Tokens]:
+    answers = [np.asarray(answer, dtype=float) for answer in X]
+    for index, answer in enumerate(answers):
+        if answer.shape[:1] == (0,):
+            continue
+        if answer.ndim != 2 or answer.shape[1] != (variables := variables or answer.shape[1]):
+            raise MechuqError(f"Answer {index} has shape {answer.shape}, not [tokens, {variables or 'variables'}].")
+        if not np.isfinite(answer).all():
+            raise MechuqError(f"Answer {index} holds NaN or infinity.")
+    return answers

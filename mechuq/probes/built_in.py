@@ -33,12 +33,20 @@ _declare(
     ("channels", "blocks", "kernels", "empty_risk_", *_NETWORK),
     reads="sequence",
 )
-_declare("fused", "fused:FusedProbe", ("starts", *_SCALING, *_REGRESSION))
+_declare("fused", "fused:FusedProbe", ("starts", *_SCALING, *_REGRESSION), prepared=("starts",))
+_declare(
+    "combined",
+    "combined:CombinedProbe",
+    ("variances_", *_SCALING, *_REGRESSION),
+    prepared=("starts", "variances", "has_offset"),
+)
 _declare(
     "tokens",
     "tokens:TokenProbe",
     ("narrow", "ridge_", "token_", "sentence_", "answer_", "threshold_", "empty_log_odds_"),
     reads="sequence",
 )
+_declare("riskiest_token", "riskiest_token:RiskiestToken", ("hidden", *_NETWORK), reads="sequence")
+_declare("pca_linear", "linear:PCAProbe", ("layer_", "C_", *_SCALING, *_REGRESSION))
 
 PROBES = tuple(KINDS)

@@ -8,7 +8,9 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.special import log_expit
 from sklearn import config_context
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels, by_layer
@@ -50,6 +52,17 @@ class LinearProbe(LogOddsMixin, Classifier):
     def decision_function(self, X: ArrayLike) -> Float[np.ndarray, " n"]:
         states = by_layer(self._features(X, max_dims=3))[:, self.layer_]
         return (states - self.mean_) / self.scale_ @ self.coef_ + self.intercept_
+
+
+class PCAProbe(LinearProbe):
+    """The probe of LapEigvals: `LinearProbe` on what the first 512 principal components keep of z-scored X."""
+
+    COMPONENTS = 512
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        features = self._features(X, fitting=True)
+        steps = make_pipeline(StandardScaler(), PCA(min(self.COMPONENTS, *features.shape), svd_solver="full"))
+        return super().fit(steps.inverse_transform(steps.fit_transform(features)), y, groups)
 
 
 @config_context(assume_finite=True, skip_parameter_validation=True)

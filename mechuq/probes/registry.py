@@ -10,11 +10,16 @@ from jaxtyping import Float
 from mechuq.errors import MechuqError, require_choice
 
 LAYOUTS = ("vector", "layers", "array", "sequence")
+# Programs could give these names to probes of their own before ours took them, and still can.
+_FREE_NAMES = ("combined", "pca_linear", "riskiest_token", "tokens")
 
 
 @dataclass(frozen=True)
 class ProbeKind:
-    """A probe under its name. `register_probe` says what the fields mean."""
+    """A probe under its name. `register_probe` says what the fields mean.
+
+    `prepared` names the settings that it takes from what its method has prepared, where that has them.
+    """
 
     name: str
     build: Callable[[], Any]
@@ -23,6 +28,7 @@ class ProbeKind:
     target: str | None = None
     state: tuple[str, ...] = ()
     is_built_in: bool = False
+    prepared: tuple[str, ...] = ()
 
     @property
     def reads_sequences(self) -> bool:
@@ -101,7 +107,7 @@ def register_probe(
     require_choice("value of reads", reads, LAYOUTS)
     if not isinstance(name, str):
         raise MechuqError('A probe needs a name, as in register_probe("mine").')
-    if name in KINDS and KINDS[name].is_built_in:
+    if name in KINDS and KINDS[name].is_built_in and name not in _FREE_NAMES:
         raise MechuqError(f"{name!r} is the name of a built-in probe: choose another.")
     attributes = (state,) if isinstance(state, str) else tuple(state)
 

@@ -169,9 +169,9 @@ class _Ridge:
         return np.mean(list(weights.values()), axis=0), scores
 
 
-def best_threshold(wrong: ArrayLike, score: ArrayLike, weights: ArrayLike | None = None) -> float:
+def best_threshold(wrong: ArrayLike, score: ArrayLike) -> float:
     """The score from which marking gives the best F1."""
-    precision, recall, thresholds = precision_recall_curve(wrong, score, sample_weight=weights)
+    precision, recall, thresholds = precision_recall_curve(wrong, score)
     return float(thresholds[(precision * recall / (precision + recall + 1e-12))[:-1].argmax()])
 
 

@@ -14,12 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from mechuq.errors import MechuqError
-from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
+from mechuq.probes.base import Classifier, LogOddsMixin, Tokens, binary_labels, token_arrays
 from mechuq.probes.splits import Rows
 from mechuq.probes.tcn import CausalModernTCN
 from mechuq.probes.training import INFERENCE_BATCH, Schedule, as_tensor, batches, restore, train
-
-Tokens = Float[np.ndarray, "time variables"]
 
 SCHEDULE = Schedule(learning_rate=3e-3, batch_size=64, epochs=40, patience=8)
 # Answers are padded together up to this length, or up to this many times their mean length.
@@ -50,7 +48,7 @@ class TransitionModel(LogOddsMixin, Classifier):
         self.random_state = random_state
 
     def fit(self, X: Iterable[ArrayLike], y: ArrayLike, groups: ArrayLike | None = None) -> Self:
-        answers = _answers(X)
+        answers = token_arrays(X)
         wrong = binary_labels(answers, y, groups)
         filled = np.array([len(answer) > 0 for answer in answers])
         if not filled.any():
@@ -87,7 +85,7 @@ class TransitionModel(LogOddsMixin, Classifier):
 
     def token_log_odds(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " time"]]:
         check_is_fitted(self)
-        answers, network = _answers(X, len(self.mean_)), restore(self._network, self.weights_)
+        answers, network = token_arrays(X, len(self.mean_)), restore(self._network, self.weights_)
         results = [np.empty(0) for _ in answers]
         lengths = np.array([len(answer) for answer in answers])
         filled = batches(np.flatnonzero(lengths), INFERENCE_BATCH)
@@ -117,15 +115,3 @@ def similar_lengths(rows: Rows, lengths: Int[np.ndarray, " n"]) -> Iterator[Rows
         is_long = lengths[rows] > longest / 2
         yield rows[is_long]
         rows = rows[~is_long]
-
-
-def _answers(X: Iterable[ArrayLike], variables: int | None = None) -> list[Tokens]:
-    answers = [np.asarray(answer, dtype=float) for answer in X]
-    for index, answer in enumerate(answers):
-        if answer.shape[:1] == (0,):
-            continue
-        if answer.ndim != 2 or answer.shape[1] != (variables := variables or answer.shape[1]):
-            raise MechuqError(f"Answer {index} has shape {answer.shape}, not [tokens, {variables or 'variables'}].")
-        if not np.isfinite(answer).all():
-            raise MechuqError(f"Answer {index} holds NaN or infinity.")
-    return answers

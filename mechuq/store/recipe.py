@@ -10,8 +10,8 @@ from mechuq.store.joining import EXTERNAL
 from mechuq.store.run import Run
 from mechuq.store.schema import is_same_code, other_model
 
-# What a method's `prepare` measured for the report, and its features do not depend on.
-_DESCRIPTIVE = ("similarity", "noise_ratio", "note")
+# What serves a method's figures, and its features do not depend on.
+_DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps")
 _UNTOUCHED: dict[str, Any] = {"interventions": []}
 _PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
 _ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after", "stop_at")
@@ -102,4 +102,4 @@ def _decisive(method: dict[str, Any]) -> dict[str, Any]:
     prepared = method["prepared"] if isinstance(method["prepared"], dict) else {"prepared": method["prepared"]}
     samples = _FIRST_SAMPLES.get(method["kind"])
     unstated = {"samples": samples, "temperature": 1.0} if samples else {}
-    return unstated | method["settings"] | {key: value for key, value in prepared.items() if key not in _DESCRIPTIVE}
+    return {key: value for key, value in (unstated | method["settings"] | prepared).items() if key not in _DESCRIPTIVE}

@@ -1,6 +1,7 @@
 """Where an answer begins and ends."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import torch
 from jaxtyping import Int
@@ -32,6 +33,10 @@ class Decoding:
             raise MechuqError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
         if self.stop_at == "":
             raise MechuqError("stop_at cannot be empty.")
+
+    def of_a_whole_reply(self) -> "Decoding":
+        """For tokens that were generated elsewhere, all of which count."""
+        return replace(self, multiline=True, stop_at=None)
 
     def after_reasoning(self, reply: str) -> str | None:
         """What follows `answer_after`, or None while that has not come. Without one, the whole reply."""
@@ -75,6 +80,12 @@ class Draft:
             self.ended = "\n" in self._answer_so_far().lstrip()
             if self.ended and self._ends_line_at_once(piece):
                 self.ids.pop()
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """Add tokens that were chosen elsewhere, up to the answer's end."""
+        for token in tokens:
+            if not self.ended:
+                self.add(token, 0.0)
 
     def answer(self) -> Answer:
         """Reasoning that is cut off leaves an empty answer. A reply that ends without any is the answer, whole."""

@@ -116,6 +116,14 @@ def log(command, folder_of, eager):
     return f"check --data log.jsonl --model {folder_of('llama')} --detector {eager}"
 
 
+def test_a_row_that_failed_is_tried_again(model, tmp_path, monkeypatch):
+    reader, rows = mechuq.Checker(model), [mechuq.Example("a", "Who?", "Ada did.", response="Ada")]
+    with monkeypatch.context() as patches:
+        patches.setattr(checker, "contrast", None)
+        assert reader.check_file(rows, tmp_path / "work")[0]["error"]
+    assert reader.check_file(rows, tmp_path / "work")[0]["risk"] is not None
+
+
 def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
     read, contrast = [], checker.contrast
 

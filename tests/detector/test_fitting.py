@@ -1,5 +1,6 @@
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -40,6 +41,25 @@ def test_a_saved_detector_finds_the_signal_in_new_answers(run, method, tmp_path,
     assert auroc(~unseen.table["correct"], table["risk"]) > 0.8 and table["risk"].between(0, 1, "neither").all()
     assert detector.metrics["auroc"] == mechuq.evaluate(run, [method], resamples=2)["auroc"].item()
     assert ("quadrant" in table) == (method == "dud")
+
+
+def test_best_is_the_method_with_the_highest_auroc_out_of_fold(tmp_path):
+    run = make_run(
+        tmp_path / "run", ["perplexity", "token_entropy", "sar", "question_only"], signal=1.5, limits={"sar": 30}
+    )
+    aurocs = mechuq.evaluate(run, resamples=2).set_index("method")["auroc"]
+    assert aurocs["question_only"] > aurocs[["perplexity", "token_entropy"]].max()  # a control, and so never chosen
+    assert Detector.fit(run, "best").method == aurocs[["perplexity", "token_entropy"]].idxmax()
+    with pytest.raises(MechuqError, match="no method to choose"):
+        Detector.fit(make_run(tmp_path / "controls", ["length"]), "best")
+
+
+def test_fit_says_when_another_method_is_clearly_better(large):
+    with pytest.warns(UserWarning) as said:
+        Detector.fit(large[0], "length")
+    assert any("perplexity clearly beats length" in str(warning.message) for warning in said)
+    with warnings.catch_warnings(action="error"):
+        Detector.fit(large[0], "perplexity")
 
 
 def test_a_detector_can_be_sent_to_another_process(run):

@@ -2,6 +2,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 import mechuq
 from mechuq import Decoding, Detector, MechuqError
@@ -171,3 +172,30 @@ def test_stored_features_of_other_settings_are_refused(detector_of, model, tmp_p
     other = mechuq.run(model, EXAMPLES, tmp_path, ["dud"], limit=1, decoding=Decoding(2), progress=False)
     with pytest.raises(MechuqError, match=r"its dud with noise=0\.15, not 0\.3"):
         detector_of("loud").score_run(other)
+
+
+@pytest.mark.parametrize("method", ["flue", "loud"])
+def test_a_batch_gets_the_risks_of_its_questions_alone(detector_of, model, method):
+    detector, chat = detector_of(method), [{"role": "user", "content": "Why?"}]
+    asked = [("Who?", "Ada did.", None), (chat, None, "Because"), ("Where, then?", None, None)]
+    alone = [detector.score(model, *one) for one in asked]
+    together = detector.score(model, *zip(*asked, strict=True))
+    assert [verdict.answer for verdict in together] == [verdict.answer for verdict in alone]
+    assert [verdict.risk for verdict in together] == pytest.approx([verdict.risk for verdict in alone], abs=1e-4)
+
+
+def test_token_ids_get_the_risk_of_their_text(detector_of, model):
+    detector = detector_of("linear_probe")
+    prompt, answer = torch.tensor(detector.prompt(model.tokenizer, "Who?")), model.text.encode("Ada")[0]
+    expected = detector.score(model, "Who?", answer="Ada").risk
+    for given in ["Ada", answer, torch.tensor([*answer, model.tokenizer.eos_token_id, 7])]:
+        assert detector.score(model, prompt, answer=given).risk == pytest.approx(expected, abs=1e-6)
+    assert detector.score(model, prompt[None])[0].risk == pytest.approx(detector.score(model, "Who?").risk, abs=1e-6)
+    for arguments, message in [
+        ((["Who?", "Why?"], None, "Ada"), "one answer for each"),
+        (("Who?", None, ["Ada"]), "takes one answer"),
+        ((prompt, "A passage."), "no context"),
+        (([5, 10**6],), "outside the model's vocabulary"),
+    ]:
+        with pytest.raises(MechuqError, match=message):
+            detector.score(model, *arguments)

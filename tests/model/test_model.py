@@ -149,6 +149,6 @@ def test_bad_loads_are_named(tmp_path, options, message):
         mechuq.load(tmp_path, **options)
 
 
-def test_a_bare_hugging_face_model_is_refused():
-    with pytest.raises(MechuqError, match="not a LlamaForCausalLM"):
-        mechuq.trace(tiny.hf_model(), "Who?")
+def test_what_is_no_language_model_is_refused():
+    with pytest.raises(MechuqError, match="not a LlamaModel"):
+        mechuq.trace(tiny.hf_model().model, "Who?")

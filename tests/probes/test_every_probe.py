@@ -24,7 +24,7 @@ def features(name, wrong, signal, width=8):
     """Noise in the probe's layout, with the signal in the first four columns."""
     rng = np.random.default_rng(0)
     shift = signal * np.outer(wrong, np.arange(width) < 4)
-    if name == "transition":
+    if name in ("transition", "riskiest_token"):
         return [rng.normal(size=(rng.integers(1, 5), width)) + row for row in shift]
     if name == "tokens":  # whose first column says where sentences open
         return [np.pad(rng.normal(size=(rng.integers(1, 5), width)) + row, [(0, 0), (1, 0)]) for row in shift]

@@ -9,6 +9,7 @@ import mechuq
 from mechuq import engine
 from mechuq.data import seed_for
 from mechuq.methods import asking, case
+from mechuq.methods.combined import TAUGHT
 from mechuq.methods.registry import built_in_names
 from mechuq.model import Prompter
 from tests import oracle, tiny
@@ -27,7 +28,7 @@ def settings(tmp_path_factory):
         {"calibration_examples": 2, "epsilon": 1},
     )
     found = {"semantic_entropy": nli, "semantic_entropy_discrete": nli, "sep": nli, "flue": flue, "flue_mean": flue}
-    return found | {"sar": {"similarity_model": helper("score")}}
+    return found | {name: {"similarity_model": helper("score")} for name in ("sar", "cocoa")}
 
 
 def assert_all_scored(run):
@@ -50,7 +51,8 @@ def test_all_methods_share_one_answer_one_clean_pass_and_one_batch_of_samples(ru
     )
     assert sorted(calls) == ["draw_samples", "greedy", "prefill", "read"]  # `read` is for the stored answer
     assert_all_scored(run)
-    trained = TRAINED | {"head_ablation": "linear", "token_probe": "tokens"}
+    trained = TRAINED | {"head_ablation": "linear", "token_probe": "tokens", "lookback_lens": "linear"}
+    trained |= {"harp": "riskiest_token", "lap_eigvals": "pca_linear", "combined": "combined"}
     assert {name: run.methods[name].probe for name in run.methods if run.has_array(name)} == trained
     assert set(built_in_names()) == {*PLAIN, *trained}
 
@@ -146,3 +148,25 @@ def test_unanswerable_questions_are_left_out_unless_asked_for(run_in):
     ]
     assert run_in(examples=examples).table["id"].tolist() == ["a", "d"]
     assert run_in("all", examples=examples, unanswerable=True).table["correct"].tolist() == [True, True, False, False]
+
+
+def test_combined_holds_hugging_faces_likelihoods_and_states(run_in, model, examples):
+    run = run_in(methods=["combined"], limit=1)
+    row, prepared = run.answers.iloc[0], run.methods["combined"].prepared
+    prompt, count = Prompter(model.text, shots=run.shots).prompt(examples[row["position"]]).ids, len(row["answer_ids"])
+    with torch.no_grad():
+        output = tiny.hf_model()(torch.tensor([[*prompt, *row["answer_ids"]]]), output_hidden_states=True)
+    taught, surprisal, tokens, end, *states = np.split(run.features("combined")[0], prepared["starts"])
+    assert prepared["layers"] == [1, 2, 3] and len(states) == 6
+    after = torch.distributions.Categorical(logits=output.logits[0, -1])
+    np.testing.assert_allclose(end, [np.log(after.entropy().item() + 0.05), after.probs.max().item()], atol=1e-3)
+    np.testing.assert_allclose(np.exp([*surprisal, tokens[-1]]), [0.05 - sum(row["log_probs"]), count], rtol=1e-3)
+    assert taught == pytest.approx(np.concatenate([surprisal, tokens, end]) @ TAUGHT, abs=1e-4)
+    scaled = torch.nn.functional.rms_norm(output.hidden_states[2][0, -count:], [tiny.D_MODEL])
+    np.testing.assert_allclose([states[0], states[3]], torch.stack([scaled[-1], scaled.mean(0)]), atol=1e-3)
+
+
+def test_flue_sweeps_only_when_asked(run_in):
+    block = {"layers": "1-3", "calibration_examples": 1}
+    run = run_in(methods=["flue", "swept=flue"], settings={"flue": block, "swept": block | {"sweeps": True}}, limit=1)
+    assert run.has_array("swept", "by_size") and not run.has_array("flue", "by_size")

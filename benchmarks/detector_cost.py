@@ -1,0 +1,63 @@
+"""What a detector adds to generation: in Hugging Face's own `generate`, under `watch`, and in a run."""
+
+import warnings
+from functools import partial
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+import torch
+import typer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import mechuq
+from benchmarks.flue_cost import CHAT
+from benchmarks.timing import SMALL, hardware, side_by_side
+
+WATCHED = ["sequence_probability", "linear_probe", "combined", "flue_mean"]
+IN_A_RUN = ["combined", "linear_probe", "harp", "rauq", "lookback_lens", "lap_eigvals", "flue_mean"]
+
+
+def detectors_and_run_costs(model):
+    """The labels are made up, since a detector's time does not depend on them."""
+    with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        settings = {"flue_mean": {"calibration_examples": 4}}
+        run = mechuq.run(model, "demo", folder, list({*WATCHED, *IN_A_RUN, "length"}), limit=40, settings=settings)
+        seconds = pd.Series({name: run.results(name)["seconds"].mean() for name in run.methods})
+        run = mechuq.add_label(run, "odd", {key: row % 2 for row, key in enumerate(run.table["id"])})
+        return {name: mechuq.Detector.fit(run, name) for name in WATCHED}, seconds[IN_A_RUN] / seconds["length"]
+
+
+def ratios(plain, tokenizer, detectors, rows, tokens, repeats):
+    batch = tokenizer.apply_chat_template([CHAT] * rows, add_generation_prompt=True, return_tensors="pt")
+
+    def generate():
+        return plain.generate(**batch.to(plain.device), max_new_tokens=tokens, min_new_tokens=tokens)
+
+    def watched(detector):
+        with detector.watch(plain, tokenizer) as seen:
+            written = generate()
+        assert all(len(verdict.tokens) == tokens for verdict in seen.verdicts(written))
+
+    contenders = {"generate": generate} | {name: partial(watched, one) for name, one in detectors.items()}
+    answers = generate()[:, -tokens:]
+    contenders["score afterwards"] = partial(detectors["linear_probe"].score, (plain, tokenizer), batch, answer=answers)
+    for detector in detectors.values():
+        detector.watch(plain, tokenizer)  # the first one on a model takes seconds
+    seconds = side_by_side(contenders, repeats)
+    seconds["score afterwards"] += seconds["generate"]
+    found = seconds.div(seconds["generate"], axis=0).agg(["median", "min", "max"]).T
+    return found.round(3).assign(seconds=seconds.median().round(2))
+
+
+def main(name: str = SMALL, tokens: int = 64, repeats: int = 7, rows: list[int] = [1, 8]):  # noqa: B006
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype="auto" if device == "cuda" else torch.float32).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    detectors, in_a_run = detectors_and_run_costs((plain, tokenizer))
+    print(f"{name} on {hardware()}\nIn a run, over generating alone:\n{in_a_run.round(3).to_string()}")
+    for count in rows:
+        print(f"{count} rows of {tokens} tokens:\n{ratios(plain, tokenizer, detectors, count, tokens, repeats)}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,125 @@
+"""Following one call of Hugging Face's `generate`, whose passes become the clean pass of each answer.
+
+1. Hooks keep every block's output at the last position, and the logits.
+2. After each token is chosen, a stopping criterion that never stops takes those as one step.
+3. An answer that was cut off has a last token that `generate` never read. The engine reads it, after their cache.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechuq.detector.generate_call import GenerateCall
+from mechuq.detector.inputs import case_of_ids
+from mechuq.engine import Past, Prefill, Reading, Record, Row, forward, memory
+from mechuq.engine.adopting import adopt, can_adopt
+from mechuq.engine.readout import likelihoods
+from mechuq.methods.case import Case
+from mechuq.methods.session import Session
+from mechuq.model import Answer
+from mechuq.model import lens as lenses
+from mechuq.text.stopping import Draft
+
+Sequences = Int[Tensor, "row column"]
+
+
+class Follower:
+    """`after_step` is called whenever each row has one more token."""
+
+    def __init__(self, session: Session, call: GenerateCall, after_step: Callable[["Follower"], None] | None) -> None:
+        self.session, self.model, self.is_real, self.after_step = session, session.model, call.is_real, after_step
+        stop_ids = self.model.stop_ids | call.stop_ids
+        self.drafts = [Draft(self.model.text, stop_ids, session.decoding) for _ in self.is_real]
+        self._thread = threading.get_ident()  # another may generate with the same model meanwhile
+        self._latest: dict[int, Float[Tensor, "row d_model"]] = {}
+        self._states: list[Float[Tensor, "row layer d_model"]] = []
+        self._likelihoods: list[Float[Tensor, "2 row"]] = []
+        self._output: Any = None
+        self._sequences: Sequences = torch.zeros(0, 0, dtype=torch.long)
+
+    @contextmanager
+    def hooked(self, inner: Any) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer, block in enumerate(inner.get_submodule(lenses.path_of_blocks(self.model.lens))):
+                hooks.enter_context(block.register_forward_hook(partial(self._keep_state, layer)))
+            hooks.enter_context(inner.register_forward_hook(self._keep_output))
+            yield
+
+    def __call__(self, sequences: Sequences, scores: object, **others: Any) -> Bool[Tensor, " row"]:
+        device, self._sequences = self.model.device, sequences
+        self._states.append(torch.stack([state.to(device) for state in self._latest.values()], dim=1))
+        self._likelihoods.append(likelihoods(self._output.logits[:, -1].float(), sequences[:, -1]))
+        if self.after_step:
+            self.take(sequences)
+            self.after_step(self)
+        return torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
+
+    @property
+    def steps(self) -> int:
+        return self._sequences.shape[1] - self.is_real.shape[1]
+
+    def take(self, sequences: Sequences) -> None:
+        """Bring the drafts up to these tokens."""
+        self._sequences = sequences
+        for draft, tokens in zip(self.drafts, sequences[:, self.is_real.shape[1] :].tolist(), strict=True):
+            draft.extend(tokens[len(draft.log_probs) :])
+
+    def reading(self, row: int, count: int, last_state: Float[Tensor, "1 layer d_model"] | None = None) -> Reading:
+        """Of a row's first tokens."""
+        states = torch.stack([step[row] for step in self._states[: count + 1]])
+        log_probs, entropy = torch.stack([step[:, row] for step in self._likelihoods[: count + 1]], 1)[:, :count].cpu()
+        return Reading(log_probs, entropy, states if last_state is None else torch.cat([states, last_state]))
+
+    def unanswered_cases(self) -> list[Case]:
+        rows = range(len(self.drafts))
+        return self._cases(rows, self._pasts(rows))
+
+    def finished_cases(self) -> Iterator[Case]:
+        """In the rows' order, and no more at a time than memory holds a copy of the cache for."""
+        size = self._sequences.shape[1] * memory.cache_bytes(self.model)
+        for rows in memory.in_groups(range(len(self.drafts)), lambda row: size, memory.budget(self.model)):
+            pasts, answers = self._pasts(rows), {row: self.drafts[row].answer() for row in rows}
+            last_states = self._read_last_tokens(answers, pasts)
+            for (row, answer), case in zip(answers.items(), self._cases(rows, pasts), strict=True):
+                case.ledger.enter("answer", answer, 0.0, set())
+                if len(answer.ids) < self.steps or row in last_states:  # or else the case reads it all again
+                    case.ledger.enter("clean", self.reading(row, len(answer.ids), last_states.get(row)), 0.0, set())
+                yield case
+
+    def _cases(self, rows: Sequence[int], pasts: dict[int, Past]) -> list[Case]:
+        prompts, cases = self._sequences[:, : self.is_real.shape[1]].cpu(), []
+        for row in rows:
+            ids = prompts[row, self.is_real[row]]
+            cases.append(case := case_of_ids(self.session, ids))
+            if row in pasts:
+                start = Prefill(ids, self._states[0][row, None], pasts[row].first(len(ids)))
+                case.ledger.enter("prefill", start, 0.0, set())
+        return cases
+
+    def _pasts(self, rows: Sequence[int]) -> dict[int, Past]:
+        """Of all the tokens that `generate` has read, if its cache still has them."""
+        width, read = self.is_real.shape[1], self._sequences.shape[1] - 1
+        if not can_adopt(self.model, theirs := self._output.get("past_key_values"), read):
+            return {}
+        columns = {row: np.concatenate([np.flatnonzero(self.is_real[row]), np.arange(width, read)]) for row in rows}
+        return dict(zip(rows, adopt(self.model, theirs, columns), strict=True))
+
+    def _read_last_tokens(self, answers: dict[int, Answer], pasts: dict[int, Past]) -> dict[int, Tensor]:
+        cut = {row: Row(answers[row].ids[-1:], pasts[row]) for row in pasts if len(answers[row].ids) == self.steps}
+        outputs = forward(self.model, [*cut.values()], Record(range(self.model.n_layers)))
+        return {row: output.states for row, output in zip(cut, outputs, strict=True)}
+
+    def _keep_state(self, layer: int, block: object, inputs: object, output: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._latest[layer] = (output[0] if isinstance(output, tuple) else output)[:, -1].clone()
+
+    def _keep_output(self, inner: object, inputs: object, output: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._output = output

@@ -1,0 +1,105 @@
+"""What `Detector.score` is given: one question or a batch, as texts, chats or token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechuq.data import Example
+from mechuq.errors import MechuqError
+from mechuq.methods.case import Case
+from mechuq.methods.session import Session
+from mechuq.model import Model, Prompt
+from mechuq.text.prompts import lone_example
+from mechuq.text.stopping import Draft
+
+
+class Asked(NamedTuple):
+    """Token ids as a `question` are the whole prompt."""
+
+    question: Any
+    context: str | None = None
+    answer: Any = None
+
+
+def is_batch(question: Any) -> bool:
+    """A chat, a request and a row of token ids are each one question."""
+    question = _rows(question)
+    is_list = isinstance(question, list | tuple) and len(question) > 0
+    return is_list and not _is_ids(question) and not (isinstance(question[0], Mapping) and _is_turn(question[0]))
+
+
+def each_asked(question: Any, context: Any, answer: Any) -> list[Asked]:
+    """In a batch, one context may serve all the questions."""
+    questions, contexts, answers = _rows(question), _rows(context), _rows(answer)
+    if not is_batch(questions):
+        return [Asked(questions, contexts, answers)]
+    contexts = [contexts] * len(questions) if isinstance(contexts, str | None) else contexts
+    answers = [None] * len(questions) if answers is None else answers
+    for name, given in (("context", contexts), ("answer", answers)):
+        if not isinstance(given, list | tuple) or len(given) != len(questions) or _is_ids(given):
+            raise MechuqError(f"A batch of {len(questions)} questions takes a list with one {name} for each.")
+    return [Asked(*map(_rows, parts)) for parts in zip(questions, contexts, answers, strict=True)]
+
+
+def case_of(session: Session, asked: Asked) -> Case:
+    question, context, answer = asked
+    if not (isinstance(answer, str | None) or answer == [] or _is_ids(answer)):
+        raise MechuqError(f"One question takes one answer, as a text or token ids, and not {answer!r:.60}.")
+    text = answer if isinstance(answer, str) else None
+    if not _is_ids(question):
+        case = Case(session, lone_example(question, context, text))
+    elif context:
+        raise MechuqError("Token ids are the whole prompt, so they take no context.")
+    else:
+        case = case_of_ids(session, _checked(session.model, question), text)
+    if not isinstance(answer, str | None):
+        if case.example.response is not None:
+            raise MechuqError("The chat ends with the assistant's answer, so no other answer can be given.")
+        draft = Draft(session.model.text, session.model.stop_ids, session.decoding.of_a_whole_reply())
+        draft.extend(_checked(session.model, answer).tolist())
+        case.ledger.enter("answer", replace(draft, ended=True).answer(), 0.0, set())
+    return case
+
+
+def case_of_ids(session: Session, ids: Int[Tensor, " pos"], response: str | None = None) -> Case:
+    text, prompter = session.model.text, session.prompter
+    example = Example("", text.decode(ids.tolist()), templated=True)
+    if response is not None:  # whose first word may take a space from the prompt's end
+        unanswered, example = prompter.prompt(example), replace(example, response=response)
+        ids = ids[: len(ids) - len(unanswered.ids) + len(prompter.prompt(example).ids)]
+    case, has_bos = Case(session, example), ids[0] == text.tokenizer.bos_token_id
+    case.ledger.enter("prompt", Prompt(ids, question=range(int(has_bos), len(ids))), 0.0, set())
+    return case
+
+
+def _rows(given: Any) -> Any:
+    """Tensors, arrays and a tokenizer's output as lists, without their padding."""
+    if isinstance(given, Mapping) and "input_ids" in given:
+        ids, mask = _rows(given["input_ids"]), _rows(given.get("attention_mask"))
+        if mask is None:
+            return ids
+        return _unpadded(ids, mask) if _is_ids(ids) else [*map(_unpadded, ids, mask)]
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def _unpadded(ids: Iterable[int], mask: Iterable[int]) -> list[int]:
+    return [token for token, is_real in zip(ids, mask, strict=True) if is_real]
+
+
+def _is_ids(given: Any) -> bool:
+    return isinstance(given, list | tuple) and len(given) > 0 and all(isinstance(item, Integral) for item in given)
+
+
+def _is_turn(item: Mapping[str, Any]) -> bool:
+    return not item.keys() & {"messages", "input_ids"}
+
+
+def _checked(model: Model, ids: Sequence[int]) -> Int[Tensor, " pos"]:
+    if outside := [token for token in ids if not 0 <= token < model.lens.cfg.d_vocab]:
+        raise MechuqError(f"The id {outside[0]} is outside the model's vocabulary of {model.lens.cfg.d_vocab}.")
+    return torch.tensor(ids, dtype=torch.long)

@@ -1,0 +1,29 @@
+"""Taking over the keys and values that Hugging Face's `generate` has cached, so that no token is read twice."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+
+from mechuq.engine.cache import NO_PAST, KVCache, Past
+from mechuq.model import Model
+from mechuq.model.devices import send
+
+
+def can_adopt(model: Model, theirs: Any, columns: int) -> bool:
+    """Not if a sliding window has dropped some of the first `columns`, or the cache is quantised."""
+    keys = [getattr(layer, "keys", None) for layer in getattr(theirs, "layers", ())]
+    is_whole = all(one is not None and one.ndim == 4 and one.shape[2] >= columns for one in keys)
+    return model.is_fast and len(keys) == model.n_layers and is_whole
+
+
+def adopt(model: Model, theirs: Any, columns: dict[int, Int[np.ndarray, " pos"]]) -> list[Past]:
+    """A copy of some `columns` of each row of their cache."""
+    counts = [len(own) for own in columns.values()]
+    cache, where = KVCache(sum(counts)), np.stack([np.repeat([*columns], counts), np.concatenate([*columns.values()])])
+    for layer, (held, block) in enumerate(zip(theirs.layers, model.blocks.layers, strict=True)):
+        rows, positions = send(where, held.keys.device)
+        entries = torch.cat([held.keys[rows, :, positions], held.values[rows, :, positions]], dim=-1)
+        cache.layers[layer] = entries.to(next(block.parameters()).device, model.dtype)  # theirs may be offloaded
+    return [cache.extend(NO_PAST, count) for count in counts]

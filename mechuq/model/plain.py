@@ -1,0 +1,112 @@
+"""A user's own Hugging Face model. It must stay as it is, so the bridge goes around a twin that shares its weights."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoTokenizer, PreTrainedModel
+
+from mechuq.errors import MechuqError
+from mechuq.hub import Source, blaming, require_vocabulary
+from mechuq.model import lens as lenses
+from mechuq.model.adapters import adapter_strengths, require_plain_adapter
+from mechuq.model.bridging import bridge
+from mechuq.model.checks import require_finite, require_unchanged, trial_logits
+from mechuq.model.lens import HOOK_TABLES, Lens
+from mechuq.model.quantised import keep_four_bits_unpacked
+from mechuq.model.unwrapping import is_adapted
+
+
+def language_model(candidate: object) -> Any:
+    """The causal language model inside peft's wrapper or `torch.compile`'s, or None if this is no such model."""
+    if lenses.is_lens(candidate):
+        return None
+    candidate = getattr(candidate, "_orig_mod", candidate)
+    if hasattr(type(candidate), "get_base_model"):
+        with blaming("mechuq cannot use this model", Source("")):
+            require_plain_adapter(candidate.active_peft_config)  # type: ignore[attr-defined]
+        candidate = candidate.get_base_model()  # type: ignore[attr-defined]
+    is_causal = isinstance(candidate, PreTrainedModel) and candidate.can_generate()
+    return candidate if is_causal and not candidate.config.is_encoder_decoder else None  # type: ignore[attr-defined]
+
+
+def name_of(inner: Any) -> str:
+    return inner.name_or_path or type(inner).__name__
+
+
+def saved_tokenizer(inner: Any) -> Any:
+    """The one that was saved with a model, if it is on this machine."""
+    try:
+        return require_vocabulary(AutoTokenizer.from_pretrained(inner.name_or_path, local_files_only=True))
+    except (OSError, ValueError, MechuqError) as error:
+        raise MechuqError(
+            f"This {type(inner).__name__} has no saved tokenizer: give the model as the pair (model, tokenizer)."
+        ) from error
+
+
+def bridged_twin(inner: Any, tokenizer: Any) -> Lens:
+    if any(hasattr(module, "original_component") for module in inner.modules()):
+        raise MechuqError("This model is already inside a TransformerBridge: give the bridge in its place.")
+    with leaving_random_state(), torch.inference_mode(False):
+        twin = _twin(inner)
+        with blaming(f"mechuq cannot use {name_of(inner)}", Source("")), _hooked_calls(twin) as names:
+            twin.set_attn_implementation("eager")
+            require_finite(before := trial_logits(twin))
+            hooked, lens = {*names}, bridge(twin, tokenizer, name_of(inner))
+            names.clear()
+            require_unchanged(twin, before)
+    if skipped := hooked - names:
+        raise MechuqError(f"TransformerLens would skip your hook on {min(skipped)}: put it on the layer, or remove it.")
+    return lens
+
+
+@contextmanager
+def _hooked_calls(twin: Any) -> Iterator[set[str]]:
+    """The user's hooks are off, and the names of the modules that have them are noted when those are called."""
+    names: set[str] = set()
+    hooked = {module: name for name, module in twin.named_modules() if lenses.user_hooks([module])}
+    with lenses.without_user_hooks([*hooked]):
+        for module in hooked:
+            module.register_forward_pre_hook(lambda called, inputs: names.add(hooked[called]))
+        yield names
+
+
+def leaving_random_state() -> AbstractContextManager[None]:
+    """Building a module draws random numbers, which would change what the user samples next."""
+    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
+
+
+def state_of(inner: Any) -> list[object]:
+    """Changes when a twin would no longer compute what the model does."""
+    modules = list(inner.modules())
+    weights = [(id(w), w.device, w.dtype, 0 if w.is_inference() else w._version) for w in inner.parameters()]
+    adapters = [(module.merged, *adapter_strengths(module)) for module in modules if is_adapted(module)]
+    settings = [inner.config.to_dict(), inner.generation_config.to_dict()]
+    return [[*map(id, modules)], weights, adapters, lenses.user_hooks(modules), settings]
+
+
+def _twin(inner: Any) -> Any:
+    """Hooks are shared too, so that the twin is steered as the model is."""
+    shared: dict[int, Any] = {id(weight): _alias(weight) for weight in inner.parameters()}
+    for module in inner.modules():
+        hooks = [hook for table in HOOK_TABLES for hook in getattr(module, table).values()]
+        kept = [*module.buffers(recurse=False), *hooks, vars(module).get("_hf_hook"), vars(module).get("_cache")]
+        shared |= {id(part): part for part in kept}
+    twin = copy.deepcopy(inner, shared)
+    vars(twin).pop("generate", None)  # which an open `watch` has put there
+    keep_four_bits_unpacked(twin)
+    return twin.eval()
+
+
+def _alias(weight: Tensor) -> Tensor:
+    """The same memory in another parameter, so that the bridge can cast or freeze it."""
+    if type(weight) is nn.Parameter:
+        return nn.Parameter(weight.detach(), weight.requires_grad)
+    if not hasattr(weight, "quant_state"):
+        return weight
+    alias: Any = copy.copy(weight)
+    alias.quant_state = copy.copy(alias.quant_state)  # bitsandbytes rewrites it on some CPUs
+    return alias
