@@ -28,12 +28,14 @@ from mechuq.plots.ranking import method_ranking
 from mechuq.plots.rejection import rejection_curves
 from mechuq.plots.restoration import restoration_curves
 from mechuq.plots.similarity import cosine_map, similarity_figure
+from mechuq.plots.style import MODULE_COLOURS
 from mechuq.plots.sweep import sweeps
 from mechuq.plots.trace import trace_figure
 from mechuq.plots.transfer_grid import transfer_maps
 from mechuq.plots.verdict import verdict_html, verdict_profile
 
 __all__ = [
+    "MODULE_COLOURS",
     "Style",
     "ablations",
     "added_value",

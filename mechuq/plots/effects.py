@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import plotly.graph_objects as go
@@ -10,18 +10,16 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 
 from mechuq.errors import MechuqError
+from mechuq.plots.look import Look, Style
 from mechuq.plots.patching import SITE_NAMES, patch_figure
-from mechuq.plots.style import COLUMN, PAGE, all_plain, signed_colours, styled
+from mechuq.plots.style import LINE, all_plain, signed_colours
 
 if TYPE_CHECKING:
     from mechuq.dud import Trace
     from mechuq.patching import Patch
 
 _MAX_TICKS = 48
-_ESTIMATES: dict[str, Any] = {
-    "title": {"text": "First-order estimates, not exact", "x": 0.01, "font_size": 13},
-    "margin_t": 56,
-}
+_ESTIMATES = "First-order estimates, not exact"
 
 
 def add_token_map(
@@ -33,6 +31,7 @@ def add_token_map(
     tokens, step = [[token] * len(cells) for token in shown], 1 + len(positions) // _MAX_TICKS
     figure.add_heatmap(z=cells[:, first:].T, y=positions, text=tokens, coloraxis="coloraxis", name="", row=row, col=col)
     ticks = {"tickvals": positions[::step], "ticktext": shown[::step], "showticklabels": col == 1}
+    ticks |= {"title": "Token" if col == 1 else None}
     figure.update_yaxes(ticks, autorange="reversed", showgrid=False, zeroline=False, row=row, col=col)
     figure.update_xaxes(title="Layer", zeroline=False)
     return len(positions[::step])
@@ -43,10 +42,10 @@ def first_effect(cells: Float[np.ndarray, "site layer pos"]) -> int:
     return int((np.abs(cells) > 1e-4 * np.abs(cells).max()).any((0, 1)).argmax()) if cells.size else 0
 
 
-def position_map(result: "Trace | Patch", tokens: Sequence[str] | None = None) -> go.Figure:
+def position_map(result: "Trace | Patch", tokens: Sequence[str] | None = None, **style: Unpack[Style]) -> go.Figure:
     """The effect of restoring each site at one position. A trace knows its `tokens`; give a patch a text for each."""
     if "position" in getattr(result, "axes", ()):
-        return patch_figure(replace(result, tokens=tokens or result.tokens))  # type: ignore[arg-type]
+        return patch_figure(replace(result, tokens=tokens or result.tokens), **style)  # type: ignore[arg-type]
     cells = _of_the_gradient(result.position_effects, "position")
     texts = [*getattr(result, "prompt_tokens", ()), *getattr(result, "tokens", ())] if tokens is None else tokens
     if texts and len(texts) < cells.shape[-1]:
@@ -55,18 +54,21 @@ def position_map(result: "Trace | Patch", tokens: Sequence[str] | None = None) -
     figure = make_subplots(1, len(cells), subplot_titles=titles, horizontal_spacing=0.03)
     for column, panel in enumerate(cells, 1):
         ticks = add_token_map(figure, panel, texts, first_effect(cells), 1, column)
-    return styled(figure, PAGE, max(260, 90 + 17 * ticks), coloraxis=signed_colours(title="Estimate"), **_ESTIMATES)
+    look = Look.of(**style)
+    look.styled(figure, max(180, 70 + LINE * ticks), wide=True, coloraxis=signed_colours("Estimate"))
+    return look.headed(figure, _ESTIMATES)
 
 
-def head_map(result: "Trace | Patch") -> go.Figure:
+def head_map(result: "Trace | Patch", **style: Unpack[Style]) -> go.Figure:
     """The effect of restoring each attention head."""
     if "head" in getattr(result, "axes", ()):
-        return patch_figure(result)  # type: ignore[arg-type]
+        return patch_figure(result, **style)  # type: ignore[arg-type]
     effects = _of_the_gradient(result.head_effects, "head")
     hover = "Layer %{x}, head %{y}: %{z:.3g}<extra></extra>"
     figure = go.Figure(go.Heatmap(z=effects.T, coloraxis="coloraxis", hovertemplate=hover))
     figure.update_xaxes(title="Layer", zeroline=False).update_yaxes(title="Head", zeroline=False, showgrid=False)
-    return styled(figure, COLUMN, coloraxis=signed_colours(title="Estimate"), **_ESTIMATES)
+    look = Look.of(**style)
+    return look.headed(look.styled(figure, 200, coloraxis=signed_colours("Estimate"), margin_t=6), _ESTIMATES)
 
 
 def _of_the_gradient(effects: Any, kind: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from mechuq.errors import MechuqError
 from mechuq.plots.names import DISPLAY_NAMES
-from mechuq.plots.style import COLUMN, FONT, GUTTER, PIXELS_PER_INCH, SMALL, plain, styled
+from mechuq.plots.style import COLUMN, FONT, GUTTER, LARGE, PIXELS_PER_INCH, SMALL, plain, styled
 
 _PER_INCH = {"in": 1, "cm": 2.54, "mm": 25.4, "pt": 72, "px": PIXELS_PER_INCH}
 _NARROWEST, _WIDEST = 2.5, 20  # inches
@@ -33,6 +33,12 @@ class Style(TypedDict, total=False):
     width: str | float | None
     font: str | None
     names: Mapping[str, str] | None
+
+
+def given(style: Style) -> Style:
+    """Without the keywords that were left at their defaults."""
+    found: Any = {key: dict(value) if isinstance(value, Mapping) else value for key, value in style.items() if value}
+    return found
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,21 @@ class Look:
 
     def styled(self, figure: go.Figure, height: int, wide: bool = False, **layout: Any) -> go.Figure:
         return styled(figure, self.page if wide else self.column, height, font_family=self.font, **layout)
+
+    def headed(self, figure: go.Figure, title: str, *notes: str) -> go.Figure:
+        """The same figure, taller by a title that takes one line, and by some notes in small type under it."""
+        room = figure.layout.width - 16
+        lines = [plain(line) for note in notes for line in self.lines(note, room)]
+        text = "<br>".join(
+            [self.cut(title, room, LARGE), *(f'<span style="font-size:{SMALL}px">{one}</span>' for one in lines)]
+        )
+        more = round(1.3 * LARGE * (1 + len(lines))) + 8
+        # plotly hangs one line from its top, and several from the first one's baseline.
+        place = {"x": 0, "y": 1, "yanchor": "top", "pad": {"l": 8, "t": 14 if lines else 6}, "font": {"size": LARGE}}
+        top = figure.layout.margin.t or figure.layout.template.layout.margin.t
+        return figure.update_layout(
+            title={"text": text} | place, margin_t=top + more, height=figure.layout.height + more
+        )
 
 
 DEFAULT = Look()

@@ -1,13 +1,25 @@
 """A sweep of `mechuq.patch`: curves by layer, or a map for each site."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechuq.plots.style import COLUMN, INK, MODULE_COLOURS, PAGE, SERIES, all_plain, band, plain, signed_colours, styled
+from mechuq.plots.look import Look, Style
+from mechuq.plots.panels import Panels
+from mechuq.plots.style import (
+    INK,
+    LINE,
+    MODULE_COLOURS,
+    SERIES,
+    SMALL,
+    all_plain,
+    interval_band,
+    layer_axis,
+    signed_colours,
+)
 
 if TYPE_CHECKING:
     from mechuq.patching import Patch
@@ -20,67 +32,66 @@ SITE_NAMES = {
 _COLOURS = {"attn_out": MODULE_COLOURS["attention"], "mlp_out": MODULE_COLOURS["mlp"]}
 _ACTIONS = {"restore": "restoring", "corrupt": "corrupting", "zero": "zero-ablating", "mean": "mean-ablating"}
 _MOST_ROWS, _MOST_TICKS, _MOST_PANELS = 24, 40, 3
+_BESIDE_MAPS = 170  # pixels, for the names of the rows and the colour bar
 
 
-def patch_figure(found: "Patch", normalised: bool = False) -> go.Figure:
+def patch_figure(found: "Patch", normalised: bool = False, **style: Unpack[Style]) -> go.Figure:
     """Of neurons, and of heads by position, only those with the largest effects are drawn."""
-    table = found.to_frame()
+    table, look = found.to_frame(), Look.of(**style)
     if normalised:
         scale = (table["normalised"] / table["effect"]).abs()
         table = table.assign(effect=table["normalised"], spread=table["spread"] * scale)
     by = list(found.axes)[2:]
     unit = "Normalised effect" if normalised else "Effect"
     if not by:
-        figure = _curves(table, unit)
+        figure = _curves(table, unit, look)
     elif by == ["neuron"]:
-        figure = _bars(table, unit)
+        figure = _bars(table, unit, look)
     else:
-        figure = _maps(table, by, unit)
-    title = f"{plain(found.metric)}, on {_ACTIONS[found.direction]}<br><sup>{_caption(found, bool(by))}</sup>"
-    return figure.update_layout(title={"text": title, "x": 0.01, "font_size": 15}, margin_t=84)
+        figure = _maps(table, by, unit, look)
+    return look.headed(figure, f"{found.metric}, on {_ACTIONS[found.direction]}", *_caption(found, bool(by)))
 
 
-def _caption(found: "Patch", has_cells: bool) -> str:
+def _caption(found: "Patch", has_cells: bool) -> list[str]:
     assert found.each is not None and found.exact is not None
     prompts, draws = found.each.shape[:2]
     counts = [f"{count} {name}" for count, name in ((prompts, "prompts"), (draws, "draws")) if count > 1]
     spread = "" if has_cells else ", and standard deviation"
-    over = f"Mean of {' and '.join(counts)}{spread}. " if counts else ""
+    over = [f"Mean of {' and '.join(counts)}{spread}."] if counts else []
     if found.exact.all():
-        return f"{over}Exact."
+        return [*over, "Exact."]
     if not found.exact.any():
-        return f"{over}First-order estimates, not exact."
-    return f"{over}{'Dots and hatching' if has_cells else 'Hollow points'} mark estimates."
+        return [*over, "First-order estimates, not exact."]
+    return [*over, f"{'Dots and hatching' if has_cells else 'Hollow points'} mark estimates."]
 
 
-def _curves(table: pd.DataFrame, unit: str) -> go.Figure:
-    figure = go.Figure()
+def _curves(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
+    panels = Panels(look, [""], left=32)
     for index, (site, rows) in enumerate(table.groupby("site", sort=False)):
-        colour = _COLOURS.get(site, SERIES[index % len(SERIES)])
+        colour, effect = _COLOURS.get(site, SERIES[index % len(SERIES)]), rows["effect"]
         if rows["spread"].notna().any():
-            figure.add_trace(band(rows["layer"], rows["effect"], rows["spread"], colour))
-        marker = {"symbol": np.where(rows["exact"], "circle", "circle-open")}
-        line = {"color": colour, "dash": "solid" if rows["exact"].any() else "dot"}
-        figure.add_scatter(
-            x=rows["layer"], y=rows["effect"], name=SITE_NAMES[site], mode="lines+markers", line=line, marker=marker
-        )
-    return styled(figure, COLUMN, 350, xaxis_title="Layer", yaxis_title=unit, showlegend=True)
+            panels.add(0, **interval_band(rows["layer"], effect - rows["spread"], effect + rows["spread"], colour))
+        marker = {"symbol": np.where(rows["exact"], "circle", "circle-open"), "size": 5}
+        line = {"color": colour, "dash": "solid" if rows["exact"].any() else "dot", "width": 1.3}
+        panels.add(0, SITE_NAMES[site], x=rows["layer"], y=effect, mode="lines+markers", line=line, marker=marker)
+    panels.xs[0] = layer_axis(table["layer"].max() + 1)
+    return panels.figure("Layer", unit)
 
 
-def _bars(table: pd.DataFrame, unit: str) -> go.Figure:
+def _bars(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
     rows = table.sort_values("effect", key=abs, ascending=False).head(_MOST_ROWS)
     names = [f"{site} " * (table["site"].nunique() > 1) for site in rows["site"]] + _names(rows, "neuron")
     marker = {"color": MODULE_COLOURS["mlp"], "pattern_shape": np.where(rows["exact"], "", "/")}
     figure = go.Figure(go.Bar(x=rows["effect"], y=names, orientation="h", marker=marker))
     axis = {"title": "Layer.neuron", "type": "category", "autorange": "reversed", "dtick": 1}
-    return styled(figure, COLUMN, 150 + 16 * len(rows), xaxis_title=unit, yaxis=axis)
+    return look.styled(figure, 50 + max(80, LINE * len(rows)), xaxis_title=unit, yaxis=axis, margin_t=4)
 
 
 def _names(rows: pd.DataFrame, unit: str) -> pd.Series:
     return rows["layer"].astype(str) + "." + rows[unit].astype(str)
 
 
-def _maps(table: pd.DataFrame, by: list[str], unit: str) -> go.Figure:
+def _maps(table: pd.DataFrame, by: list[str], unit: str, look: Look) -> go.Figure:
     if "token" in table:
         table = table.assign(position=table["token"] + " (" + table["position"].astype(str) + ")")
     across, down = "layer", by[0]
@@ -94,23 +105,25 @@ def _maps(table: pd.DataFrame, by: list[str], unit: str) -> go.Figure:
     columns = 1 if len(by) == 2 else min(len(sites), _MOST_PANELS)
     rows = -(-len(sites) // columns)
     titles = [SITE_NAMES[site] for site in sites]
-    figure = make_subplots(rows, columns, subplot_titles=titles, shared_yaxes=True, horizontal_spacing=0.03)
+    is_wide, of_map = len(sites) > 1 or len(by) == 2, max(120, LINE * min(len(ys), _MOST_TICKS))
+    between = 90 if len(by) == 2 else 64
+    inner = rows * (of_map + between) - between
+    spacing = {"horizontal_spacing": 0.03, "vertical_spacing": between / inner if rows > 1 else 0}
+    figure = make_subplots(rows, columns, subplot_titles=titles, shared_yaxes=True, **spacing)
     for index, site in enumerate(sites):
         own = table[table["site"] == site].set_index([down, across])
         effects, exact = (own[name].unstack().loc[ys, xs].to_numpy() for name in ("effect", "exact"))
         figure.add_trace(_map(effects, exact, xs, ys), index // columns + 1, index % columns + 1)
-    figure.update_xaxes(
-        title=across.capitalize(), type="category", showgrid=False, dtick=1 + len(xs) * columns // _MOST_TICKS
-    )
+    room = ((look.page if is_wide else look.column) - _BESIDE_MAPS) / columns
+    steps = {"dtick": 1, "tickangle": -90} if len(by) == 2 else {"dtick": 1 + len(xs) * 20 // room, "tickangle": 0}
+    figure.update_xaxes(title=across.capitalize(), type="category", showgrid=False, **steps)
     figure.update_yaxes(type="category", autorange="reversed", showgrid=False, dtick=1 + len(ys) // _MOST_TICKS)
     figure.update_yaxes(title=down.capitalize(), col=1)
-    height = 90 + rows * (80 + max(150, 18 * min(len(ys), _MOST_TICKS)))
-    width = COLUMN + 100 if len(sites) == len(by) == 1 else PAGE
-    return styled(figure, width, height, coloraxis=signed_colours(title={"text": unit, "side": "right"}))
+    return look.styled(figure, inner + between, is_wide, coloraxis=signed_colours(unit), margin_t=20)
 
 
 def _map(effects: np.ndarray, exact: np.ndarray, xs: list[Any], ys: list[Any]) -> go.Heatmap:
-    marks = {"text": np.where(exact, "", "•"), "texttemplate": "%{text}", "textfont": {"size": 9, "color": INK}}
+    marks = {"text": np.where(exact, "", "•"), "texttemplate": "%{text}", "textfont": {"size": SMALL, "color": INK}}
     return go.Heatmap(
         z=effects,
         x=all_plain(xs),

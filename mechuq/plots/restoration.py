@@ -49,7 +49,7 @@ def draw(table: pd.DataFrame, statistic: str = "mean", look: Look = DEFAULT) -> 
             if statistic == "mean":
                 panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], colour))
             line = {"color": colour, "width": 1.3, "dash": "2px,2px" if answers == "wrong" else "solid"}
-            name = f"{MODULE_NAMES[module]}, {answers}"
+            name = MODULE_NAMES[module] + ("" if answers == "all" else f", {answers}")
             panels.add(panel, name, x=rows["layer"], y=rows["value"], mode="lines", line=line)
         panels.xs[panel] |= layer_axis(part["layer"].max() + 1) | {"showgrid": False}
     panels.share_y(scale, showgrid=False)

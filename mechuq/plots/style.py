@@ -59,11 +59,6 @@ def plain(text: object) -> str:
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{").replace("\n", "↵")
 
 
-def headline(text: str) -> str:
-    """As `plain`, cut to the width of a page."""
-    return plain(text if len(text) <= 80 else text[:79] + "…")
-
-
 def all_plain(texts: Iterable[object]) -> list[str]:
     return [plain(text) for text in texts]
 
@@ -109,5 +104,5 @@ def colour_bar(title: str) -> dict[str, Any]:
     return {"title": {"text": title, "side": "right"}, "thickness": 9, "tickfont": {"size": SMALL}, "outlinewidth": 0}
 
 
-def signed_colours(**bar: Any) -> dict[str, Any]:
-    return {"colorscale": "PuOr_r", "cmid": 0, "colorbar": {"thickness": 12, **bar}}
+def signed_colours(title: str, **bar: Any) -> dict[str, Any]:
+    return {"colorscale": "PuOr_r", "cmid": 0, "colorbar": colour_bar(title) | bar}

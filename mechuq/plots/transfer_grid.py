@@ -45,12 +45,12 @@ def _maps(grids: dict[str, pd.DataFrame], x_title: str, y_title: str, look: Look
     first, room, cell = next(iter(grids.values())), 0.4 * look.column, look.measure("0.00") + 4
     rows, columns = ([look.name(name) for name in names] for names in (first.index, first.columns))
     left, lines_down = _extent(rows, room, look)
-    panels = Panels(look, [*map(look.name, grids)], cell * len(columns), left, COLOUR_BAR, gap=10)
+    panels = Panels(look, [*map(look.name, grids)], max(cell * len(columns), 80), left + 3, COLOUR_BAR, gap=10)
     width = panels.panel_width / len(columns)
     is_upright = max(map(look.measure, columns)) + 4 <= width
     column_room = room if width >= 2 * LINE else 2 * room  # narrow columns have no room for a second line
-    below = LINE if is_upright else _extent(columns, column_room, look)[0] + 2
-    bare = {"showline": False, "ticks": "", "showgrid": False, "zeroline": False}
+    below = LINE if is_upright else _extent(columns, column_room, look)[0] + 4
+    bare = {"showline": False, "ticks": "", "ticklabelstandoff": 3, "showgrid": False, "zeroline": False}
     numbers = {"texttemplate": "%{z:.2f}", "textfont": {"size": SMALL, "color": INK}} if width >= cell else {}
     for panel, grid in enumerate(grids.values()):
         panels.add(panel, type="heatmap", z=grid.to_numpy(), coloraxis="coloraxis", hoverongaps=False, **numbers)

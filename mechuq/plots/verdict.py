@@ -1,7 +1,7 @@
 """A detector's verdict: the coloured answer, over its profile."""
 
 import html
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -9,8 +9,10 @@ from plotly.colors import hex_to_rgb
 
 from mechuq.errors import MechuqError
 from mechuq.plots.answer import coloured_answer
+from mechuq.plots.look import Look, Style
 from mechuq.plots.marked import marked_answers
-from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, band, styled
+from mechuq.plots.panels import Panels
+from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, interval_band
 
 if TYPE_CHECKING:
     from mechuq.detector import Verdict
@@ -18,18 +20,18 @@ if TYPE_CHECKING:
 _DARKEST, _FURTHEST = 4, 3
 
 
-def verdict_profile(verdict: "Verdict") -> go.Figure:
-    """DUD's score at each layer, over the median and spread of right answers."""
+def verdict_profile(verdict: "Verdict", **style: Unpack[Style]) -> go.Figure:
+    """DUD's score at each layer, over the typical one: the median and spread of right answers."""
     if verdict.deviations is None:
         raise MechuqError("Only DUD's verdict on an answer that is not empty has a profile.")
-    figure = go.Figure()
+    panels = Panels(Look.of(**style), [""], left=32)
     for module, sites in verdict.deviations.sort_values("layer").groupby("module"):
         colour, name, layers = MODULE_COLOURS[module], MODULE_NAMES[module], sites["layer"]
-        figure.add_trace(band(layers, sites["typical"], sites["spread"], colour))
-        figure.add_scatter(x=layers, y=sites["score"], name=name, mode="lines", line_color=colour)
-        dotted = {"color": colour, "dash": "dot", "width": 1.2}
-        figure.add_scatter(x=layers, y=sites["typical"], name=f"{name}, right answers", mode="lines", line=dotted)
-    return styled(figure, height=340, xaxis_title="Layer", yaxis_title="Score")
+        typical, dotted = sites["typical"], {"color": colour, "dash": "2px,2px", "width": 1.2}
+        panels.add(0, **interval_band(layers, typical - sites["spread"], typical + sites["spread"], colour))
+        panels.add(0, name, x=layers, y=sites["score"], mode="lines", line={"color": colour})
+        panels.add(0, f"{name}, typical", x=layers, y=typical, mode="lines", line=dotted)
+    return panels.figure("Layer", "Score")
 
 
 def verdict_html(verdict: "Verdict") -> str:

@@ -15,10 +15,9 @@ from mechuq.evaluation.heldout import labels
 from mechuq.plots import cases
 from mechuq.plots.look import Look, Style
 from mechuq.report import export, files, page
-from mechuq.report.carrying import with_transfer
+from mechuq.report.carrying import measure_together
 from mechuq.report.contents import FIGURES, Item, claim_items, overall_items, run_slugs
 from mechuq.report.findings import cautions, findings
-from mechuq.report.measuring import measure
 from mechuq.report.numbers import Numbers
 from mechuq.report.page import Section
 from mechuq.report.story import story_figures
@@ -51,10 +50,8 @@ def write_report(
             raise MechuqError(f"{run.path} holds no answers yet.")
     files.require_free(folder, ["index.html", "metrics.csv"])
     metrics = evaluate(found, progress=progress)
-    named, carried = dict(zip(run_names(found), found, strict=True)), found if transfer is None else list(transfer)
-    numbers, missing = measure(named, progress)
-    among = [name for name, run in named.items() if run in carried]
-    numbers = with_transfer(numbers, named, named, among, progress).ordered(list(named))
+    named = dict(zip(run_names(found), found, strict=True))
+    numbers, missing = measure_together(named, transfer, progress)
 
     overall = _filled(Section("", "Methods compared"), _compared(numbers, look), look)
     claims = _filled(Section("", "The papers' claims"), claim_items(numbers), look)

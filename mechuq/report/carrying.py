@@ -1,19 +1,37 @@
 """The numbers that need several runs at once: probes carried from one to another, and the DUD paper's claim of that."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import product
 
 import pandas as pd
 from tqdm.auto import tqdm
 
+from mechuq.evaluation.comparison import run_names
 from mechuq.evaluation.heldout import labels
 from mechuq.evaluation.paper_claims import transfer_claim
 from mechuq.evaluation.robustness import transfer_pair
-from mechuq.report.measuring import claims_under_both_labels, under_both_labels
+from mechuq.report.measuring import Missing, about, claims_under_both_labels, measure, under_both_labels
 from mechuq.report.numbers import Numbers
 from mechuq.store import Run
 
 SHARED_KINDS = ("transfer", "transfer-claims")
+
+
+def measure_together(
+    runs: Mapping[str, Run], transfer: Iterable[Run] | None, progress: bool = True
+) -> tuple[Numbers, list[Missing]]:
+    """Each run's numbers, and those of transfer. A run that is only in `transfer` gets no others."""
+    carried = {run.path.resolve(): run for run in (runs.values() if transfer is None else transfer)}
+    outside = [run for path, run in carried.items() if path not in {own.path.resolve() for own in runs.values()}]
+    names = run_names([*runs.values(), *outside])[len(runs) :]
+    guests = {name: run for name, run in zip(names, outside, strict=True) if name not in runs}
+    numbers, missing = measure(runs, progress)
+    numbers = Numbers.of(
+        [*numbers.tables.items(), *(("runs", about(run).assign(run=name)) for name, run in guests.items())]
+    )
+    every = {**runs, **guests}
+    among = [name for name, run in every.items() if run.path.resolve() in carried]
+    return with_transfer(numbers, every, every, among, progress).ordered(list(every)), missing
 
 
 def with_transfer(
@@ -28,12 +46,12 @@ def with_transfer(
         among: The names of the runs between which probes are carried.
         progress: Show a progress bar.
     """
-    about, earlier = numbers.table("runs", among), numbers.table("transfer")
+    carried, earlier = numbers.table("runs", among), numbers.table("transfer")
     cells = dict(list(earlier.groupby(["train", "run"]))) if len(earlier) else {}
     claims = dict(list(numbers.table("transfer-claims").groupby("run")))
-    has_shrunk = not {name for pair in cells for name in pair} <= set(about["run"])
+    has_shrunk = not {name for pair in cells for name in pair} <= set(carried["run"])
     parts = [(kind, table) for kind, table in numbers.tables.items() if kind not in SHARED_KINDS]
-    for group in about.groupby("fingerprint")["run"].agg(list):
+    for group in carried.groupby("fingerprint")["run"].agg(list):
         here = {name: present[name] for name in group if name in present and labels(present[name]).labelled.any()}
         due = [pair for pair in product(here, here) if pair not in cells or set(pair) & set(new)]
         for train, test in tqdm(due, "Transfer", unit="pair", delay=2, disable=not progress):

@@ -87,7 +87,7 @@ def run_slugs(names: Sequence[str]) -> list[str]:
 def overall_items(numbers: Numbers) -> Iterator[Item]:
     """The comparison of the runs that have labels."""
     about = numbers.table("runs")
-    names = about["run"][about["labelled"] > 0].tolist()
+    names = about["run"][(about["labelled"] > 0) & about["run"].isin(numbers.table("metrics")["run"])].tolist()
     batches = [names[start : start + MOST_PANELS] for start in range(0, len(names), MOST_PANELS)]
     for metric, (number, batch) in product(METRICS, enumerate(batches, 1)):
         name = metric if number == 1 else f"{metric}-{number}"

@@ -24,9 +24,9 @@ from mechuq.plots import agreement, calibration, rejection, restoration, similar
 from mechuq.report.numbers import Numbers
 from mechuq.store import Run
 
-# Each label rule trains every probe again. So those that the DUD paper's tables do not have are trained under the
-# papers' rule alone, which the claims need, or under no other.
-_UNDER_THE_PAPERS_RULE = ("combined", "linear_probe", "flue", "dud_answer")
+# Each label rule trains every probe again. So the slow ones are trained under the papers' rule alone, as the claims
+# need, or under no other rule than the run's.
+_UNDER_THE_PAPERS_RULE = ("combined", "linear_probe", "icr", "sep", "flue", "dud_answer")
 _UNDER_NO_OTHER = ("dud_gradient", "token_probe", "question_only", "fused", "lap_eigvals", "lookback_lens", "harp")
 
 
@@ -61,7 +61,7 @@ def measure(runs: Mapping[str, Run], progress: bool = True) -> tuple[Numbers, li
 
 
 def _analyses(run: Run) -> Iterator[Analysis]:
-    yield Analysis("runs", partial(_about, run))
+    yield Analysis("runs", partial(about, run))
     yield Analysis("metrics", partial(evaluation.evaluate, run, progress=False))
     for method in run.of_kind(*DUD_KINDS):
         yield Analysis("restoration", partial(restoration.numbers, run, method), method)
@@ -105,11 +105,11 @@ def _from_labels(run: Run) -> Iterator[Analysis]:
     yield Analysis("claims", lambda: claims_under_both_labels(under_both_labels(run), all_claims(), all_claims()))
 
 
-def _about(run: Run) -> pd.DataFrame:
+def about(run: Run) -> pd.DataFrame:
     labelled, wrong = labels(run)
-    about = {"model": run.model, "dataset": run.dataset, "given_answers": run.given_answers, "label": label_name(run)}
-    about |= {"answers": len(run), "labelled": labelled.sum(), "wrong": wrong.sum(), "note": run.unfinished() or ""}
-    return pd.DataFrame([about | {"fingerprint": run.manifest["model"]["fingerprint"]}])
+    row = {"model": run.model, "dataset": run.dataset, "given_answers": run.given_answers, "label": label_name(run)}
+    row |= {"answers": len(run), "labelled": labelled.sum(), "wrong": wrong.sum(), "note": run.unfinished() or ""}
+    return pd.DataFrame([row | {"fingerprint": run.manifest["model"]["fingerprint"]}])
 
 
 def _stored_labels(run: Run) -> pd.DataFrame:

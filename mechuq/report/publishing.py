@@ -6,24 +6,17 @@ It holds no text of a dataset. Runs can be added to it one at a time, from diffe
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-import pandas as pd
-import plotly.graph_objects as go
-
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.plots.look import Look, Style
+from mechuq.plots.look import Look, Style, given
 from mechuq.report import export, files, stored
-from mechuq.report.carrying import SHARED_KINDS, with_transfer
-from mechuq.report.contents import FIGURES, Item, overall_items, run_slugs
-from mechuq.report.gallery import gallery
+from mechuq.report.carrying import SHARED_KINDS, measure_together, with_transfer
 from mechuq.report.measuring import measure
 from mechuq.report.numbers import Numbers
-from mechuq.report.story import story_figures, story_tables
-from mechuq.report.views import run_items
+from mechuq.report.redrawing import redraw
 from mechuq.store import Run, open_run
 
 
@@ -39,10 +32,18 @@ def publish(
     Questions, answers and tokens are left out, so the folder can be shared whatever a dataset's licence. What it held
     before is replaced. `width`, `font` and `names` are those of the plots, and are kept for `redraw`.
     """
-    found = as_runs(runs)
-    named, carried = dict(zip(run_names(found), found, strict=True)), found if transfer is None else list(transfer)
-    among = [name for name, run in named.items() if run in carried]
-    publish_some(named, {name: run.path for name, run in named.items()}, among, out, formats, **style)
+    found, folder = as_runs(runs), _checked(out, formats, style)
+    numbers, _ = measure_together(dict(zip(run_names(found), found, strict=True)), transfer)
+    stored.write(folder, numbers, given(style))
+    redraw(folder, formats)
+
+
+def _checked(out: str | Path, formats: Sequence[str], style: Style) -> Path:
+    """So that a fault shows before the minutes of measuring."""
+    export.require_formats(formats)
+    Look.of(**style)
+    files.require_free(folder := Path(out).expanduser(), ["README.md"])
+    return folder
 
 
 def publish_some(
@@ -63,10 +64,7 @@ def publish_some(
         formats: Those in which to draw.
         style: It replaces the folder's.
     """
-    folder = Path(out).expanduser()
-    export.require_formats(formats)
-    Look.of(**style)
-    files.require_free(folder, ["README.md"])
+    folder = _checked(out, formats, style)
     earlier = Numbers() if set(runs) == set(folders) else _published(folder)
     if gone := [name for name in earlier.runs if name not in folders]:
         warnings.warn(f"{', '.join(gone)} is no longer in the study, and is dropped from {folder}.", stacklevel=2)
@@ -75,7 +73,7 @@ def publish_some(
     numbers = Numbers.of([*parts, *measure(runs)[0].tables.items()])
     present = {**dict(_as_published(earlier, {name: folders[name] for name in kept if name in among})), **runs}
     numbers = with_transfer(numbers, present, runs, among).ordered(list(folders))
-    stored.write(folder, numbers, _given(style))
+    stored.write(folder, numbers, given(style))
     redraw(folder, formats)
 
 
@@ -98,71 +96,3 @@ def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tup
             same = (len(run), run.manifest["model"]["fingerprint"]) == (about.answers, about.fingerprint)
             if same and set(run.methods) == set(methods):
                 yield about.run, run
-
-
-def _given(style: Style) -> Style:
-    return {key: dict(value) if isinstance(value, Mapping) else value for key, value in style.items() if value}  # type: ignore[return-value]
-
-
-def redraw(
-    folder: str | Path,
-    formats: Sequence[str] = ("svg",),
-    everything: bool = False,
-    out: str | Path | None = None,
-    **style: Unpack[Style],
-) -> None:
-    """Draw a published folder's figures and tables again from its numbers. It needs no model and no run.
-
-    Args:
-        folder: One that `publish` wrote.
-        formats: Those in which to draw.
-        everything: Also draw each run's own figures and tables. A folder of format version 1 always has them.
-        out: Where to draw. The default is the folder itself.
-        style: A `width`, a `font` or `names`, in place of those with which it was published.
-    """
-    folder, about = Path(folder).expanduser(), None
-    export.require_formats(formats)
-    look = Look.of(**style)
-    if stored.version(folder) == 1:
-        sections = stored.sections_of_version_1(folder)
-    else:
-        numbers, own = stored.read(folder)
-        look = Look.of(**own | _given(style) | {"names": {**(own.get("names") or {}), **look.names}})
-        sections, about = _sections(numbers, look, everything), numbers.table("runs")
-    written: dict[str, bytes] = {}
-    figures: dict[str, go.Figure] = {}
-    for section, items in sections.items():
-        sections[section] = []
-        for item, made in _made(items, look, bool(formats)):
-            name = stored.require_inside(folder, item.name)
-            sections[section].append(item)
-            if item.figure:
-                figures |= {f"{name}.{kind}": made for kind in formats}
-            else:
-                written[f"tables/{name}.csv"] = export.to_csv(made).encode()
-                written[f"tables/{name}.tex"] = export.to_latex(export.displayed(made, look)).encode()
-    written["README.md"] = gallery(sections, formats, about, look).encode()
-    written |= export.images(figures)  # first, so that a failure leaves the old figures in place
-    files.replace(folder if out is None else Path(out).expanduser(), written)
-
-
-def _made(items: Iterable[Item], look: Look, draws: bool) -> Iterator[tuple[Item, pd.DataFrame | go.Figure]]:
-    for item in items:
-        with suppress(MechuqError):  # such as a ranking of runs with no wrong answer
-            table = item.make()
-            yield item, FIGURES[item.figure](table, look=look) if item.figure and draws else table
-
-
-def _sections(numbers: Numbers, look: Look, everything: bool) -> dict[str, list[Item]]:
-    sections = {"Figures": list(story_figures(numbers, look)), "Tables": list(story_tables(numbers))}
-    if everything:
-        told = {(item.name, item.figure) for item in sections["Figures"]}
-        # The story's ranking is of the runs with the most methods, and so need not be the first of these.
-        sections["All runs"] = [
-            replace(item, name=f"{item.name}-all") if (item.name, item.figure) in told else item
-            for item in overall_items(numbers)
-        ]
-        for run, slug in zip(numbers.runs, run_slugs(numbers.runs), strict=True):
-            own = run_items(numbers, run, look.name)
-            sections[f"Run {run}"] = [replace(item, name=f"{slug}-{item.name}") for item in own]
-    return sections

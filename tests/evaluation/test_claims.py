@@ -15,7 +15,10 @@ METHODS = ["flue", "flue_mean", "dud", "perplexity", "token_entropy", "semantic_
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     names = ["one", "other"]
-    return [make_run(tmp_path_factory.mktemp("run"), METHODS, 100, dataset=name, seed=len(name)) for name in names]
+    runs = [make_run(tmp_path_factory.mktemp("run"), METHODS, 100, dataset=name, seed=len(name)) for name in names]
+    for run in runs:  # a regression is quicker to train than the paper's network
+        run.methods["dud"] = replace(run.methods["dud"], probe="fused")
+    return runs
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
 
 METHODS = ["dud", "flue_mean", "mc_dropout", "perplexity", "length"]
+UNLABELLED_CHOICE = {"references": [], "task": "choice", "choices": [MARKUP, "Paris"]}
 _TOOLBARS_OVER_FIGURES = """[...document.querySelectorAll('.plot')].filter((plot) => {
   const [own, bar, figure] = [plot, plot.querySelector('.modebar'), plot.querySelector('.main-svg')].map(
     (part) => part.getBoundingClientRect());
@@ -111,8 +112,8 @@ def test_without_a_browser_the_page_is_still_written(tmp_path, monkeypatch):
 
 @needs_browser
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_without_labels_the_page_opens_on_the_riskiest_answers(tmp_path):
-    run = changed(make_run(tmp_path / "run", ["length", "dud", "flue_mean", "perplexity"], 30), {"references": []})
+def test_without_labels_the_page_opens_on_the_riskiest_answers_with_their_options_as_text(tmp_path):
+    run = changed(make_run(tmp_path / "run", ["length", "dud", "flue_mean", "perplexity"], 30), UNLABELLED_CHOICE)
     page = mechuq.write_report(run, tmp_path / "report", [])
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
@@ -122,6 +123,11 @@ def test_without_labels_the_page_opens_on_the_riskiest_answers(tmp_path):
         assert first_table.locator("td:first-child").all_text_contents() == riskiest
         assert first_table.bounding_box()["y"] < 400
         assert "No answer has a label" in text and "Not shown" not in text and "AUROC" not in text
+
+        options = f"A. {MARKUP}\nB. Paris"
+        tab.locator(".examples input").fill("b. paris")
+        assert tab.locator(".options").all_text_contents() == [options] * 25 and tab.locator("img").count() == 0
+    assert pd.read_csv(page.parent / "tables/made_up-examples.csv")["question"][1] == f"made_up question 1?\n{options}"
 
 
 def changed(run, change):
@@ -151,6 +157,15 @@ def test_odd_runs_get_a_page_that_says_what_is_odd(tmp_path, change, sentence):
     run = changed(make_run(tmp_path / "run", METHODS, count=20), change)
     text = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
     assert sentence in text and "perplexity (raw score)" in text
+
+
+def test_probes_are_carried_between_the_runs_that_transfer_names(tmp_path):
+    runs = [make_run(tmp_path / name, ["llm_check"], 20, dataset=name, seed=len(name)) for name in ("one", "other")]
+    out = mechuq.write_report(
+        runs[0], tmp_path / "report", [], transfer=[mechuq.open_run(runs[0].path), runs[1]]
+    ).parent
+    pd.testing.assert_frame_equal(pd.read_csv(out / "tables/transfer-1.csv"), mechuq.evaluation.transfer(runs))
+    assert pd.read_csv(out / "metrics.csv")["run"].nunique() == 1
 
 
 def test_a_report_replaces_its_own_files_and_no_others(tmp_path):

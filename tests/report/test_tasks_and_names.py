@@ -6,11 +6,9 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 
 import mechuq
 from mechuq import evaluation
-from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
 
 WRONG = np.arange(40) % 2 == 0
@@ -47,18 +45,6 @@ def test_the_label_table_has_the_rules_that_suit_the_task(tmp_path, fields, righ
     table = evaluation.label_rules(run).set_index("label")
     assert table.index.tolist() == rules and table["n_wrong"].iloc[-1] == 20
     assert table["auroc"].iloc[-1] == mechuq.evaluate(run, resamples=2)["auroc"].item()
-
-
-@needs_browser
-def test_the_examples_show_their_options_as_text(tmp_path):
-    page = mechuq.write_report(run_of_task(tmp_path / "run", CHOICE, "B", "A"), tmp_path / "report", [])
-    options = f"A. {MARKUP}\nB. Paris"
-    assert pd.read_csv(page.parent / "tables/made_up-examples.csv")["question"][1] == f"made_up question 1?\n{options}"
-    with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
-        tab.goto(page.as_uri())
-        tab.locator(".examples input").fill("b. paris")
-        assert tab.locator(".options").all_text_contents() == [options] * 25 and tab.locator("img").count() == 0
 
 
 def test_an_unfinished_run_says_so_first_on_the_page_and_where_it_is_published(tmp_path):

@@ -19,7 +19,7 @@ SERVED = {
     "ioi": "import torch\nNAMES = ['Ada']\nOTHER = torch.zeros(1)",
     "triviaqa": "0\r\n1\n2\n3\n4\n",
     "hotpotqa": "[0, 1, 2, 3]",
-    "halueval": halueval(290, 291, 1),
+    "halueval": halueval(*range(1001)),
     "squad": json.dumps(squad(641, 640, 1)),
     "squad2": json.dumps(squad(641, 1, 640, 2, 3)),
 }
@@ -42,8 +42,8 @@ def test_it_fetches_what_the_study_reads(server, tmp_path):
     found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*")}
     assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
     assert json.loads(found["hotpotqa"]) == [0, 3] and json.loads(found["ioi"]) == {"NAMES": ["Ada"]}
-    assert json.loads(found["squad"]) == squad(640, 1) and json.loads(found["squad2"]) == squad(640, 3)
-    assert found["halueval"].decode() == halueval(290, 1)
+    assert json.loads(found["squad"]) == squad(641, 640, 1) and json.loads(found["squad2"]) == squad(641, 640, 3)
+    assert found["halueval"].decode() == halueval(*range(1000))
 
 
 def test_files_that_are_there_need_no_server(server, tmp_path):

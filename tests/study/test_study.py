@@ -60,7 +60,7 @@ def loads(monkeypatch):
 
 
 def test_a_study_gives_the_runs_that_mechuq_run_does_and_a_report(command, write, loads, model, tmp_path):
-    write()
+    write('names.quiz = "Our quiz"' + STUDY)
     status, output = command("study mine.toml --formats none --figures shared")
     assert status == 0 and output.endswith("index.html\n") and loads == ["llama", "gpt2"]
     own, proxy = mechuq.open_run("runs/mine/own"), mechuq.open_run("runs/mine/proxy")
@@ -71,14 +71,10 @@ def test_a_study_gives_the_runs_that_mechuq_run_does_and_a_report(command, write
     assert proxy.given_answers and proxy.table["answer"].equals(own.table["answer"])
     assert len(pd.read_csv("runs/mine/report/metrics.csv")) == len(pd.read_csv("shared/tables/metrics.csv")) == 6
 
-
-def test_runs_are_published_one_at_a_time_without_the_others_folders(command, write):
-    write('names.own = "Ours"' + STUDY)
-    for name in ("quiz", "own"):
-        assert command(f"study mine.toml --only {name} --figures shared --formats none")[0] == 0
-        shutil.rmtree("runs")
-    assert pd.read_csv("shared/tables/metrics.csv")["run"].tolist() == ["own", "own", "quiz", "quiz"]
-    assert re.search(r"\| Ours \|.*\| match \| 4 \|", Path("shared/README.md").read_text(encoding="utf-8"))
+    shutil.rmtree("runs/mine/quiz")
+    assert command("study mine.toml --only own --figures shared --formats none")[1].endswith("README.md\n")
+    assert pd.read_csv("shared/tables/metrics.csv")["run"].tolist() == ["own", "own", "quiz", "quiz", "proxy", "proxy"]
+    assert re.search(r"\| Our quiz \|.*\| match \| 4 \|", Path("shared/README.md").read_text(encoding="utf-8"))
 
 
 def test_a_finished_study_needs_no_model_and_a_larger_one_goes_on(write, loads, tmp_path):

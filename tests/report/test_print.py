@@ -1,0 +1,96 @@
+"""Every figure is fit for print: at its width, with type that can be read, and no text cut off or overlapping."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import pytest
+
+import mechuq
+from mechuq import MechuqError, plots
+from mechuq.plots import cases, cost, ranking, restoration
+from mechuq.plots.look import Look
+from mechuq.plots.names import DISPLAY_NAMES
+from mechuq.plots.style import styled
+from mechuq.report import stored
+from mechuq.report.contents import FIGURES
+from mechuq.report.story import story_figures
+from mechuq.report.views import run_items
+from tests.browser import needs_browser
+from tests.plots.texts import faults
+
+LONG = "a_method_of_my_own_with_a_very_long_name"
+NARROW = {"width": "7cm", "font": "DejaVu Sans", "names": {"second": "The second of two runs, with a long name"}}
+
+
+def thirty_methods(runs):
+    rng, methods = np.random.default_rng(0), [*list(DISPLAY_NAMES)[:29], LONG]
+    table = pd.DataFrame([(run, method) for run in runs for method in methods], columns=["run", "method"])
+    auroc, seconds = rng.uniform(0.45, 0.9, len(table)), rng.choice([0.41, 0.42, 0.43, 1.3, 16], len(table))
+    intervals = {"auroc_low": auroc - 0.05, "auroc_high": auroc + 0.05}
+    return table.assign(auroc=auroc, **intervals, seconds_per_answer=seconds, subset=seconds > 2)
+
+
+@pytest.fixture(scope="module")
+def figures(runs, published, model_of):
+    numbers, narrow, model = stored.read(published)[0], Look.of(**NARROW), model_of("llama")
+    found = {
+        f"story {one.name}": FIGURES[one.figure](one.make(), look=narrow) for one in story_figures(numbers, narrow)
+    }
+    found |= {one.name: FIGURES[one.figure](one.make()) for one in run_items(numbers, "first") if one.figure}
+    found |= {"cases": cases.draw(cases.numbers(runs[0]), narrow), "thirty": cost.draw(thirty_methods(["one"]))}
+    found["five runs"] = ranking.draw(thirty_methods(["squad", "triviaqa", LONG, "d", "e"]))
+    trace = mechuq.trace(model, "Who?", answer="Ann", method="gradient")
+    found |= {"trace": trace.plot(), "positions": plots.position_map(trace), "heads": plots.head_map(trace, **NARROW)}
+    for by in ("layer", "position", "head", "neuron"):
+        options = {"by": by, "method": "gradient"} | ({"sites": ["attn_out", "mlp_out"]} if by == "layer" else {})
+        found[f"patch by {by}"] = mechuq.patch(
+            model, "Who is it?", "Who is he?", lambda logits: logits[0, -1, 7], **options
+        ).plot()
+    return found
+
+
+@needs_browser
+def test_no_text_is_cut_off_overlaps_or_is_too_small(figures):
+    notes = [{"text": "here", "x": 0, "y": 0, "xref": "paper", "showarrow": False, "font_size": 8}] * 2
+    broken = styled(go.Figure(), xaxis_title="a title that is too long for it " * 4, annotations=notes)
+    found = faults(figures | {"broken": broken})
+    assert {fault.partition(":")[0] for fault in found.pop("broken")} >= {"cut off", "overlap", "too small"}
+    assert found == {}
+
+
+def test_every_axis_with_labels_has_a_title(figures):
+    axes = [(name, axis) for name, one in figures.items() for axis in [*one.select_xaxes(), *one.select_yaxes()]]
+    assert [
+        name for name, axis in axes if False not in (axis.visible, axis.showticklabels) and not axis.title.text
+    ] == []
+
+
+def test_a_figure_takes_one_column_or_two(figures):
+    assert [figures[name].layout.width / 96 for name in ("thirty", "five runs")] == [3.25, 6.75]
+
+
+@pytest.mark.parametrize("width", ["3.5in", 3.5, "8.89cm", "88.9 mm", "252pt", "336px"])
+def test_a_width_has_any_unit(runs, width):
+    assert plots.method_ranking(runs[0], width=width).layout.width == 336
+
+
+@pytest.mark.parametrize(
+    ("style", "message"),
+    [
+        *(({"width": width}, "A width is a length") for width in ("wide", "1in", "-3in", 420, "")),
+        ({"font": "a;b"}, "A font is"),
+        ({"names": ["dud"]}, "Display names"),
+    ],
+)
+def test_a_bad_style_is_refused(runs, style, message):
+    with pytest.raises(MechuqError, match=message):
+        plots.method_ranking(runs[0], **style)
+
+
+def test_the_first_mlp_does_not_set_the_scale_of_the_restoration_curves(runs):
+    table = restoration.numbers(runs[0])
+    usual = restoration.draw(table)
+    table.loc[(table["module"] == "mlp") & (table["layer"] == 0), "mean"] = 40
+    outsized = restoration.draw(table)
+    assert outsized.layout.yaxis.range == usual.layout.yaxis.range
+    assert not usual.layout.annotations and outsized.layout.annotations[0].text == "MLP 0 reaches 40.00"
