@@ -91,6 +91,7 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.tracing_scale
 	$(BIN)/python -m benchmarks.flue_cost
 	$(BIN)/python -m benchmarks.check_cost
+	$(BIN)/python -m benchmarks.detector_cost
 	if [ -d studies/data/ioi ]; then $(BIN)/python -m benchmarks.patching studies/data; fi
 	$(BIN)/python -m benchmarks.evaluation
 	$(BIN)/python -m benchmarks.evaluation_long_answer

@@ -32,6 +32,8 @@ PLAIN = [
     "semantic_entropy_discrete",
     "sar",
     "eigenscore",
+    "rauq",
+    "cocoa",
 ]
 
 
@@ -63,7 +65,13 @@ def their_scores(case, source, nli, similar):
     between = np.zeros((5, 5))
     for i, j in combinations(range(5), 2):
         between[i, j] = between[j, i] = similar.similarity([(f"{question} {texts[i]}", f"{question} {texts[j]}")])[0]
+    # As its calculators give them: row j has the attention of the step that generated token j, on the tokens before.
+    patterns, count = torch.cat(answer.attentions).flatten(0, 1).numpy(), len(case.answer.ids)
+    by_step = patterns[:, -count - 1 : -1, -count:]
+    to_samples = [similar.similarity([(case.answer.text, text), (text, case.answer.text)]).mean() for text in texts]
     stats = classes | {
+        "attention_all": [by_step],
+        "greedy_sentence_similarity": [np.array(to_samples)],
         "greedy_log_likelihoods": [answer.log_probs],
         "greedy_tokens": [case.answer.ids],
         "entropy": [answer.entropy],
@@ -86,6 +94,8 @@ def their_scores(case, source, nli, similar):
         "semantic_entropy_discrete": estimators.SemanticEntropy(class_probability_estimation="frequency")(stats),
         "sar": estimators.SAR()(stats),
         "eigenscore": estimators.EigenScore()(stats),
+        "rauq": estimators.RAUQ(n_layers=case.model.n_layers, n_heads=heads)(stats),
+        "cocoa": estimators.CocoaMSP()(stats),
         "llm_check attention": estimators.AttentionScore(layer=middle)(stats) * heads / length,
         "llm_check hidden": estimators.EigenScore()(token_rows),
     }

@@ -1,5 +1,7 @@
 """Quantised checkpoints on the CPU. Each skips without its library: bitsandbytes, torchao or optimum-quanto."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from torch.testing import assert_close
 
 import mechuq
 from mechuq.dud import trace_ids
+from mechuq.evaluation.calibration import Calibration
 from mechuq.model.quantised import keep_four_bits_unpacked
 from tests import tiny
 from tests.model.test_adapters import IDS, save_adapter
@@ -81,3 +84,20 @@ def test_an_adapter_on_four_bits(tmp_path):
 def test_quantised_joint_projections_are_refused(tmp_path, architecture):
     with pytest.raises(mechuq.MechuqError, match="quanti"):
         mechuq.load(saved(tmp_path, "bitsandbytes", architecture))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["bitsandbytes", "torchao", "quanto"])
+def test_a_plain_model_is_watched_and_left_as_it_was(tmp_path, kind):
+    plain, tokenizer, prompt = quantised(tmp_path, kind), tiny.tokenizer(), IDS[None]
+    unwatched = quantised(tmp_path, kind).generate(prompt, max_new_tokens=4)
+    run = mechuq.run((plain, tokenizer), "demo", tmp_path / "run", "combined", limit=12, decoding=mechuq.Decoding(2))
+    run = mechuq.add_label(run, "odd", {key: row % 2 for row, key in enumerate(run.table["id"])})
+    detector = mechuq.Detector.fit(run, "combined")
+    detector.scorer = replace(detector.scorer, calibration=Calibration(0.1, 0.0))
+    for _ in range(2):  # bitsandbytes may rewrite the weights in the first
+        with detector.watch(plain, tokenizer) as seen:
+            written = plain.generate(prompt, max_new_tokens=4)
+        assert torch.equal(written, unwatched)
+        [expected] = detector.score((plain, tokenizer), prompt, answer=written[:, len(IDS) :])
+        assert seen.verdicts(written)[0].risk == pytest.approx(expected.risk, abs=5e-3)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mechuq.probes.built_in import PROBES
 from mechuq.probes.combined import CombinedProbe
 from mechuq.probes.fused import FusedProbe
-from mechuq.probes.linear import LinearProbe
+from mechuq.probes.linear import LinearProbe, PCAProbe
 from mechuq.probes.registry import make_probe, probe_kind, reads_sequences, register_probe
 from mechuq.probes.sep import SEPProbe
 from mechuq.probes.signed_column import SignedColumn
@@ -15,6 +15,7 @@ from mechuq.probes.tokens import TokenProbe
 
 if TYPE_CHECKING:
     from mechuq.probes.mlp import DUDProbe, ICRProbe, SaplmaProbe
+    from mechuq.probes.riskiest_token import RiskiestToken
     from mechuq.probes.transition import TransitionModel
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "FusedProbe",
     "ICRProbe",
     "LinearProbe",
+    "PCAProbe",
+    "RiskiestToken",
     "SEPProbe",
     "SaplmaProbe",
     "SignedColumn",
@@ -36,7 +39,7 @@ __all__ = [
     "register_probe",
 ]
 
-_TORCH_MODULES = {"DUDProbe": "mlp", "ICRProbe": "mlp", "SaplmaProbe": "mlp", "TransitionModel": "transition"}
+_TORCH_MODULES = {"DUDProbe": "mlp", "ICRProbe": "mlp", "SaplmaProbe": "mlp", "TransitionModel": "transition", "RiskiestToken": "riskiest_token"}
 
 
 def __getattr__(name: str) -> Any:
