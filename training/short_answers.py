@@ -18,6 +18,7 @@ from mechuq.probes import CombinedProbe
 from training.readings import READER
 from training.results import save
 
+COLUMNS = ["score", "all answers", "within one system", "lead over perplexity", "lead within one system"]
 LIKELIHOODS = ["perplexity", "sequence_probability", "least_likely_token"]
 
 
@@ -64,11 +65,15 @@ def main(data: Path, questions: int = 250, work: Path = Path("runs/evouna")):
             [auroc(wrong[rows], score[rows]), np.mean([auroc(wrong[own], score[own]) for own in by_system])]
         )
 
+    def cells(statistic, form):
+        spread = resample(lambda rows: statistic(test[rows]), run.table["group"].to_numpy()[test], seed=0)
+        ranges = zip(statistic(test), map(interval, spread.T), strict=True)
+        return ["{0:{3}} ({1:{3}} to {2:{3}})".format(value, *bounds, form) for value, bounds in ranges]
+
     def row(name):
-        spread = resample(lambda rows: aurocs(test[rows], found[name]), run.table["group"].to_numpy()[test], seed=0)
-        cells = zip(aurocs(test, found[name]), map(interval, spread.T), strict=True)
-        together, within = ("{:.2f} ({:.2f} to {:.2f})".format(value, *bounds) for value, bounds in cells)
-        return {"score": name, "all answers": together, "within one system": within}
+        own = cells(lambda rows: aurocs(rows, found[name]), ".2f")
+        leads = cells(lambda rows: aurocs(rows, found[name]) - aurocs(rows, found["perplexity"]), "+.3f")
+        return dict(zip(COLUMNS, [name, *own, *leads], strict=True))
 
     save(table := pd.DataFrame(map(row, found)), "evouna")
     print(f"{wrong[test].sum()} of {len(test)} held-out answers are wrong.\n{table.to_string()}")

@@ -14,7 +14,8 @@ from mechuq.text.sentences import sentence_spans
 
 NO_SOURCE = (
     "There is no passage or tool result to check against, so the risk is only how unlikely the reader finds the "
-    "answer. It is not calibrated, and on long answers it was no better than chance."
+    "answer. It is not calibrated, and is worth little: its AUROC was 0.54 on short answers, where 0.5 is chance, and "
+    "no better than chance on long ones."
 )
 OTHER_READER = (
     "The detector was trained with {}, so this reader gives a score that needs no training, and is not calibrated."
