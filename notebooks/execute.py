@@ -9,6 +9,8 @@ import nbformat
 from nbclient import NotebookClient
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# Figures have their printed size, which is small on a screen.
+ENLARGED = "--IPKernelApp.exec_lines=import plotly.io; plotly.io.renderers['png'].scale = 1.5"
 
 
 def is_worth_keeping(output):
@@ -19,7 +21,7 @@ def is_worth_keeping(output):
 def execute(path):
     notebook = nbformat.read(path, as_version=4)
     with TemporaryDirectory() as scratch:
-        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
+        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True, extra_arguments=[ENLARGED])
         client.execute(cwd=scratch, env=os.environ | {"PLOTLY_RENDERER": "png"})
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
