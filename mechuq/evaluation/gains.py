@@ -76,4 +76,5 @@ def _regressed(run: Run, rows: Mask, features: np.ndarray, starts: Sequence[int]
         probe = make_probe("fused", run.seed).set_params(starts=starts)
         return probe.fit(features[train], wrong[train]).decision_function(features[test])
 
-    return out_of_fold(run, rows, predict)
+    key = ("regressed", rows.tobytes(), features.tobytes())
+    return run.remember(key, lambda: out_of_fold(run, rows, predict))

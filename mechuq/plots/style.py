@@ -101,7 +101,8 @@ def whiskers(middle: Any, low: Any, high: Any) -> dict[str, Any]:
 
 
 def colour_bar(title: str) -> dict[str, Any]:
-    return {"title": {"text": title, "side": "right"}, "thickness": 9, "tickfont": {"size": SMALL}, "outlinewidth": 0}
+    named = {"text": title, "side": "right", "font": {"size": LARGE}}
+    return {"title": named, "thickness": 9, "tickfont": {"size": SMALL}, "outlinewidth": 0}
 
 
 def signed_colours(title: str, **bar: Any) -> dict[str, Any]:

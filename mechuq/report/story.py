@@ -39,13 +39,20 @@ def _kind(kind: str, numbers: Numbers) -> pd.DataFrame:
 
 
 def _untried(kind: str, numbers: Numbers) -> pd.DataFrame:
-    """Without the levels of a noise trial, which have a figure of their own."""
+    """Without the levels of a noise trial, which have a figure of their own, or a run that holds little else."""
     table, trial = numbers.table(kind), numbers.table("noise")
     if table.empty or trial.empty:
         return table
-    levels = [(row.run, row.method) for row in trial.itertuples() if row.method not in DUD_KINDS]
-    is_level = pd.MultiIndex.from_frame(table[["run", "of" if "of" in table else "method"]]).isin(levels)
-    return table if is_level.all() else table[~is_level]
+    levels = trial.loc[~trial["method"].isin(DUD_KINDS), ["run", "method"]].drop_duplicates()
+    shares = levels["run"].value_counts() / numbers.table("metrics")["run"].value_counts()
+    named = pd.MultiIndex.from_frame(table[["run", "of" if "of" in table else "method"]])
+    is_trial = named.isin(pd.MultiIndex.from_frame(levels)) | table["run"].isin(shares.index[shares >= 0.5])
+    return table if is_trial.all() else table[~is_trial]
+
+
+def _curves(numbers: Numbers) -> pd.DataFrame:
+    table = _untried("learning-curves", numbers)
+    return table[table["run"].isin(table["run"][table["labels"] > 0])] if len(table) else table
 
 
 def _aurocs(numbers: Numbers) -> pd.DataFrame:
@@ -82,16 +89,16 @@ def _of_dud(kind: str, numbers: Numbers) -> pd.DataFrame:
 # fmt: off
 _CHAPTERS = [
     Chapter("auroc", "Which method finds wrong answers?", "ranking", _aurocs, captions.ranking,
-            f"{MEANINGS['auroc']} {INTERVALS}"),
+            f"{MEANINGS['auroc']} {INTERVALS} Those, and the controls, cannot come first."),
     Chapter("auroc-by-run", "Every method on every run", "overview", _aurocs_of_several, captions.overview,
             "A costly method may be judged on a subset of a run's answers.", room=16),
     Chapter("leads", "The lead over each method", "leads", partial(_kind, "leads"), captions.leads,
             f"Differences are paired, on the answers that both methods scored. {INTERVALS}"),
-    Chapter("learning-curves", "Would more labels help?", "learning", partial(_kind, "learning-curves"),
-            captions.learning, "The band is the first method's 95% interval."),
+    Chapter("learning-curves", "Would more labels help?", "learning", _curves, captions.learning,
+            "The band is the first method's 95% interval."),
     Chapter("cost", "What does each method cost?", "cost", _timed, captions.cost,
             f"Times include the answer's generation, and the cheapest method is at the top. {INTERVALS}", room=2),
-    Chapter("rejection", "What is gained by rejecting answers?", "rejection", partial(_kind, "rejection"),
+    Chapter("rejection", "What is gained by rejecting answers?", "rejection", partial(_untried, "rejection"),
             captions.rejection, "Each panel has its run's best methods.", room=4),
     Chapter("transfer-1", "Does a probe carry over to other data?", "transfer", _carried_best, captions.transfer,
             "These are the probes that carry over best. The diagonal is cross-validated.", room=16),
