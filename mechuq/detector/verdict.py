@@ -90,11 +90,11 @@ class Verdict:
         """A row per token."""
         return pd.DataFrame({"token": self.tokens, "risk": self.token_risk})
 
-    def plot(self) -> "Figure":
-        """DUD's profile, against those of right answers."""
+    def plot(self, **style: Any) -> "Figure":
+        """DUD's profile, against those of right answers. It takes `width`, `font` and `names`."""
         from mechuq.plots import verdict_profile
 
-        return verdict_profile(self)
+        return verdict_profile(self, **style)
 
     def _repr_html_(self) -> str:
         from mechuq.plots import verdict_html

@@ -93,11 +93,11 @@ class Trace:
         values = {name: column.flatten().numpy() for name, column in columns.items() if column is not None}
         return pd.DataFrame(values, index).rename_axis(["module", "layer"]).reset_index()
 
-    def plot(self) -> "Figure":
-        """The two curves, over a map for each module."""
+    def plot(self, **style: Any) -> "Figure":
+        """The two curves, over a map for each module. It takes `width`, `font` and `names`."""
         from mechuq.plots import trace_figure
 
-        return trace_figure(self)
+        return trace_figure(self, **style)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}

@@ -1,7 +1,7 @@
 """The result of sampling layers for one answer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from jaxtyping import Bool, Float
@@ -45,11 +45,11 @@ class LayerSample:
         """A row per token."""
         return pd.DataFrame({"token": self.tokens, **{name: values.numpy() for name, values in self.measures.items()}})
 
-    def plot(self) -> "Figure":
-        """The cosine map of this answer, with the block boxed."""
+    def plot(self, **style: Any) -> "Figure":
+        """The cosine map of this answer, with the block boxed. It takes `width`, `font` and `names`."""
         from mechuq.plots import similarity_figure
 
-        return similarity_figure(self.similarity.numpy(), self.layers)
+        return similarity_figure(self.similarity.numpy(), self.layers, **style)
 
     def _repr_html_(self) -> str:
         from mechuq.plots import coloured_answer

@@ -103,11 +103,11 @@ class Patch:
         """The rows of `to_frame` with the largest effects, of either sign."""
         return self.to_frame().sort_values("effect", key=abs, ascending=False, kind="stable").head(count)
 
-    def plot(self, normalised: bool = False) -> "Figure":
-        """Curves by layer, or a map for each site. Estimates are marked."""
+    def plot(self, normalised: bool = False, **style: Any) -> "Figure":
+        """Curves by layer, or a map for each site. Estimates are marked. It takes `width`, `font` and `names`."""
         from mechuq.plots import patch_figure
 
-        return patch_figure(self, normalised)
+        return patch_figure(self, normalised, **style)
 
     def save(self, path: str | Path) -> None:
         """As one safetensors file."""

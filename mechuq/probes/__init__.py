@@ -39,7 +39,13 @@ __all__ = [
     "register_probe",
 ]
 
-_TORCH_MODULES = {"DUDProbe": "mlp", "ICRProbe": "mlp", "SaplmaProbe": "mlp", "TransitionModel": "transition", "RiskiestToken": "riskiest_token"}
+_TORCH_MODULES = {
+    "DUDProbe": "mlp",
+    "ICRProbe": "mlp",
+    "SaplmaProbe": "mlp",
+    "TransitionModel": "transition",
+    "RiskiestToken": "riskiest_token",
+}
 
 
 def __getattr__(name: str) -> Any:
