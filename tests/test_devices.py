@@ -66,9 +66,7 @@ def test_no_method_mixes_devices(pretended, folder_of, model_of, tmp_path, name)
 
 
 def test_tensors_follow_a_model_over_two_devices(pretended, folder_of, model, tmp_path):
-    # These two read attention patterns through TransformerLens, where it is accelerate that moves the tensors.
-    methods = [name for name in WITHOUT_HELPERS if name not in ("llm_check", "icr")]
-    assert_runs_as_on_the_cpu(pretended(folder_of("llama"), TWO_GPUS), model, tmp_path, methods, PretendGPU())
+    assert_runs_as_on_the_cpu(pretended(folder_of("llama"), TWO_GPUS), model, tmp_path, mode=PretendGPU())
 
 
 def test_llm_check_factorises_on_the_models_device(pretended, folder_of, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Applying a recipe to new questions: one, one as it is written, or a file of them."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from mechuq.data import Example
-from mechuq.detector.inputs import case_of, each_asked, is_batch
+from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
 from mechuq.engine.generation import greedy_generation
 from mechuq.errors import MechuqError
 from mechuq.methods.batching import batched
@@ -35,6 +36,11 @@ from mechuq.store.recipe import Recipe
 from mechuq.store.run import Run, open_run
 from mechuq.text.prompts import lone_example
 from mechuq.text.tokens import Text
+
+_WHOLE_PROMPT = (
+    "Token ids do not say where the question lies, so {} takes the whole prompt for it. Unless it was fitted on "
+    "templated prompts, its risks will be off: give the question as a text or a chat."
+)
 
 
 @dataclass(frozen=True)
@@ -78,9 +84,13 @@ class Applier:
         self, model: Model | Lens, question: Any, context: Any, answer: Any, decoding: Decoding | None
     ) -> Applied | list[Applied]:
         session = self.session(model, decoding)
-        cases = (self._fitting(case_of(session, asked)) for asked in each_asked(question, context, answer))
+        require_unpadded(session.model, question)
+        batch = each_asked(question, context, answer)
+        if not self.request.method.streams and any(asked.is_ids for asked in batch):
+            warnings.warn(_WHOLE_PROMPT.format(self.recipe.name), stacklevel=4)
+        cases = (self._fitting(case_of(session, asked)) for asked in batch)
         with edited(session.model, self.edits):
-            found = [self.applied(case) for case in batched(session, cases)]
+            found = list(self.each_applied(session, cases))
         return found if is_batch(question) else found[0]
 
     def stream(
@@ -166,6 +176,15 @@ class Applier:
         with edited(self._session.model, self.edits):
             self.recipe.warn_of_interventions(describe_interventions(self._session.model))
         return replace(self._session, decoding=decoding or self.decoding)
+
+    def each_applied(self, session: Session, cases: Iterable[Case]) -> Iterator[Applied]:
+        """In shared passes."""
+
+        def asking(case: Case) -> Case:
+            case.methods = [self.recipe.name]
+            return case
+
+        return map(self.applied, batched(session, map(asking, cases)))
 
     def applied(self, case: Case) -> Applied:
         try:

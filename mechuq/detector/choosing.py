@@ -35,8 +35,8 @@ def clearly_better(run: Run, method: str) -> str | None:
     for name in sorted(leads, key=leads.__getitem__, reverse=True):
         found = compare(run, name, method).set_index("metric").loc["auroc"]
         if found["low"] > 0:
-            lead = "{difference:.2f} ({low:.2f} to {high:.2f})".format_map(found.to_dict())
-            return f"{name} clearly beats {method} on these answers, by {lead} in AUROC: fit {name}, or {BEST}."
+            margin = "{difference:.2f} ({low:.2f} to {high:.2f})".format_map(found.to_dict())
+            return f"{name} clearly beats {method} on these answers, by {margin} in AUROC: fit {name}, or {BEST}."
     return None
 
 
@@ -46,7 +46,7 @@ def _candidates(run: Run) -> list[str]:
 
 
 def _auroc(run: Run, method: str, rows: np.ndarray) -> float:
-    with suppress(MechuqError):  # too few labels, or a probe that is not registered
+    with suppress(Exception):  # too few labels, or whatever a user's probe raises
         if len(np.unique(wrong := labels(run).wrong[rows])) == 2:
             return auroc(wrong, raw_scores(run, method)[rows])
     return np.nan

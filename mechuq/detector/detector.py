@@ -28,7 +28,8 @@ from mechuq.text.sentences import sentence_spans
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
-    from mechuq.detector.watching import OnToken, Watch
+    from mechuq.detector.live import OnToken
+    from mechuq.detector.watching import Watch
     from mechuq.hooks import Edit
     from mechuq.model import Decoding, Model
     from mechuq.model.lens import Lens
@@ -70,6 +71,7 @@ class Detector:
         max_error: float | None = None,
         confidence: float = 0.9,
         hold_out: float = 0.5,
+        compare: bool = True,
     ) -> "Detector":
         """Learn from the labelled answers of a run.
 
@@ -79,6 +81,7 @@ class Detector:
             max_error: The share of wrong answers to tolerate among those kept. With it, verdicts say what to keep.
             confidence: The chance that the promise about `max_error` holds.
             hold_out: With `max_error`, the share of the groups that choose the threshold, and do not train.
+            compare: Warn if another method of the run is clearly better. That trains their probes too.
         """
         run = run if isinstance(run, Run) else open_run(run)
         run = run.with_fused() if method == FUSED and method not in run.methods else run
@@ -95,7 +98,7 @@ class Detector:
         scorer, metrics = Scorer.fit(training, method)
         if not metrics["auroc_low"] > 0.5:
             warnings.warn(f"{method} is not clearly better than chance on these answers.", stacklevel=2)
-        if beaten := clearly_better(training, method):
+        if compare and (beaten := clearly_better(training, method)):
             warnings.warn(beaten, stacklevel=2)
         about: dict[str, Any] = {"dataset": run.dataset, "label": label_name(run)}
         typical = Lengths.of(training, method), RightProfile.of(training, method)

@@ -8,7 +8,6 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.detector.generate_call import GenerateCall
-from mechuq.detector.inputs import case_of_ids
+from mechuq.detector.inputs import case_of_ids, without_trailing
 from mechuq.engine import Past, Prefill, Reading, Record, Row, forward, memory
 from mechuq.engine.adopting import adopt, can_adopt
 from mechuq.engine.readout import likelihoods
@@ -35,8 +34,7 @@ class Follower:
 
     def __init__(self, session: Session, call: GenerateCall, after_step: Callable[["Follower"], None] | None) -> None:
         self.session, self.model, self.is_real, self.after_step = session, session.model, call.is_real, after_step
-        stop_ids = self.model.stop_ids | call.stop_ids
-        self.drafts = [Draft(self.model.text, stop_ids, session.decoding) for _ in self.is_real]
+        self._call, self.drafts = call, self._new_drafts(call)
         self._thread = threading.get_ident()  # another may generate with the same model meanwhile
         self._latest: dict[int, Float[Tensor, "row d_model"]] = {}
         self._states: list[Float[Tensor, "row layer d_model"]] = []
@@ -48,16 +46,19 @@ class Follower:
     def hooked(self, inner: Any) -> Iterator[None]:
         with ExitStack() as hooks:
             for layer, block in enumerate(inner.get_submodule(lenses.path_of_blocks(self.model.lens))):
-                hooks.enter_context(block.register_forward_hook(partial(self._keep_state, layer)))
-            hooks.enter_context(inner.register_forward_hook(self._keep_output))
+                hooks.enter_context(block.register_forward_hook(lenses.Observer(self._keep_state, layer)))
+            hooks.enter_context(inner.register_forward_hook(lenses.Observer(self._keep_output)))
             yield
 
     def __call__(self, sequences: Sequences, scores: object, **others: Any) -> Bool[Tensor, " row"]:
         device, self._sequences = self.model.device, sequences
-        self._states.append(torch.stack([state.to(device) for state in self._latest.values()], dim=1))
+        self._states.append(
+            torch.stack([self._latest.pop(layer).to(device) for layer in range(self.model.n_layers)], dim=1)
+        )
         self._likelihoods.append(likelihoods(self._output.logits[:, -1].float(), sequences[:, -1]))
         if self.after_step:
-            self.take(sequences)
+            for draft, token in zip(self.drafts, sequences[:, -1].tolist(), strict=True):
+                draft.extend([token])
             self.after_step(self)
         return torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
 
@@ -65,11 +66,13 @@ class Follower:
     def steps(self) -> int:
         return self._sequences.shape[1] - self.is_real.shape[1]
 
-    def take(self, sequences: Sequences) -> None:
-        """Bring the drafts up to these tokens."""
-        self._sequences = sequences
-        for draft, tokens in zip(self.drafts, sequences[:, self.is_real.shape[1] :].tolist(), strict=True):
-            draft.extend(tokens[len(draft.log_probs) :])
+    def finish(self, sequences: Sequences) -> None:
+        """Take what `generate` returned. On some devices that lacks a last step, which it has undone."""
+        self._sequences, self.drafts = sequences, self._new_drafts(self._call)
+        del self._states[self.steps :], self._likelihoods[self.steps :]
+        for draft, row in zip(self.drafts, sequences[:, -self.steps :].tolist(), strict=True):
+            draft.extend(tokens := without_trailing(row, self._call.padding))
+            draft.ended |= len(tokens) < self.steps or self._call.ended_early(self.steps)
 
     def reading(self, row: int, count: int, last_state: Float[Tensor, "1 layer d_model"] | None = None) -> Reading:
         """Of a row's first tokens."""
@@ -92,6 +95,11 @@ class Follower:
                 if len(answer.ids) < self.steps or row in last_states:  # or else the case reads it all again
                     case.ledger.enter("clean", self.reading(row, len(answer.ids), last_states.get(row)), 0.0, set())
                 yield case
+
+    def _new_drafts(self, call: GenerateCall) -> list[Draft]:
+        """Padding that is an ordinary token, as "!" often is, may also be part of an answer."""
+        stop_ids = self.model.stop_ids | call.stop_ids | (call.padding & {*self.model.tokenizer.all_special_ids})
+        return [Draft(self.model.text, stop_ids, self.session.decoding) for _ in call.is_real]
 
     def _cases(self, rows: Sequence[int], pasts: dict[int, Past]) -> list[Case]:
         prompts, cases = self._sequences[:, : self.is_real.shape[1]].cpu(), []

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
+from transformers import StoppingCriteriaList
 
 from mechuq.errors import MechuqError
 
@@ -51,11 +52,29 @@ class GenerateCall:
             return self.options[name]
         return next((value for config in self._configs if (value := getattr(config, name, None)) is not None), None)
 
+    def followed_by(self, follower: Any) -> dict[str, Any]:
+        """The arguments, with one more stopping criterion."""
+        criteria = StoppingCriteriaList([*(self.options.get("stopping_criteria") or ()), follower])
+        # With a static cache, `generate` may compile its steps, which then skip hooks.
+        may_compile = self.setting("cache_implementation") or self.options.get("past_key_values") is not None
+        return self.options | {"stopping_criteria": criteria} | ({"disable_compile": True} if may_compile else {})
+
     @property
     def stop_ids(self) -> set[int]:
-        """A row that a stop string or criterion ends is followed by padding, with no stop token between."""
-        ends_otherwise = self.setting("stop_strings") or self.options.get("stopping_criteria")
-        return self._ids("eos_token_id") | (self._ids("pad_token_id") if ends_otherwise else set())
+        return self._ids("eos_token_id")
+
+    @property
+    def padding(self) -> set[int]:
+        """What follows a row that a stop string or criterion has ended, with no stop token between."""
+        return (
+            self._ids("pad_token_id")
+            if self.setting("stop_strings") or self.options.get("stopping_criteria")
+            else set()
+        )
+
+    def ended_early(self, steps: int) -> bool:
+        """Whether the last rows ended before the limit on their length, and so were not cut off."""
+        return steps < (self.setting("max_new_tokens") or (self.setting("max_length") or 0) - self.is_real.shape[1])
 
     def _ids(self, name: str) -> set[int]:
         value = self.setting(name)

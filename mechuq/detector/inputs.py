@@ -1,7 +1,8 @@
 """What `Detector.score` is given: one question or a batch, as texts, chats or token ids."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,6 +26,10 @@ class Asked(NamedTuple):
     context: str | None = None
     answer: Any = None
 
+    @property
+    def is_ids(self) -> bool:
+        return _is_ids(self.question)
+
 
 def is_batch(question: Any) -> bool:
     """A chat, a request and a row of token ids are each one question."""
@@ -39,11 +44,20 @@ def each_asked(question: Any, context: Any, answer: Any) -> list[Asked]:
     if not is_batch(questions):
         return [Asked(questions, contexts, answers)]
     contexts = [contexts] * len(questions) if isinstance(contexts, str | None) else contexts
-    answers = [None] * len(questions) if answers is None else answers
+    if answers is None or (len(questions) == 1 and (isinstance(answers, str) or _is_ids(answers))):
+        answers = [answers] * len(questions)
     for name, given in (("context", contexts), ("answer", answers)):
         if not isinstance(given, list | tuple) or len(given) != len(questions) or _is_ids(given):
             raise MechuqError(f"A batch of {len(questions)} questions takes a list with one {name} for each.")
     return [Asked(*map(_rows, parts)) for parts in zip(questions, contexts, answers, strict=True)]
+
+
+def require_unpadded(model: Model, question: Any) -> None:
+    """A tensor does not say which ids are padding, but some rows then begin or end with it, and others do not."""
+    if getattr(question, "ndim", 0) == 2 and question.shape[1]:
+        for column in (0, -1):
+            if len({token in _padding(model) for token in question[:, column].tolist()}) > 1:
+                raise MechuqError("These ids are padded: give the tokenizer's whole output, with its attention mask.")
 
 
 def case_of(session: Session, asked: Asked) -> Case:
@@ -61,7 +75,7 @@ def case_of(session: Session, asked: Asked) -> Case:
         if case.example.response is not None:
             raise MechuqError("The chat ends with the assistant's answer, so no other answer can be given.")
         draft = Draft(session.model.text, session.model.stop_ids, session.decoding.of_a_whole_reply())
-        draft.extend(_checked(session.model, answer).tolist())
+        draft.extend(without_trailing(_checked(session.model, answer).tolist(), _padding(session.model)))
         case.ledger.enter("answer", replace(draft, ended=True).answer(), 0.0, set())
     return case
 
@@ -75,6 +89,14 @@ def case_of_ids(session: Session, ids: Int[Tensor, " pos"], response: str | None
     case, has_bos = Case(session, example), ids[0] == text.tokenizer.bos_token_id
     case.ledger.enter("prompt", Prompt(ids, question=range(int(has_bos), len(ids))), 0.0, set())
     return case
+
+
+def without_trailing(ids: list[int], padding: Container[int]) -> list[int]:
+    return [*dropwhile(padding.__contains__, reversed(ids))][::-1]
+
+
+def _padding(model: Model) -> frozenset[int]:
+    return model.stop_ids | {model.tokenizer.pad_token_id} - {None}
 
 
 def _rows(given: Any) -> Any:

@@ -70,7 +70,7 @@ class Batch:
         if self.session.model.has_user_hooks:  # which were written for one sequence, and may be gone by the next
             return
         for case in islice(self.waiting, None if self._most is None else self._most - 1):
-            is_wanted = need.key not in case.ledger and (not case.methods or asker.method in (None, *case.methods))
+            is_wanted = need.key not in case.ledger and asker.method in (None, *case.methods)
             if case is not asker and is_wanted and _can(case, need):  # a waiting case asks too, in `_can`
                 yield case
 

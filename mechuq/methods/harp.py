@@ -31,4 +31,6 @@ def _check_share(session: Session, share: float) -> None:
 def harp(case: Case, share: float = 0.05) -> Signals:
     """HARP: a probe on each token's final state, away from the unembedding. It needs no further pass."""
     directions = case.once(("reasoning subspace", share), lambda: reasoning_subspace(case.model, share))
-    return Signals(features=case.model.lens.ln_final(case.clean.states[None, 1:, -1])[0].float().cpu() @ directions)
+    lens = case.model.lens
+    states = lens.ln_final(case.clean.states[None, 1:, -1].to(lens.W_U.device))[0]
+    return Signals(features=states.float().cpu() @ directions)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -30,6 +31,10 @@ class Continuation(Protocol):
 
     def whole(self, layer: int, new: KeysValues) -> KeysValues:
         """All that a layer attends to, given what the pass adds."""
+
+
+class Observer(partial[None]):
+    """A torch hook of ours that only reads, and so does not count as one of the user's."""
 
 
 def is_lens(candidate: object) -> bool:
@@ -182,4 +187,5 @@ def without_dropout(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def _is_built_in(module: nn.Module, hook: object) -> bool:
     origin = getattr(hook, "__module__", None) or ""
-    return not isinstance(module, HookPoint) and origin.startswith(("transformer_lens.", "transformers."))
+    is_a_librarys = not isinstance(module, HookPoint) and origin.startswith(("transformer_lens.", "transformers."))
+    return is_a_librarys or isinstance(hook, Observer)

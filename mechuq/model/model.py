@@ -58,8 +58,9 @@ class Model:
             warnings.warn("This bridge left out part of its model's adapter, and now computes it.", stacklevel=2)
         self.modules = lenses.all_modules(lens)
         self.edits: tuple[Edit, ...] = ()
-        require_supported(lens, self.device)
-        self.shortcuts: Shortcuts = _engine().find_shortcuts(self)
+        with torch.autocast(self.device.type, enabled=False):  # whose rounding would fail the trials
+            require_supported(lens, self.device)
+            self.shortcuts: Shortcuts = _engine().find_shortcuts(self)
         self.fast = self.shortcuts.fast
         configuration.warn_of_ignored_settings(lens)
 

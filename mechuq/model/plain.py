@@ -19,6 +19,8 @@ from mechuq.model.lens import HOOK_TABLES, Lens
 from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.model.unwrapping import is_adapted
 
+_FOR_GENERATING = ("generate", "_cache", "_compiled_call")
+
 
 def language_model(candidate: object) -> Any:
     """The causal language model inside peft's wrapper or `torch.compile`'s, or None if this is no such model."""
@@ -31,6 +33,10 @@ def language_model(candidate: object) -> Any:
         candidate = candidate.get_base_model()  # type: ignore[attr-defined]
     is_causal = isinstance(candidate, PreTrainedModel) and candidate.can_generate()
     return candidate if is_causal and not candidate.config.is_encoder_decoder else None  # type: ignore[attr-defined]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None
 
 
 def name_of(inner: Any) -> str:
@@ -93,10 +99,14 @@ def _twin(inner: Any) -> Any:
     shared: dict[int, Any] = {id(weight): _alias(weight) for weight in inner.parameters()}
     for module in inner.modules():
         hooks = [hook for table in HOOK_TABLES for hook in getattr(module, table).values()]
-        kept = [*module.buffers(recurse=False), *hooks, vars(module).get("_hf_hook"), vars(module).get("_cache")]
+        kept = [*module.buffers(recurse=False), *hooks, *map(vars(module).get, ("_hf_hook", *_FOR_GENERATING))]
         shared |= {id(part): part for part in kept}
     twin = copy.deepcopy(inner, shared)
-    vars(twin).pop("generate", None)  # which an open `watch` has put there
+    for module in twin.modules():
+        for name in (*_FOR_GENERATING, *["forward"] * is_compiled(module)):  # these would call the model itself
+            vars(module).pop(name, None)
+        for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, lenses.Observer)]:
+            del module._forward_hooks[key]
     keep_four_bits_unpacked(twin)
     return twin.eval()
 

@@ -107,7 +107,8 @@ def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: 
         return f"another model ({stored['name']}, whose fingerprint differs)"
     for key in ("tokenizer", *["dtype"] * (not any_dtype)):
         if stored.get(key) != given.get(key):
-            what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else f"{key} differs"
+            what = "tokenizer differs in its vocabulary, chat template or stop tokens"
+            what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else what
             return f"another model ({stored['name']}, whose {what})"
     for key, then, now in _shared_settings(stored, given):
         if then != now:

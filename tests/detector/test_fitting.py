@@ -44,11 +44,10 @@ def test_a_saved_detector_finds_the_signal_in_new_answers(run, method, tmp_path,
 
 
 def test_best_is_the_method_with_the_highest_auroc_out_of_fold(tmp_path):
-    run = make_run(
-        tmp_path / "run", ["perplexity", "token_entropy", "sar", "question_only"], signal=1.5, limits={"sar": 30}
-    )
+    run = make_run(tmp_path / "run", ["token_entropy", "perplexity", "sar"], signal=1.5, limits={"sar": 30})
+    run = mechuq.add_scores(run, "oracle", dict(zip(run.table["id"], 1.0 - run.table["correct"], strict=True)))
     aurocs = mechuq.evaluate(run, resamples=2).set_index("method")["auroc"]
-    assert aurocs["question_only"] > aurocs[["perplexity", "token_entropy"]].max()  # a control, and so never chosen
+    assert aurocs["oracle"] == 1  # another tool's, which cannot score a new answer
     assert Detector.fit(run, "best").method == aurocs[["perplexity", "token_entropy"]].idxmax()
     with pytest.raises(MechuqError, match="no method to choose"):
         Detector.fit(make_run(tmp_path / "controls", ["length"]), "best")

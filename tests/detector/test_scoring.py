@@ -191,10 +191,13 @@ def test_token_ids_get_the_risk_of_their_text(detector_of, model):
     for given in ["Ada", answer, torch.tensor([*answer, model.tokenizer.eos_token_id, 7])]:
         assert detector.score(model, prompt, answer=given).risk == pytest.approx(expected, abs=1e-6)
     assert detector.score(model, prompt[None])[0].risk == pytest.approx(detector.score(model, "Who?").risk, abs=1e-6)
+    with pytest.warns(UserWarning, match="do not say where the question lies"):
+        detector_of("dud_gradient").score(model, prompt[None], answer="Ada")
     for arguments, message in [
         ((["Who?", "Why?"], None, "Ada"), "one answer for each"),
         (("Who?", None, ["Ada"]), "takes one answer"),
         ((prompt, "A passage."), "no context"),
+        ((torch.tensor([[model.tokenizer.eos_token_id, 5], [5, 6]]),), "padded"),
         (([5, 10**6],), "outside the model's vocabulary"),
     ]:
         with pytest.raises(MechuqError, match=message):

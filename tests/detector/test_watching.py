@@ -1,5 +1,6 @@
 """`watch` gives the risks that `score` gives, and leaves the model and its tokens alone."""
 
+import threading
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
@@ -7,7 +8,7 @@ from functools import cache
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig, TextIteratorStreamer
 
 import mechuq
 from mechuq import Decoding, MechuqError
@@ -167,7 +168,7 @@ def test_an_exception_in_generate_leaves_the_model_as_it_was(detector_of, plain,
     with pytest.raises(ZeroDivisionError), detector_of("linear_probe").watch(plain, tokenizer) as seen:
         generate(plain, batch, logits_processor=[lambda ids, logits: 1 / 0])
     assert tiny.snapshot(plain) == before
-    with pytest.raises(MechuqError, match="No call"):
+    with pytest.raises(MechuqError, match="generate failed"):
         seen.verdicts()
 
 
@@ -178,3 +179,68 @@ def test_other_methods_and_models_are_refused(detector_of, model, plain, tokeniz
         detector_of("linear_probe").watch(tiny.hf_model(seed=1), tokenizer)
     with pytest.raises(MechuqError, match="not a Model"):
         detector_of("linear_probe").watch(model)
+
+
+def test_verdicts_wait_for_a_generate_in_another_thread(detector_of, model, plain, tokenizer, batch):
+    detector, streamer = detector_of("linear_probe"), TextIteratorStreamer(tokenizer)
+    with detector.watch(plain, tokenizer) as seen:
+        generate(plain, batch)
+        options = {"inputs": batch["input_ids"][1:2], "max_new_tokens": 3, "streamer": streamer}
+        threading.Thread(target=plain.generate, kwargs=options).start()
+        list(streamer)
+        [verdict] = seen.verdicts()
+    assert verdict.risk == pytest.approx(detector.score(model, QUESTIONS[1]).risk, abs=1e-5)
+    assert len(seen.all_verdicts()) == 4
+
+
+def test_watches_may_overlap_and_a_thread_sees_its_own_calls(detector_of, plain, tokenizer, batch):
+    before = tiny.snapshot(plain)
+    first, second, third = (detector_of(name).watch(plain, tokenizer) for name in METHODS[:3])
+
+    def request():
+        with third:
+            generate(plain, batch)
+
+    first.__enter__()
+    with second:
+        generate(plain, batch)
+        first.__exit__()
+        (thread := threading.Thread(target=request)).start()
+        thread.join()
+        generate(plain, batch)
+    assert [len(watch.all_verdicts()) for watch in (first, second, third)] == [3, 6, 3]
+    assert tiny.snapshot(plain) == before
+
+
+def test_a_row_that_a_criterion_ends_keeps_an_ordinary_token_that_also_pads(detector_of, plain, tokenizer, batch):
+    pad = generate(plain, batch)[0, -STEPS].item()
+    width = batch["input_ids"].shape[1]
+    criteria = [lambda ids, scores, **others: ids.shape[1] - width >= torch.tensor([3, 4, 4])]
+    with detector_of("linear_probe").watch(plain, tokenizer) as seen:
+        generate(plain, batch, pad_token_id=pad, stopping_criteria=criteria)
+    assert [len(verdict.tokens) for verdict in seen.verdicts()] == [3, 4, 4]
+    assert not any("cut off" in warning for verdict in seen.verdicts() for warning in verdict.warnings)
+
+
+def test_a_failure_in_scoring_does_not_cost_the_tokens(detector_of, plain, tokenizer, batch, monkeypatch):
+    detector, risks = detector_of("linear_probe"), []
+    monkeypatch.setattr(detector, "_risk", lambda applied: 1 / 0)
+    watch = detector.watch(plain, tokenizer, on_token=lambda row, token, risk: risks.append(risk))
+    with pytest.warns(UserWarning, match="NaN"), watch as seen:
+        written = generate(plain, batch)
+    assert torch.equal(written, generate(plain, batch)) and torch.tensor(risks).isnan().all()
+    with pytest.raises(ZeroDivisionError):
+        seen.verdicts(written)
+
+
+def test_compiled_steps_would_skip_the_hooks(detector_of, model, tokenizer, batch, monkeypatch):
+    plain, detector, compiling = tiny.hf_model(), detector_of("linear_probe"), CompileConfig(backend="eager")
+    compiling._compile_all_devices = True
+    monkeypatch.setattr(type(plain), "get_compiled_call", None)
+    with detector.watch(plain, tokenizer):
+        generate(plain, batch, cache_implementation="static", compile_config=compiling)
+    plain.forward = torch.compile(plain.forward, backend="eager")
+    with pytest.raises(MechuqError, match="compiled"):
+        detector.watch(plain, tokenizer)
+    twin = mechuq.Model(plain, tokenizer)
+    assert detector.score(twin, "Who?").risk == pytest.approx(detector.score(model, "Who?").risk, abs=1e-5)
