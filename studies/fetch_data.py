@@ -1,36 +1,30 @@
 """Fetch the files of replication.toml, and the prompts of IOI and ROME, into studies/data.
 
 Each keeps its own licence: see docs/data.md.
-They are public copies on GitHub, each at one commit. Most are cut down, as they were for the published results:
-tracing takes time in step with a passage's length, so the sets with passages keep their short ones.
+They are public copies on GitHub, each at one commit. Most are cut down, as they were for the published results.
 """
 
 import ast
 import json
-from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
 SERVER = "https://raw.githubusercontent.com"
-SQUAD_CHARACTERS, HALUEVAL_CHARACTERS = 640, 290
 
 
 def whole(content):
     return content
 
 
-def short_paragraphs(content, step=1):
+def every_other_paragraph(content):
     squad = json.loads(content)
     for article in squad["data"]:
-        article["paragraphs"] = [
-            one for one in article["paragraphs"][::step] if len(one["context"]) <= SQUAD_CHARACTERS
-        ]
+        article["paragraphs"] = article["paragraphs"][::2]
     return json.dumps(squad).encode()
 
 
-def short_knowledge(content):
-    lines = content.splitlines(keepends=True)
-    return b"".join(line for line in lines if len(json.loads(line)["knowledge"]) <= HALUEVAL_CHARACTERS)
+def first_thousand_lines(content):
+    return b"".join(content.splitlines(keepends=True)[:1000])
 
 
 def every_third_record(content):
@@ -61,13 +55,13 @@ PROMPTS = {
     ),
 }
 FILES = {
-    "squad/xquad.en.short.json": (
+    "squad/xquad.en.json": (
         "google-deepmind/xquad/7d30520c717524000f0d9d2f9c10a069acd9d285/xquad.en.json",
-        short_paragraphs,
+        whole,
     ),
-    "halueval/qa_data.short.json": (
+    "halueval/qa_data.first1000.json": (
         "S1487/LLM-Halucination_/0e1b302655ea42e94242fb8b31aa83a9ccd94bbc/data/qa_data.json",
-        short_knowledge,
+        first_thousand_lines,
     ),
     "triviaqa/unfiltered-dev.dpr.subset.tsv": (
         "castorini/anserini-tools/5b819c1a45c8a0a3ec9426f476694f44a29dfaf3/topics/topics.dpr.trivia.test.txt",
@@ -77,15 +71,22 @@ FILES = {
         "ysymyth/ReAct/6bdb3a1fd38b8188fc7ba4102969fe483df8fdc9/data/hotpot_dev_v1_simplified.json",
         every_third_record,
     ),
-    "squad2/dev-v2.0.short.json": (
+    "squad2/dev-v2.0.subset.json": (
         "chrischute/squad/85623adeb9e6639f145081fea9cae2d8f3a26379/data/dev-v2.0.json",
-        partial(short_paragraphs, step=2),
+        every_other_paragraph,
     ),
     "nq_open/NQ-open.dev.jsonl": (
         "google-research-datasets/natural-questions/fb26a3073b1fe636c97302890a27b491d6530130/nq_open/NQ-open.dev.jsonl",
         whole,
     ),
     "svamp/SVAMP.json": ("arkilpatel/SVAMP/689d7ccac74b9983a2ac7cc3b264f441b99e7c53/SVAMP.json", whole),
+}
+FILES |= {
+    f"mmlu/test/{subject}_test.csv": (
+        f"hendrycks/test/f112c7a259c48bc97cfca63fc0cf66235a5d9bcf/data/test/{subject}_test.csv",
+        whole,
+    )
+    for subject in ("elementary_mathematics", "global_facts", "high_school_geography", "marketing", "miscellaneous")
 }
 
 

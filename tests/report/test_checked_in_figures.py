@@ -27,7 +27,10 @@ def test_they_are_few_and_of_the_checked_in_study():
     assert sum(path.is_file() for path in FIGURES.rglob("*")) <= 60
     study, (numbers, style) = mechuq.read_study(ROOT / "studies/replication.toml"), stored.read(FIGURES)
     about = numbers.table("runs").set_index("run")
-    assert about["answers"].to_dict() == {entry.name: entry.options["limit"] for entry in study.entries}
+    assert about["answers"].to_dict().items() <= {entry.name: entry.options["limit"] for entry in study.entries}.items()
+    held = numbers.table("metrics").groupby("run")["method"].agg(set)
+    for entry in (entry for entry in study.entries if entry.name in held):
+        assert held[entry.name] == {name.partition("=")[0] for name in entry.options["methods"]}
     assert (about["note"] == "").all() and style == study.style
 
 

@@ -34,6 +34,7 @@ def record(dataset, number):
         },
         "hotpotqa": {"id": str(number), "question": question, "answer": "Ada", "type": "bridge"},
         "nq_open": {"question": question, "answer": ["Ada"]},
+        "mmlu": {"question": question, "subject": "names", "choices": ["Ada", "Bob"], "answer": 0},
         "svamp": {"ID": str(number), "Body": passage, "Question": "How many?", "Equation": "1", "Answer": "1"},
         "bioasq": {"id": str(number), "type": "factoid", "body": question, "exact_answer": ["Ada"], "snippets": []},
     }[dataset]

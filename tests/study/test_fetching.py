@@ -29,7 +29,7 @@ SERVED = {
 def server(tmp_path):
     for name, (source, _) in (FILES | PROMPTS).items():
         path = tmp_path / "server" / source
-        path.parent.mkdir(parents=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(SERVED.get(name.partition("/")[0], name).encode())
     return (tmp_path / "server").as_uri()
 
@@ -39,7 +39,7 @@ def test_it_fetches_what_the_study_reads(server, tmp_path):
     study = mechuq.read_study(STUDIES / "replication.toml", tmp_path / "out", tmp_path)
     prompts = {str(tmp_path / "data" / name) for name in PROMPTS}
     assert {entry.data for entry in study.entries if entry.data} | prompts == set(map(str, tmp_path.glob("data/*/*")))
-    found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*")}
+    found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*.*")}
     assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
     assert json.loads(found["hotpotqa"]) == [0, 3] and json.loads(found["ioi"]) == {"NAMES": ["Ada"]}
     assert json.loads(found["squad"]) == squad(641, 640, 1) and json.loads(found["squad2"]) == squad(641, 640, 3)
