@@ -13,7 +13,7 @@ import mechuq
 from benchmarks.flue_cost import CHAT
 from benchmarks.timing import SMALL, hardware, side_by_side
 
-WATCHED = ["sequence_probability", "linear_probe", "combined", "flue_mean"]
+WATCHED = ["linear_probe", "combined", "flue_mean"]
 IN_A_RUN = ["combined", "linear_probe", "harp", "rauq", "lookback_lens", "lap_eigvals", "flue_mean"]
 
 
@@ -49,7 +49,7 @@ def ratios(plain, tokenizer, detectors, rows, tokens, repeats):
     return found.round(3).assign(seconds=seconds.median().round(2))
 
 
-def main(name: str = SMALL, tokens: int = 64, repeats: int = 7, rows: list[int] = [1, 8]):  # noqa: B006
+def main(name: str = SMALL, tokens: int = 64, repeats: int = 5, rows: list[int] = [1, 4]):  # noqa: B006
     device = "cuda" if torch.cuda.is_available() else "cpu"
     plain = AutoModelForCausalLM.from_pretrained(name, dtype="auto" if device == "cuda" else torch.float32).to(device)
     tokenizer = AutoTokenizer.from_pretrained(name)

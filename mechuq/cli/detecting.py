@@ -98,7 +98,7 @@ def score(
 
 def _require_ours(out: Path) -> None:
     """Earlier scores are replaced, but not once a column has been added to them."""
-    from mechuq.detector.detector import SCORE_COLUMNS
+    from mechuq.detector.tables import SCORE_COLUMNS
 
     if out.exists():
         with out.open("rb") as file:

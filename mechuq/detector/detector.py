@@ -16,6 +16,7 @@ from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold
 from mechuq.detector.choosing import BEST, best_method, clearly_better
 from mechuq.detector.scorer import Scorer
+from mechuq.detector.tables import score_table, stored_inputs
 from mechuq.detector.typical import Lengths, RightProfile
 from mechuq.detector.verdict import Verdict, marked
 from mechuq.errors import MechuqError
@@ -28,14 +29,11 @@ from mechuq.text.sentences import sentence_spans
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
-    from mechuq.detector.live import OnToken
-    from mechuq.detector.watching import Watch
+    from mechuq.detector.watching import OnToken, Watch
     from mechuq.hooks import Edit
     from mechuq.model import Decoding, Model
     from mechuq.model.lens import Lens
     from mechuq.text.prompts import Message
-
-SCORE_COLUMNS = ["id", "question", "answer", "risk", "keep", "quadrant", "warnings", "error"]
 
 
 class Step(NamedTuple):
@@ -106,7 +104,7 @@ class Detector:
         if max_error:
             seen = scorer.calibrate(held_out(training, method).score[usable(training, method)])
             rows = _one_of_each_group(run, reserved & usable(run, method))
-            inputs = detector._stored_inputs(run, method)
+            inputs = stored_inputs(scorer, run, method)
             risk = scorer.risk([inputs[row] for row in rows])
             detector.abstention = choose_threshold(seen, risk, labels(run).wrong[rows], max_error, confidence)
         return detector
@@ -191,12 +189,12 @@ class Detector:
         """A row per example. `examples` is anything that `read_examples` reads. With a `work` folder, it resumes."""
         with TemporaryDirectory() as scratch:
             run = self._applier.run(model, examples, work or scratch, decoding, batch_size, progress)
-            return self._table(run, self.method)
+            return score_table(self, run, self.method)
 
     def score_run(self, run: Run | str | Path) -> pd.DataFrame:
         """As `score_file`, from the features that a run has stored. No model is needed."""
         run = run if isinstance(run, Run) else open_run(run)
-        return self._table(*self.recipe.find_in(run))
+        return score_table(self, *self.recipe.find_in(run))
 
     def steering(self, strength: float) -> "Edit":
         """An edit that moves every state but the first along a linear probe's direction, in the probe's layer.
@@ -274,29 +272,6 @@ class Detector:
         if self.profile and features is not None and tokens:
             found |= {"quadrant": self.profile.quadrant(features), "deviations": self.profile.deviations(features)}
         return Verdict(applied.answer.text, risk, self.method, tokens, keep=keep, warnings=doubts, **found)
-
-    def _stored_inputs(self, run: Run, method: str) -> list[Any]:
-        """What the scorer takes for each example, or None."""
-        if self.scorer.probe_name:
-            return run.arrays(method, "features") if run.has_array(method) else [None] * len(run)
-        return [None if np.isnan(score) else score for score in run.results(method)["score"]]
-
-    def _table(self, run: Run, method: str) -> pd.DataFrame:
-        inputs, examples = self._stored_inputs(run, method), {example.id: example for example in run.examples()}
-        scored = run.answers[[value is not None for value in inputs]]
-        inputs = [value for value in inputs if value is not None]
-        found = pd.DataFrame({"risk": self.scorer.risk(inputs)}, scored.index)
-        found["warnings"] = [
-            " ".join(self.lengths.warnings(examples[row.id], len(row.tokens), bool(row.truncated), row.shortened))
-            for row in scored.itertuples()
-        ]
-        if profile := self.profile:
-            found["quadrant"] = pd.Series(map(profile.quadrant, inputs), scored.index).mask(scored["answer"] == "")
-        table = run.answers.join(found)
-        table["error"] = table["error"].combine_first(run.results(method)["error"])
-        if self.abstention:
-            table["keep"] = self.abstention.keeps(table["risk"].to_numpy())
-        return table[[column for column in SCORE_COLUMNS if column in table]]
 
 
 def _reserved(run: Run, share: float) -> Mask:

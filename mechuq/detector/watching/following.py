@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechuq.detector.generate_call import GenerateCall
 from mechuq.detector.inputs import case_of_ids, without_trailing
+from mechuq.detector.watching.generate_call import GenerateCall
 from mechuq.engine import Past, Prefill, Reading, Record, Row, forward, memory
 from mechuq.engine.adopting import adopt, can_adopt
 from mechuq.engine.readout import likelihoods

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import torch
 
-from mechuq.detector import intercepting
 from mechuq.detector.applying import Applied, Applier
-from mechuq.detector.following import Follower
-from mechuq.detector.generate_call import GenerateCall
-from mechuq.detector.live import Live, OnToken
 from mechuq.detector.verdict import Verdict
+from mechuq.detector.watching import intercepting
+from mechuq.detector.watching.following import Follower
+from mechuq.detector.watching.generate_call import GenerateCall
+from mechuq.detector.watching.live import Live, OnToken
 from mechuq.errors import MechuqError
 from mechuq.model import Decoding
 from mechuq.model.plain import is_compiled, language_model, leaving_random_state

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from mechuq.detector.following import Follower
 from mechuq.detector.verdict import Verdict
+from mechuq.detector.watching.following import Follower
 from mechuq.methods.case import Case
 from mechuq.methods.results import reason
 from mechuq.model import Answer
