@@ -1,5 +1,6 @@
 """A linear layer of the fast path, by the matrix product that is fastest for its size and processor."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -79,6 +80,13 @@ class Projection(nn.Module):
             has_room = memory.available > memory.total / 2
             packed[self] = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if has_room else weight
         return packed[self]
+
+
+def use_projections(helper: nn.Module) -> None:
+    """Give a helper model the products of the fast path. Its layers stay, since its code may read their weights."""
+    for module in helper.modules():
+        if type(module) is nn.Linear:
+            vars(module)["forward"] = Projection(copy.copy(module))
 
 
 class JoinedProjections(nn.Module):

@@ -22,7 +22,8 @@ class CrossEncoder:
         self._encoder = Pretrained("AutoModelForSequenceClassification", name, device, truncation_side="left")
         if self._encoder.untrained_weights:
             raise MechuqError(f"{name!r} has no trained classifier: choose a cross-encoder such as {NLI_MODEL}.")
-        id2label = self._encoder.model.config.id2label
+        self.model = self._encoder.model
+        id2label = self.model.config.id2label
         self.labels: list[str] = [id2label[index].lower() for index in sorted(id2label)]
 
     def logits(self, pairs: Pairs) -> np.ndarray:
@@ -33,7 +34,7 @@ class CrossEncoder:
         by_pair: dict[tuple[str, str], list[float]] = {}
         with torch.inference_mode():
             for batch, inputs in self._encoder.batches(pairs):
-                by_pair.update(zip(batch, self._encoder.model(**inputs).logits.tolist(), strict=True))
+                by_pair.update(zip(batch, self.model(**inputs).logits.tolist(), strict=True))
         return np.array([by_pair[pair] for pair in pairs], dtype=np.float32).reshape(len(pairs), len(self.labels))
 
     def relations(self, pairs: Pairs) -> list[str]:

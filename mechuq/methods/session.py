@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from mechuq.data import Example
 from mechuq.engine import PrefixCache
+from mechuq.engine.projection import use_projections
 from mechuq.labels import CrossEncoder
 from mechuq.methods.registry import Request
 from mechuq.model import Decoding, Model, Prompter
@@ -49,7 +50,14 @@ class Session:
         return self.once(("prefix", purpose), lambda: PrefixCache(self.model))
 
     def helper(self, name: str) -> CrossEncoder:
-        return self.once(("helper", name), lambda: CrossEncoder(name, str(self.model.device)))
+        """With the engine's matrix products, so that a method is not timed on slower ones than its rivals."""
+
+        def load() -> CrossEncoder:
+            encoder = CrossEncoder(name, str(self.model.device))
+            use_projections(encoder.model)
+            return encoder
+
+        return self.once(("helper", name), load)
 
     def clock(self) -> float:
         """The time once the device has done all that it was given."""

@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from mechuq.engine import projection
+from mechuq.labels import CrossEncoder
+from tests import tiny
 
 
 @pytest.mark.parametrize("one_dnn", [False, *[True] * torch.backends.mkldnn.is_available()])
@@ -19,6 +21,17 @@ def test_every_kind_of_product_equals_the_module(one_dnn, bias, positions, monke
     assert_close(found, expected)
     for loss in (torch.sum, lambda y: y.square().sum()):  # the first gives a gradient with strides of zero
         assert_close(*(torch.autograd.grad(loss(y), x, retain_graph=True) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("one_dnn", [False, *[True] * torch.backends.mkldnn.is_available()])
+def test_a_helper_model_gives_the_same_logits_with_projections(one_dnn, monkeypatch, tmp_path):
+    monkeypatch.setattr(projection, "MKL_IS_SLOW", one_dnn)
+    helper = CrossEncoder(tiny.save_helper(tmp_path, "entailment", "neutral", "contradiction"), "cpu")
+    pairs = [("the capital of France", "Paris"), ("a longer text than the other one", "Rome")]
+    expected = helper.logits(pairs)
+    projection.use_projections(helper.model)
+    assert isinstance(helper.model.classifier.forward, projection.Projection)
+    assert_close(helper.logits(pairs), expected, rtol=1e-4, atol=1e-8)
 
 
 def test_autocast_is_respected(monkeypatch):
