@@ -183,6 +183,12 @@ def test_help_lists_every_option_once_and_in_short_groups(command):
         assert max(Counter(heading for _, heading in shown).values()) <= 10, name
 
 
+def test_help_cuts_off_no_commands_summary(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    summaries = command("--help")[1].partition("Commands:")[2]
+    assert "redraw" in summaries and "..." not in summaries
+
+
 def test_an_option_with_two_meanings_goes_under_the_heading_that_fits(command):
     assert ("--instruction", "The prompt") in headings_of(command, "run")
     assert ("--instruction", "A language model as judge") in headings_of(command, "label")

@@ -27,7 +27,10 @@ def report(
     font: Font = None,
     names: Names = None,
 ) -> None:
-    """Write index.html, metrics.csv, figures/ and tables/ for one or more runs."""
+    """Write a page, figures and tables for one or more runs.
+
+    They are index.html, metrics.csv, figures/ and tables/.
+    """
     opened = [mechuq.open_run(path, label, device) for path in runs]
     page = mechuq.write_report(opened, out, listed(formats), width=width, font=font, names=assignments("--name", names))
     print(page.resolve())
@@ -42,7 +45,10 @@ def redraw(
     font: Font = None,
     names: Names = None,
 ) -> None:
-    """Draw published figures and tables again from their numbers, with no model and no run."""
+    """Draw published figures and tables again from their numbers.
+
+    This needs no model and no run.
+    """
     mechuq.redraw(folder, listed(formats), everything, out, width=width, font=font, names=assignments("--name", names))
 
 
