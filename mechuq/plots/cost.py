@@ -16,6 +16,7 @@ from mechuq.store import Run
 
 _TICKS = [step * 10.0**power for power in range(-5, 5) for step in (1, 3)]
 _AUROC = ["auroc", "auroc_low", "auroc_high"]
+_SAME_TIME = 1.05  # closer times than this are ordered by the clock's noise
 
 
 def cost_against_auroc(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
@@ -31,6 +32,12 @@ def timed(metrics: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def unbeaten(metrics: pd.DataFrame) -> pd.Series:
+    """Whether each method has the highest AUROC of those that take about as long, or less."""
+    seconds, auroc = metrics["seconds_per_answer"], metrics["auroc"]
+    return auroc >= seconds.map(lambda own: auroc[seconds <= own * _SAME_TIME].max())
+
+
 def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     table = timed(table)
     titles, parts = by_run(table, look)
@@ -39,10 +46,10 @@ def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     order = relative.groupby(table["method"]).mean().sort_values(kind="stable").index.tolist()
     twice = [title if len(parts) > 1 else "" for title in titles for _ in range(2)]
     panels = Rows(look, twice, order, [part["method"] for part in parts for _ in range(2)], narrowest=58, gap=20)
-    panels.key("No cheaper method is better", RIGHT, "diamond")
+    panels.key("No method as cheap is better", RIGHT, "diamond")
     for index, part in enumerate(parts):
         part = part.sort_values(["seconds_per_answer", "auroc"], ascending=[True, False])
-        for is_best, rows in part.groupby(part["auroc"] == part["auroc"].cummax()):
+        for is_best, rows in part.groupby(unbeaten(part)):
             marker = (RIGHT, "diamond") if is_best else (GREY, "circle")
             panels.points(2 * index, rows, ["method", "seconds_per_answer"], *marker)
             panels.points(2 * index + 1, rows, ["method", *_AUROC], *marker)

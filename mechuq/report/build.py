@@ -57,7 +57,7 @@ def write_report(
     claims = _filled(Section("", "The papers' claims"), claim_items(numbers), look)
     sections = []
     for (name, run), slug in zip(named.items(), run_slugs(list(named)), strict=True):
-        section = _describe(run, f"{look.name(name)}: {run.model}", slug, metrics[metrics["run"] == name])
+        section = _describe(run, name, slug, metrics[metrics["run"] == name], look)
         for lack in (lack for lack in missing if lack.run == name):
             section.missing.setdefault(lack.reason, []).append(title_of(lack.kind))
         sections.append(_filled(section, [*run_items(numbers, name, look.name), *_cases(run, look)], look))
@@ -112,12 +112,12 @@ def _examples(run: Run) -> pd.DataFrame:
     )
 
 
-def _describe(run: Run, title: str, slug: str, metrics: pd.DataFrame) -> Section:
+def _describe(run: Run, name: str, slug: str, metrics: pd.DataFrame, look: Look) -> Section:
     return Section(
         slug,
-        title,
-        findings=findings(run, metrics),
-        cautions=cautions(run, metrics),
+        f"{look.name(name)}: {run.model}",
+        findings=findings(run, metrics, look),
+        cautions=cautions(run, metrics, look),
         metrics=page.readable_metrics(metrics) if labels(run).labelled.any() else None,
         examples=page.examples_data(run, metrics),
     )

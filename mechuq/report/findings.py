@@ -7,6 +7,7 @@ from mechuq.evaluation import compare
 from mechuq.evaluation.comparison import CONTROLS, label_name, on_the_same_examples
 from mechuq.evaluation.heldout import labels
 from mechuq.evaluation.profiles import DUD_KINDS
+from mechuq.plots.look import DEFAULT, Look
 from mechuq.store import Run
 
 FEW_EXAMPLES = 200
@@ -15,7 +16,7 @@ MANY_WEAK_EFFECTS = 0.1
 MANY_CUT_OFF = 0.05
 
 
-def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
+def findings(run: Run, metrics: pd.DataFrame, look: Look = DEFAULT) -> list[str]:
     labelled, wrong = labels(run)
     if not labelled.any():
         stored = [f"Give --label {name} to use the label that the run holds." for name in run.stored_labels()[:1]]
@@ -27,7 +28,7 @@ def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
     if rivals.empty:
         return [*sentences, f"No method{' but the controls' * bool(is_control.any())} has an AUROC."]
     best = rivals.iloc[0]
-    leader, lead = best["method"], f"{best['method']} leads with an AUROC of {best['auroc']:.3f}"
+    leader, lead = best["method"], f"{look.name(best['method'])} leads with an AUROC of {best['auroc']:.3f}"
     if best["n"] < labelled.sum():
         sentences.append(f"Methods are compared on the {best['n']} that all of them scored.")
     if pd.isna(best["auroc_low"]):
@@ -35,12 +36,12 @@ def findings(run: Run, metrics: pd.DataFrame) -> list[str]:
     chance = "" if best["auroc_low"] > 0.5 else ", which is not clearly above chance"
     sentences.append(f"{lead} (95% interval {best['auroc_low']:.3f} to {best['auroc_high']:.3f}){chance}.")
 
-    others = {name: f"the next best, {name}" for name in rivals["method"].iloc[1:2]}
-    others |= {name: f"the control {name}" for name in ranked["method"][is_control]}
+    others = {name: f"the next best, {look.name(name)}" for name in rivals["method"].iloc[1:2]}
+    others |= {name: f"the control {look.name(name)}" for name in ranked["method"][is_control]}
     sentences += [_against(run, leader, name, called)[0] for name, called in others.items()]
     # Of the methods with a subset of their own, only those that do better there are news.
     for row in ranked[~is_control].drop(rivals.index).itertuples():
-        sentence, difference = _against(run, leader, row.method, f"{row.method} on its {row.n} examples")
+        sentence, difference = _against(run, leader, row.method, f"{look.name(row.method)} on its {row.n} examples")
         sentences += [sentence] * (difference < 0)
     if missing := [name for name in CONTROLS if not run.of_kind(name)]:
         sentences.append(f"The run lacks {' and '.join(missing)}, which would show how much of that is trivial.")
@@ -56,13 +57,14 @@ def _against(run: Run, leader: str, other: str, called: str) -> tuple[str, float
     return f"{verdict} {called}: the paired difference is {difference:+.3f} ({low:+.3f} to {high:+.3f}).", difference
 
 
-def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
+def cautions(run: Run, metrics: pd.DataFrame, look: Look = DEFAULT) -> list[str]:
     table, labelled = run.table, labels(run).labelled
     found = [unfinished] if (unfinished := run.unfinished()) else []
-    found += _of_the_comparison(metrics) if labelled.any() and len(metrics) else []
+    named = metrics.assign(method=metrics["method"].map(look.name))
+    found += _of_the_comparison(named) if labelled.any() and len(metrics) else []
     for method in run.of_kind(*DUD_KINDS):
         if (share := run.results(method).get("flagged", pd.Series()).astype(float).mean()) > MANY_WEAK_EFFECTS:
-            found.append(f"For {share:.0%} of answers, the total effect in {method} is near or below zero.")
+            found.append(f"For {share:.0%} of answers, the total effect in {look.name(method)} is near or below zero.")
     if (metrics["method"].isin(run.of_kind("length")) & (metrics["auroc_low"] > 0.5)).any():
         found.append("Length alone predicts the label. Right but wordy answers may count as wrong: try the nli label.")
     if (share := table["truncated"].mean()) > MANY_CUT_OFF:
@@ -74,7 +76,7 @@ def cautions(run: Run, metrics: pd.DataFrame) -> list[str]:
         "had their context shortened": run.answers["shortened"].sum(),
     }
     found += [f"{count} of {len(table)} examples {what}." for what, count in counts.items() if count]
-    found += [f"{row.method} failed on {row.failures} examples." for row in metrics.itertuples() if row.failures]
+    found += [f"{row.method} failed on {row.failures} examples." for row in named.itertuples() if row.failures]
     notes = (stored.prepared.get("note") for stored in run.methods.values() if isinstance(stored.prepared, dict))
     return found + run.left_out() + list(dict.fromkeys(filter(None, notes)))
 

@@ -125,6 +125,7 @@ def story_figures(numbers: Numbers, look: Look) -> Iterator[Item]:
         shown = sizes.nlargest(chapter.room).index
         table = table[table["run"].isin(shown) & table.get("train", table["run"]).isin(shown)]
         sentences = [chapter.finding(table, look), chapter.how, _judged(numbers.table("runs", shown), look)]
+        sentences += _subsets(table, numbers, look) if "of" in table else []
         if len(shown) < len(sizes):
             sentences.append(f"Of {len(sizes)} such runs, these are the {len(shown)} with the most methods.")
         yield Item(chapter.name, chapter.title, " ".join(sentences), table.copy, chapter.figure)
@@ -136,6 +137,16 @@ def story_tables(numbers: Numbers) -> Iterator[Item]:
             yield Item(kind, title, caption, table.copy)
     if len(table := claim_table(numbers)):
         yield Item("claims", "The papers' claims", "Each row names the label rule that it is under.", table.copy)
+
+
+def _subsets(table: pd.DataFrame, numbers: Numbers, look: Look) -> list[str]:
+    """For a figure of one method's features, where no hollow point can show that it saw only some answers."""
+    shown = table[["run", "of"]].drop_duplicates().rename(columns={"of": "method"})
+    rows = numbers.table("metrics").merge(shown).merge(numbers.table("runs")[["run", "labelled"]])
+    return [
+        f"On {look.name(row.run)}, {look.name(row.method)} is judged on {row.n:,} of them."
+        for row in rows[rows["n"] < rows["labelled"]].itertuples()
+    ]
 
 
 def _judged(about: pd.DataFrame, look: Look) -> str:

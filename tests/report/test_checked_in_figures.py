@@ -60,6 +60,13 @@ def test_the_tables_and_captions_are_those_of_the_numbers(tmp_path):
     assert set(lines) == {line for line in kept_lines if not line.startswith("![")}
 
 
+def test_a_figure_of_duds_features_says_how_many_answers_it_traced(metrics):
+    captions = {item.name: item.caption for item in story_figures(stored.read(FIGURES)[0], Look())}
+    traced = metrics.set_index(["run", "method"])["n"]["triviaqa", "dud"]
+    assert f"On TriviaQA, DUD is judged on {traced} of them." in captions["restoration"]
+    assert "of them" not in captions["auroc"]
+
+
 @needs_browser
 def test_no_text_of_theirs_is_cut_off_or_overlaps():
     numbers, style = stored.read(FIGURES)

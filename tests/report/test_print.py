@@ -94,3 +94,8 @@ def test_the_first_mlp_does_not_set_the_scale_of_the_restoration_curves(runs):
     outsized = restoration.draw(table)
     assert outsized.layout.yaxis.range == usual.layout.yaxis.range
     assert not usual.layout.annotations and outsized.layout.annotations[0].text == "MLP 0 reaches 40.00"
+
+
+def test_the_cost_figure_credits_no_method_for_a_time_that_is_lower_by_noise():
+    table = pd.DataFrame({"seconds_per_answer": [0.440, 0.441, 0.442, 0.9, 3], "auroc": [0.4, 0.7, 0.8, 0.75, 0.85]})
+    assert cost.unbeaten(table).tolist() == [False, False, True, False, True]

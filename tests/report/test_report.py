@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import mechuq
 from mechuq import MechuqError, plots
+from mechuq.plots.look import Look
 from mechuq.report import export
 from mechuq.report.findings import cautions, findings
 from tests.browser import CHROMIUM, needs_browser
@@ -184,8 +185,9 @@ def test_the_findings_say_who_leads_and_by_how_sure_a_margin(tmp_path):
     run = mechuq.add_scores(run, "twin", run.table.set_index("id")["perplexity"])
     metrics = mechuq.evaluate(run)
     text = " ".join(findings(run, metrics))
-    assert "perplexity leads" in text and "cannot be told from the next best, twin" in text
-    assert "It beats the control length" in text and "lacks question_only" in text
+    assert "Perplexity leads" in text and "cannot be told from the next best, twin" in text
+    assert "It beats the control Answer length" in text and "lacks question_only" in text
+    assert "PPL leads" in " ".join(findings(run, metrics, Look.of(names={"perplexity": "PPL"})))
     assert cautions(run, metrics) == ["Only 100 examples are compared, so the intervals are wide."]
 
 
