@@ -1,6 +1,6 @@
 """What `Detector.score` is given: one question or a batch, as texts, chats or token ids."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import dropwhile
 from numbers import Integral
@@ -15,6 +15,7 @@ from mechuq.errors import MechuqError
 from mechuq.methods.case import Case
 from mechuq.methods.session import Session
 from mechuq.model import Model, Prompt
+from mechuq.model.checks import require_in_vocabulary
 from mechuq.text.prompts import lone_example
 from mechuq.text.stopping import Draft
 
@@ -70,13 +71,15 @@ def case_of(session: Session, asked: Asked) -> Case:
     elif context:
         raise MechuqError("Token ids are the whole prompt, so they take no context.")
     else:
-        case = case_of_ids(session, _checked(session.model, question), text)
+        require_in_vocabulary(session.model.lens, question, "The prompt")
+        case = case_of_ids(session, torch.tensor(question, dtype=torch.long), text)
     if not isinstance(answer, str | None):
         if case.example.response is not None:
             raise MechuqError("The chat ends with the assistant's answer, so no other answer can be given.")
+        require_in_vocabulary(session.model.lens, answer, "The answer")
         draft = Draft(session.model.text, session.model.stop_ids, session.decoding.of_a_whole_reply())
-        draft.extend(without_trailing(_checked(session.model, answer).tolist(), _padding(session.model)))
-        case.ledger.enter("answer", replace(draft, ended=True).answer(), 0.0, set())
+        draft.extend(without_trailing([*map(int, answer)], _padding(session.model)))
+        case.ledger.enter("answer", replace(draft, ended=True).answer())
     return case
 
 
@@ -87,7 +90,7 @@ def case_of_ids(session: Session, ids: Int[Tensor, " pos"], response: str | None
         unanswered, example = prompter.prompt(example), replace(example, response=response)
         ids = ids[: len(ids) - len(unanswered.ids) + len(prompter.prompt(example).ids)]
     case, has_bos = Case(session, example), ids[0] == text.tokenizer.bos_token_id
-    case.ledger.enter("prompt", Prompt(ids, question=range(int(has_bos), len(ids))), 0.0, set())
+    case.ledger.enter("prompt", Prompt(ids, question=range(int(has_bos), len(ids))))
     return case
 
 
@@ -119,9 +122,3 @@ def _is_ids(given: Any) -> bool:
 
 def _is_turn(item: Mapping[str, Any]) -> bool:
     return not item.keys() & {"messages", "input_ids"}
-
-
-def _checked(model: Model, ids: Sequence[int]) -> Int[Tensor, " pos"]:
-    if outside := [token for token in ids if not 0 <= token < model.lens.cfg.d_vocab]:
-        raise MechuqError(f"The id {outside[0]} is outside the model's vocabulary of {model.lens.cfg.d_vocab}.")
-    return torch.tensor(ids, dtype=torch.long)

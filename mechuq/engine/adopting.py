@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from mechuq.engine.cache import NO_PAST, KVCache, Past
 from mechuq.model import Model
-from mechuq.model.devices import send
+from mechuq.model.devices import device_of, send
 
 
 def can_adopt(model: Model, theirs: Any, columns: int) -> bool:
@@ -25,5 +25,5 @@ def adopt(model: Model, theirs: Any, columns: dict[int, Int[np.ndarray, " pos"]]
     for layer, (held, block) in enumerate(zip(theirs.layers, model.blocks.layers, strict=True)):
         rows, positions = send(where, held.keys.device)
         entries = torch.cat([held.keys[rows, :, positions], held.values[rows, :, positions]], dim=-1)
-        cache.layers[layer] = entries.to(next(block.parameters()).device, model.dtype)  # theirs may be offloaded
+        cache.layers[layer] = entries.to(device_of(block), model.dtype)  # theirs may be offloaded
     return [cache.extend(NO_PAST, count) for count in counts]

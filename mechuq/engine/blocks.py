@@ -28,7 +28,7 @@ from mechuq.engine.taps import Taps
 from mechuq.hooks import hook_name
 from mechuq.model import lens as lenses
 from mechuq.model.architectures import architecture_of
-from mechuq.model.devices import send
+from mechuq.model.devices import device_of, send
 from mechuq.model.lens import Lens, Resid
 from mechuq.model.unwrapping import bare, split_projections, unwrapped
 
@@ -89,7 +89,7 @@ class Blocks:
         return resid
 
     def readout(self, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
-        return lenses.capped(self.lens, self.unembed(self.final_norm(resid.to(_device_of(self.final_norm)))))
+        return lenses.capped(self.lens, self.unembed(self.final_norm(resid.to(device_of(self.final_norm)))))
 
     def _tap_heads(self, groups: int) -> set[nn.Module]:
         """Taps after the projections to queries, keys and values, or after the joint one."""
@@ -105,9 +105,9 @@ class Blocks:
 
     def _step(self, layer: int, resid: Packed) -> Packed:
         state, block = current.get(), self.layers[layer]
-        state.resid_pre = resid = state.taps("resid_pre", layer, resid.to(_device_of(block)))
+        state.resid_pre = resid = state.taps("resid_pre", layer, resid.to(device_of(block)))
         arguments, options = state.calls[layer]
-        if len(resid) < state.taps.starts[-1] or resid.device != _device_of(self.stem):
+        if len(resid) < state.taps.starts[-1] or resid.device != device_of(self.stem):
             arguments, options = tree_map_only(
                 Tensor, lambda x: x[:, : len(resid)].to(resid.device), state.calls[layer]
             )
@@ -141,10 +141,6 @@ def _recomputing(step: Callable[[Packed], Packed], resid: Packed) -> Packed:
     return checkpoint(
         step, resid, use_reentrant=False, context_fn=lambda: (no_weight_gradients(), no_weight_gradients())
     )
-
-
-def _device_of(module: nn.Module) -> torch.device:
-    return next(module.parameters()).device
 
 
 def _wrap(parent: nn.Module, name: str, wrapper: Any) -> None:

@@ -81,7 +81,7 @@ class Batch:
         efforts = [need.effort(result) for result in results] if need.effort else [need.size(case) for case in group]
         for case, result, effort in zip(group, results, efforts, strict=True):
             share = effort / sum(efforts) if any(efforts) else 1 / len(group)
-            case.ledger.enter(need.key, result, seconds * share, set(need.after))
+            case.ledger.enter(need.key, result, seconds * share, need.after)
 
     def _shrink(self, size: int, error: Exception) -> None:
         if is_out_of_memory(error):

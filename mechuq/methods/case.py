@@ -47,7 +47,7 @@ class Case:
         if self.stored:
             ids = torch.tensor(self.stored["answer_ids"], dtype=torch.long)
             answer = Answer(self.stored["answer"], ids, self.stored["truncated"])
-            needs: set[Hashable] = {"prefill"} if example.response is None else set()
+            needs = ["prefill"] if example.response is None else []
             self.ledger.enter("answer", answer, self.stored["answer_seconds"], needs)
             self.ledger.seconds["prefill"] = self.stored["prompt_seconds"]
 
@@ -95,7 +95,7 @@ class Case:
         part = Case(self.session, self.example).seen_by(self.method, self.prepared)
         part._by_token = dict(self._by_token)
         for key, value in {"prompt": self.prompt, "prefill": self.prefill, "answer": answer, "clean": clean}.items():
-            part.ledger.enter(key, value, 0.0, set())
+            part.ledger.enter(key, value)
         return part
 
     @property
@@ -164,7 +164,7 @@ def _prefill(cases: Sequence[Case]) -> list[Prefill]:
 def _generate(cases: Sequence[Case]) -> list[Answer]:
     generated = engine.greedy(cases[0].model, [case.prefill for case in cases], cases[0].session.decoding)
     for case, (_, clean) in zip(cases, generated, strict=True):
-        case.ledger.enter("clean", clean, 0.0, {"answer"})
+        case.ledger.enter("clean", clean, needs=["answer"])
     return [answer for answer, _ in generated]
 
 

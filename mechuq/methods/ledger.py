@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -51,9 +51,9 @@ class Ledger:
             if self._inner:
                 self._inner[-1] += elapsed
 
-    def enter(self, key: Hashable, value: Any, seconds: float, needs: set[Hashable]) -> None:
+    def enter(self, key: Hashable, value: Any, seconds: float = 0.0, needs: Iterable[Hashable] = ()) -> None:
         """Take in work that was done elsewhere: in a batch, or by an earlier process."""
-        self._values[key], self.seconds[key], self.needs[key] = value, seconds, needs
+        self._values[key], self.seconds[key], self.needs[key] = value, seconds, set(needs)
 
     def cost(self, key: Hashable) -> float:
         """The seconds of a piece of work and of all that it needs, each counted once."""

@@ -28,7 +28,10 @@ class Glances(NamedTuple):
 
 
 def _summarise(patterns: Iterable[Pattern], first: int) -> list[Tensor]:
-    chunks = [(some.diagonal(some.shape[2] - some.shape[1], 1, 2), some[..., :first].sum(-1)) for some in patterns]
+    """The diagonal is copied, since a view of it would keep every chunk of the pattern in memory."""
+    chunks = [
+        (some.diagonal(some.shape[2] - some.shape[1], 1, 2).clone(), some[..., :first].sum(-1)) for some in patterns
+    ]
     return [torch.cat(parts, dim=1) for parts in zip(*chunks, strict=True)]
 
 

@@ -1,5 +1,6 @@
 """Refusing an architecture that breaks an assumption of the methods, by trying it once on a few tokens."""
 
+from collections.abc import Iterable
 from weakref import WeakSet
 
 import torch
@@ -14,6 +15,12 @@ from mechuq.model.lens import Lens
 
 _TOKENS = 8
 _accepted: WeakSet[Lens] = WeakSet()
+
+
+def require_in_vocabulary(lens: Lens, ids: Iterable[int], name: str) -> None:
+    size = lens.cfg.d_vocab
+    if outside := [token for token in ids if not 0 <= token < size]:
+        raise MechuqError(f"{name} has the id {outside[0]}, which is outside the model's vocabulary of {size}.")
 
 
 @torch.no_grad()

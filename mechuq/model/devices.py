@@ -5,7 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device
 
 
 def free_memory(gpu: torch.device) -> int:

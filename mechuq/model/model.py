@@ -18,6 +18,7 @@ from mechuq.model import configuration, plain
 from mechuq.model import lens as lenses
 from mechuq.model.adapters import reconnect_adapters
 from mechuq.model.checks import require_supported
+from mechuq.model.devices import device_of
 from mechuq.model.fingerprint import Fingerprints, fingerprints
 from mechuq.model.lens import Lens, Resid
 from mechuq.text.tokens import Text
@@ -70,7 +71,7 @@ class Model:
     @property
     def device(self) -> torch.device:
         """Where token ids go. An offloaded model takes them on the CPU."""
-        device = next(self.lens.embed.parameters()).device
+        device = device_of(self.lens.embed)
         return torch.device("cpu") if device.type == "meta" else device
 
     @property

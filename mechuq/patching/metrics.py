@@ -15,6 +15,7 @@ from torch import Tensor
 from mechuq.errors import MechuqError
 from mechuq.hooks import mixing
 from mechuq.model import Model
+from mechuq.model.checks import require_in_vocabulary
 
 __all__ = ["Metric", "entropy", "kl", "log_probability", "logit_difference", "probability"]
 Logits = Float[Tensor, "row vocab"]
@@ -79,6 +80,5 @@ def _token_id(model: Model, token: str | int) -> int:
         if len(ids) != 1:
             raise MechuqError(f"{token!r} is {len(ids)} tokens, {model.text.pieces(ids)}, and a metric takes one.")
         return ids[0]
-    if not 0 <= token < model.lens.cfg.d_vocab:
-        raise MechuqError(f"The id {token} is outside the model's vocabulary of {model.lens.cfg.d_vocab}.")
+    require_in_vocabulary(model.lens, [token], "The metric")
     return token

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError
 from mechuq.model import Model
+from mechuq.model.checks import require_in_vocabulary
 
 Words = str | tuple[str, int] | Sequence[int] | slice | int
 
@@ -95,8 +96,7 @@ def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:
     found = found[0] if found.ndim == 2 and len(found) == 1 else found
     if found.ndim != 1 or (len(found) and found.is_floating_point()):
         raise MechuqError(f"{name} must be one sequence of token ids, not {found.dtype} of shape {tuple(found.shape)}.")
-    if ((found < 0) | (found >= model.lens.cfg.d_vocab)).any():
-        raise MechuqError(f"{name} has an id outside the model's vocabulary of {model.lens.cfg.d_vocab}.")
+    require_in_vocabulary(model.lens, found.tolist(), name)
     return found.long().clone()
 
 

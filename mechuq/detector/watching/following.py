@@ -91,9 +91,9 @@ class Follower:
             pasts, answers = self._pasts(rows), {row: self.drafts[row].answer() for row in rows}
             last_states = self._read_last_tokens(answers, pasts)
             for (row, answer), case in zip(answers.items(), self._cases(rows, pasts), strict=True):
-                case.ledger.enter("answer", answer, 0.0, set())
+                case.ledger.enter("answer", answer)
                 if len(answer.ids) < self.steps or row in last_states:  # or else the case reads it all again
-                    case.ledger.enter("clean", self.reading(row, len(answer.ids), last_states.get(row)), 0.0, set())
+                    case.ledger.enter("clean", self.reading(row, len(answer.ids), last_states.get(row)))
                 yield case
 
     def _new_drafts(self, call: GenerateCall) -> list[Draft]:
@@ -108,7 +108,7 @@ class Follower:
             cases.append(case := case_of_ids(self.session, ids))
             if row in pasts:
                 start = Prefill(ids, self._states[0][row, None], pasts[row].first(len(ids)))
-                case.ledger.enter("prefill", start, 0.0, set())
+                case.ledger.enter("prefill", start)
         return cases
 
     def _pasts(self, rows: Sequence[int]) -> dict[int, Past]:
