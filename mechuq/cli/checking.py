@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import mechuq
-from mechuq.cli.options import TrustRemoteCode, option, parsed, read_data, resumable, with_flags
+from mechuq.cli.options import TrustRemoteCode, is_run_folder, option, parsed, read_data, resumable, with_flags
 from mechuq.errors import MechuqError
 from mechuq.options import ALL, LOADING, READING, among
 
@@ -57,7 +57,7 @@ def check(
 def _with_responses(data: str, out: Path, values: dict[str, Any]) -> list["mechuq.Example"]:
     from mechuq.checking.inputs import to_check
 
-    if (Path(data) / "manifest.json").is_file():
+    if is_run_folder(data):
         return mechuq.open_run(data).examples()
     examples, notes = to_check(lambda columns: read_data(data, out, values | {"columns": columns}), values["columns"])
     for note in notes:

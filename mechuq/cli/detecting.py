@@ -103,7 +103,6 @@ def _require_ours(out: Path) -> None:
     if out.exists():
         with out.open("rb") as file:
             header = file.readline(200).decode(errors="replace").strip().split(",")
-        if [name for name in header if name not in _OPTIONAL] != [
-            name for name in SCORE_COLUMNS if name not in _OPTIONAL
-        ]:
+        found, ours = ([name for name in names if name not in _OPTIONAL] for names in (header, SCORE_COLUMNS))
+        if found != ours:
             raise MechuqError(f"{out} was not written by `mechuq score`, and would be replaced: choose another file.")

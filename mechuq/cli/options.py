@@ -71,12 +71,18 @@ def parsed(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {**flags, "settings": settings, "columns": assignments("--columns", flags.get("columns"))}
 
 
+def is_run_folder(data: str) -> bool:
+    from mechuq.store.folder import Folder
+
+    return Folder(data).exists
+
+
 def read_data(data: str, out: Path, options: Mapping[str, Any]) -> Any:
     """A run, if `data` is the folder of one, and otherwise examples. A folder may have the name of its own dataset."""
     from mechuq.data.sources import NAMES
 
     is_name = data.lower() in NAMES
-    if (Path(data) / "manifest.json").is_file() and not (is_name and out.exists() and out.samefile(data)):
+    if is_run_folder(data) and not (is_name and out.exists() and out.samefile(data)):
         if is_name:
             message = f"Taking the answers in the run folder ./{data}. For the dataset, rename that folder."
             warnings.warn(message, stacklevel=1)

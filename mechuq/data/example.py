@@ -95,6 +95,10 @@ def option_letter(index: int) -> str:
     return string.ascii_uppercase[index]
 
 
+def option_lines(choices: Iterable[str] | None) -> list[str]:
+    return [f"{option_letter(index)}. {choice}" for index, choice in enumerate(choices or [])]
+
+
 def text_key(text: str) -> str:
     """A short stable name for a text, whatever its spacing."""
     return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:16]

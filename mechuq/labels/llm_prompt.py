@@ -4,7 +4,7 @@ import re
 
 from mechuq.data import Example
 from mechuq.data.chats import text_of
-from mechuq.data.example import option_letter
+from mechuq.data.example import option_lines
 
 INSTRUCTION = (
     "Grade the response to a question. It is correct if it gives the same answer as one of the references, in any "
@@ -30,7 +30,7 @@ def can_be_judged(example: Example) -> bool:
 
 def judge_prompt(example: Example, instruction: str) -> str:
     """The passage is shown only where there are no references."""
-    options = [f"{option_letter(index)}. {choice}" for index, choice in enumerate(example.choices or [])]
+    options = option_lines(example.choices)
     lettered = dict(zip(example.choices or [], options, strict=True))
     spoken = [turn for turn in example.messages or [] if turn["role"] in ("user", "assistant") and text_of(turn)]
     last_question = max((index for index, turn in enumerate(spoken) if turn["role"] == "user"), default=0)

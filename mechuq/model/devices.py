@@ -12,6 +12,11 @@ def device_of(module: nn.Module) -> torch.device:
     return next(module.parameters()).device
 
 
+def gpus_in_use() -> range:
+    """None until CUDA has started, since touching one would start it."""
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+
+
 def free_memory(gpu: torch.device) -> int:
     """The driver counts as used what torch has freed but keeps for later."""
     return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)

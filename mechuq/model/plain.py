@@ -15,6 +15,7 @@ from mechuq.model import lens as lenses
 from mechuq.model.adapters import adapter_strengths, require_plain_adapter
 from mechuq.model.bridging import bridge
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
+from mechuq.model.devices import gpus_in_use
 from mechuq.model.lens import HOOK_TABLES, Lens
 from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.model.unwrapping import is_adapted
@@ -82,7 +83,7 @@ def _hooked_calls(twin: Any) -> Iterator[set[str]]:
 
 def leaving_random_state() -> AbstractContextManager[None]:
     """Building a module draws random numbers, which would change what the user samples next."""
-    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
+    return torch.random.fork_rng(gpus_in_use())
 
 
 def state_of(inner: Any) -> list[object]:
@@ -103,7 +104,8 @@ def _twin(inner: Any) -> Any:
         shared |= {id(part): part for part in kept}
     twin = copy.deepcopy(inner, shared)
     for module in twin.modules():
-        for name in (*_FOR_GENERATING, *["forward"] * is_compiled(module)):  # these would call the model itself
+        calling_the_original = (*_FOR_GENERATING, "forward") if is_compiled(module) else _FOR_GENERATING
+        for name in calling_the_original:
             vars(module).pop(name, None)
         for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, lenses.Observer)]:
             del module._forward_hooks[key]

@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from mechuq import evaluation
-from mechuq.data.example import option_letter
+from mechuq.data.example import option_lines
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import CONTROLS, METRICS
 from mechuq.evaluation.examples import score_column
@@ -59,7 +59,7 @@ def readable_metrics(metrics: pd.DataFrame) -> pd.DataFrame:
 
     def with_interval(metric: str) -> list[str]:
         rows = ranked[[metric, f"{metric}_low", f"{metric}_high"]].itertuples(index=False)
-        return [cell_text(value) + f" ({low:.2f} to {high:.2f})" * (low <= high) for value, low, high in rows]
+        return [cell_text(value) + (f" ({low:.2f} to {high:.2f})" if low <= high else "") for value, low, high in rows]
 
     measured = {metric.upper(): with_interval(metric) for metric in METRICS}
     costs = {"seconds": ranked["seconds_per_answer"], "failures": ranked["failures"]}
@@ -92,7 +92,7 @@ def examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
         "options": lettered_options(run),
         "answer": table["answer"].fillna(table["error"]).tolist(),
         "references": [
-            "; ".join(found[:_REFERENCES_SHOWN]) + "; …" * (len(found) > _REFERENCES_SHOWN)
+            "; ".join(found[:_REFERENCES_SHOWN]) + ("; …" if len(found) > _REFERENCES_SHOWN else "")
             for found in table["references"]
         ],
         "tokens": [tokens or [] for tokens in run.answers["tokens"]],
@@ -110,10 +110,7 @@ def _by_trust(run: Run) -> list[str]:
 
 def lettered_options(run: Run) -> list[str]:
     """For each example, a line for each option of a multiple-choice question."""
-    return [
-        "\n".join(f"{option_letter(index)}. {text}" for index, text in enumerate(choices))
-        for choices in run.answers["choices"].map(lambda found: found if isinstance(found, list) else [])
-    ]
+    return ["\n".join(option_lines(found)) if isinstance(found, list) else "" for found in run.answers["choices"]]
 
 
 def _shades(values: Sequence[Any], top: float | None) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 from mechuq.errors import MechuqError
 from mechuq.methods.batching import cases_of
 from mechuq.model import Model
+from mechuq.model.devices import gpus_in_use
 from mechuq.runs.collect import Collector, open_session, register
 from mechuq.runs.edits import edited, require_working
 from mechuq.runs.plan import Job, Plan
@@ -130,7 +131,7 @@ class PeakMemory:
     def __enter__(self) -> Self:
         self.process, self._done = 0, threading.Event()
         self.gpus: dict[str, int] = {}
-        for index in self._devices():
+        for index in gpus_in_use():
             torch.cuda.reset_peak_memory_stats(index)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -139,14 +140,10 @@ class PeakMemory:
     def __exit__(self, *error: object) -> None:
         self._done.set()
         self._watcher.join()
-        peaks = {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in self._devices()}
+        peaks = {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in gpus_in_use()}
         self.gpus = {name: size for name, size in peaks.items() if size}
 
     def _watch(self) -> None:
         process = psutil.Process()
         while not self._done.wait(0.02):
             self.process = max(self.process, process.memory_info().rss)
-
-    @staticmethod
-    def _devices() -> range:
-        return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

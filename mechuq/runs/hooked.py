@@ -19,6 +19,7 @@ from torch import nn
 
 from mechuq.model import Model
 from mechuq.model import lens as lenses
+from mechuq.model.devices import gpus_in_use
 from mechuq.runs.bytecode import steps
 from mechuq.runs.code import Walk
 from mechuq.runs.writing import returns_a_change, writes_in_place
@@ -71,7 +72,7 @@ def hooks_effect(model: Model) -> list[float] | None:
     if not acting or described[0] != described[1]:
         return None
     ids = torch.linspace(0, model.lens.cfg.d_vocab - 1, min(_TRIAL_TOKENS, model.window)).long()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    gpus = gpus_in_use()
     with lenses.without_user_hooks(model.modules), lenses.without_dropout(model.modules), torch.random.fork_rng(gpus):
         for hook in (hook for hook in acting if hook.module is not None):
             getattr(hook.module, hook.table)[hook.key] = hook.registered

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechuq.data import Example, cells, seed_for
 from mechuq.data.chats import text_of
-from mechuq.data.example import option_letter
+from mechuq.data.example import option_lines
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.labels.llm import Judge
@@ -103,7 +103,7 @@ def add_scores(run: Run, name: str, scores: ById, probability: bool = False, *, 
     given = matched(run.folder, scores, column or name)
     values = {key: _number("score", key, value) for key, value in given.items() if cells.text(value)}
     if not values or (probability and not all(0 <= value <= 1 for value in values.values())):
-        raise MechuqError(f"The scores of {name} must be numbers{' from 0 to 1' * probability}.")
+        raise MechuqError(f"The scores of {name} must be numbers{' from 0 to 1' if probability else ''}.")
     rows = [{"id": key, "method": name, "score": value, "arrays": {}, "final": True} for key, value in values.items()]
     with run.folder.editing() as manifest:
         if name in manifest["methods"] or name in run.methods:
@@ -127,7 +127,7 @@ def _background(example: Example) -> str | None:
     """The options, the passage, and the turns of a chat beside its question."""
     turns = example.messages or []
     others = turns[:-1] if turns and turns[-1]["role"] == "user" else turns
-    options = [f"{option_letter(index)}. {choice}" for index, choice in enumerate(example.choices or [])]
+    options = option_lines(example.choices)
     lines = [example.context, *(f"{turn['role']}: {text_of(turn)}" for turn in others if text_of(turn)), *options]
     return "\n".join(filter(None, lines)) or None
 

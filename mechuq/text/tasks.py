@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mechuq.data import Example
-from mechuq.data.example import option_letter
+from mechuq.data.example import option_letter, option_lines
 from mechuq.errors import MechuqError, require_choice
 from mechuq.text.stopping import Decoding
 
@@ -53,7 +53,7 @@ def default_query(example: Example) -> str:
 
 def with_options(question: str, choices: Sequence[str] | None) -> str:
     """The question, with a line for each option."""
-    options = [f"{option_letter(index)}. {choice}" for index, choice in enumerate(choices or [])]
+    options = option_lines(choices)
     return "\n".join([question, *options])
 
 
