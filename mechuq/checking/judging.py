@@ -31,10 +31,12 @@ def verdict_on(
     answer: str, tokens: list[str], source: Source, found: Contrast, trained: Trained, has_its_reader: bool
 ) -> Verdict:
     """A user's own detector also judges answers without a source, since it may have been trained on such."""
-    sentences, notes = sentence_spans(tokens), [IN_PARTS] * (found.parts > 1) + [OWN_SOURCE] * source.is_the_prompt
+    sentences = sentence_spans(tokens)
+    notes = [note for note, applies in ((IN_PARTS, found.parts > 1), (OWN_SOURCE, source.is_the_prompt)) if applies]
     if has_its_reader and (source.text or not trained.is_shipped):
         method, risks = "token_probe", trained.scorer.marks(token_features(source, tokens, found))
-        notes += [NOT_LATIN] * (trained.is_shipped and not _is_latin(answer))
+        if trained.is_shipped and not _is_latin(answer):
+            notes.append(NOT_LATIN)
     elif source.text:
         values = untrained.ungrounded(source, tokens, found)
         by_sentence = np.array([values[span].max() for span in sentences])

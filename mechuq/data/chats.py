@@ -79,7 +79,9 @@ def _without_tool_parts(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
             results.append({"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")})
         else:
             rest.append(part)
-    return [*results, *[{**turn, "content": rest, "tool_calls": calls}] * bool(calls or rest)]
+    if not (calls or rest):
+        return [*results]
+    return [*results, {**turn, "content": rest, "tool_calls": calls}]
 
 
 def _turn(given: Mapping[str, Any]) -> Turn:

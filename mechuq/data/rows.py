@@ -132,7 +132,8 @@ def _source_key(messages: Sequence[Mapping[str, Any]] | None) -> str:
     """Chats with the same tool results, or else the same passage before their question, belong in one fold."""
     results = [text_of(turn) for turn in messages or [] if turn["role"] == "tool"]
     before = " ".join(text_of(turn) for turn in (messages or [])[:-1] if turn["role"] != "assistant")
-    source = " ".join(results) or before * (len(before.split()) >= LEAST_PASTED_WORDS)
+    pasted = before if len(before.split()) >= LEAST_PASTED_WORDS else ""
+    source = " ".join(results) or pasted
     return text_key(source) if source else ""
 
 

@@ -33,12 +33,16 @@ class Lengths:
         measured = [("answer", tokens, "tokens", self.answer)]
         if example.id or not example.templated:  # token ids hold the shots too, which training did not count
             measured.insert(0, ("input", _characters(example), "characters", self.input))
-        flags = ["The answer was cut off."] * truncated + ["The context was shortened."] * shortened
-        return [
+        found = [
             f"The {part} has {size} {unit}, and those in training had {least} to {most}."
             for part, size, unit, (least, most) in measured
             if not least <= size <= most
-        ] + flags
+        ]
+        if truncated:
+            found.append("The answer was cut off.")
+        if shortened:
+            found.append("The context was shortened.")
+        return found
 
 
 def _characters(example: Example) -> int:

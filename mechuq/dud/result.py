@@ -107,7 +107,7 @@ class Trace:
         return self.plot().to_html(full_html=False, include_plotlyjs="cdn")
 
     def __repr__(self) -> str:
-        flag = " (near or below zero)" * self.flagged
+        flag = " (near or below zero)" if self.flagged else ""
         return f"<Trace of {self.answer!r}: {len(self.p_clean)} tokens, total effect {self.total_effect:.3f}{flag}>"
 
 

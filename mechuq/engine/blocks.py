@@ -51,7 +51,8 @@ class Blocks:
         self.layers = [self._copy(block) for block in lens.blocks]
         has_heads = by_head <= {module for block in self.layers for module in block.modules()}
         has_middle = hook_name("resid_mid") in lens.hook_dict and not lens.cfg.parallel_attn_mlp
-        self.sites = [*_SITES, *["post"] * bool(architecture.down), *"qkv" * has_heads, *["resid_mid"] * has_middle]
+        optional = {"post": architecture.down, "q": has_heads, "k": has_heads, "v": has_heads, "resid_mid": has_middle}
+        self.sites = [*_SITES, *(site for site, exists in optional.items() if exists)]
         self.hook_names = {hook_name(site, layer) for site in self.sites for layer in range(len(self.layers))}
         for layer, block in enumerate(self.layers):
             if architecture.down:

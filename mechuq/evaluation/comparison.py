@@ -39,7 +39,7 @@ def by_model(runs: Iterable[Run]) -> list[list[Run]]:
 def run_names(runs: Sequence[Run]) -> list[str]:
     """The shortest of a few kinds of name that tells the runs apart."""
     short = [run.model.rstrip("/\\").replace("\\", "/").rpartition("/")[2] for run in runs]
-    datasets = [run.dataset + ", given answers" * run.given_answers for run in runs]
+    datasets = [f"{run.dataset}, given answers" if run.given_answers else run.dataset for run in runs]
     candidates = [datasets, [f"{dataset}, {model}" for dataset, model in zip(datasets, short, strict=True)]]
     candidates += [[run.path.name for run in runs], [f"{number}. {name}" for number, name in enumerate(datasets, 1)]]
     return next(names for names in candidates if len(set(names)) == len(runs))

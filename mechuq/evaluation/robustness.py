@@ -59,7 +59,7 @@ def _carried(train: Run, test: Run, method: str) -> tuple[int, int, float]:
 
 def _trainable(train: Run, test: Run, method: str) -> np.ndarray:
     """Group names are compared only within one dataset, since two files may both number theirs from 1."""
-    columns = ["question", "context", *["group"] * (train.dataset == test.dataset)]
+    columns = ["question", "context", "group"] if train.dataset == test.dataset else ["question", "context"]
     shared = np.any([train.answers[name].isin(test.answers[name].dropna()) for name in columns], axis=0)
     return usable(train, method) & (train is test or ~shared)
 

@@ -1,7 +1,7 @@
 """Every method with token values, against the spans that a run's data marks."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ def spans(run: Run, methods: Sequence[str] | None = None, resamples: int = 1000)
         raise MechuqError(f"{run.path} has no labelled span: name their column with the columns option.")
     table = []
     for method in run.methods if methods is None else methods:
-        with suppress(*[MechuqError] * (methods is None)):  # it has no token values, or too few labels
+        # Unless it was asked for, a method with no token values or too few labels is left out.
+        with suppress(MechuqError) if methods is None else nullcontext():
             rows = np.flatnonzero(has_spans & usable(run, method) & (fold_numbers(run) >= 0))
             found = span_metrics(
                 [answers[row] for row in rows.tolist()], list(_predictions(run, method, rows)), run.seed, resamples

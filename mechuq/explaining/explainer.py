@@ -102,10 +102,8 @@ def explain(
     with fixed_weights():
         ablator = Ablator(wrapped, before, ids) if other is None else RivalAblator(wrapped, before, ids, at, other)
         pieces = wrapped.text.pieces(before.tolist())
-        words, heads = (
-            stretches(ablator, pieces, _regions(prompt, example, pieces[: len(prompt.ids)]), at),
-            ablator.head_effects(),
-        )
+        words = stretches(ablator, pieces, _regions(prompt, example, pieces[: len(prompt.ids)]), at)
+        heads = ablator.head_effects()
         layers = torch.stack([_layer_effects(ablator, where) for where in (_asked(prompt), ablator.answering)])
         parts = _parts(ablator, pieces, words, heads[..., at], layers[1, 1, :, at], at)
         tested = trials(ablator, parts, at, seed)

@@ -92,7 +92,7 @@ class Explanation:
         if self.without_context is not None:
             source = self.leans_on()
             without = f"without the passage it has {self.without_context[at].exp():.2f}"
-            lines.append(f"It leans on {'the ' * (source == 'passage')}{source}: {without}.")
+            lines.append(f"It leans on {'the passage' if source == 'passage' else source}: {without}.")
         if (layer := self.settles_at()) is None:
             lines.append(f"The model itself prefers {self.lens_tokens[-1][at]!r}.")
         else:

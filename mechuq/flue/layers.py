@@ -75,11 +75,13 @@ def choose_block(layers: Any, similarity: Similarity, epsilon: float) -> Block:
     if rule != "fixed":
         return Block(parse_layers(layers, len(similarity)))
     block = fixed_block(similarity, epsilon)
+    if len(block) >= 2:
+        return Block(block)
     note = (
         f"No two late layers have a cosine of {1 - epsilon:g} or more, so there is nothing to mix and FLUE gives "
         "the model's own entropy: raise epsilon, or name the layers."
     )
-    return Block(block, note * (len(block) < 2))
+    return Block(block, note)
 
 
 def parse_layers(layers: str | int | Iterable[int], count: int) -> list[int]:

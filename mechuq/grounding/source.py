@@ -57,7 +57,8 @@ def _said(turn: Mapping[str, Any]) -> list[str]:
     if turn["role"] == "assistant":
         calls = (call["function"] for call in turn.get("tool_calls") or [])
         return [json.dumps({call["name"]: call["arguments"]}, default=str) for call in calls if call.get("arguments")]
-    return [text_of(turn).strip() or "No result." * (turn["role"] == "tool")]
+    text = text_of(turn).strip()
+    return ["No result." if turn["role"] == "tool" and not text else text]
 
 
 def plain_lines(text: str) -> str:

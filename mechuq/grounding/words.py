@@ -24,20 +24,8 @@ _NEGATION = re.compile(r"\b(?:no|not|never|without|nor|neither|lack\w*|cannot|un
 _TURN = re.compile(r"[.;!?\n]|\b(?:but|however|although|while|though)\b", re.I)
 _FIELD = re.compile(r"([^:\n]+): (?:(no|none|unknown)|yes)$", re.M)
 _NUMBER_NAMES = (
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-)
+    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
+)  # fmt: skip
 _STEM = 5
 
 

@@ -133,8 +133,10 @@ class Patch:
 
     def __repr__(self) -> str:
         assert self.exact is not None
-        shape = " x ".join(f"{len(labels)} {axis}{'s' * (len(labels) > 1)}" for axis, labels in self.axes.items())
-        estimates = f", {(~self.exact).sum():,} of them estimates" * (not self.exact.all())
+        shape = " x ".join(
+            f"{len(labels)} {axis}{'s' if len(labels) > 1 else ''}" for axis, labels in self.axes.items()
+        )
+        estimates = "" if self.exact.all() else f", {(~self.exact).sum():,} of them estimates"
         return f"<Patch of {shape}{estimates}>" + (f" {self.screening}" if self.screening else "")
 
 

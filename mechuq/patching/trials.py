@@ -69,7 +69,7 @@ def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any) -> list[lis
         )
     for number, (prompt, other) in enumerate(zip(prompts, others, strict=True), 1):
         if len(other.ids) != len(prompt.ids):
-            which = f" of pair {number}" * (len(prompts) > 1)
+            which = f" of pair {number}" if len(prompts) > 1 else ""
             raise MechuqError(
                 f"The corrupted sequence{which} has {len(other.ids)} tokens and the clean one {len(prompt.ids)}: "
                 "they must match."

@@ -10,7 +10,7 @@ Record = Mapping[str, Any]  # as `Verdict.to_dict` gives it
 MOST_SOURCE_CHARACTERS = 20_000
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Characters that are shown alike: in one sentence, and in one span if they have a `risk`."""
 
     text: str
@@ -30,16 +30,16 @@ def marked_answers(
     return rendered("marked.html", answers=answers, heading=heading, notes=notes)
 
 
-def _answer(record: Record) -> list[tuple[Record | None, list[Run]]]:
-    """Each sentence, and each gap between two, with its runs."""
+def _answer(record: Record) -> list[tuple[Record | None, list[Stretch]]]:
+    """Each sentence, and each gap between two, with its stretches."""
     text, by_start = record["answer"], {sentence["start"]: sentence for sentence in record["sentences"]}
 
-    def runs(start: int, end: int) -> list[Run]:
+    def stretches(start: int, end: int) -> list[Stretch]:
         inner = {edge for span in record["spans"] for edge in (span["start"], span["end"]) if start < edge < end}
-        return [Run(text[a:b], _risk_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
+        return [Stretch(text[a:b], _risk_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
 
     edges = sorted({0, len(text), *by_start, *(sentence["end"] for sentence in record["sentences"])})
-    return [(by_start.get(start), runs(start, end)) for start, end in pairwise(edges)]
+    return [(by_start.get(start), stretches(start, end)) for start, end in pairwise(edges)]
 
 
 def _risk_at(record: Record, character: int) -> float | None:
@@ -47,7 +47,7 @@ def _risk_at(record: Record, character: int) -> float | None:
 
 
 def _source(record: Record, source: str) -> list[tuple[int | None, str]]:
-    """Runs of the source, each with its start if it is some sentence's evidence."""
+    """Parts of the source, each with its start if it is some sentence's evidence."""
     cited = {one["evidence"]["start"]: one["evidence"]["end"] for one in record["sentences"] if one["evidence"]}
     edges, is_whole = sorted({0, len(source), *cited, *cited.values()}), len(source) <= MOST_SOURCE_CHARACTERS
     return [

@@ -80,7 +80,9 @@ def _curves(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
 
 def _bars(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
     rows = table.sort_values("effect", key=abs, ascending=False).head(_MOST_ROWS)
-    names = [f"{site} " * (table["site"].nunique() > 1) for site in rows["site"]] + _names(rows, "neuron")
+    names = _names(rows, "neuron")
+    if table["site"].nunique() > 1:
+        names = rows["site"].astype(str) + " " + names
     marker = {"color": MODULE_COLOURS["mlp"], "pattern_shape": np.where(rows["exact"], "", "/")}
     figure = go.Figure(go.Bar(x=rows["effect"], y=names, orientation="h", marker=marker))
     axis = {"title": "Layer.neuron", "type": "category", "autorange": "reversed", "dtick": 1}

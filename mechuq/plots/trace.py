@@ -42,10 +42,8 @@ def trace_figure(trace: "Trace", **style: Unpack[Style]) -> go.Figure:
     inner = _CURVES + _GAP + of_maps
     figure.update_yaxes(domain=[1 - _CURVES / inner, 1], title=unit, row=1)
     figure.update_yaxes(domain=[0, of_maps / inner], row=2).update_annotations(y=of_maps / inner)
-    look, scale = (
-        Look.of(**style),
-        signed_colours("Estimate" if trace.scores is None else "Score", len=of_maps / inner, y=0, yanchor="bottom"),
-    )
+    look = Look.of(**style)
+    scale = signed_colours("Estimate" if trace.scores is None else "Score", len=of_maps / inner, y=0, yanchor="bottom")
     look.styled(figure, _TOP + inner + _BOTTOM, wide=True, margin={"t": _TOP, "b": _BOTTOM}, coloraxis=scale)
 
     effect = (

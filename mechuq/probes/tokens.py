@@ -8,7 +8,7 @@ Without spans, step 1 first learns each answer's label at all its tokens. The hi
 then stand in for its spans.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -148,25 +148,28 @@ class _Ridge:
         for x in self.inputs:
             x -= self.mean
         grams = [x.T @ x for x in self.inputs]
-        total = np.sum(grams, axis=0)
         # The penalty of z-scored features, of which the narrow ones count for more.
-        penalty = _PENALTY * (total.diagonal() / count + 1e-8)
+        penalty = _PENALTY * (np.sum([gram.diagonal() for gram in grams], axis=0) / count + 1e-8)
         penalty[:narrow] /= _NARROW_WEIGHT**2
-        self.factors = [cho_factor((total - gram * (len(grams) > 1)) + np.diag(penalty)) for gram in grams]
+        self.factors = [cho_factor(others + np.diag(penalty)) for others in _without_each(grams)]
 
     def fit(self, marks: Sequence[Marks]) -> tuple[Values, list[Values]]:
         """The mean of the parts' weights with the intercept last, and each answer's scores without its own part."""
         targets = [np.concatenate([marks[row][::_STRIDE] for row in rows]).astype(np.float32) for rows in self.rows]
         rate = np.concatenate(targets).mean()
         sums = [(target - rate) @ x for target, x in zip(targets, self.inputs, strict=True)]
-        slopes = [
-            cho_solve(factor, sum(sums) - own * (len(sums) > 1)) for factor, own in zip(self.factors, sums, strict=True)
-        ]
+        slopes = [cho_solve(factor, others) for factor, others in zip(self.factors, _without_each(sums), strict=True)]
         weights = dict(
             zip(np.unique(self.parts), (np.append(slope, -slope @ self.mean) for slope in slopes), strict=True)
         )
         scores = [_first_scores(weights[part], answer) for part, answer in zip(self.parts, self.answers, strict=True)]
         return np.mean(list(weights.values()), axis=0), scores
+
+
+def _without_each(parts: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """For each part, the sum of the others. A part that is alone stands in for them."""
+    total = np.sum(parts, axis=0)
+    return (total - part if len(parts) > 1 else total for part in parts)
 
 
 def best_threshold(wrong: ArrayLike, score: ArrayLike) -> float:

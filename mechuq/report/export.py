@@ -29,7 +29,8 @@ def to_csv(table: pd.DataFrame) -> str:
         if not isinstance(cell, str):
             return cell
         # A lone \r would not be quoted, and so would start a new row.
-        return "'" * cell.startswith(_FORMULA_STARTS) + cell.replace("\r\n", "\n").replace("\r", "\n")
+        text = cell.replace("\r\n", "\n").replace("\r", "\n")
+        return f"'{text}" if cell.startswith(_FORMULA_STARTS) else text
 
     return table.map(defused).rename(columns=defused).to_csv(index=False, lineterminator="\n")
 

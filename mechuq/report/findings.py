@@ -26,7 +26,7 @@ def findings(run: Run, metrics: pd.DataFrame, look: Look = DEFAULT) -> list[str]
     is_control = ranked["method"].isin(run.of_kind(*CONTROLS))
     rivals = on_the_same_examples(ranked[~is_control])
     if rivals.empty:
-        return [*sentences, f"No method{' but the controls' * bool(is_control.any())} has an AUROC."]
+        return [*sentences, f"No method{' but the controls' if is_control.any() else ''} has an AUROC."]
     best = rivals.iloc[0]
     leader, lead = best["method"], f"{look.name(best['method'])} leads with an AUROC of {best['auroc']:.3f}"
     if best["n"] < labelled.sum():
@@ -42,7 +42,8 @@ def findings(run: Run, metrics: pd.DataFrame, look: Look = DEFAULT) -> list[str]
     # Of the methods with a subset of their own, only those that do better there are news.
     for row in ranked[~is_control].drop(rivals.index).itertuples():
         sentence, difference = _against(run, leader, row.method, f"{look.name(row.method)} on its {row.n} examples")
-        sentences += [sentence] * (difference < 0)
+        if difference < 0:
+            sentences.append(sentence)
     if missing := [name for name in CONTROLS if not run.of_kind(name)]:
         sentences.append(f"The run lacks {' and '.join(missing)}, which would show how much of that is trivial.")
     return sentences + run.fusions()

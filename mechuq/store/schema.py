@@ -105,11 +105,11 @@ def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: 
     """How the stored description of a model differs from the given one, if it does."""
     if _fingerprints(stored).isdisjoint(_fingerprints(given)):
         return f"another model ({stored['name']}, whose fingerprint differs)"
-    for key in ("tokenizer", *["dtype"] * (not any_dtype)):
-        if stored.get(key) != given.get(key):
-            what = "tokenizer differs in its vocabulary, chat template or stop tokens"
-            what = f"dtype is {stored[key]}, not {given[key]}" if key == "dtype" else what
-            return f"another model ({stored['name']}, whose {what})"
+    if stored.get("tokenizer") != given.get("tokenizer"):
+        what = "vocabulary, chat template or stop tokens"
+        return f"another model ({stored['name']}, whose tokenizer differs in its {what})"
+    if not any_dtype and stored.get("dtype") != given.get("dtype"):
+        return f"another model ({stored['name']}, whose dtype is {stored['dtype']}, not {given['dtype']})"
     for key, then, now in _shared_settings(stored, given):
         if then != now:
             what = "adapter is switched or scaled otherwise" if key == "adapter" else f"{key} is {then}, not {now}"

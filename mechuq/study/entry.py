@@ -39,7 +39,7 @@ class Entry:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_name(self.name, "a run", taken=[self.name] * (self.name.lower() == REPORT))
+        require_name(self.name, "a run", taken=[self.name] if self.name.lower() == REPORT else [])
         if (self.data is None) == (self.answers_of is None):
             raise MechuqError("Give either data or answers_of.")
         for key, kind in OWN.items():

@@ -95,7 +95,7 @@ class Study:
                 if not _is_stored(entry, plan):
                     carry_out(plan, models.of(entry), progress)
                 run = open_run(plan.folder.path, device=entry.options.get("device"))
-                for rule in entry.labels * is_whole:
+                for rule in entry.labels if is_whole else ():
                     if not has_label(run, rule):
                         run = add_label(run, rule).reopen(run.label)
             if progress:
