@@ -16,6 +16,7 @@ import mechuq
 from mechuq import Detector, Example, MechuqError, evaluation
 from mechuq.evaluation.heldout import Task
 from mechuq.evaluation.metrics import auroc
+from mechuq.plots.names import DISPLAY_NAMES
 from mechuq.probes import PROBES, make_probe, probe_kind, register_probe
 from mechuq.probes.registry import KINDS
 from tests.synthetic import make_run
@@ -64,7 +65,7 @@ def test_it_is_evaluated_reported_saved_and_loaded(tmp_path, method, build, read
     assert mechuq.evaluate(run, [method], resamples=10)["auroc"].item() > 0.95
     assert evaluation.held_out(run, method).risk.max() < 0.999, "its large scores are not log-odds"
     page = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
-    assert f"{method} leads" in page
+    assert f"{DISPLAY_NAMES[method]} leads" in page
 
     (detector := Detector.fit(run, method)).save(tmp_path / "detector")
     table = Detector.load(tmp_path / "detector").score_run(unseen)
@@ -133,7 +134,7 @@ def test_without_it_a_run_still_opens_and_the_rest_is_reported(tmp_path):
     run = mechuq.open_run(tmp_path / "run")
     assert run.features("saplma").shape == (80, 8)
     with pytest.warns(UserWarning, match="call register_probe first"):
-        assert "perplexity leads" in mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
+        assert "Perplexity leads" in mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
     with pytest.raises(MechuqError, match=r"Unknown probe 'mine'.*call register_probe first"):
         Detector.load(tmp_path / "detector")
 
