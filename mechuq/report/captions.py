@@ -13,7 +13,9 @@ def ranking(table: pd.DataFrame, look: Look) -> str:
     best = _leaders(table)
     wins = sorted(best.groupby("method", sort=False)["run"].agg(list).items(), key=lambda pair: -len(pair[1]))
     places = [f"{look.name(method)} comes first on {_listed(runs, look)}." for method, runs in wins]
-    return f"{' '.join(places)} The first has an AUROC of {_span(best['auroc'])}."
+    found = f"{' '.join(places)} The first has an AUROC of {_span(best['auroc'])}."
+    guessing = best["run"][best["auroc_low"] <= 0.5]
+    return f"{found} On {_listed(guessing, look)} that is not clearly above chance." if len(guessing) else found
 
 
 def overview(table: pd.DataFrame, look: Look) -> str:
@@ -38,7 +40,7 @@ def leads(table: pd.DataFrame, look: Look) -> str:
 def learning(table: pd.DataFrame, look: Look) -> str:
     curves = table[table["labels"] > 0].groupby(["method", "run"], sort=False)
     last = curves.tail(1).assign(step=curves["auroc"].diff()).groupby("method", sort=False)
-    steps = [f"{_span(rows['step'], '+.2f')} for {look.name(name)}" for name, rows in last if rows["step"].count()]
+    steps = [f"{_span(rows['step'], '+z.2f')} for {look.name(name)}" for name, rows in last if rows["step"].count()]
     sentences = [f"The last step in labels changes AUROC by {'; '.join(steps)}."] if steps else []
     if (table["labels"] == 0).any():
         counts = [f"{look.name(name)} on {_share((rows['low'] > 0).sum(), len(rows))}" for name, rows in last]

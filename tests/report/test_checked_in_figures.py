@@ -67,6 +67,11 @@ def test_a_figure_of_duds_features_says_how_many_answers_it_traced(metrics):
     assert "of them" not in captions["auroc"]
 
 
+def test_a_first_place_that_may_be_chance_is_called_so():
+    captions = {item.name: item.caption for item in story_figures(stored.read(FIGURES)[0], Look())}
+    assert "On MMLU that is not clearly above chance." in captions["auroc"]
+
+
 @needs_browser
 def test_no_text_of_theirs_is_cut_off_or_overlaps():
     numbers, style = stored.read(FIGURES)
@@ -74,8 +79,8 @@ def test_no_text_of_theirs_is_cut_off_or_overlaps():
     assert faults({item.name: DRAW[item.figure](item.make(), look=look) for item in items}) == {}
 
 
-def test_the_results_page_has_the_aurocs_of_the_main_sets(metrics):
+def test_the_results_page_has_the_aurocs(metrics):
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("**", "")
-    for row in metrics[metrics["run"].isin(["squad", "halueval", "triviaqa", "hotpotqa"])].itertuples():
+    for row in metrics[~metrics["run"].isin(["triviaqa-noise", "mmlu"])].itertuples():
         cell = f"{row.auroc:.2f} ({row.auroc_low:.2f} to {row.auroc_high:.2f})"
         assert any(line.startswith(f"| `{row.method}`") and cell in line for line in page.splitlines()), row
