@@ -18,13 +18,21 @@ def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = Fals
         lens = TransformerBridge.boot_transformers(
             name,
             hf_model=inner,
-            tokenizer=copy.deepcopy(tokenizer),  # TransformerLens changes the one it is given
+            tokenizer=_own_copy(tokenizer),
             dtype=inner.dtype,
             trust_remote_code=trust_remote_code,
             **options,
         )
     reconnect_adapters(lens)
     return lens.eval()
+
+
+def _own_copy(tokenizer: Any) -> Any:
+    """TransformerLens changes the one it is given. 3.9 also reloads it, and fails on one that was built in memory."""
+    own = copy.deepcopy(tokenizer)
+    if "name_or_path" not in own.init_kwargs:
+        own.init_kwargs |= {"name_or_path": "", "add_bos_token": True}
+    return own
 
 
 def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> None:
