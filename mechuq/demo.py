@@ -14,6 +14,7 @@ from mechuq.plots.pages import require_replaceable
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = 80
 METHODS = {
+    "combined": "Our own probe on the likelihoods and hidden states",
     "sequence_probability": "The answer's own probability",
     "linear_probe": "A linear probe on one layer's hidden state",
     "dud_gradient": "A linear probe on DUD's effects, estimated from one gradient",
