@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.bootstrap import METRICS, Bootstrap
-from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe, usable
+from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe
 from mechuq.store import Run
 from mechuq.store.results import is_nearly_all
 
@@ -51,13 +51,16 @@ def compared_rows(run: Run, methods: Sequence[str] | None = None) -> dict[str, t
     Methods are judged on the examples that all of them scored. One that was tried on fewer examples, or that
     failed on most, would shrink that set for the rest: it is judged on those of them that it did score.
     """
-    common, own = labels(run).labelled.copy(), {}
+    labelled = labels(run).labelled
+    common, found = labelled.copy(), {}
     for method in run.methods if methods is None else methods:
-        results = run.results(method)[labels(run).labelled]
-        own[method] = not is_nearly_all(results["tried"].sum(), len(results)) or results["scored"].mean() < 0.5
-        if not own[method]:
-            common &= usable(run, method)
-    return {method: (common & usable(run, method), subset) for method, subset in own.items()}
+        results = run.results(method)
+        tried, scored = (labelled & results[name].to_numpy() for name in ("tried", "scored"))
+        is_subset = not is_nearly_all(tried.sum(), labelled.sum()) or 2 * scored.sum() < labelled.sum()
+        found[method] = scored, is_subset
+        if not is_subset:
+            common &= scored
+    return {method: (common & scored, is_subset) for method, (scored, is_subset) in found.items()}
 
 
 def evaluate(

@@ -66,8 +66,8 @@ class Labels(NamedTuple):
 
 
 def labels(run: Run) -> Labels:
-    correct = run.table["correct"].astype("boolean")
-    return Labels(correct.notna().to_numpy(), (~correct).fillna(False).to_numpy(dtype=bool))
+    correct = run.table["correct"].to_numpy(dtype=float, na_value=np.nan)
+    return Labels(~np.isnan(correct), correct == 0)
 
 
 def labelled_spans(run: Run) -> dict[int, Labelled]:
