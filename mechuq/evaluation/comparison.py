@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.bootstrap import METRICS, Bootstrap
-from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe
+from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe, usable
 from mechuq.store import Run
 from mechuq.store.results import is_nearly_all
 
@@ -54,8 +54,7 @@ def compared_rows(run: Run, methods: Sequence[str] | None = None) -> dict[str, t
     labelled = labels(run).labelled
     common, found = labelled.copy(), {}
     for method in run.methods if methods is None else methods:
-        results = run.results(method)
-        tried, scored = (labelled & results[name].to_numpy() for name in ("tried", "scored"))
+        tried, scored = labelled & run.results(method)["tried"].to_numpy(), usable(run, method)
         is_subset = not is_nearly_all(tried.sum(), labelled.sum()) or 2 * scored.sum() < labelled.sum()
         found[method] = scored, is_subset
         if not is_subset:

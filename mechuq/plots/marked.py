@@ -10,7 +10,7 @@ Record = Mapping[str, Any]  # as `Verdict.to_dict` gives it
 MOST_SOURCE_CHARACTERS = 20_000
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Characters that are shown alike: in one sentence, and in one span if they have a `risk`."""
 
     text: str
@@ -30,16 +30,16 @@ def marked_answers(
     return rendered("marked.html", answers=answers, heading=heading, notes=notes)
 
 
-def _answer(record: Record) -> list[tuple[Record | None, list[Stretch]]]:
-    """Each sentence, and each gap between two, with its stretches."""
+def _answer(record: Record) -> list[tuple[Record | None, list[Segment]]]:
+    """Each sentence, and each gap between two, with its segments."""
     text, by_start = record["answer"], {sentence["start"]: sentence for sentence in record["sentences"]}
 
-    def stretches(start: int, end: int) -> list[Stretch]:
+    def segments(start: int, end: int) -> list[Segment]:
         inner = {edge for span in record["spans"] for edge in (span["start"], span["end"]) if start < edge < end}
-        return [Stretch(text[a:b], _risk_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
+        return [Segment(text[a:b], _risk_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
 
     edges = sorted({0, len(text), *by_start, *(sentence["end"] for sentence in record["sentences"])})
-    return [(by_start.get(start), stretches(start, end)) for start, end in pairwise(edges)]
+    return [(by_start.get(start), segments(start, end)) for start, end in pairwise(edges)]
 
 
 def _risk_at(record: Record, character: int) -> float | None:

@@ -20,6 +20,7 @@ from torch import nn
 from mechuq.model import Model
 from mechuq.model import lens as lenses
 from mechuq.model.devices import gpus_in_use
+from mechuq.model.plain import leaving_random_state
 from mechuq.runs.bytecode import steps
 from mechuq.runs.code import Walk
 from mechuq.runs.writing import returns_a_change, writes_in_place
@@ -72,12 +73,11 @@ def hooks_effect(model: Model) -> list[float] | None:
     if not acting or described[0] != described[1]:
         return None
     ids = torch.linspace(0, model.lens.cfg.d_vocab - 1, min(_TRIAL_TOKENS, model.window)).long()
-    gpus = gpus_in_use()
-    with lenses.without_user_hooks(model.modules), lenses.without_dropout(model.modules), torch.random.fork_rng(gpus):
+    with lenses.without_user_hooks(model.modules), lenses.without_dropout(model.modules), leaving_random_state():
         for hook in (hook for hook in acting if hook.module is not None):
             getattr(hook.module, hook.table)[hook.key] = hook.registered
         torch.random.default_generator.manual_seed(0)
-        for gpu in gpus:
+        for gpu in gpus_in_use():
             torch.cuda.default_generators[gpu].manual_seed(0)
         with suppress(Exception):  # as a hook may that was written for longer prompts
             means = lenses.logits(model.lens, ids[None].to(model.device))[0].float().mean(0)

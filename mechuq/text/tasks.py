@@ -53,8 +53,7 @@ def default_query(example: Example) -> str:
 
 def with_options(question: str, choices: Sequence[str] | None) -> str:
     """The question, with a line for each option."""
-    options = option_lines(choices)
-    return "\n".join([question, *options])
+    return "\n".join([question, *option_lines(choices)])
 
 
 def spelled_out(answer: str, choices: Sequence[str] | None) -> str:
