@@ -72,9 +72,8 @@ def parsed(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_run_folder(data: str) -> bool:
-    from mechuq.store.folder import Folder
-
-    return Folder(data).exists
+    """Without importing the store, which would delay the refusal of bad data."""
+    return (Path(data) / "manifest.json").is_file()
 
 
 def read_data(data: str, out: Path, options: Mapping[str, Any]) -> Any:
