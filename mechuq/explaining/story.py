@@ -1,8 +1,9 @@
 """Testing an explanation: ablate what it names all at once, beside as many random parts of the same kind."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from math import comb
 from statistics import fmean
 
 from mechuq.explaining.ablating import Ablation, Ablator
@@ -64,6 +65,21 @@ def strongest(parts: Sequence[Part], count: int, role: str) -> list[Part]:
     return sorted((part for part in parts if sign * part.effect > 0), key=lambda part: -sign * part.effect)[:count]
 
 
+def random_sets(
+    parts: Sequence[Part], named: Collection[Sequence[Part]], size: int, draw: random.Random
+) -> list[list[Part]]:
+    """Sets that differ from each other and from the named ones. They hold no named part, if enough others are left."""
+    places = {id(part): place for place, part in enumerate(parts)}
+    taken = [{places[id(part)] for part in some} for some in named]
+    others = [place for place in places.values() if not any(place in some for some in taken)]
+    pool = others if comb(len(others), size) >= RANDOM_SETS else range(len(parts))
+    sets: list[set[int]] = []
+    while len(sets) < RANDOM_SETS:
+        if (drawn := set(draw.sample(pool, size))) not in sets + taken:
+            sets.append(drawn)
+    return [[parts[place] for place in sorted(drawn)] for drawn in sets]
+
+
 def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, seed: int) -> list[Trial]:
     found, draw = [], random.Random(seed)
     for kind, every in parts.items():
@@ -75,12 +91,10 @@ def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, se
             return (ablator.under([part.ablation for part in one] for one in sets) - ablator.clean)[:, token].tolist()
 
         named = {role: strongest(every, count, role) for role in ("raise", "lower")}
-        others = [part for part in every if not any(part is one for some in named.values() for one in some)]
         for role, some in named.items():
             if len(some) < _LEAST_NAMED:
                 continue
             if len(some) not in controls:
-                sets = [draw.sample(others, len(some)) for _ in range(RANDOM_SETS)]
-                controls[len(some)] = changes(sets)
+                controls[len(some)] = changes(random_sets(every, named.values(), len(some), draw))
             found.append(Trial(kind, role, [part.name for part in some], changes([some])[0], controls[len(some)]))
     return found

@@ -1,5 +1,7 @@
 """`explain` against Hugging Face's hooks, its view in a browser, and acting on what it finds."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ import mechuq
 from mechuq import MechuqError
 from mechuq.explaining import passages
 from mechuq.explaining.choice import deciding_token
+from mechuq.explaining.story import Part, random_sets
 from mechuq.model import Prompter
 from mechuq.text.prompts import lone_example
 from tests import tiny
@@ -78,6 +81,18 @@ def test_the_story_is_tested_beside_as_many_random_parts(model, found):
     states = model.plain_states(torch.cat([oracle.prompt.ids, oracle.answer[:-1]]), hooks)[:, oracle.start :]
     close(trial.change, (model.log_probs(states, oracle.answer)[0] - found.log_probs)[found.token].item())
     assert trial.holds == (trial.change < min(0, *trial.random)) and str(trial) in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "enough_others"), [(6, 2, False), (9, 2, True), (9, 3, False), (15, 5, False)]
+)
+def test_the_random_sets_differ_even_among_few_parts(count, size, enough_others):
+    parts = [Part("the same word", place, None) for place in range(count)]
+    named = [parts[:size], parts[-size:]]
+    sets = random_sets(parts, named, size, random.Random(0))
+    assert [len(one) for one in sets] == [size] * 10
+    assert len({frozenset(one) for one in sets + named}) == 12
+    assert enough_others == all(part in parts[size:-size] for one in sets for part in one)
 
 
 @pytest.mark.parametrize(
