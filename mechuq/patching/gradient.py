@@ -19,9 +19,6 @@ from mechuq.model import Model
 from mechuq.patching.experiment import CleanPass, Experiment, clean_passes
 from mechuq.patching.result import Patch
 
-# If autograd would keep more than this for one sequence on a CPU, each block is run again on the way back.
-_CPU_MOST_KEPT = 2**29
-
 
 def tokens_at_once(model: Model) -> int:
     fitting = memory.budget(model) // 4 // _kept_bytes(model)
@@ -29,8 +26,9 @@ def tokens_at_once(model: Model) -> int:
 
 
 def must_recompute(model: Model, rows: Sequence[Row]) -> bool:
-    most_kept = _CPU_MOST_KEPT if model.device.type == "cpu" else memory.budget(model)
-    return max(row.count for row in rows) * _kept_bytes(model) > most_kept
+    """Whether a row is so long that each block is run again on the way back, to save memory at the cost of a pass."""
+    most = tokens_at_once(model) if model.device.type == "cpu" else memory.budget(model) // _kept_bytes(model)
+    return max(row.count for row in rows) > most
 
 
 def _kept_bytes(model: Model) -> int:

@@ -11,7 +11,7 @@ import mechuq
 from mechuq import MechuqError, Noise
 from mechuq.dud import Trace, trace_ids, tracer
 from mechuq.dud.tracer import Subject, trace_batch
-from mechuq.engine import passes
+from mechuq.engine import blocks, passes
 from mechuq.model import PrefixCache
 from tests import oracle, tiny
 
@@ -68,6 +68,19 @@ def test_the_gradient_is_the_exact_effect_to_first_order(model_of, name, restore
     assert not linear.position_effects[..., :8].any()
     if not name.startswith("gemma2"):  # whose attention output passes through a norm
         assert_close(linear.head_effects.sum(-1), linear.log_effects[0], atol=1e-5, rtol=1e-2)
+
+
+def test_only_a_row_too_long_for_a_batch_is_run_again_on_the_way_back(model):
+    def traced(batch_tokens):
+        with (
+            mock.patch("mechuq.patching.gradient.tokens_at_once", return_value=batch_tokens),
+            mock.patch.object(blocks, "checkpoint", wraps=blocks.checkpoint) as checkpoint,
+        ):
+            return trace_ids(model, PROMPT, ANSWER, noise_on(8, 14), method="gradient"), checkpoint.called
+
+    (kept, is_kept_run_again), (long, is_long_run_again) = traced(len(PROMPT)), traced(4)
+    assert is_long_run_again and not is_kept_run_again
+    assert_close(long.log_effects, kept.log_effects)
 
 
 def test_the_gradient_leaves_none_on_the_weights_and_needs_none_there(folder_of):
