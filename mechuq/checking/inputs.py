@@ -11,6 +11,7 @@ from mechuq.data import Example, Examples, cells
 from mechuq.data.columns import spellings_of
 from mechuq.data.layouts.long_answers import SUMMARISE
 from mechuq.data.limits import require_usable
+from mechuq.data.roles import NoQuestionError
 from mechuq.data.written import is_list, plain
 from mechuq.errors import MechuqError
 from mechuq.text.prompts import lone_example
@@ -74,9 +75,8 @@ def _with_a_question(read: Callable[[dict[str, str]], Examples], columns: dict[s
     """Where there is none, the source stands in for it, and is added to `columns`."""
     try:
         return read(columns)
-    except MechuqError as error:
-        names = [columns["context"]] if "context" in columns else SOURCE_COLUMNS
-        for name in names if "no question column" in str(error) else ():
+    except NoQuestionError:
+        for name in [columns["context"]] if "context" in columns else SOURCE_COLUMNS:
             with suppress(MechuqError):
                 examples = read(columns | {"question": name, "context": name})
                 columns |= {"question": name, "context": name}

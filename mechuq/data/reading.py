@@ -66,7 +66,7 @@ def read_examples(
         return _checked(_examples(records, roles, dataset, pairs, templated), roles, context)
     except MechuqError as error:
         if isinstance(source, str | os.PathLike):
-            raise MechuqError(f"{source}: {error}") from error
+            raise type(error)(f"{source}: {error}") from error
         raise
 
 

@@ -19,6 +19,10 @@ ADDED_ROLES = ["response", "correct", "group", "choices", "samples", "templated"
 RIGHT_OPTION_NAMES = ["answer_idx", "answer_index", "answer_letter", "correct_option", "correct_choice", "label"]
 
 
+class NoQuestionError(MechuqError):
+    """No column holds the questions. `check` can do without them, given a source."""
+
+
 @dataclass(frozen=True)
 class Roles:
     """Which columns play which part.
@@ -79,7 +83,7 @@ def find_roles(records: Sequence[Record], layout: Layout, named: Mapping[str, st
             raise MechuqError(f"There is no column {name!r}: {listing(found)}.")
     picked = assign_roles(free, named, open_roles)
     if not {"question", "messages"} & {*picked, *given}:
-        raise MechuqError(f"There is no question column, so name it with the columns option: {listing(found)}.")
+        raise NoQuestionError(f"There is no question column, so name it with the columns option: {listing(found)}.")
 
     has_references = "answer" in picked or "answer" in given
     if has_references and "spans" not in named and [*map(folded, picked.get("spans", []))][:1] == ["spans"]:
