@@ -3,7 +3,9 @@
 Names load on first use, so that importing the package does not wait for torch.
 """
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,26 +29,13 @@ if TYPE_CHECKING:
     from mechuq.study import Study, read_study
 
 _PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
-_NAMES = {
-    "checking": ("Checker", "check"),
-    "data": ("Example", "read_examples"),
-    "detector": ("Detector", "Verdict"),
-    "dud": ("Noise", "Trace", "trace"),
-    "errors": ("MechuqError",),
-    "evaluation": ("compare", "evaluate"),
-    "explaining": ("Explanation", "explain", "generate"),
-    "flue": ("LayerSample", "sample_layers"),
-    "hooks": ("Edit",),
-    "labels.llm": ("Judge",),
-    "model": ("Decoding", "Model", "PromptStyle", "load"),
-    "patching": ("Marked", "Patch", "metrics", "patch"),
-    "report": ("publish", "redraw", "write_report"),
-    "runs": ("NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run", "rows_to_label"),
-    "methods.case": ("Case",),
-    "runs.start": ("dry_run", "run"),
-    "study": ("Study", "read_study"),
+# The imports above say where each name lives.
+_HOMES = {
+    name.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_text()))
+    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("mechuq.")
+    for name in node.names
 }
-_HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
     "Case", "Checker", "Decoding", "Detector", "Edit", "Example", "Explanation", "Judge", "LayerSample", "Marked",
@@ -61,7 +50,7 @@ def __getattr__(name: str) -> Any:
     if name in _PARTS:
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
