@@ -12,6 +12,7 @@ import typer
 from tqdm import tqdm
 
 import mechuq
+from mechuq.data.segmenting import sentence_spans
 from mechuq.engine import PrefixCache
 from mechuq.engine.cache import common_length
 from mechuq.engine.projection import fixed_weights
@@ -20,7 +21,6 @@ from mechuq.grounding import Source
 from mechuq.grounding.evidence import leaned_on
 from mechuq.grounding.prompts import in_parts, response_ids
 from mechuq.grounding.words import most_overlapping
-from mechuq.text.sentences import sentence_spans
 from training.readings import READER, by_source, folder_of, is_development, stored, task_of
 from training.results import TASKS, save
 

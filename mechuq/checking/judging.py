@@ -6,11 +6,11 @@ import numpy as np
 import regex
 
 from mechuq.checking.trained import Trained
+from mechuq.data.segmenting import sentence_spans
 from mechuq.detector.verdict import Evidence, Verdict, marked
 from mechuq.evaluation.heldout import Marks
 from mechuq.grounding import Contrast, Source, token_features, untrained
 from mechuq.grounding.evidence import leaned_on
-from mechuq.text.sentences import sentence_spans
 
 NO_SOURCE = (
     "There is no passage or tool result to check against, so the risk is only how unlikely the reader finds the "

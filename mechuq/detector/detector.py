@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mechuq.data import seed_for
+from mechuq.data.segmenting import sentence_spans
 from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold
 from mechuq.detector.choosing import BEST, best_method, clearly_better
@@ -25,7 +26,6 @@ from mechuq.evaluation.heldout import Mask, held_out, labels, usable
 from mechuq.methods.fusion import FUSED, describe
 from mechuq.store import Run, open_run
 from mechuq.store.recipe import Recipe
-from mechuq.text.sentences import sentence_spans
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier

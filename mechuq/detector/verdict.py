@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from mechuq.data.segmenting import sentence_spans
 from mechuq.evaluation.heldout import Marks
 from mechuq.text.offsets import marked_spans, token_offsets
-from mechuq.text.sentences import sentence_spans
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

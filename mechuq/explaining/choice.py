@@ -6,8 +6,8 @@ from itertools import groupby
 
 import numpy as np
 
+from mechuq.data.segmenting import Word, words_of
 from mechuq.errors import MechuqError
-from mechuq.grounding.words import Word, words_of
 from mechuq.text.offsets import token_offsets
 
 

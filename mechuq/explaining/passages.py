@@ -7,9 +7,9 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq.data.segmenting import sentence_spans
 from mechuq.explaining.ablating import Ablator
 from mechuq.text.offsets import WORD
-from mechuq.text.sentences import sentence_spans
 
 MOST_WORDS, MOST_SENTENCES, OPENED = 60, 40, 2
 

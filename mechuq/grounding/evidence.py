@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from mechuq.data.segmenting import words_of
 from mechuq.grounding.reading import LIKELIHOODS, Contrast
 from mechuq.grounding.source import Source
-from mechuq.grounding.words import vocabulary_of, words_of
+from mechuq.grounding.words import vocabulary_of
 from mechuq.text.offsets import owners, token_offsets
 
 

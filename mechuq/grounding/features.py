@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from mechuq.data.segmenting import sentence_spans
 from mechuq.grounding.evidence import attention_by_sentence
 from mechuq.grounding.reading import Contrast
 from mechuq.grounding.source import Source
 from mechuq.grounding.words import WORDS, vocabulary_of, word_features
 from mechuq.text.offsets import token_offsets
-from mechuq.text.sentences import sentence_spans
 
 Block = Float[np.ndarray, "token feature"]
 

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq import engine
+from mechuq.data.segmenting import sentence_spans
 from mechuq.engine import Output, Record, Row
 from mechuq.engine.cache import NO_PAST, KVCache
 from mechuq.engine.prefix import shares_prefixes
@@ -25,7 +26,6 @@ from mechuq.grounding.source import Source
 from mechuq.model import Model
 from mechuq.model.devices import send
 from mechuq.text.offsets import Offsets, token_offsets
-from mechuq.text.sentences import sentence_spans
 
 LIKELIHOODS = ("log_prob", "entropy", "top_log_prob", "bare_log_prob", "bare_entropy", "bare_top_log_prob", "kl")
 

@@ -7,33 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
+from mechuq.data.segmenting import sentence_offsets, words_of
 from mechuq.grounding.source import Source
 from mechuq.text.offsets import Offsets, owners
-from mechuq.text.sentences import sentence_offsets
 
 WORDS = (
     "content", "number", "new", "new_content", "new_name", "new_number", "new_pair", "new_triple", "off_sentence",
     "negated", "denied", "denied_but_said", "affirmed_but_negated",
 )  # fmt: skip
 
-_WORD = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|[^\W\d_]+(?:['’]t\b)?")
 _CLOCK = re.compile(r"\b([01]?\d|2[0-4]):[0-5]?\d\b")
 _NEGATION = re.compile(r"\b(?:no|not|never|without|nor|neither|lack\w*|cannot|unavailable|unknown)\b|n['’]t\b", re.I)
 _TURN = re.compile(r"[.;!?\n]|\b(?:but|however|although|while|though)\b", re.I)
 _FIELD = re.compile(r"([^:\n]+): (?:(no|none|unknown)|yes)$", re.M)
-_NUMBER_NAMES = (
-    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
-)  # fmt: skip
-_STEM = 5
-
-
-class Word(NamedTuple):
-    stem: str
-    start: int
-    end: int
-    is_content: bool
 
 
 class Vocabulary(NamedTuple):
@@ -44,13 +31,6 @@ class Vocabulary(NamedTuple):
     denied: set[str]
     affirmed: set[str]
     denials: Bool[np.ndarray, " character"]
-
-
-def words_of(text: str) -> list[Word]:
-    return [
-        Word(_stem(word[0]), *word.span(), word[0].casefold() not in ENGLISH_STOP_WORDS)
-        for word in _WORD.finditer(text)
-    ]
 
 
 @lru_cache(maxsize=4)
@@ -94,15 +74,6 @@ def word_features(source: Source, response: str, offsets: Offsets) -> Float[np.n
             is_off, negated[start], is_denied, is_denied and not negated[start], is_affirmed and negated[start],
         ]  # fmt: skip
     return by_character[offsets[:, 1] - 1]
-
-
-def _stem(word: str) -> str:
-    """The first letters, or a number's value, so that "4.0" and "four" are both "4"."""
-    word = word.casefold()
-    if word[0].isdecimal():
-        whole, _, fraction = word.replace(",", "").partition(".")
-        return f"{whole.lstrip('0') or 0}.{fraction}".rstrip("0").rstrip(".")
-    return str(_NUMBER_NAMES.index(word)) if word in _NUMBER_NAMES else (word.removesuffix("s") or word)[:_STEM]
 
 
 def _runs(stems: list[str], size: int) -> Iterator[tuple[str, ...]]:

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy.linalg import cho_factor, cho_solve
 from scipy.ndimage import uniform_filter1d
-from scipy.special import log_expit, logsumexp
+from scipy.special import expit, log_expit, logsumexp
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import precision_recall_curve
 from sklearn.preprocessing import StandardScaler
@@ -28,7 +28,7 @@ from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
 
 Tokens = Float[np.ndarray, "token feature"]
 Values = Float[np.ndarray, " n"]
-Marks = Bool[np.ndarray, " token"]
+TokenLabels = Bool[np.ndarray, " token"]
 
 NARROW = 32
 _WINDOW, _STRIDE, _PARTS = 7, 3, 5
@@ -37,12 +37,13 @@ _NEAR, _FAR = 5, 15
 _GUESSED_SHARE = 0.2
 
 
-class Marking(NamedTuple):
-    """The log-odds that each token, each sentence and the whole answer is wrong."""
+class Marks(NamedTuple):
+    """The risks of one answer, its sentences and its tokens, and the risk from which a token is marked."""
 
-    tokens: Values
-    sentences: Values
     answer: float
+    sentences: Values
+    tokens: Values
+    threshold: float
 
 
 class TokenProbe(LogOddsMixin, Classifier):
@@ -63,7 +64,7 @@ class TokenProbe(LogOddsMixin, Classifier):
         X: Sequence[Tokens],
         y: ArrayLike,
         groups: ArrayLike | None = None,
-        spans: Sequence[Marks | None] | None = None,
+        spans: Sequence[TokenLabels | None] | None = None,
     ) -> Self:
         """`spans` says which tokens of each answer are wrong, or has None where only the answer's label is known."""
         labels = binary_labels(X, y, groups)
@@ -107,23 +108,28 @@ class TokenProbe(LogOddsMixin, Classifier):
         self.threshold_ = best_threshold(np.concatenate(marks), np.concatenate(tokens))
         return self
 
-    def marking(self, answer: Tokens) -> Marking:
+    def marks(self, answer: Tokens) -> Marks:
+        """The chance that one answer is wrong, and that each of its sentences and tokens is."""
+        tokens, sentences, whole = self.marking(answer)
+        return Marks(float(expit(whole)), expit(sentences), expit(tokens), float(expit(self.threshold_)))
+
+    def marking(self, answer: Tokens) -> tuple[Values, Values, float]:
         check_is_fitted(self)
         if not len(answer):
-            return Marking(np.zeros(0), np.zeros(0), self.empty_log_odds_)
+            return np.zeros(0), np.zeros(0), self.empty_log_odds_
         if answer.shape[1:] != tuple(self.example_shape_):
             raise MechuqError(f"The probe was fitted on tokens of shape {self.example_shape_}, not {answer.shape[1:]}.")
         tokens = _averaged(
             _linear(self.token_, self._in_context(answer, _first_scores(self.ridge_, answer))), _NEAR, answer
         )
         sentences = _linear(self.sentence_, np.array([_pooled(tokens[span]) for span in _sentences(answer)]))
-        return Marking(tokens, sentences, float(_linear(self.answer_, _pooled(tokens))))
+        return tokens, sentences, float(_linear(self.answer_, _pooled(tokens)))
 
     def decision_function(self, X: Any) -> Values:
-        return np.array([self.marking(answer).answer for answer in X])
+        return np.array([self.marking(answer)[-1] for answer in X])
 
     def token_log_odds(self, X: Sequence[Tokens]) -> list[Values]:
-        return [self.marking(answer).tokens for answer in X]
+        return [self.marking(answer)[0] for answer in X]
 
     def _parts(self, groups: np.ndarray) -> np.ndarray:
         names, group_of_row = np.unique(groups, return_inverse=True)
@@ -153,7 +159,7 @@ class _Ridge:
         penalty[:narrow] /= _NARROW_WEIGHT**2
         self.factors = [cho_factor(others + np.diag(penalty)) for others in _without_each(grams)]
 
-    def fit(self, marks: Sequence[Marks]) -> tuple[Values, list[Values]]:
+    def fit(self, marks: Sequence[TokenLabels]) -> tuple[Values, list[Values]]:
         """The mean of the parts' weights with the intercept last, and each answer's scores without its own part."""
         targets = [np.concatenate([marks[row][::_STRIDE] for row in rows]).astype(np.float32) for rows in self.rows]
         rate = np.concatenate(targets).mean()
@@ -202,7 +208,7 @@ def _pooled(log_odds: Values) -> Values:
     return np.array([log_odds.max(), logsumexp(log_expit(log_odds))])
 
 
-def _logistic(inputs: Tokens, wrong: Marks, C: float = 1.0) -> Values:
+def _logistic(inputs: Tokens, wrong: TokenLabels, C: float = 1.0) -> Values:
     """Weights for the inputs as they are, with the intercept last."""
     if wrong.all() or not wrong.any():
         return np.append(np.zeros(inputs.shape[1]), np.log((wrong.sum() + 1) / ((~wrong).sum() + 1)))

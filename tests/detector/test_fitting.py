@@ -11,11 +11,11 @@ from sklearn.preprocessing import QuantileTransformer
 
 import mechuq
 from mechuq import Detector, MechuqError
+from mechuq.data.segmenting import sentence_spans
 from mechuq.detector.abstention import choose_threshold
 from mechuq.detector.typical import Lengths
 from mechuq.evaluation.calibration import Calibration
 from mechuq.evaluation.metrics import auroc, ece
-from mechuq.text.sentences import sentence_spans
 from tests.synthetic import make_run
 
 ONE_OF_EACH_PROBE = ["perplexity", "p_true", "dud", "flue", "icr", "saplma", "sep", "linear_probe", "llm_check"]

@@ -1,11 +1,16 @@
-"""Where the sentences of a text lie."""
+"""Splitting a text into sentences and words, with their offsets.
+
+Stored token probes were trained on these boundaries and stems, so a change here needs them retrained.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pysbd
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 Span = tuple[int, int]
 
@@ -13,6 +18,18 @@ Span = tuple[int, int]
 _STRETCH = re.compile(r"[^\r\n]{1,2000}(?![^\r\n])|[^\r\n]{1,2000}[.!?。][^\S\r\n]|[^\r\n]{1,2000}")
 # Its rule for references such as "[1, 2]" can take exponential time, and that for lists fails on these separators.
 _HARMLESS = str.maketrans("[]\x1c\x1d\x1e\x1f", "()    ")
+_WORD = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|[^\W\d_]+(?:['’]t\b)?")
+_NUMBER_NAMES = (
+    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
+)  # fmt: skip
+_STEM = 5
+
+
+class Word(NamedTuple):
+    stem: str
+    start: int
+    end: int
+    is_content: bool
 
 
 def sentence_offsets(text: str) -> list[Span]:
@@ -34,6 +51,13 @@ def sentence_spans(tokens: Sequence[str]) -> list[slice]:
     return [slice(first, last) for first, last in pairwise(edges)]
 
 
+def words_of(text: str) -> list[Word]:
+    return [
+        Word(_stem(word[0]), *word.span(), word[0].casefold() not in ENGLISH_STOP_WORDS)
+        for word in _WORD.finditer(text)
+    ]
+
+
 def _starts(line: str) -> Iterator[int]:
     """The splitter leaves out what it cannot read, so its sentences are looked up, and the rest stays between them."""
     line, done = line.translate(_HARMLESS), 0
@@ -42,3 +66,12 @@ def _starts(line: str) -> Iterator[int]:
         if (start := line.find(sentence, done)) >= 0:
             done = start + len(sentence)
             yield start
+
+
+def _stem(word: str) -> str:
+    """The first letters, or a number's value, so that "4.0" and "four" are both "4"."""
+    word = word.casefold()
+    if word[0].isdecimal():
+        whole, _, fraction = word.replace(",", "").partition(".")
+        return f"{whole.lstrip('0') or 0}.{fraction}".rstrip("0").rstrip(".")
+    return str(_NUMBER_NAMES.index(word)) if word in _NUMBER_NAMES else (word.removesuffix("s") or word)[:_STEM]
