@@ -7,9 +7,9 @@ from jinja2 import Template
 from markupsafe import Markup
 
 import mechuq
+from mechuq.drawing.pages import require_replaceable, write_page
 from mechuq.grounding import Source
-from mechuq.plots import explanation_html, marked_answers, write_page
-from mechuq.plots.pages import require_replaceable
+from mechuq.plots import explanation_html, marked_answers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = 80

@@ -8,9 +8,10 @@ from pathlib import Path
 import pandas as pd
 
 from mechuq.data import Example
+from mechuq.drawing.pages import write_page
 from mechuq.errors import MechuqError, require_choice
 from mechuq.grounding import Source
-from mechuq.plots import marked_answers, write_page
+from mechuq.plots import marked_answers
 from mechuq.report.export import to_csv
 from mechuq.storing import Row, write_whole
 

@@ -24,7 +24,7 @@ def check(
     It takes any system's answers, and needs no labels. If it is stopped, the same command resumes.
     """
     from mechuq.checking import files
-    from mechuq.plots.pages import require_replaceable
+    from mechuq.drawing.pages import require_replaceable
 
     shown = None if page == "none" else Path(page or out.with_suffix(".html")).expanduser()
     out, work = out.expanduser(), out.expanduser().with_name(f"{out.name}.unfinished")

@@ -104,7 +104,8 @@ class Explanation:
 
     def save(self, path: str | Path) -> None:
         """The interactive view, as an HTML file that opens offline."""
-        from mechuq.plots import explanation_html, write_page
+        from mechuq.drawing.pages import write_page
+        from mechuq.plots import explanation_html
 
         if Path(path).suffix.lower() not in (".html", ".htm"):
             raise MechuqError(f"The view is saved as a page: end {path} with .html.")

@@ -6,6 +6,9 @@ A module with a figure of the report also has `draw`, which makes it from a Data
 numbers are drawn again without their runs.
 """
 
+from mechuq.drawing.look import Style
+from mechuq.drawing.pages import write_page
+from mechuq.drawing.style import MODULE_COLOURS
 from mechuq.plots.ablation import ablations
 from mechuq.plots.agreement import token_correlation
 from mechuq.plots.answer import coloured_answer
@@ -18,17 +21,14 @@ from mechuq.plots.explanation import explanation_html
 from mechuq.plots.gain import added_value, leads
 from mechuq.plots.layers import layer_auroc
 from mechuq.plots.learning import learning_curves
-from mechuq.plots.look import Style
 from mechuq.plots.marked import marked_answers
 from mechuq.plots.noise import noise_trial
-from mechuq.plots.pages import write_page
 from mechuq.plots.patching import patch_figure
 from mechuq.plots.quadrant import quadrants
 from mechuq.plots.ranking import method_ranking
 from mechuq.plots.rejection import rejection_curves
 from mechuq.plots.restoration import restoration_curves
 from mechuq.plots.similarity import cosine_map, similarity_figure
-from mechuq.plots.style import MODULE_COLOURS
 from mechuq.plots.sweep import sweeps
 from mechuq.plots.trace import trace_figure
 from mechuq.plots.transfer_grid import transfer_maps

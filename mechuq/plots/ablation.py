@@ -7,10 +7,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import by_run, of_runs, padded
-from mechuq.plots.rows import Rows
-from mechuq.plots.style import INK, MODULE_COLOURS
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import padded
+from mechuq.drawing.style import INK, MODULE_COLOURS
+from mechuq.plots.style import Rows, by_run, of_runs
 from mechuq.store import Run
 
 _COLOURS = {"attention only": MODULE_COLOURS["attention"], "MLP only": MODULE_COLOURS["mlp"]}

@@ -7,11 +7,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import SERIES
 from mechuq.errors import MechuqError
 from mechuq.evaluation.tokens import LENGTH_NORMALISED, correlations
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels, by_run, of_runs
-from mechuq.plots.style import SERIES
+from mechuq.plots.style import by_run, of_runs
 from mechuq.store import Run
 
 _POINTS = 500  # each takes 200 bytes of an SVG

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from plotly.colors import hex_to_rgb
 
-from mechuq.plots.style import WRONG
+from mechuq.drawing.style import WRONG
 
 
 def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str) -> str:

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import curve, series_of
 from mechuq.evaluation import held_out, metrics
 from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import labels
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels, by_run, of_runs
 from mechuq.plots.ranking import leading_methods
-from mechuq.plots.style import curve, series_of
+from mechuq.plots.style import by_run, of_runs
 from mechuq.store import Run
 
 

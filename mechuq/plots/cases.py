@@ -6,10 +6,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.style import COLOUR_BAR, SMALL, WRONG, colour_bar
 from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.style import COLOUR_BAR, SMALL, WRONG, colour_bar
 from mechuq.store import Run
 from mechuq.store.results import as_sequences
 

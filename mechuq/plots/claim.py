@@ -7,12 +7,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import padded
+from mechuq.drawing.style import GREY, INK, RIGHT, WRONG
 from mechuq.errors import MechuqError
 from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import padded
-from mechuq.plots.rows import Rows
-from mechuq.plots.style import GREY, INK, RIGHT, WRONG
+from mechuq.plots.style import Rows
 from mechuq.store import Run
 
 _VERDICTS = {HOLDS: (RIGHT, "diamond"), OPEN: (GREY, "circle"), FAILS: (WRONG, "square")}

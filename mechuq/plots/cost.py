@@ -6,12 +6,12 @@ from typing import Unpack
 import pandas as pd
 import plotly.graph_objects as go
 
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import padded
+from mechuq.drawing.style import GREY, RIGHT
 from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import by_run, padded
-from mechuq.plots.rows import Rows
-from mechuq.plots.style import GREY, RIGHT
+from mechuq.plots.style import Rows, by_run
 from mechuq.store import Run
 
 _TICKS = [step * 10.0**power for power in range(-5, 5) for step in (1, 3)]

@@ -9,10 +9,10 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
+from mechuq.drawing.look import Look, Style
+from mechuq.drawing.style import LINE, all_plain, signed_colours
 from mechuq.errors import MechuqError
-from mechuq.plots.look import Look, Style
 from mechuq.plots.patching import SITE_NAMES, patch_figure
-from mechuq.plots.style import LINE, all_plain, signed_colours
 
 if TYPE_CHECKING:
     from mechuq.dud import Trace

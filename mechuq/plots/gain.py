@@ -8,10 +8,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import by_run, of_runs, padded
-from mechuq.plots.rows import Rows
-from mechuq.plots.style import GREY, RIGHT, WRONG
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import padded
+from mechuq.drawing.style import GREY, RIGHT, WRONG
+from mechuq.plots.style import Rows, by_run, of_runs
 from mechuq.store import Run
 
 _SIDES = {1: ("Above 0", RIGHT, "diamond"), 0: ("Can't tell", GREY, "circle"), -1: ("Below 0", WRONG, "square")}

@@ -7,9 +7,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels, by_run, of_runs
-from mechuq.plots.style import INK, curve, interval_band, series_of
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import INK, curve, interval_band, series_of
+from mechuq.plots.style import by_run, of_runs
 from mechuq.store import Run
 
 

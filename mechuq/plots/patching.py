@@ -7,9 +7,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechuq.plots.look import Look, Style
-from mechuq.plots.panels import Panels
-from mechuq.plots.style import (
+from mechuq.drawing.look import Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import (
     INK,
     LINE,
     MODULE_COLOURS,

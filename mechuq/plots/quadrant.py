@@ -6,10 +6,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import GREY, LINE, RIGHT, SMALL, WRONG
 from mechuq.evaluation.profiles import by_quadrant
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels
-from mechuq.plots.style import GREY, LINE, RIGHT, SMALL, WRONG
 from mechuq.store import Run
 
 

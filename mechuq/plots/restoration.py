@@ -7,11 +7,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels, padded
+from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band, layer_axis
 from mechuq.errors import require_choice
 from mechuq.evaluation.profiles import dud_method
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels, by_run, of_runs, padded
-from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, interval_band, layer_axis
+from mechuq.plots.style import by_run, of_runs
 from mechuq.store import Run
 
 _ESTIMATE = "Change in log-probability"

@@ -8,10 +8,10 @@ import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float
 
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import COLOUR_BAR, colour_bar, layer_axis
 from mechuq.evaluation.tokens import flue_method
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels
-from mechuq.plots.style import COLOUR_BAR, colour_bar, layer_axis
 from mechuq.store import Run
 
 

@@ -1,109 +1,107 @@
-"""One look for every figure: readable at a paper's column width, in colours that colour-blind readers tell apart."""
+"""What the figures of runs share: a panel for each run, and a named row for each method.
 
-import html
-from collections.abc import Iterable
+A figure of your own gets the same look from `styled`, `plain` and `SERIES`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
-from plotly.colors import hex_to_rgb
 
-# Figures are drawn at their printed size, in pixels: a column of 3.25 inches, and type of 7.5 and 8.25 points.
-PIXELS_PER_INCH = 96
-COLUMN, GUTTER = 312, 24
-PAGE = 2 * COLUMN + GUTTER
-SMALL, LARGE, LINE = 10, 11, 14
-COLOUR_BAR = 72  # the margin that one needs
-FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
-INK, GREY, GRID = "#222222", "#777777", "#e8e8e8"
-MODULE_COLOURS = {"attention": "#D1350F", "mlp": "#0072B2"}
-MODULE_NAMES = {"attention": "Attention", "mlp": "MLP"}
-# Okabe and Ito's colours, less the red and blue that stand for the modules. Symbols and dashes vary with them.
-SERIES = ["#009E73", "#E69F00", "#000000", "#CC79A7", "#56B4E9", "#999999"]
-SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "cross", "star"]
-RIGHT, WRONG = SERIES[:2]
+from mechuq.drawing.look import Look
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import INK, SERIES, SMALL, all_plain, plain, styled, whiskers
+from mechuq.evaluation.comparison import as_runs, run_names
+from mechuq.store import Run
 
-_AXIS = {
-    "showline": True,
-    "linecolor": INK,
-    "ticks": "outside",
-    "ticklen": 3,
-    "tickfont": {"size": SMALL},
-    "gridcolor": GRID,
-    "zerolinecolor": "#bbbbbb",
-    "zerolinewidth": 1,
-    "automargin": True,
-    "title": {"standoff": 4, "font": {"size": LARGE}},
-}
-TEMPLATE = go.layout.Template(
-    layout={
-        "font": {"family": FONT, "size": LARGE, "color": INK},
-        "paper_bgcolor": "white",
-        "plot_bgcolor": "white",
-        "colorway": SERIES,
-        "margin": {"l": 10, "r": 14, "t": 28, "b": 10},
-        "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "font": {"size": SMALL}},
-        "xaxis": _AXIS,
-        "yaxis": _AXIS,
-    }
-)
+__all__ = ["SERIES", "Rows", "by_run", "of_runs", "plain", "styled"]
+
+_LEAST_HEIGHT = 44  # for the title of the rows
 
 
-def styled(figure: go.Figure, width: int = COLUMN, height: int = 240, **layout: Any) -> go.Figure:
-    figure.update_annotations(font_size=LARGE, selector={"font": {"size": 16}})  # the titles of subplots
-    return figure.update_layout(template=TEMPLATE, width=width, height=height, **layout)
+def of_runs(runs: Run | Iterable[Run], numbers: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+    """One run's numbers, or those of several with a column `run`, by which they are drawn as panels."""
+    found = as_runs(runs)
+    if len(found) == 1:
+        return numbers(found[0])
+    named = zip(found, run_names(found), strict=True)
+    return pd.concat([numbers(run).assign(run=name) for run, name in named], ignore_index=True)
 
 
-def plain(text: object) -> str:
-    """Text that plotly shows as it is, and takes for neither HTML, LaTeX nor a hover template."""
-    return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{").replace("\n", "↵")
+def by_run(table: pd.DataFrame, look: Look) -> tuple[list[str], list[pd.DataFrame]]:
+    """The title and the rows of each panel."""
+    if "run" not in table:
+        return [""], [table]
+    groups = list(table.groupby("run", sort=False))
+    return [look.name(name) for name, _ in groups], [rows for _, rows in groups]
 
 
-def all_plain(texts: Iterable[object]) -> list[str]:
-    return [plain(text) for text in texts]
+class Rows(Panels):
+    """Panels with a named row for each method or run, in which a value is a point with its interval.
 
+    `order` has every row from the top down, and `present` each panel's own. A line of panels shares its rows.
+    """
 
-def series(index: int) -> dict[str, str]:
-    """The colour and symbol of a marker."""
-    return {"color": SERIES[index % len(SERIES)], "symbol": SYMBOLS[index % len(SYMBOLS)]}
+    def __init__(
+        self,
+        look: Look,
+        titles: Sequence[str],
+        order: Sequence[str],
+        present: Sequence[Iterable[str]],
+        narrowest: float = 95,
+        pitch: float = 12,
+        **options: Any,
+    ) -> None:
+        room = 0.4 * look.column
+        broken = {row: look.lines(look.name(row), room) for row in order}
+        widest = max(look.measure(line) for lines in broken.values() for line in lines)
+        super().__init__(look, titles, narrowest, widest, **options)
+        self._middles: list[dict[str, float]] = []
+        self._heights: list[float] = []
+        for line in self.lines:
+            wanted = {row for panel in line for row in present[panel]}
+            rows = [row for row in order if row in wanted]
+            sizes = np.array([max(pitch, 1.3 * SMALL * len(broken[row]) - 1) for row in rows])
+            self._heights.append(max(sizes.sum() + 4, _LEAST_HEIGHT))
+            middles = (sizes.cumsum() - sizes / 2 + 2) * self._heights[-1] / (sizes.sum() + 4)
+            for panel in line:
+                self._middles.append(dict(zip(rows, middles, strict=True)))
+                texts = [look.wrapped(look.name(row), room) for row in rows]
+                self.ys[panel] = {"tickvals": middles, "ticktext": texts, "range": [self._heights[-1], 0]}
+                self.ys[panel] |= {"zeroline": False}
+                self.xs[panel] = {"zeroline": False, "showgrid": False}
 
+    def points(
+        self,
+        panel: int,
+        table: pd.DataFrame,
+        columns: Sequence[str],
+        colour: str = INK,
+        symbol: str = "circle",
+        shift: float = 0,
+        **trace: Any,
+    ) -> None:
+        """`columns` name the row, the value, and any ends of its interval. Points from a `subset` are hollow."""
+        rows, values, *ends = (table[name] for name in columns)
+        hollow = table["subset"] if "subset" in table else np.zeros(len(table), bool)
+        self.add(
+            panel,
+            x=values.tolist(),
+            y=[self._middles[panel][row] + shift for row in rows],
+            text=all_plain(map(self.look.name, rows)),
+            hovertemplate="%{text}: %{x:.3f}<extra></extra>",
+            mode="markers",
+            marker={"size": 5.5, "symbol": symbol, "color": np.where(hollow, "white", colour).tolist()}
+            | {"line": {"color": colour, "width": 1}},
+            error_x=whiskers(values, *ends) | {"color": colour} if ends else None,
+            **trace,
+        )
 
-def series_of(names: Iterable[str]) -> dict[str, dict[str, str]]:
-    """A marker for each name, to be the same in every panel."""
-    return {name: series(index) for index, name in enumerate(dict.fromkeys(names))}
+    def key(self, name: str, colour: str, symbol: str = "circle") -> None:
+        """An entry of the legend alone."""
+        self.add(0, name, x=[None], y=[None], mode="markers", marker={"size": 7, "color": colour, "symbol": symbol})
 
-
-def curve(x: Any, y: Any, marker: dict[str, Any]) -> dict[str, Any]:
-    line = {"color": marker["color"], "width": 1.3}
-    return {"x": list(x), "y": list(y), "mode": "lines+markers", "line": line, "marker": {"size": 5} | marker}
-
-
-def interval_band(x: Any, low: Any, high: Any, colour: str) -> dict[str, Any]:
-    x, low, high = (np.asarray(values) for values in (x, low, high))
-    outline = {"x": np.concatenate([x, x[::-1]]), "y": np.concatenate([high, low[::-1]])}
-    fill = {"fill": "toself", "fillcolor": "rgba({}, {}, {}, 0.13)".format(*hex_to_rgb(colour))}
-    return outline | fill | {"mode": "none", "hoverinfo": "skip", "showlegend": False}
-
-
-def band(x: Any, middle: Any, spread: Any, colour: str, **options: Any) -> go.Scatter:
-    middle, spread = np.asarray(middle), np.asarray(spread)
-    return go.Scatter(**interval_band(x, middle - spread, middle + spread, colour), **options)
-
-
-def layer_axis(layers: int) -> dict[str, Any]:
-    step = next(step for step in (1, 2, 5, 10, 20, 50, layers) if layers <= 4 * step)
-    return {"range": [-0.5, layers - 0.5], "tickmode": "linear", "dtick": step, "zeroline": False}
-
-
-def whiskers(middle: Any, low: Any, high: Any) -> dict[str, Any]:
-    middle, low, high = (np.asarray(values, dtype=float) for values in (middle, low, high))
-    return {"array": high - middle, "arrayminus": middle - low, "thickness": 1, "width": 0}
-
-
-def colour_bar(title: str) -> dict[str, Any]:
-    named = {"text": title, "side": "right", "font": {"size": LARGE}}
-    return {"title": named, "thickness": 9, "tickfont": {"size": SMALL}, "outlinewidth": 0}
-
-
-def signed_colours(title: str, **bar: Any) -> dict[str, Any]:
-    return {"colorscale": "PuOr_r", "cmid": 0, "colorbar": colour_bar(title) | bar}
+    def drawn(self, x_title: str | Sequence[str], y_title: str) -> go.Figure:
+        return self.figure(x_title, y_title, self._heights)

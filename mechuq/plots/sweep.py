@@ -6,9 +6,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels, padded
-from mechuq.plots.style import curve, series
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels, padded
+from mechuq.drawing.style import curve, series
 from mechuq.store import Run
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from mechuq.drawing.look import Look, Style
+from mechuq.drawing.style import LINE, MODULE_COLOURS, MODULE_NAMES, band, signed_colours
 from mechuq.plots.effects import add_token_map, first_effect
-from mechuq.plots.look import Look, Style
-from mechuq.plots.style import LINE, MODULE_COLOURS, MODULE_NAMES, band, signed_colours
 
 if TYPE_CHECKING:
     from mechuq.dud import Trace

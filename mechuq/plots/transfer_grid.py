@@ -8,11 +8,11 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import COLOUR_BAR, INK, LINE, SMALL, colour_bar
 from mechuq.errors import MechuqError
-from mechuq.plots.look import DEFAULT, Look, Style
-from mechuq.plots.panels import Panels
 from mechuq.plots.ranking import best_first
-from mechuq.plots.style import COLOUR_BAR, INK, LINE, SMALL, colour_bar
 from mechuq.store import Run
 
 # Light enough throughout for black numbers.

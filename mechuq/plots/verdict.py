@@ -7,12 +7,12 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
+from mechuq.drawing.look import Look, Style
+from mechuq.drawing.panels import Panels
+from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band
 from mechuq.errors import MechuqError
 from mechuq.plots.answer import coloured_answer
-from mechuq.plots.look import Look, Style
 from mechuq.plots.marked import marked_answers
-from mechuq.plots.panels import Panels
-from mechuq.plots.style import MODULE_COLOURS, MODULE_NAMES, interval_band
 
 if TYPE_CHECKING:
     from mechuq.detector import Verdict

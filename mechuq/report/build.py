@@ -8,12 +8,12 @@ from typing import Unpack
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from mechuq.drawing.look import Look, Style
 from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate, example_table
 from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.evaluation.heldout import labels
 from mechuq.plots import cases
-from mechuq.plots.look import Look, Style
 from mechuq.report import export, files, page
 from mechuq.report.carrying import measure_together
 from mechuq.report.contents import FIGURES, Item, claim_items, overall_items, run_slugs

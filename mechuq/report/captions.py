@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from mechuq.drawing.look import Look
 from mechuq.evaluation.comparison import CONTROLS, on_the_same_examples
 from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN
-from mechuq.plots.look import Look
 
 
 def ranking(table: pd.DataFrame, look: Look) -> str:

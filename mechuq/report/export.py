@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 import plotly.graph_objects as go
 
+from mechuq.drawing.look import Look
 from mechuq.errors import MechuqError, require_choice
-from mechuq.plots.look import Look
 
 FORMATS = ("pdf", "svg", "png")
 _NAMING_COLUMNS = ("method", "other", "run", "train", "test")

@@ -2,12 +2,12 @@
 
 import pandas as pd
 
+from mechuq.drawing.look import DEFAULT, Look
 from mechuq.errors import MechuqError
 from mechuq.evaluation import compare
 from mechuq.evaluation.comparison import CONTROLS, label_name, on_the_same_examples
 from mechuq.evaluation.heldout import labels
 from mechuq.evaluation.profiles import DUD_KINDS
-from mechuq.plots.look import DEFAULT, Look
 from mechuq.store import Run
 
 FEW_EXAMPLES = 200

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from mechuq.plots.look import Look
+from mechuq.drawing.look import Look
 from mechuq.report.contents import Item
 
 _ABOUT = "`mechuq redraw` makes this folder from `numbers/`, which has no text of a dataset."

@@ -15,11 +15,11 @@ from plotly.offline import get_plotlyjs
 
 from mechuq import evaluation
 from mechuq.data.example import option_lines
+from mechuq.drawing.look import Look
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import CONTROLS, METRICS
 from mechuq.evaluation.examples import score_column
 from mechuq.evaluation.heldout import labels
-from mechuq.plots.look import Look
 from mechuq.report.contents import Item
 from mechuq.report.export import cell_text, displayed
 from mechuq.store import Run

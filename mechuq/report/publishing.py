@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Unpack
 
+from mechuq.drawing.look import Look, Style, given
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.plots.look import Look, Style, given
 from mechuq.report import export, files, stored
 from mechuq.report.carrying import SHARED_KINDS, measure_together, with_transfer
 from mechuq.report.measuring import measure

@@ -9,8 +9,8 @@ from typing import Unpack
 import pandas as pd
 import plotly.graph_objects as go
 
+from mechuq.drawing.look import Look, Style, given
 from mechuq.errors import MechuqError
-from mechuq.plots.look import Look, Style, given
 from mechuq.report import export, files, stored
 from mechuq.report.contents import FIGURES, Item, overall_items, run_slugs
 from mechuq.report.gallery import gallery

@@ -18,8 +18,8 @@ from typing import Any
 
 import pandas as pd
 
+from mechuq.drawing.look import Look, Style
 from mechuq.errors import MechuqError, require_choice
-from mechuq.plots.look import Look, Style
 from mechuq.report import files
 from mechuq.report.contents import FIGURES, Item
 from mechuq.report.numbers import Numbers

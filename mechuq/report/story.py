@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from mechuq.drawing.look import Look
 from mechuq.evaluation.profiles import DUD_KINDS
-from mechuq.plots.look import Look
 from mechuq.report import captions
 from mechuq.report.contents import INTERVALS, MEANINGS, MOST_PANELS, Item, claim_table, transfers
 from mechuq.report.numbers import Numbers

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mechuq.data.sources import NAMES
+from mechuq.drawing.look import Style
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import is_checkpoint
-from mechuq.plots.look import Style
 from mechuq.study.entry import OPTIONS, OWN, Entry
 from mechuq.study.study import Study, blaming
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from mechuq.drawing.look import Look, Style
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import require_model
 from mechuq.labels.rules import helper_of
 from mechuq.model import Model, load
-from mechuq.plots.look import Look, Style
 from mechuq.report import write_report
 from mechuq.report.export import FORMATS
 from mechuq.report.publishing import publish_some

@@ -14,9 +14,9 @@ from sklearn.preprocessing import StandardScaler
 
 import mechuq
 from mechuq import Detector, Example, MechuqError, evaluation
+from mechuq.drawing.look import DISPLAY_NAMES
 from mechuq.evaluation.heldout import Task
 from mechuq.evaluation.metrics import auroc
-from mechuq.plots.names import DISPLAY_NAMES
 from mechuq.probes import PROBES, make_probe, probe_kind, register_probe
 from mechuq.probes.registry import KINDS
 from tests.synthetic import make_run

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import mechuq
-from mechuq.plots.look import Look
+from mechuq.drawing.look import Look
 from mechuq.report import stored
 from mechuq.report.contents import FIGURES as DRAW
 from mechuq.report.story import story_figures

@@ -7,10 +7,9 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError, plots
+from mechuq.drawing.look import DISPLAY_NAMES, Look
+from mechuq.drawing.style import styled
 from mechuq.plots import cases, cost, ranking, restoration
-from mechuq.plots.look import Look
-from mechuq.plots.names import DISPLAY_NAMES
-from mechuq.plots.style import styled
 from mechuq.report import stored
 from mechuq.report.contents import FIGURES
 from mechuq.report.story import story_figures

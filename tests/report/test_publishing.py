@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 import mechuq
 from mechuq import MechuqError, evaluation, plots
+from mechuq.drawing.look import Look
 from mechuq.evaluation.heldout import Task
-from mechuq.plots.look import Look
 from mechuq.report import captions, stored
 from mechuq.report.contents import FIGURES
 from mechuq.report.story import story_figures

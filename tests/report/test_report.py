@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import mechuq
 from mechuq import MechuqError, plots
-from mechuq.plots.look import Look
+from mechuq.drawing.look import Look
 from mechuq.report import export
 from mechuq.report.findings import cautions, findings
 from tests.browser import CHROMIUM, needs_browser

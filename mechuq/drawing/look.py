@@ -8,9 +8,8 @@ from typing import Any, TypedDict
 
 import plotly.graph_objects as go
 
+from mechuq.drawing.style import COLUMN, FONT, GUTTER, LARGE, PIXELS_PER_INCH, SMALL, plain, styled
 from mechuq.errors import MechuqError
-from mechuq.plots.names import DISPLAY_NAMES
-from mechuq.plots.style import COLUMN, FONT, GUTTER, LARGE, PIXELS_PER_INCH, SMALL, plain, styled
 
 _PER_INCH = {"in": 1, "cm": 2.54, "mm": 25.4, "pt": 72, "px": PIXELS_PER_INCH}
 _NARROWEST, _WIDEST = 2.5, 20  # inches
@@ -18,6 +17,60 @@ _NARROWEST, _WIDEST = 2.5, 20  # inches
 _EMS = dict.fromkeys("ijl'|", 0.23) | dict.fromkeys(" .,:;!/Ift[]", 0.28) | dict.fromkeys("r()-", 0.34)
 _EMS |= dict.fromkeys("cksvxyzJ", 0.5) | dict.fromkeys("wGOQ", 0.78) | dict.fromkeys("mMW%@…", 0.95)
 _AS_NARROW = ("helvetica", "arial", "liberation sans", "liberation serif", "times")
+# What figures and tables call our methods, datasets and label rules. Any other name is shown as it was written.
+DISPLAY_NAMES = {
+    "combined": "Combined",
+    "fused": "Fused",
+    "dud": "DUD",
+    "dud_answer": "DUD (answer)",
+    "dud_gradient": "DUD (gradient)",
+    "flue": "FLUE",
+    "flue_mean": "FLUE (mean)",
+    "perplexity": "Perplexity",
+    "sequence_probability": "Sequence probability",
+    "token_entropy": "Token entropy",
+    "least_likely_token": "Least likely token",
+    "ln_entropy": "LN entropy",
+    "semantic_entropy": "Semantic entropy",
+    "semantic_entropy_discrete": "Discrete sem. entropy",
+    "sar": "SAR",
+    "cocoa": "CoCoA",
+    "eigenscore": "EigenScore",
+    "mc_dropout": "MC dropout",
+    "p_true": "P(True)",
+    "verbalized": "Verbalized confidence",
+    "linear_probe": "Linear probe",
+    "token_probe": "Token probe",
+    "saplma": "SAPLMA",
+    "sep": "SEP",
+    "icr": "ICR",
+    "llm_check": "LLM-Check",
+    "rauq": "RAUQ",
+    "lap_eigvals": "LapEigvals",
+    "lookback_lens": "Lookback Lens",
+    "harp": "HARP",
+    "head_ablation": "Head ablation",
+    "length": "Answer length",
+    "question_only": "Question only",
+    "length_normalised": "Length-normalised method",
+    # Datasets
+    "squad": "SQuAD",
+    "squad2": "SQuAD 2.0",
+    "halueval": "HaluEval",
+    "triviaqa": "TriviaQA",
+    "hotpotqa": "HotpotQA",
+    "nq_open": "NQ-open",
+    "nq-open": "NQ-open",
+    "svamp": "SVAMP",
+    "bioasq": "BioASQ",
+    "mmlu": "MMLU",
+    "gsm8k": "GSM8K",
+    "truthfulqa": "TruthfulQA",
+    "ragtruth": "RAGTruth",
+    # Label rules
+    "rouge_l": "ROUGE-L",
+    "rouge_l:0.5": "ROUGE-L",
+}
 
 
 class Style(TypedDict, total=False):

@@ -1,38 +1,19 @@
 """A grid of panels, laid out in pixels from the text that it has to hold, so that none is cut off or overlaps."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.plots.look import Look
-from mechuq.plots.style import GREY, LARGE, LINE, SMALL, plain
-from mechuq.store import Run
+from mechuq.drawing.look import Look
+from mechuq.drawing.style import GREY, LARGE, LINE, SMALL, plain
 
 # Pixels: of an axis's ticks, of the numbers beside them, and of a legend's row and of the symbol of its entries.
 _TICKS, _NUMBERS, _LEGEND_ROW, _LEGEND_SYMBOL = 8, 28, 19, 46
 _EDGE = 14  # half of the last number on an axis
-
-
-def of_runs(runs: Run | Iterable[Run], numbers: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
-    """One run's numbers, or those of several with a column `run`, by which they are drawn as panels."""
-    found = as_runs(runs)
-    if len(found) == 1:
-        return numbers(found[0])
-    named = zip(found, run_names(found), strict=True)
-    return pd.concat([numbers(run).assign(run=name) for run, name in named], ignore_index=True)
-
-
-def by_run(table: pd.DataFrame, look: Look) -> tuple[list[str], list[pd.DataFrame]]:
-    """The title and the rows of each panel."""
-    if "run" not in table:
-        return [""], [table]
-    groups = list(table.groupby("run", sort=False))
-    return [look.name(name) for name, _ in groups], [rows for _, rows in groups]
 
 
 class Panels:
