@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from mechuq.data import Example, read_examples
     from mechuq.detector import Detector, Verdict
     from mechuq.dud import Noise, Trace, trace
+    from mechuq.engine.case import Case
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
     from mechuq.explaining import Explanation, explain, generate
     from mechuq.flue import LayerSample, sample_layers
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
-    from mechuq.methods.case import Case
     from mechuq.model import Decoding, Model, PromptStyle, load
     from mechuq.patching import Marked, Patch, metrics, patch
     from mechuq.report import publish, redraw, write_report

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 if TYPE_CHECKING:
     from mechuq.data import Example
     from mechuq.hooks import Edit
-    from mechuq.text.prompts import PromptStyle
-    from mechuq.text.stopping import Decoding
+    from mechuq.model.decoding import Decoding
+    from mechuq.model.tasks import PromptStyle
 
 
 class Option(NamedTuple):

@@ -14,7 +14,7 @@ from benchmarks.timing import LARGER
 from mechuq import engine
 from mechuq.engine.projection import fixed_weights
 from mechuq.labels import judge
-from mechuq.methods.batching import cases_of
+from mechuq.methods.batch import cases_of
 from mechuq.runs.collect import open_session
 from mechuq.runs.prompts import by_passage
 from mechuq.runs.start import plan_run

@@ -25,11 +25,11 @@ from mechuq.grounding import Source, contrast
 from mechuq.grounding.prompts import response_ids
 from mechuq.methods.results import reason
 from mechuq.model import Model, as_model
+from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
 from mechuq.runs.describing import describe_model
 from mechuq.store.schema import other_model
 from mechuq.storing import Row, digest
-from mechuq.text.prompts import Message
 
 _CHARACTERS_AT_ONCE = 8000
 

@@ -14,7 +14,7 @@ from mechuq.data.limits import require_usable
 from mechuq.data.roles import NoQuestionError
 from mechuq.data.written import is_list, plain
 from mechuq.errors import MechuqError
-from mechuq.text.prompts import lone_example
+from mechuq.model.chats import lone_example
 
 SOURCE_COLUMNS = (
     "context", "retrieval_context", "documents", "retrieved_docs", "docs", "chunks", "sources", "document", "article",

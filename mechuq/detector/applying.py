@@ -12,16 +12,18 @@ import torch
 
 from mechuq.data import Example
 from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
+from mechuq.engine.case import Case
 from mechuq.engine.generation import greedy_generation
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.methods.batching import batched
-from mechuq.methods.case import Case
+from mechuq.methods.batch import batched, sites_for
 from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore, requests
 from mechuq.methods.results import result_row
-from mechuq.methods.session import Session, sites_for
 from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
+from mechuq.model.chats import lone_example
 from mechuq.model.lens import Lens
+from mechuq.model.tokens import Text
 from mechuq.options import RunOptions
 from mechuq.runs.code import warn_if_edited
 from mechuq.runs.collect import collect
@@ -34,8 +36,6 @@ from mechuq.store.folder import Folder
 from mechuq.store.joining import EXTERNAL
 from mechuq.store.recipe import Recipe
 from mechuq.store.run import Run, open_run
-from mechuq.text.prompts import lone_example
-from mechuq.text.tokens import Text
 
 _WHOLE_PROMPT = (
     "Token ids do not say where the question lies, so {} takes the whole prompt for it. Unless it was fitted on "

@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from mechuq.detector.watching import OnToken, Watch
     from mechuq.hooks import Edit
     from mechuq.model import Decoding, Model
+    from mechuq.model.chats import Message
     from mechuq.model.lens import Lens
-    from mechuq.text.prompts import Message
 
 
 class Step(NamedTuple):

@@ -11,13 +11,13 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.data import Example
+from mechuq.engine.case import Case
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.methods.case import Case
-from mechuq.methods.session import Session
 from mechuq.model import Model, Prompt
+from mechuq.model.chats import lone_example
 from mechuq.model.checks import require_in_vocabulary
-from mechuq.text.prompts import lone_example
-from mechuq.text.stopping import Draft
+from mechuq.model.decoding import Draft
 
 
 class Asked(NamedTuple):

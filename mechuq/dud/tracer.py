@@ -21,12 +21,13 @@ from mechuq.engine.memory import in_groups
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
 from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
+from mechuq.model.chats import Message, lone_example
 from mechuq.model.lens import Lens
+from mechuq.model.prompts import Prompt
 from mechuq.patching import CleanPass, Experiment, Noise, Patch, run_experiments
 from mechuq.patching.prompts import Tokens, one_sequence
 from mechuq.patching.whole_layers import METHODS, tokens_at_once
 from mechuq.text.offsets import token_offsets
-from mechuq.text.prompts import Message, Prompt, lone_example
 
 RESTORE = ("all", "answer")
 # What each method needs of the clean pass, where that of generation can serve.

@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.model import Model
+from mechuq.model.decoding import Decoding
 from mechuq.model.devices import send
-from mechuq.text.stopping import Decoding
-from mechuq.text.tokens import Text
+from mechuq.model.tokens import Text
 
 Logits = Float[Tensor, "open vocab"]
 Tokens = Int[Tensor, " open"]

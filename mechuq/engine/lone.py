@@ -7,8 +7,8 @@ from mechuq.data import Example
 from mechuq.engine.generation import greedy
 from mechuq.engine.reading import Prefill, Reading, prefill, read
 from mechuq.model import Model
-from mechuq.text.prompts import Prompt, Prompter
-from mechuq.text.stopping import Answer, Decoding
+from mechuq.model.decoding import Answer, Decoding
+from mechuq.model.prompts import Prompt, Prompter
 
 
 class Answered(NamedTuple):

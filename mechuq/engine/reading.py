@@ -17,7 +17,7 @@ from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.readout import read_likelihoods
 from mechuq.engine.rows import BySite, Output, Record, Row, by_hook_name
 from mechuq.model import Model
-from mechuq.text.prompts import Prompt
+from mechuq.model.prompts import Prompt
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,9 @@ from mechuq.engine.generation import Generation, Writing
 from mechuq.engine.reading import Prefill, prefill, read
 from mechuq.engine.rows import Record
 from mechuq.model import Model
+from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.devices import stack_on_cpu
-from mechuq.text.prompts import Prompt
-from mechuq.text.stopping import Answer, Decoding
+from mechuq.model.prompts import Prompt
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ from mechuq.explaining.result import Explanation
 from mechuq.explaining.story import Part, trials
 from mechuq.hooks import MODULES, Edit
 from mechuq.model import Decoding, Model, Prompt, Prompter, PromptStyle, as_model
+from mechuq.model.chats import Message, lone_example
 from mechuq.model.lens import Lens
 from mechuq.text.offsets import WORD, token_offsets
-from mechuq.text.prompts import Message, lone_example
 
 MOST_TOKENS = 24
 _AFTER, _ALTERNATIVES, _MOST_QUESTION_TOKENS = 8, 3, 64

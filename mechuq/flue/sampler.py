@@ -17,8 +17,8 @@ from mechuq.engine.lone import answer_alone
 from mechuq.flue.layers import Block, States, choose_block, cosines
 from mechuq.flue.result import LayerSample
 from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
+from mechuq.model.chats import Message, lone_example
 from mechuq.model.lens import Lens
-from mechuq.text.prompts import Message, lone_example
 
 
 def sample_layers(

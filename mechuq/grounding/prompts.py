@@ -10,7 +10,7 @@ from torch import Tensor
 from mechuq.errors import MechuqError
 from mechuq.grounding.source import Source
 from mechuq.model import Model, Prompter
-from mechuq.text.chats import MARK, message
+from mechuq.model.chats import MARK, message
 
 Ids = Int[Tensor, " token"]
 

@@ -10,15 +10,15 @@ import torch
 from mechuq.data import Example
 from mechuq.engine import Generation, Prefill, PrefixCache, Record, prefill
 from mechuq.engine.cache import common_length
+from mechuq.engine.case import Case
 from mechuq.engine.choosing import Greedy
+from mechuq.engine.session import Session
 from mechuq.labels import judge
-from mechuq.methods.case import Case
 from mechuq.methods.registry import NoScore, Signals, method
 from mechuq.methods.sampling import SAMPLES, check, meanings
-from mechuq.methods.session import Session
 from mechuq.model import Decoding, Model, Prompt, Prompter
-from mechuq.text.prompts import Message, message
-from mechuq.text.tasks import spelled_out, with_options
+from mechuq.model.chats import Message, message
+from mechuq.model.tasks import spelled_out, with_options
 
 TRUE_OR_FALSE = "The candidate is:"
 HOW_SURE = "How confident are you that your answer is right? Give a number from 0 to 100."

@@ -1,43 +1,28 @@
-"""The scheduler: work that one case asks for is done for the cases that follow it too, in shared passes."""
+"""A run's scheduler: which examples go into one batch, and which of them share the passes that one asks for.
 
-import time
+A batch has as many as memory holds, and on a CPU no more than take about a minute.
+"""
+
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any
 
+import torch
+
+from mechuq.data import Example
+from mechuq.engine import memory
+from mechuq.engine.cache import common_length
+from mechuq.engine.case import Case, Need
 from mechuq.engine.memory import in_groups, is_out_of_memory
-from mechuq.methods.session import Session
+from mechuq.engine.session import Session
+from mechuq.errors import MechuqError
+from mechuq.methods.registry import Request
+from mechuq.model import Model
 
-if TYPE_CHECKING:
-    from mechuq.methods.case import Case
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Need(Generic[T]):
-    """Work that is done for many cases at once. `case.get(need)` gives one case's result.
-
-    Attributes:
-        key: Needs with one key are the same work.
-        work: From cases to a result for each.
-        after: The properties of a case that it reads, which are computed first, and count toward its time.
-        applies: Whether a case would ask for it too.
-        size: A case's size, by which they are grouped.
-        most: The largest size of a group.
-        effort: A case's share of the time, given its result. The default is its size.
-    """
-
-    key: Hashable
-    work: Callable[[Sequence["Case"]], Sequence[T]]
-    after: Sequence[str] = ()
-    applies: Callable[["Case"], bool] = lambda case: True
-    size: Callable[["Case"], float] = lambda case: 1
-    most: float = float("inf")
-    effort: Callable[[T], float] | None = None
+# An interruption loses the batch that is being answered.
+_CPU_OPERATIONS, _LEAST_ROWS = 4e12, 8
 
 
 class Batch:
@@ -48,24 +33,22 @@ class Batch:
         self.waiting: deque[Case] = deque()
         self._most: int | None = None
 
-    def __iter__(self) -> Iterator["Case"]:
+    def __iter__(self) -> Iterator[Case]:
         while self.waiting:
             yield self.waiting.popleft()
 
-    def compute(self, asker: "Case", need: Need[T]) -> None:
+    def compute(self, asker: Case, need: Need[Any]) -> None:
         """Enter the result in the ledger of `asker`, and in those of as many waiting cases as fit."""
-        for name in need.after:
-            getattr(asker, name)
         while True:
             group = next(in_groups(self._ready(asker, need), need.size, need.most))
             try:
-                return self._work_on(group, need)
+                return need.compute(group)
             except Exception as error:
                 if len(group) == 1:
                     raise
                 self._shrink(len(group), error)
 
-    def _ready(self, asker: "Case", need: Need[T]) -> Iterator["Case"]:
+    def _ready(self, asker: Case, need: Need[Any]) -> Iterator[Case]:
         yield asker
         if self.session.model.has_user_hooks:  # which were written for one sequence, and may be gone by the next
             return
@@ -73,15 +56,6 @@ class Batch:
             is_wanted = need.key not in case.ledger and asker.method in (None, *case.methods)
             if case is not asker and is_wanted and _can(case, need):  # a waiting case asks too, in `_can`
                 yield case
-
-    def _work_on(self, group: Sequence["Case"], need: Need[T]) -> None:
-        began = time.perf_counter()
-        results = need.work(group)
-        seconds = self.session.clock() - began
-        efforts = [need.effort(result) for result in results] if need.effort else [need.size(case) for case in group]
-        for case, result, effort in zip(group, results, efforts, strict=True):
-            share = effort / sum(efforts) if any(efforts) else 1 / len(group)
-            case.ledger.enter(need.key, result, seconds * share, need.after)
 
     def _shrink(self, size: int, error: Exception) -> None:
         if is_out_of_memory(error):
@@ -94,9 +68,69 @@ class Batch:
         )
 
 
-def _can(case: "Case", need: Need[T]) -> bool:
+def _can(case: Case, need: Need[Any]) -> bool:
     """A case that fails before this work does so again in its own turn, where that is recorded."""
     try:
         return need.applies(case) and all(getattr(case, name) is not None for name in need.after)
     except Exception:
         return False
+
+
+def batched_cases(session: Session, work: Iterable[tuple[Example, Collection[str]]]) -> Iterator[Case]:
+    """A case for each example, with the names of the methods that will be applied to it, in order."""
+    return batched(session, (Case(session, example, methods) for example, methods in work))
+
+
+def batched(session: Session, cases: Iterable[Case]) -> Iterator[Case]:
+    batch, load = Batch(session), _Load(session)
+    for case in cases:
+        if not load.take(case):
+            yield from batch
+            batch, load = Batch(session), _Load(session)
+            load.take(case)
+        case.batch = batch
+        batch.waiting.append(case)
+    yield from batch
+
+
+def cases_of(session: Session, examples: Iterable[Example]) -> Iterator[Case]:
+    return batched_cases(session, ((example, ()) for example in examples))
+
+
+class _Load:
+    """What the cases of a batch hold until their methods have run, and what answering them computes."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, model = session, session.model
+        self.most_rows = 1 if model.has_user_hooks else session.batch_size or memory.most_rows(model)
+        self.most_bytes = memory.budget(model)
+        self.most_tokens = _CPU_OPERATIONS / (2 * model.n_weights) if model.device.type == "cpu" else float("inf")
+        self.rows = self.bytes = self.tokens = 0
+        self._last_ids = torch.zeros(0, dtype=torch.long)
+
+    def take(self, case: Case) -> bool:
+        """Whether the batch has room for this case too."""
+        size, tokens = self._cost(case)
+        self.rows, self.bytes, self.tokens = self.rows + 1, self.bytes + size, self.tokens + tokens
+        is_quick = self.rows <= _LEAST_ROWS or self.tokens <= self.most_tokens
+        return self.rows == 1 or (self.rows <= self.most_rows and self.bytes <= self.most_bytes and is_quick)
+
+    def _cost(self, case: Case) -> tuple[int, int]:
+        try:
+            prompt = case.prompt
+        except MechuqError:  # which its own turn records
+            return 0, 0
+        model = self.session.model
+        sites = sum(memory.site_bytes(model, site) for site in self.session.sites)
+        own = len(prompt.ids) - common_length(self._last_ids, prompt.ids)
+        self._last_ids = prompt.ids
+        answer = case.most_new_tokens or len(case.answer.ids)
+        recorded = sites * (len(prompt.ids) - prompt.query_start) + (memory.site_bytes(model) + sites) * answer
+        size = (own + answer) * memory.cache_bytes(model) + recorded
+        likely = answer // 4 if case.most_new_tokens else answer  # most answers end long before their limit
+        return size + memory.logits_bytes(model), own + likely
+
+
+def sites_for(model: Model, requests: Sequence[Request]) -> list[str]:
+    wanted = dict.fromkeys(site for request in requests for site in request.method.sites)
+    return [site for site in wanted if model.has_site(site)]

@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq.engine.case import Case
+from mechuq.engine.session import Session
 from mechuq.flue.layers import parse_layers
 from mechuq.hooks.mixing import entropy
 from mechuq.methods.batch import Need
-from mechuq.methods.case import Case
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 
 Values = Float[np.ndarray, " value"]
 

@@ -5,14 +5,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine import Prefill, Row, forward
+from mechuq.engine.case import Case
 from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MEASURES, Edit
 from mechuq.hooks.mixing import ensemble_measures
-from mechuq.methods.case import Case
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 from mechuq.model import Model
 
 SPANS = ("answer", "query", "prompt")

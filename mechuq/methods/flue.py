@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from mechuq.data import Example
+from mechuq.engine.case import Case
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, require_choice
 from mechuq.flue.layers import Block, choose_block, cosines
 from mechuq.flue.sampler import measure_tokens, warn_of_doubts
 from mechuq.flue.sweeps import block_sizes, sweep
 from mechuq.hooks import MEASURES, Mixer
-from mechuq.methods.batch import Need
-from mechuq.methods.batching import cases_of
-from mechuq.methods.case import Case
+from mechuq.methods.batch import Need, cases_of
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 
 T = TypeVar("T")
 _PAPER = {"calibration_examples": 100, "sweeps": True}

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from mechuq.engine.case import Case
 from mechuq.methods import fusion
-from mechuq.methods.case import Case
 from mechuq.methods.registry import Method, Request, Signals, method, requests
 from mechuq.methods.results import result_row
 

@@ -4,10 +4,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq.engine.case import Case
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 from mechuq.model import Model
 
 _TOKENS_AT_ONCE = 4096

@@ -2,8 +2,8 @@
 
 import torch
 
+from mechuq.engine.case import Case
 from mechuq.explaining.ablating import Ablator
-from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
 
 

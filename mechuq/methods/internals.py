@@ -7,15 +7,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq.engine.case import Case
 from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
 from mechuq.methods import attention, sampling, semantic
 from mechuq.methods.attention import Inspection
-from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 
 _CANDIDATE_LAYERS = 8
 

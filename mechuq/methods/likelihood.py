@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechuq.methods.case import Case
+from mechuq.engine.case import Case
 from mechuq.methods.registry import Signals, method
 
 

@@ -10,14 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq import engine
+from mechuq.engine.case import Case
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.rows import Pattern
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import Need
-from mechuq.methods.case import Case
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 
 
 class Glances(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 
 from mechuq.data.example import option_letter
 from mechuq.engine.cache import common_length
-from mechuq.methods.case import Case
-from mechuq.text.tasks import task_name
+from mechuq.engine.case import Case
+from mechuq.model.tasks import task_name
 
 
 @torch.no_grad()

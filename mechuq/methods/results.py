@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mechuq.engine.case import Case
 from mechuq.errors import MechuqError
-from mechuq.methods.case import Case
 from mechuq.methods.options import choice_probs
 from mechuq.methods.registry import Request, Signals
 from mechuq.storing import Row

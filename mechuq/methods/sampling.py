@@ -7,17 +7,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq.engine.case import Case
 from mechuq.engine.sampling import Sample
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL
 from mechuq.methods import semantic
-from mechuq.methods.case import Case
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, method
 from mechuq.methods.sar import sar as sar_score
-from mechuq.methods.session import Session
 from mechuq.methods.volume import log_volume
-from mechuq.text.tasks import spelled_out
+from mechuq.model.tasks import spelled_out
 
 SAMPLES = Case.SAMPLES
 

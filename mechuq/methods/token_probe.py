@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from mechuq.engine.case import Case
+from mechuq.engine.session import Session
 from mechuq.flue.layers import parse_layers
 from mechuq.grounding import Source, contrast, default_layers, token_features
 from mechuq.methods.batch import Need
-from mechuq.methods.case import Case
 from mechuq.methods.registry import Signals, method
-from mechuq.methods.session import Session
 
 _TOKENS_AT_ONCE = 4096
 

@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import Any
 
+from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.loading import load
 from mechuq.model.model import Model, as_model
-from mechuq.text.prompts import Prompt, Prompter, PromptStyle
-from mechuq.text.stopping import Answer, Decoding
+from mechuq.model.prompts import Prompt, Prompter
+from mechuq.model.tasks import PromptStyle
 
 __all__ = ["Answer", "Decoding", "Model", "Prompt", "PromptStyle", "Prompter", "as_model", "load"]
 

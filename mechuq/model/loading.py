@@ -11,13 +11,13 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import Source, base_of, blaming_model, has_tokenizer, require_vocabulary
 from mechuq.model.adapters import add_adapter
 from mechuq.model.bridging import bridge
+from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.fingerprint import Fingerprints, fingerprints
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model
 from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.placing import chosen_device
-from mechuq.text.missing_template import settle_template
 
 Place = str | dict[str, int | str]
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -21,7 +21,7 @@ from mechuq.model.checks import require_supported
 from mechuq.model.devices import device_of
 from mechuq.model.fingerprint import Fingerprints, fingerprints
 from mechuq.model.lens import Lens, Resid
-from mechuq.text.tokens import Text
+from mechuq.model.tokens import Text
 
 if TYPE_CHECKING:
     from mechuq.engine import Blocks, Past, Shortcuts

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model import Model
+from mechuq.model.prompts import SPANS
 from mechuq.patching.prompts import Words
-from mechuq.text.prompts import SPANS
 
 
 @dataclass(frozen=True)

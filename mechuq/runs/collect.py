@@ -12,14 +12,14 @@ import torch
 from tqdm.auto import tqdm
 
 from mechuq.data import Example
+from mechuq.engine.case import Case
 from mechuq.engine.projection import fixed_weights
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.labels import judge
-from mechuq.methods.batching import batched_cases
-from mechuq.methods.case import Case
+from mechuq.methods.batch import batched_cases, sites_for
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import answer_row, reason, result_row
-from mechuq.methods.session import Session, sites_for
 from mechuq.model import Model, Prompter
 from mechuq.runs.manifest import new_manifest, update_manifest
 from mechuq.runs.plan import Job, Plan

@@ -18,7 +18,7 @@ import torch
 from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
-from mechuq.methods.batching import cases_of
+from mechuq.methods.batch import cases_of
 from mechuq.model import Model
 from mechuq.model.devices import gpus_in_use
 from mechuq.runs.collect import Collector, open_session, register

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mechuq.data import Example
+from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.methods.session import Session
 from mechuq.runs.plan import Plan
 
 

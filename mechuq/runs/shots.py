@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mechuq.data import Example, choose_shots
-from mechuq.text.tasks import shots_for
+from mechuq.model.tasks import shots_for
 
 MOST_SHARE = 0.05
 GROUP, QUESTION = "group", "question"

@@ -10,7 +10,7 @@ from mechuq import Decoding
 from mechuq.engine import Generation, Record, greedy, prefill, read
 from mechuq.engine.generation import greedy_generation
 from mechuq.model import Prompt, Prompter
-from mechuq.text.stopping import Draft
+from mechuq.model.decoding import Draft
 from tests import tiny
 
 PROMPT = tiny.random_ids(9)

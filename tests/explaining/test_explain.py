@@ -13,7 +13,7 @@ from mechuq.explaining import passages
 from mechuq.explaining.choice import deciding_token
 from mechuq.explaining.story import Part, random_sets
 from mechuq.model import Prompter
-from mechuq.text.prompts import lone_example
+from mechuq.model.chats import lone_example
 from tests import tiny
 from tests.browser import CHROMIUM, needs_browser
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mechuq.model.chats import lone_example
 
 from mechuq import Example, MechuqError
 from mechuq.data.segmenting import sentence_offsets
@@ -15,7 +16,6 @@ from mechuq.grounding import Source, contrast, features, prompts
 from mechuq.grounding.words import WORDS, word_features
 from mechuq.probes.tokens import NARROW
 from mechuq.text.offsets import marked_spans, token_offsets
-from mechuq.text.prompts import lone_example
 from tests import tiny
 
 SOURCE = Source("Ada wrote it in 1843. Bob read it. Eve did not.", "Who wrote it?")

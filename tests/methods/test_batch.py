@@ -5,9 +5,8 @@ from torch.testing import assert_close
 
 from mechuq import Decoding, Example, Noise, engine
 from mechuq.dud.tracer import Subject, trace_batch
-from mechuq.methods.batch import Need
-from mechuq.methods.batching import cases_of
-from mechuq.methods.session import Session
+from mechuq.engine.session import Session
+from mechuq.methods.batch import Need, cases_of
 from mechuq.model import Prompt, Prompter
 from tests import tiny
 

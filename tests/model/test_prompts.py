@@ -6,8 +6,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from mechuq import Example, MechuqError, PromptStyle
 from mechuq.model import Prompter, as_model
-from mechuq.text.prompts import lone_example
-from mechuq.text.tokens import Text
+from mechuq.model.chats import lone_example
+from mechuq.model.tokens import Text
 from tests import tiny
 
 SHOTS = [Example("s", "Sky?", "It is blue.", ["blue"])]

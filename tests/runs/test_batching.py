@@ -100,8 +100,8 @@ def test_running_out_of_memory_halves_the_batch(run_in, sizes, monkeypatch):
 
 
 def test_a_costly_method_is_not_computed_for_examples_past_its_limit(run_in, monkeypatch):
-    drawn, draw = [], mechuq.methods.case.draw_samples
-    monkeypatch.setattr("mechuq.methods.case.draw_samples", lambda *given: drawn.append(len(given[1])) or draw(*given))
+    drawn, draw = [], mechuq.engine.case.draw_samples
+    monkeypatch.setattr("mechuq.engine.case.draw_samples", lambda *given: drawn.append(len(given[1])) or draw(*given))
     run_in(methods=["ln_entropy"], settings={"ln_entropy": {"limit": 3}}, limit=8)
     assert drawn == [3]
 

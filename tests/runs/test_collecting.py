@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import mechuq
 from mechuq import Decoding, MechuqError, PromptStyle, engine
-from mechuq.methods.ledger import Ledger
+from mechuq.engine.session import TimedCache as Ledger
 from mechuq.runs import collect
 from tests import tiny
 

@@ -2,7 +2,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.methods.session import Session
+from mechuq.engine.session import Session
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import torch
 import mechuq
 from mechuq import engine
 from mechuq.data import seed_for
-from mechuq.methods import asking, case
+from mechuq.engine import case
+from mechuq.methods import asking
 from mechuq.methods.combined import TAUGHT
 from mechuq.methods.registry import built_in_names
 from mechuq.model import Prompter

@@ -19,12 +19,12 @@ from mechuq.detector.inputs import case_of_ids, without_trailing
 from mechuq.detector.watching.generate_call import GenerateCall
 from mechuq.engine import Past, Prefill, Reading, Record, Row, forward, memory
 from mechuq.engine.adopting import adopt, can_adopt
+from mechuq.engine.case import Case
 from mechuq.engine.readout import likelihoods
-from mechuq.methods.case import Case
-from mechuq.methods.session import Session
+from mechuq.engine.session import Session
 from mechuq.model import Answer
 from mechuq.model import lens as lenses
-from mechuq.text.stopping import Draft
+from mechuq.model.decoding import Draft
 
 Sequences = Int[Tensor, "row column"]
 

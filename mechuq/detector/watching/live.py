@@ -7,7 +7,7 @@ import torch
 
 from mechuq.detector.verdict import Verdict
 from mechuq.detector.watching.following import Follower
-from mechuq.methods.case import Case
+from mechuq.engine.case import Case
 from mechuq.methods.results import reason
 from mechuq.model import Answer
 from mechuq.model.plain import leaving_random_state

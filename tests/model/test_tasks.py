@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from mechuq import Decoding, Example, MechuqError, PromptStyle
-from mechuq.text.prompts import Prompter
-from mechuq.text.stopping import Draft
-from mechuq.text.tasks import decoding_for, shots_for
-from tests.text import formats
+from mechuq.model.decoding import Draft
+from mechuq.model.prompts import Prompter
+from mechuq.model.tasks import decoding_for, shots_for
+from tests.model import formats
 
 CHOICE = Example("c", "Sky?", references=["blue"], task="choice", choices=["red {0}", "blue"])
 SUM = Example("r", "Two and two?", references=["4"], task="reasoning", solution="Add them.\n2 + 2 = 4")

@@ -1,30 +1,77 @@
-"""What a method is given: one example, and the work on it that all methods share."""
+"""One example and the model's answer to it, alone or in a run: its prompt, its clean pass and its samples."""
 
 import copy
 import json
+import time
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from mechuq import engine
 from mechuq.data import Example, seed_for
-from mechuq.engine import Prefill, Reading, memory
+from mechuq.engine import NO_PAST, Prefill, Reading, memory
 from mechuq.engine.cache import common_length
 from mechuq.engine.sampling import Sample, draw_samples, read_samples
-from mechuq.methods.batch import Batch, Need
-from mechuq.methods.ledger import Ledger
-from mechuq.methods.session import Session
-from mechuq.model import Answer, Prompt
+from mechuq.engine.session import Session, TimedCache
+from mechuq.model import Answer, Decoding, Model, Prompt, Prompter, PromptStyle, as_model
+from mechuq.model.chats import Message, lone_example
+from mechuq.model.lens import Lens
+from mechuq.model.tokens import lens_bos
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Need(Generic[T]):
+    """Work that is done for many cases at once. `case.get(need)` gives one case's result.
+
+    Attributes:
+        key: Needs with one key are the same work.
+        work: From cases to a result for each.
+        after: The properties of a case that it reads, which are computed first, and count toward its time.
+        applies: Whether a case would ask for it too.
+        size: A case's size, by which they are grouped.
+        most: The largest size of a group.
+        effort: A case's share of the time, given its result. The default is its size.
+    """
+
+    key: Hashable
+    work: Callable[[Sequence["Case"]], Sequence[T]]
+    after: Sequence[str] = ()
+    applies: Callable[["Case"], bool] = lambda case: True
+    size: Callable[["Case"], float] = lambda case: 1
+    most: float = float("inf")
+    effort: Callable[[T], float] | None = None
+
+    def compute(self, cases: Sequence["Case"]) -> None:
+        """Do the work, and give each case its result and its share of the time."""
+        began = time.perf_counter()
+        results = self.work(cases)
+        seconds = cases[0].session.clock() - began
+        efforts = [self.effort(result) for result in results] if self.effort else [self.size(case) for case in cases]
+        for case, result, effort in zip(cases, results, efforts, strict=True):
+            share = effort / sum(efforts) if any(efforts) else 1 / len(cases)
+            case.ledger.enter(self.key, result, seconds * share, self.after)
+
+
+class Scheduler(Protocol):
+    """Computes what one case asks for together with the cases that are `waiting` behind it."""
+
+    @property
+    def waiting(self) -> Sequence["Case"]: ...
+
+    def compute(self, asker: "Case", need: Need[Any]) -> None: ...
+
+
 class Case:
-    """One example. Each property is computed when a method first asks for it, together with those of the cases that
-    follow in its batch, and its time is charged to every method that asks.
+    """One example, with the model's answer to it. Each property is computed when it is first asked for.
+
+    In a run, the cases that follow in its batch share that work, and every method that asks is charged its time.
 
     Attributes:
         example: The question, with its context and references.
@@ -34,14 +81,13 @@ class Case:
 
     SAMPLES = 10
 
-    def __init__(
-        self, session: Session, example: Example, methods: Collection[str] = (), batch: Batch | None = None
-    ) -> None:
+    def __init__(self, session: Session, example: Example, methods: Collection[str] = ()) -> None:
         self.session, self.example, self.model = session, example, session.model
-        self.methods, self.batch = methods, batch or Batch(session)
+        self.methods = methods
+        self.batch: Scheduler | None = None
         self.method: str | None = None
         self.prepared: Any = None
-        self.ledger = Ledger()
+        self.ledger = TimedCache()
         self._by_token: dict[Hashable, Tensor] = {}
         self.stored = session.answers.get(example.id)
         if self.stored:
@@ -50,6 +96,30 @@ class Case:
             needs = ["prefill"] if example.response is None else []
             self.ledger.enter("answer", answer, self.stored["answer_seconds"], needs)
             self.ledger.seconds["prefill"] = self.stored["prompt_seconds"]
+
+    @classmethod
+    def alone(
+        cls,
+        model: Model | Lens,
+        question: str | Sequence[Message],
+        context: Any = None,
+        answer: str | None = None,
+        *,
+        style: PromptStyle | None = None,
+        decoding: Decoding | None = None,
+        prepend_bos: bool | None = None,
+        sites: Sequence[str] = (),
+    ) -> "Case":
+        """One question outside any run. A base model reads a text as it is, unless a passage or a style is given.
+
+        Such a text starts as `lens.to_tokens` starts it. The passes keep their activations at `sites`.
+        """
+        wrapped, example = as_model(model), lone_example(question, context, answer)
+        if isinstance(question, str) and not (wrapped.text.has_chat or example.context or style):
+            example = replace(example, question=question, templated=True)
+            prepend_bos = bool(lens_bos(wrapped.lens, wrapped.text, prepend_bos))
+        prompter = Prompter(wrapped.text, style, prepend_bos=prepend_bos)
+        return cls(Session(wrapped, prompter, decoding or Decoding(), seed=0, sites=sites, lone=True), example)
 
     def seen_by(self, method: str | None, prepared: Any) -> "Case":
         """This case as one method is given it. All that is computed for either is there for both."""
@@ -60,8 +130,16 @@ class Case:
     def get(self, need: Need[T]) -> T:
         """The result of work that is done for many cases at once."""
         if need.key not in self.ledger:
-            self.ledger.uncharged(partial(self.batch.compute, self, need))
+            self.ledger.uncharged(partial(self._compute, need))
         return self.ledger.use(need.key)
+
+    def _compute(self, need: Need[Any]) -> None:
+        for name in need.after:
+            getattr(self, name)
+        if self.batch is None:
+            need.compute([self])
+        else:
+            self.batch.compute(self, need)
 
     def share(self, key: Hashable, work: Callable[[], T]) -> T:
         """Do `work` once for this example, however many methods ask for it under this key."""
@@ -115,6 +193,16 @@ class Case:
         return self.share("prompt", work)
 
     @property
+    def prompt_tokens(self) -> list[str]:
+        """The text of each of the prompt's tokens."""
+        return self.model.text.pieces(self.prompt.ids.tolist())
+
+    @property
+    def ids(self) -> Int[Tensor, " pos"]:
+        """The prompt's tokens, and then the answer's."""
+        return torch.cat([self.prompt.ids, self.answer.ids])
+
+    @property
     def prefill(self) -> Prefill:
         """The prompt, read by the model."""
         return self.get(_PREFILL)
@@ -157,8 +245,8 @@ class Case:
 def _prefill(cases: Sequence[Case]) -> list[Prefill]:
     session, prompts = cases[0].session, [case.prompt for case in cases]
     shots = min(min(prompt.query_start, common_length(prompts[0].ids, prompt.ids)) for prompt in prompts)
-    known, room = session.prefix().past(prompts[0].ids[:shots]), sum(case.most_new_tokens for case in cases)
-    return engine.prefill(session.model, prompts, known, session.sites, room)
+    known = NO_PAST if session.lone else session.prefix().past(prompts[0].ids[:shots])
+    return engine.prefill(session.model, prompts, known, session.sites, sum(case.most_new_tokens for case in cases))
 
 
 def _generate(cases: Sequence[Case]) -> list[Answer]:

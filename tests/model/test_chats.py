@@ -1,9 +1,10 @@
 import pytest
 
 from mechuq import Example, MechuqError, PromptStyle
-from mechuq.text.prompts import Prompter, lone_example, message
+from mechuq.model.chats import lone_example, message
+from mechuq.model.prompts import Prompter
 from tests import tiny
-from tests.text import formats
+from tests.model import formats
 
 
 def request(place="Oslo", empty=""):

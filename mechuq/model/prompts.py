@@ -11,15 +11,13 @@ from torch import Tensor
 from mechuq.data import Example
 from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError, require_choice
-from mechuq.text import chats
-from mechuq.text.chats import MARK, Message, lone_example, message
-from mechuq.text.stopping import Answer, Decoding
-from mechuq.text.style import PromptStyle
-from mechuq.text.tasks import task_name, worked_answer
-from mechuq.text.template import THINK_END, Template, opens_reasoning
-from mechuq.text.tokens import Text
+from mechuq.model import chats
+from mechuq.model.chat_template import THINK_END, Template, opens_reasoning
+from mechuq.model.chats import MARK, Message, message
+from mechuq.model.decoding import Answer, Decoding
+from mechuq.model.tasks import PromptStyle, task_name, worked_answer
+from mechuq.model.tokens import Text
 
-__all__ = ["SPANS", "Message", "Prompt", "PromptStyle", "Prompter", "lone_example", "message"]
 SPANS = ("query", "context", "question", "prompt")
 _FIRST_WORDS = 64  # characters of a response, which settle how it joins its prompt
 
@@ -52,8 +50,18 @@ class Prompter:
     """Builds prompts for one model. `today` is pinned, since some chat templates write the date."""
 
     def __init__(
-        self, text: Text, style: PromptStyle | None = None, shots: Sequence[Example] = (), today: date | None = None
+        self,
+        text: Text,
+        style: PromptStyle | None = None,
+        shots: Sequence[Example] = (),
+        today: date | None = None,
+        prepend_bos: bool | None = None,
     ) -> None:
+        if prepend_bos is not None and text.has_chat:
+            raise MechuqError("This model's chat template says how a prompt starts, so prepend_bos cannot be given.")
+        if prepend_bos and text.tokenizer.bos_token_id is None:
+            raise MechuqError("This model's tokenizer has no BOS token to prepend.")
+        self._adds_bos = text.adds_bos if prepend_bos is None else prepend_bos
         self.text, self.style, self.shots, self.today = text, style or PromptStyle(), shots, today or date.today()
         self.template = Template(text, self.today)
 
@@ -167,4 +175,4 @@ class Prompter:
         while templated and ids[:2] == [bos, bos]:
             del ids[0], offsets[0]
         written = ids[:1] == [bos] or (self.text.has_chat and not templated)  # a chat template writes its own
-        return ([bos, *ids], [(0, 0), *offsets]) if self.text.adds_bos and not written else (ids, offsets)
+        return ([bos, *ids], [(0, 0), *offsets]) if self._adds_bos and not written else (ids, offsets)

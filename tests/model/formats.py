@@ -3,7 +3,7 @@
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from mechuq.text.tokens import Text
+from mechuq.model.tokens import Text
 from tests import tiny
 
 

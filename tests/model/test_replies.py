@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from mechuq import Decoding, Example, MechuqError, PromptStyle
-from mechuq.text.missing_template import settle_template
-from mechuq.text.prompts import Prompter, lone_example, message
+from mechuq.model.chat_template import settle_template
+from mechuq.model.chats import lone_example, message
+from mechuq.model.prompts import Prompter
 from tests import tiny
-from tests.text import formats
+from tests.model import formats
 
 ASKED = [message("user", "Capital?")]
 THOUGHT = "<think>\nPeru, so\n</think>\n\nLima"

@@ -1,4 +1,4 @@
-"""A chat as text in the model's own format, and where a reply begins in it."""
+"""Chat templates: which one a checkpoint gets, a chat as text in it, and where a reply begins there."""
 
 import json
 import re
@@ -7,19 +7,31 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from mechuq.data.chats import text_of
 from mechuq.errors import MechuqError
-from mechuq.text import tool_use
-from mechuq.text.chats import MARK, Message, message
-from mechuq.text.tokens import Text
-from mechuq.text.tool_use import Tools, Version
+from mechuq.model.chats import MARK, Message, Tools, Version, is_shown, message, uses_tools, versions
+from mechuq.model.tokens import Text
 
 THINK, THINK_END = "<think>", "</think>"
 _QUESTION = "\U000ffffc"
+# The format of FastChat's "vicuna_v1.1", on which versions 1.1 to 1.5 were trained.
+VICUNA = (
+    "{{ bos_token }}{% if messages[0].role != 'system' %}"
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions. {% endif %}"
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }} "
+    "{% elif m.role == 'user' %}USER: {{ m.content }} "
+    "{% elif m.role == 'assistant' %}ASSISTANT: {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+_VICUNA_NAME = re.compile(r"vicuna-\d+b-v1\.[1-5]")
+_CHAT_NAME = re.compile(r"(?:^|-)(chat|instruct|vicuna|alpaca|guanaco|wizardlm|zephyr)(?:-|$)|gemma.*-(it)(?:-|$)")
+_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>")
 
 
 class Opening(NamedTuple):
@@ -41,7 +53,7 @@ class Template:
     ) -> str:
         """The chat with its generation prompt. For a base model, `labelled` writes out who speaks."""
         chat = [{**turn, "content": text_of(turn)} for turn in chat]
-        if tool_use.uses_tools(chat, tools):
+        if uses_tools(chat, tools):
             chat, tools, _ = self._version_shown(chat, tools)
         chat, tools = self._escaped(chat), self._escaped(tools)
         if not self.text.has_chat:
@@ -115,14 +127,14 @@ class Template:
 
     def _version_shown(self, chat: Sequence[Message], tools: Tools) -> Version:
         """The version closest to the chat itself of which the template leaves nothing out."""
-        *closer, plainest = tool_use.versions(chat, tools)
+        *closer, plainest = versions(chat, tools)
         if not self.text.has_chat:
             return closer[-1]
 
         def render(chat: list[Message], tools: Tools) -> str:
             return self._apply(self._with_system_placed(chat), tools)
 
-        version = next((version for version in closer if tool_use.is_shown(version, render)), plainest)
+        version = next((version for version in closer if is_shown(version, render)), plainest)
         if version.as_text:
             warnings.warn(
                 f"The model's chat template has no place for {version.as_text}, so they are written as plain text.",
@@ -175,3 +187,56 @@ def _plain_text(chat: Sequence[Message], labelled: bool) -> str:
     if labelled:
         return "".join(f"{turn['role'].capitalize()}: {text_of(turn)}\n\n" for turn in chat) + "Assistant:"
     return "".join((" " if turn["role"] == "assistant" else "\n\n") + text_of(turn) for turn in chat).lstrip()
+
+
+def settle_template(tokenizer: Any, name: str, chat: bool = True, chat_template: str | Path | None = None) -> None:
+    """Give a tokenizer the template that it should have, or refuse a chat model that has none.
+
+    Args:
+        tokenizer: It is changed in place.
+        name: The checkpoint's name on the hub, or its folder.
+        chat: False takes the template away, for plain-text prompts.
+        chat_template: A Jinja template, or a file that holds one.
+    """
+    name = Path(name).name
+    if chat_template is not None:
+        if not chat:
+            raise MechuqError("A chat template was given, and chats were turned off: choose one.")
+        tokenizer.chat_template = _read(chat_template)
+        _require_usable(tokenizer)
+    elif not chat:
+        tokenizer.chat_template = None
+    elif not tokenizer.chat_template:
+        if _VICUNA_NAME.match(name.lower()):
+            tokenizer.chat_template = VICUNA
+        elif sign := _sign_of_chat(tokenizer, name):
+            raise MechuqError(
+                f"{name} has no chat template, though {sign} shows a chat model: "
+                "give its template with chat_template, or ask for plain-text prompts with chat=False."
+            )
+
+
+def _sign_of_chat(tokenizer: Any, name: str) -> str | None:
+    """Base models often have the tokens of a chat too, but do not end their text with one."""
+    if _CHAT_NAME.search(name.lower()):
+        return "its name"
+    return f"its end token {tokenizer.eos_token}" if tokenizer.eos_token in _ENDS_OF_TURN else None
+
+
+def _read(template: str | Path) -> str:
+    if isinstance(template, str) and "{{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise MechuqError(f"Cannot read the chat template {str(template)!r:.80}: {error}.") from error
+
+
+def _require_usable(tokenizer: Any) -> None:
+    question = "Does this reach the prompt?"
+    try:
+        rendered = tokenizer.apply_chat_template([{"role": "user", "content": question}], tokenize=False)
+    except TemplateError as error:
+        raise MechuqError(f"The chat template does not work: {error}") from error
+    if question not in rendered:
+        raise MechuqError("The chat template leaves out the user's message.")

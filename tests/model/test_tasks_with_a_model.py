@@ -8,14 +8,15 @@ from torch.testing import assert_close
 
 import mechuq
 from mechuq import Decoding, Example, MechuqError
+from mechuq.engine.case import Case
 from mechuq.engine.sampling import draw_samples
-from mechuq.methods.case import Case
+from mechuq.engine.session import Session
 from mechuq.methods.registry import requests
 from mechuq.methods.results import answer_row, result_row
-from mechuq.methods.session import Session
-from mechuq.text.prompts import Prompter, message
+from mechuq.model.chats import message
+from mechuq.model.prompts import Prompter
 from tests import tiny
-from tests.text import formats
+from tests.model import formats
 
 CHOICE = Example("c", "Sky?", references=["blue"], task="choice", choices=["red", "blue", "green"], label_rule="choice")
 ASKED = Example("e", "Who?")

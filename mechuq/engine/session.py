@@ -1,14 +1,72 @@
-"""Work done once and shared, with the time that each user of it would have spent alone."""
+"""What cases share: a model with its prompts and caches (`Session`), and results with their cost (`TimedCache`)."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from mechuq.data import Example
+from mechuq.engine.prefix import PrefixCache
+from mechuq.engine.projection import use_projections
+from mechuq.labels import CrossEncoder
+from mechuq.model import Decoding, Model, Prompter
+from mechuq.model.devices import wait_for
 
 T = TypeVar("T")
 
 
-class Ledger:
+@dataclass
+class Session:
+    """A model and the way that it is asked: for a run, for a detector, or for one question.
+
+    Attributes:
+        pool: Every example that a run could take, in the order of the seeded sample.
+        answers: Those stored earlier, by id.
+        sites: The activations that the passes over a prompt and its answer keep, for methods that trace.
+        batch_size: The most examples in a batch, if memory allows more. Running out of it lowers this.
+        scoring: Whether a detector is at work. Methods then skip what serves only training and figures.
+        lone: Whether it has one example only, so that no prefix is worth a pass of its own.
+    """
+
+    model: Model
+    prompter: Prompter
+    decoding: Decoding
+    seed: int
+    pool: Sequence[Example] = ()
+    answers: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    sites: Sequence[str] = ()
+    batch_size: int | None = None
+    scoring: bool = False
+    lone: bool = False
+    _kept: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def prefix(self, purpose: str = "answer") -> PrefixCache:
+        """Each kind of prompt has a prefix of its own."""
+        return self.once(("prefix", purpose), lambda: PrefixCache(self.model))
+
+    def helper(self, name: str) -> CrossEncoder:
+        """With the engine's matrix products, so that a method is not timed on slower ones than its rivals."""
+
+        def load() -> CrossEncoder:
+            encoder = CrossEncoder(name, str(self.model.device))
+            use_projections(encoder.model)
+            return encoder
+
+        return self.once(("helper", name), load)
+
+    def clock(self) -> float:
+        """The time once the device has done all that it was given."""
+        wait_for(self.model.device)
+        return time.perf_counter()
+
+
+class TimedCache:
     """Remembers results by key, how long each took by itself, and which others it asked for."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.errors import MechuqError
-from mechuq.text.tokens import Text
+from mechuq.model.tokens import Text
 
 
 @dataclass(frozen=True)
