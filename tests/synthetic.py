@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from mechuq import Example, open_run
-from mechuq.store.folder import Folder
-from mechuq.store.results import StoredMethod
-from mechuq.store.schema import example_to_row
+from mechuq.runs.folder import Folder
+from mechuq.runs.results import StoredMethod
+from mechuq.runs.schema import example_to_row
 
 MARKUP = '<img src=x onerror="window.attacked=1"></script> & $x$'
 PLAIN = [

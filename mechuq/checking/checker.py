@@ -28,7 +28,7 @@ from mechuq.model import Model, as_model
 from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
 from mechuq.runs.describing import describe_model
-from mechuq.store.schema import other_model
+from mechuq.runs.schema import other_model
 from mechuq.storing import Row, digest
 
 _CHARACTERS_AT_ONCE = 8000

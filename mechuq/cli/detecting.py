@@ -60,7 +60,7 @@ def score(
     The model's and the decoding's options are as in training, unless they are given.
     """
     from mechuq.report.export import to_csv
-    from mechuq.store.folder import Folder
+    from mechuq.runs.folder import Folder
     from mechuq.storing import write_whole
 
     detector, work = mechuq.Detector.load(folder), out.with_name(f"{out.name}.unfinished")

@@ -36,7 +36,7 @@ def label(
     **flags: Any,
 ) -> None:
     """Store other labels in a run. `report --label NAME` then uses them."""
-    from mechuq.store.matching import read_table
+    from mechuq.runs.matching import read_table
 
     judging = among(_JUDGING, flags)
     if judge is None and (judging or replies):

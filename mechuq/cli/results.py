@@ -61,7 +61,7 @@ def join(
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Add another tool's scores to a run, by id."""
-    from mechuq.store.matching import read_table
+    from mechuq.runs.matching import read_table
 
     run, table = mechuq.open_run(folder), read_table(file, column or name, encoding)
     joined = mechuq.add_scores(run, name, table, probability, column=column)

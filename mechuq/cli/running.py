@@ -32,8 +32,8 @@ def run(
     values = parsed(flags)
     examples = read_data(data, out, values)
     from mechuq.hub import require_model
+    from mechuq.runs.folder import Folder
     from mechuq.runs.start import loading_as_stored, plan_run
-    from mechuq.store.folder import Folder
 
     loading = loading_as_stored(Folder(out)) | among(LOADING, values)
     load = partial(mechuq.load, model, trust_remote_code=trust_remote_code, **loading)

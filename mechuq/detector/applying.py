@@ -29,13 +29,13 @@ from mechuq.runs.code import warn_if_edited
 from mechuq.runs.collect import collect
 from mechuq.runs.describing import describe_interventions, describe_model
 from mechuq.runs.edits import edit_from_json, edited
+from mechuq.runs.folder import Folder
+from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.planning import scoring_plan
+from mechuq.runs.recipe import Recipe
+from mechuq.runs.run import Run, open_run
 from mechuq.runs.setup import Setup, from_settings
 from mechuq.runs.start import loaded
-from mechuq.store.folder import Folder
-from mechuq.store.joining import EXTERNAL
-from mechuq.store.recipe import Recipe
-from mechuq.store.run import Run, open_run
 
 _WHOLE_PROMPT = (
     "Token ids do not say where the question lies, so {} takes the whole prompt for it. Unless it was fitted on "

@@ -8,8 +8,8 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import CONTROLS, compare, compared_rows
 from mechuq.evaluation.heldout import labels, raw_scores
 from mechuq.evaluation.metrics import auroc
-from mechuq.store import Run
-from mechuq.store.joining import EXTERNAL
+from mechuq.runs import Run
+from mechuq.runs.joining import EXTERNAL
 
 BEST = "best"
 

@@ -24,8 +24,8 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import Mask, held_out, labels, usable
 from mechuq.methods.fusion import FUSED, describe
-from mechuq.store import Run, open_run
-from mechuq.store.recipe import Recipe
+from mechuq.runs import Run, open_run
+from mechuq.runs.recipe import Recipe
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier

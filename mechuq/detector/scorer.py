@@ -16,7 +16,7 @@ from mechuq.evaluation.bootstrap import Bootstrap
 from mechuq.evaluation.calibration import Calibration
 from mechuq.evaluation.heldout import Marks, Mask, Task, Values, calibrated, held_out, labels, marks_tokens, usable
 from mechuq.probes.registry import ProbeKind, probe_kind
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _LEAST_SLOPE = 0.01
 _CHECKED_ANSWERS = 32

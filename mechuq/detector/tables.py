@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mechuq.detector.scorer import Scorer
-from mechuq.store import Run
+from mechuq.runs import Run
 
 if TYPE_CHECKING:
     from mechuq.detector.detector import Detector

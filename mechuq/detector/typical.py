@@ -12,7 +12,7 @@ from mechuq.data import Example
 from mechuq.data.chats import text_of
 from mechuq.evaluation.heldout import labels, usable
 from mechuq.evaluation.profiles import DUD_KINDS, QUADRANTS, by_site, quadrant_layer, quadrant_limits, quadrant_numbers
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from mechuq.evaluation.calibration_gaps import Gaps
 from mechuq.evaluation.heldout import Mask, Values, labels
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc, bin_gaps, prr
-from mechuq.store import Run
+from mechuq.runs import Run
 
 METRICS = ("auroc", "ece", "prr")
 # Fewer groups have so few distinct resamples that an interval would mislead.

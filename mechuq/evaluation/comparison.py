@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from mechuq.errors import MechuqError
 from mechuq.evaluation.bootstrap import METRICS, Bootstrap
 from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe, usable
-from mechuq.store import Run
-from mechuq.store.results import is_nearly_all
+from mechuq.runs import Run
+from mechuq.runs.results import is_nearly_all
 
 CONTROLS = ("length", "question_only")
 COLUMNS = [

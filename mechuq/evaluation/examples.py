@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.heldout import fold_numbers, held_out, labels, raw_scores
-from mechuq.store import Run
+from mechuq.runs import Run
 
 CONFIDENT_ERROR, HESITANT_TRUTH = "confident error", "hesitant truth"
 

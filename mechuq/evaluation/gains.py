@@ -13,7 +13,7 @@ from mechuq.evaluation.paired import out_of_fold, paired_aurocs
 from mechuq.evaluation.profiles import DUD_KINDS
 from mechuq.evaluation.tokens import FLUE_KINDS
 from mechuq.probes import make_probe
-from mechuq.store import Run
+from mechuq.runs import Run
 
 LEADING_KINDS = ("combined", "fused")
 _SCRATCH = "likelihoods and more"  # no method of a run can have a space in its name

@@ -15,7 +15,7 @@ from mechuq.evaluation.calibration import Calibration, Values
 from mechuq.evaluation.span_metrics import Labelled
 from mechuq.probes import folds, probe_kind
 from mechuq.probes.registry import KINDS, ProbeKind
-from mechuq.store import Run
+from mechuq.runs import Run
 
 Mask = Bool[np.ndarray, " n"]
 

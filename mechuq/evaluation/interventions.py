@@ -9,7 +9,7 @@ from scipy.stats import rankdata
 from mechuq.errors import MechuqError
 from mechuq.evaluation.heldout import labels, usable
 from mechuq.evaluation.intervals import interval, resample
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _ASKED = ["question", "context", "messages"]
 _LEAST_OF_A_CLASS = 5

@@ -11,7 +11,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import Mask, Task, Values, labels, raw_scores, registered_probe, splits, usable
 from mechuq.evaluation.paired import out_of_fold, paired_aurocs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 CURVE_KINDS = ("combined", "linear_probe", "dud", "dud_answer", "dud_gradient", "flue")
 _FEWEST_LABELS = 25

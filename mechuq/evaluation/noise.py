@@ -12,7 +12,7 @@ from mechuq.evaluation.heldout import Mask, Task, Values, labels, raw_scores, re
 from mechuq.evaluation.metrics import auroc
 from mechuq.evaluation.paired import out_of_fold, paired_aurocs
 from mechuq.evaluation.profiles import DUD_KINDS
-from mechuq.store import Run
+from mechuq.runs import Run
 
 DIVIDED, UNDIVIDED, TOTAL_EFFECT = "divided by the total effect", "not divided", "total effect alone"
 

@@ -9,7 +9,7 @@ from mechuq.evaluation.bootstrap import FEWEST_GROUPS
 from mechuq.evaluation.heldout import Mask, Values, labels, splits
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def out_of_fold(run: Run, rows: Mask, predict: Callable[[Mask, Mask], Values]) -> Values:

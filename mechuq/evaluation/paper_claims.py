@@ -17,7 +17,7 @@ from mechuq.evaluation.metrics import auroc
 from mechuq.evaluation.paired import paired_aurocs
 from mechuq.evaluation.profiles import QUADRANTS, module_columns, quadrants
 from mechuq.evaluation.robustness import transferred_scores
-from mechuq.store import Run
+from mechuq.runs import Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
 # The gradient gives no restoration scores, so it cannot stand for DUD.

@@ -10,7 +10,7 @@ from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import Mask, held_out, labels, splits, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.evaluation.paired import paired_aurocs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 DUD_KINDS = ("dud", "dud_answer", "dud_gradient")
 MODULES = ("attention", "mlp")

@@ -11,7 +11,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import as_runs, by_model, compared_rows, run_names
 from mechuq.evaluation.heldout import Task, Values, labels, raw_scores, registered_probe, usable
 from mechuq.evaluation.metrics import auroc
-from mechuq.store import Run
+from mechuq.runs import Run
 
 PAPERS_LABEL = "rouge_l:0.5"
 LABEL_RULES = ("rouge_l:0.3", PAPERS_LABEL, "rouge_l:0.7", "exact_match", "match")

@@ -13,7 +13,7 @@ from mechuq.evaluation.examples import token_values
 from mechuq.evaluation.heldout import fold_numbers, held_out, labelled_spans, raw_scores, usable
 from mechuq.evaluation.span_metrics import Prediction, span_metrics
 from mechuq.probes.tokens import best_threshold
-from mechuq.store import Run
+from mechuq.runs import Run
 
 WINDOW = 9
 

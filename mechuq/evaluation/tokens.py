@@ -7,7 +7,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import calibrated, labels
 from mechuq.evaluation.metrics import auroc, ece
-from mechuq.store import Run
+from mechuq.runs import Run
 
 FLUE_KINDS = ("flue", "flue_mean")
 LENGTH_NORMALISED = "length_normalised"

@@ -11,7 +11,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import padded
 from mechuq.drawing.style import INK, MODULE_COLOURS
 from mechuq.plots.style import Rows, by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _COLOURS = {"attention only": MODULE_COLOURS["attention"], "MLP only": MODULE_COLOURS["mlp"]}
 

@@ -13,7 +13,7 @@ from mechuq.drawing.style import SERIES
 from mechuq.errors import MechuqError
 from mechuq.evaluation.tokens import LENGTH_NORMALISED, correlations
 from mechuq.plots.style import by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _POINTS = 500  # each takes 200 bytes of an SVG
 

@@ -10,8 +10,8 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.style import COLOUR_BAR, SMALL, WRONG, colour_bar
 from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
-from mechuq.store import Run
-from mechuq.store.results import as_sequences
+from mechuq.runs import Run
+from mechuq.runs.results import as_sequences
 
 _TOKENS = 12
 

@@ -13,7 +13,7 @@ from mechuq.drawing.style import GREY, INK, RIGHT, WRONG
 from mechuq.errors import MechuqError
 from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
 from mechuq.plots.style import Rows
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _VERDICTS = {HOLDS: (RIGHT, "diamond"), OPEN: (GREY, "circle"), FAILS: (WRONG, "square")}
 _APART = 3.5  # pixels from the middle of a run's row to each of its two labels

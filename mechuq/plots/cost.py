@@ -12,7 +12,7 @@ from mechuq.drawing.style import GREY, RIGHT
 from mechuq.errors import MechuqError
 from mechuq.evaluation import evaluate
 from mechuq.plots.style import Rows, by_run
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _TICKS = [step * 10.0**power for power in range(-5, 5) for step in (1, 3)]
 _AUROC = ["auroc", "auroc_low", "auroc_high"]

@@ -12,7 +12,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import padded
 from mechuq.drawing.style import GREY, RIGHT, WRONG
 from mechuq.plots.style import Rows, by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _SIDES = {1: ("Above 0", RIGHT, "diamond"), 0: ("Can't tell", GREY, "circle"), -1: ("Below 0", WRONG, "square")}
 

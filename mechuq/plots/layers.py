@@ -11,7 +11,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, SYMBOLS, curve, interval_band, layer_axis
 from mechuq.plots.style import by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def layer_auroc(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:

@@ -11,7 +11,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import INK, curve, interval_band, series_of
 from mechuq.plots.style import by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def learning_curves(

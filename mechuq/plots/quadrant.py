@@ -10,7 +10,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import GREY, LINE, RIGHT, SMALL, WRONG
 from mechuq.evaluation.profiles import by_quadrant
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def quadrants(run: Run, method: str | None = None, layer: int | None = None, **style: Unpack[Style]) -> go.Figure:

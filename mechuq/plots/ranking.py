@@ -12,7 +12,7 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation import evaluate
 from mechuq.evaluation.comparison import METRICS, on_the_same_examples
 from mechuq.plots.style import Rows, by_run
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def method_ranking(runs: Run | Iterable[Run], metric: str = "auroc", **style: Unpack[Style]) -> go.Figure:

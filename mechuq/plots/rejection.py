@@ -15,7 +15,7 @@ from mechuq.evaluation.comparison import compared_rows
 from mechuq.evaluation.heldout import labels, raw_scores
 from mechuq.plots.ranking import leading_methods
 from mechuq.plots.style import by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _POINTS = 200
 

@@ -13,7 +13,7 @@ from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band, la
 from mechuq.errors import require_choice
 from mechuq.evaluation.profiles import dud_method
 from mechuq.plots.style import by_run, of_runs
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _ESTIMATE = "Change in log-probability"
 

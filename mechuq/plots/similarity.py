@@ -12,7 +12,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import COLOUR_BAR, colour_bar, layer_axis
 from mechuq.evaluation.tokens import flue_method
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def cosine_map(run: Run, method: str | None = None, **style: Unpack[Style]) -> go.Figure:

@@ -14,7 +14,7 @@ from mechuq.drawing.look import Look
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import INK, SERIES, SMALL, all_plain, plain, styled, whiskers
 from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.store import Run
+from mechuq.runs import Run
 
 __all__ = ["SERIES", "Rows", "by_run", "of_runs", "plain", "styled"]
 

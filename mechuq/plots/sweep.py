@@ -9,7 +9,7 @@ from mechuq import evaluation
 from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels, padded
 from mechuq.drawing.style import curve, series
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def sweeps(run: Run, method: str | None = None, **style: Unpack[Style]) -> go.Figure:

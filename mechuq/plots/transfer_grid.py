@@ -13,7 +13,7 @@ from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import COLOUR_BAR, INK, LINE, SMALL, colour_bar
 from mechuq.errors import MechuqError
 from mechuq.plots.ranking import best_first
-from mechuq.store import Run
+from mechuq.runs import Run
 
 # Light enough throughout for black numbers.
 _PALE_TO_GREEN = [[0, "#f4f4f4"], [0.4, "#d3ecd4"], [1, "#2fb388"]]

@@ -22,7 +22,7 @@ from mechuq.report.numbers import Numbers
 from mechuq.report.page import Section
 from mechuq.report.story import story_figures
 from mechuq.report.views import run_items, title_of
-from mechuq.store import Run
+from mechuq.runs import Run
 
 
 def write_report(

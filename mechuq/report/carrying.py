@@ -12,7 +12,7 @@ from mechuq.evaluation.paper_claims import transfer_claim
 from mechuq.evaluation.robustness import transfer_pair
 from mechuq.report.measuring import Missing, about, claims_under_both_labels, measure, under_both_labels
 from mechuq.report.numbers import Numbers
-from mechuq.store import Run
+from mechuq.runs import Run
 
 SHARED_KINDS = ("transfer", "transfer-claims")
 

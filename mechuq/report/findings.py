@@ -8,7 +8,7 @@ from mechuq.evaluation import compare
 from mechuq.evaluation.comparison import CONTROLS, label_name, on_the_same_examples
 from mechuq.evaluation.heldout import labels
 from mechuq.evaluation.profiles import DUD_KINDS
-from mechuq.store import Run
+from mechuq.runs import Run
 
 FEW_EXAMPLES = 200
 FEW_OF_A_CLASS = 30

@@ -22,7 +22,7 @@ from mechuq.evaluation.robustness import PAPERS_LABEL, suitable_labels
 from mechuq.evaluation.tokens import FLUE_KINDS, LENGTH_NORMALISED
 from mechuq.plots import agreement, calibration, rejection, restoration, similarity
 from mechuq.report.numbers import Numbers
-from mechuq.store import Run
+from mechuq.runs import Run
 
 # Each label rule trains every probe again. So the slow ones are trained under the papers' rule alone, as the claims
 # need, or under no other rule than the run's.

@@ -22,7 +22,7 @@ from mechuq.evaluation.examples import score_column
 from mechuq.evaluation.heldout import labels
 from mechuq.report.contents import Item
 from mechuq.report.export import cell_text, displayed
-from mechuq.store import Run
+from mechuq.runs import Run
 
 _COLOURED_BY = ("token_probe", "dud", "dud_answer", "flue", "flue_mean")
 _TRUSTED = ("sequence_probability", "perplexity")

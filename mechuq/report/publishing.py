@@ -17,7 +17,7 @@ from mechuq.report.carrying import SHARED_KINDS, measure_together, with_transfer
 from mechuq.report.measuring import measure
 from mechuq.report.numbers import Numbers
 from mechuq.report.redrawing import redraw
-from mechuq.store import Run, open_run
+from mechuq.runs import Run, open_run
 
 
 def publish(

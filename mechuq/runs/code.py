@@ -28,8 +28,8 @@ import torch
 
 from mechuq.methods.registry import Method
 from mechuq.runs.bytecode import changed_names, read_names, steps
-from mechuq.store.recipe import Recipe
-from mechuq.store.schema import is_same_code
+from mechuq.runs.recipe import Recipe
+from mechuq.runs.schema import is_same_code
 from mechuq.storing import digest
 
 Code = dict[str, str | None]

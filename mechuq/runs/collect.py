@@ -21,11 +21,11 @@ from mechuq.methods.batch import batched_cases, sites_for
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import answer_row, reason, result_row
 from mechuq.model import Model, Prompter
+from mechuq.runs.folder import Row
 from mechuq.runs.manifest import new_manifest, update_manifest
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.prompts import by_passage, measure_prompts
-from mechuq.store.folder import Row
-from mechuq.store.schema import example_to_row
+from mechuq.runs.schema import example_to_row
 
 SAVE_EVERY_SECONDS = 30
 FAILURES_IN_A_ROW = 10

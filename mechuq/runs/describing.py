@@ -7,7 +7,7 @@ from mechuq.data import Example
 from mechuq.model import Model, configuration
 from mechuq.runs.edits import describe_edit
 from mechuq.runs.hooked import describe_hooks
-from mechuq.store.schema import example_to_json
+from mechuq.runs.schema import example_to_json
 from mechuq.storing import digest
 
 

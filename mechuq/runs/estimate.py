@@ -23,9 +23,9 @@ from mechuq.model import Model
 from mechuq.model.devices import gpus_in_use
 from mechuq.runs.collect import Collector, open_session, register
 from mechuq.runs.edits import edited, require_working
+from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.prompts import measure_prompts
-from mechuq.store.folder import MANIFEST, Folder
 
 # A whole batch is timed, or as much of one as would take so long one by one, but never fewer than a few.
 _TRIAL_SECONDS, _FEW = 60, 3

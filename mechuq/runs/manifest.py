@@ -12,9 +12,9 @@ from mechuq.runs.describing import describe_data, describe_model
 from mechuq.runs.edits import edit_to_json
 from mechuq.runs.hooked import hooks_effect, is_same_effect
 from mechuq.runs.plan import Plan, other_setting
+from mechuq.runs.schema import example_to_json, other_model
 from mechuq.runs.setup import Setup
 from mechuq.runs.shots import taken_by
-from mechuq.store.schema import example_to_json, other_model
 
 _LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")
 

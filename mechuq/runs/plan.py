@@ -14,11 +14,11 @@ from mechuq.methods.registry import Request
 from mechuq.options import RunOptions
 from mechuq.runs.code import Code, describe_code
 from mechuq.runs.edits import edit_from_json
+from mechuq.runs.folder import Folder, Row
+from mechuq.runs.recipe import Recipe
+from mechuq.runs.schema import example_to_row, is_same_code
 from mechuq.runs.setup import Setup
 from mechuq.runs.shards import Shard
-from mechuq.store.folder import Folder, Row
-from mechuq.store.recipe import Recipe
-from mechuq.store.schema import example_to_row, is_same_code
 
 
 class Job(NamedTuple):

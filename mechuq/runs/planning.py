@@ -13,14 +13,14 @@ from mechuq.labels import check_rule
 from mechuq.methods.registry import Request
 from mechuq.options import RunOptions
 from mechuq.runs.edits import as_edits
+from mechuq.runs.folder import Folder
 from mechuq.runs.manifest import require_match
 from mechuq.runs.plan import Plan
+from mechuq.runs.recipe import Recipe
 from mechuq.runs.requesting import Methods, requested
+from mechuq.runs.run import Run
 from mechuq.runs.setup import Setup, as_in_run, first_setup, settle
 from mechuq.runs.shards import Shard
-from mechuq.store.folder import Folder
-from mechuq.store.recipe import Recipe
-from mechuq.store.run import Run
 
 _LEAST = {"limit": ("limit", 1), "seed": ("seed", 0), "shots": ("number of shots", 0), "batch_size": ("batch size", 1)}
 

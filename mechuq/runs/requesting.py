@@ -8,8 +8,8 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.methods import fusion
 from mechuq.methods.registry import Function, Request, requests
 from mechuq.options import RunOptions
-from mechuq.store.folder import Folder
-from mechuq.store.run import Run
+from mechuq.runs.folder import Folder
+from mechuq.runs.run import Run
 
 DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
 Methods = str | Iterable[str | Function] | None

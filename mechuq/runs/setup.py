@@ -14,8 +14,8 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.model import Decoding, PromptStyle
 from mechuq.model.tasks import decoding_for
 from mechuq.options import RunOptions, among
+from mechuq.runs.schema import with_first_fields
 from mechuq.runs.shots import GROUP, affordable_shots, taken_by, what_leaves
-from mechuq.store.schema import with_first_fields
 
 T = TypeVar("T", PromptStyle, Decoding)
 PRESETS = ("default", "paper")

@@ -10,7 +10,7 @@ from typing import TypeVar
 from filelock import Timeout
 
 from mechuq.errors import MechuqError
-from mechuq.store.locks import ABANDONED_AFTER_SECONDS, holding
+from mechuq.runs.locks import ABANDONED_AFTER_SECONDS, holding
 
 T = TypeVar("T")
 

@@ -15,13 +15,13 @@ from mechuq.options import RUN_OPTIONS, RunOptions
 from mechuq.runs.collect import collect
 from mechuq.runs.edits import edited, require_working
 from mechuq.runs.estimate import Estimate, estimate
+from mechuq.runs.folder import Folder
+from mechuq.runs.locks import ReadOnlyError
 from mechuq.runs.manifest import require_model, update_manifest
 from mechuq.runs.plan import Plan
 from mechuq.runs.planning import make_plan
 from mechuq.runs.requesting import Methods
-from mechuq.store.folder import Folder
-from mechuq.store.locks import ReadOnlyError
-from mechuq.store.run import Run, open_run
+from mechuq.runs.run import Run, open_run
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -18,13 +18,13 @@ from mechuq.model import Model, load
 from mechuq.report import write_report
 from mechuq.report.export import FORMATS
 from mechuq.report.publishing import publish_some
+from mechuq.runs import Run, add_label, open_run
 from mechuq.runs.estimate import Estimate, estimate
+from mechuq.runs.folder import Folder
+from mechuq.runs.joining import has_label
 from mechuq.runs.plan import Plan
 from mechuq.runs.shards import Shard
 from mechuq.runs.start import carry_out, loading_as_stored, plan_run
-from mechuq.store import Run, add_label, open_run
-from mechuq.store.folder import Folder
-from mechuq.store.joining import has_label
 from mechuq.study.entry import REPORT, Entry
 
 

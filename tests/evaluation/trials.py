@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from mechuq import open_run
-from mechuq.store.results import StoredMethod
+from mechuq.runs.results import StoredMethod
 
 
 def with_noise_trial(run, ratios):

@@ -18,7 +18,7 @@ from mechuq.data import sources
 from mechuq.labels.llm import Reply
 from mechuq.methods import registry
 from mechuq.patching import metrics
-from mechuq.store import labelling
+from mechuq.runs import labelling
 from mechuq.study import study
 
 ROWS = 20

@@ -10,7 +10,7 @@ from transformer_lens.model_bridge import TransformerBridge
 import mechuq
 from mechuq import MechuqError
 from mechuq.runs.describing import describe_model
-from mechuq.store.schema import other_model
+from mechuq.runs.schema import other_model
 from tests import tiny
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8, "rope_theta": 1e4}

@@ -6,7 +6,7 @@ import pytest
 import mechuq
 from mechuq import MechuqError
 from mechuq.runs.code import describe_code
-from mechuq.store.schema import is_same_code
+from mechuq.runs.schema import is_same_code
 
 CELL = """
 import functools, math

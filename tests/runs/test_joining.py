@@ -5,7 +5,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.store.matching import read_column
+from mechuq.runs.matching import read_column
 from tests.synthetic import make_run
 
 

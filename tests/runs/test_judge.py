@@ -12,7 +12,7 @@ import transformers
 import mechuq
 from mechuq import Example, Judge, MechuqError
 from mechuq.labels.llm_prompt import read_verdict
-from mechuq.store import judging
+from mechuq.runs import judging
 from tests import tiny
 from tests.synthetic import make_run
 

@@ -13,9 +13,9 @@ import mechuq
 from mechuq import Decoding, Example, MechuqError, PromptStyle
 from mechuq.options import DECODING, LOADING, READING, RUN_OPTIONS, STYLE
 from mechuq.runs.describing import describe_model
+from mechuq.runs.recipe import Recipe
+from mechuq.runs.schema import other_model
 from mechuq.runs.start import plan_run
-from mechuq.store.recipe import Recipe
-from mechuq.store.schema import other_model
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "version-1"
 

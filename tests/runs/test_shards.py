@@ -9,8 +9,8 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
+from mechuq.runs import locks
 from mechuq.runs.shards import Shard
-from mechuq.store import locks
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -12,11 +12,11 @@ import pandas as pd
 from mechuq.data import Example
 from mechuq.errors import MechuqError
 from mechuq.methods import fusion
-from mechuq.store import summary
-from mechuq.store.folder import Folder
-from mechuq.store.labelling import label_columns
-from mechuq.store.results import Results, StoredMethod
-from mechuq.store.schema import ANSWERS, example_from_row
+from mechuq.runs import summary
+from mechuq.runs.folder import Folder
+from mechuq.runs.labelling import label_columns
+from mechuq.runs.results import Results, StoredMethod
+from mechuq.runs.schema import ANSWERS, example_from_row
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from mechuq.errors import MechuqError
 from mechuq.labels import is_refusal
 from mechuq.labels.llm import Judge
 from mechuq.labels.llm_prompt import can_be_judged, read_verdict
-from mechuq.store.folder import Folder, Row
-from mechuq.store.labelling import require_free, stored_by_id, write_labels
-from mechuq.store.schema import example_from_row
+from mechuq.runs.folder import Folder, Row
+from mechuq.runs.labelling import require_free, stored_by_id, write_labels
+from mechuq.runs.schema import example_from_row
 
 SAVE_EVERY_SECONDS = 10
 

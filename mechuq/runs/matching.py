@@ -11,7 +11,7 @@ from mechuq.data import cells
 from mechuq.data.columns import ROLES, folded, listing
 from mechuq.data.files import read_file
 from mechuq.errors import MechuqError
-from mechuq.store.folder import Folder, Row
+from mechuq.runs.folder import Folder, Row
 
 ById: TypeAlias = Mapping[Any, Any] | pd.Series | pd.DataFrame | str | Path
 

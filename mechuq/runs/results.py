@@ -12,7 +12,7 @@ import pandas as pd
 from mechuq.errors import MechuqError
 from mechuq.methods import fusion
 from mechuq.probes import reads_sequences
-from mechuq.store.folder import Folder, Row
+from mechuq.runs.folder import Folder, Row
 
 
 @dataclass(frozen=True)

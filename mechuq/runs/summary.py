@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mechuq.store.run import Run
+    from mechuq.runs.run import Run
 
 _LEFT_OUT = {
     "shot": "as shots",

@@ -13,12 +13,12 @@ from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.labels.llm import Judge
 from mechuq.methods.registry import require_name
-from mechuq.store.folder import Row
-from mechuq.store.judging import judge_answers
-from mechuq.store.labelling import by_rule, store_labels, stored_by_id
-from mechuq.store.matching import ById, matched
-from mechuq.store.results import StoredMethod
-from mechuq.store.run import Run
+from mechuq.runs.folder import Row
+from mechuq.runs.judging import judge_answers
+from mechuq.runs.labelling import by_rule, store_labels, stored_by_id
+from mechuq.runs.matching import ById, matched
+from mechuq.runs.results import StoredMethod
+from mechuq.runs.run import Run
 
 EXTERNAL = "external"
 _GIVEN = "given"

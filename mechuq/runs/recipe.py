@@ -6,9 +6,9 @@ from typing import Any
 
 from mechuq.errors import MechuqError
 from mechuq.methods.fusion import is_fusion
-from mechuq.store.joining import EXTERNAL
-from mechuq.store.run import Run
-from mechuq.store.schema import is_same_code, other_model
+from mechuq.runs.joining import EXTERNAL
+from mechuq.runs.run import Run
+from mechuq.runs.schema import is_same_code, other_model
 
 # What serves a method's figures, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps")

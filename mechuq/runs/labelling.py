@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule, is_refusal, judge
-from mechuq.store.folder import Folder, Row
-from mechuq.store.schema import LABELS
+from mechuq.runs.folder import Folder, Row
+from mechuq.runs.schema import LABELS
 
 
 def label_columns(
