@@ -12,10 +12,12 @@ from mechuq.options import Option, among
 
 _JUDGING = {
     "base_url": Option(str, "The judge's OpenAI-compatible server, such as http://localhost:8000/v1."),
-    "key_variable": Option(str, "The environment variable with the server's key. The default is OPENAI_API_KEY."),
+    "key_variable": Option(str, "The variable with the server's key. Only OpenAI gets OPENAI_API_KEY unasked."),
     "instruction": Option(str, "Your own instruction to the judge."),
     "max_tokens": Option(int, "The most tokens in the judge's reply."),
-    "temperature": Option(float, "The temperature that a server is asked for. The default is 0."),
+    "temperature": Option(
+        float, "The temperature that a server is asked for. The default is 0, if its model takes it."
+    ),
     "at_once": Option(int, "The most requests or prompts at once. The default is 4."),
     "retries": Option(int, "How often a failed request is tried again. The default is 8."),
 }

@@ -35,10 +35,11 @@ class Judge:
     Attributes:
         model: A hub name or a folder. With `base_url`, the server's name for a model.
         base_url: That of an OpenAI-compatible server, such as "http://localhost:8000/v1". Without it nothing is sent.
-        key_variable: The environment variable that holds the server's key, if it needs one. The key is never stored.
+        key_variable: The environment variable that holds the server's key, which is never stored. Without it,
+            OpenAI's own API gets OPENAI_API_KEY, and any other server gets no key.
         instruction: How to grade. The question, the references and the response follow it.
         max_tokens: The longest reply. The default is 32 for a local model, and a server's own.
-        temperature: A server's. Some models accept only 1. A local model is always greedy.
+        temperature: A server's. The default is 0, or its own if its model refuses that. A local model is greedy.
         at_once: The most requests under way, or prompts in a batch.
         retries: Of a request that meets a rate limit, a server's error or a broken connection.
         device: Of a local model. The default is CUDA if there is one.
@@ -46,10 +47,10 @@ class Judge:
 
     model: str
     base_url: str | None = None
-    key_variable: str = "OPENAI_API_KEY"
+    key_variable: str | None = None
     instruction: str = INSTRUCTION
     max_tokens: int | None = None
-    temperature: float = 0.0
+    temperature: float | None = None
     at_once: int = 4
     retries: int = 8
     device: str | None = None

@@ -1,9 +1,12 @@
 import json
+import socket
+import sys
 import threading
 from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import openai
 import pandas as pd
 import pytest
 import torch
@@ -24,13 +27,18 @@ class Handler(BaseHTTPRequestHandler):
     """Replies with what `server.reply` gives for a prompt: a text, None, or the status of an error."""
 
     def do_POST(self):
-        prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt = request["messages"][0]["content"]
         self.server.asked[prompt] += 1
         self.server.keys.add(self.headers["Authorization"])
-        reply = self.server.reply(prompt)
+        self.server.requests.append((str(self.headers), request))
+        unsupported = [name for name in self.server.unsupported if name in request]
+        reply = 400 if unsupported else self.server.reply(prompt)
         body = {"choices": [{"message": {"role": "assistant", "content": reply}, "finish_reason": "stop"}]}
         if isinstance(reply, int):
             body = {"error": {"message": f"No, {self.headers['Authorization']}"}}
+        if unsupported:
+            body = {"error": {"message": self.server.unsupported[unsupported[0]], "param": unsupported[0]}}
         self.send_response(reply if isinstance(reply, int) else 200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
@@ -47,11 +55,12 @@ def fairly(prompt):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
     monkeypatch.setenv("no_proxy", "*")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.keys, server.reply = Counter(), set(), fairly
-        server.judge = Judge("fair", f"http://127.0.0.1:{server.server_port}/v1", retries=2)
+        server.requests, server.unsupported = [], {}
+        server.judge = Judge("fair", f"http://127.0.0.1:{server.server_port}/v1", "JUDGE_KEY", retries=2)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -106,6 +115,72 @@ def test_a_server_labels_through_rate_limits_and_its_key_is_not_stored(run, serv
     assert not any(KEY.encode() in path.read_bytes() for path in run.path.rglob("*.*"))
 
 
+@pytest.fixture
+def openai_account(monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", f"private-{name}")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private-header")
+
+
+@pytest.mark.parametrize(
+    ("variable", "key"), [(None, "none"), ("JUDGE_KEY", KEY), ("UNSET", "none"), ("OPENAI_API_KEY", "private-API_KEY")]
+)
+def test_another_server_gets_only_the_key_that_is_named(openai_account, server, monkeypatch, variable, key):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.judge.base_url)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private-header\nauthorization: Bearer private-token")
+    list(replace(server.judge, key_variable=variable).open().replies(["Well?"]))
+    [(headers, _)] = server.requests
+    assert server.keys == {f"Bearer {key}"} and "private" not in headers.replace(key, "")
+
+
+def test_a_server_that_wants_a_key_says_how_to_give_one(openai_account, run, server):
+    server.reply = lambda prompt: 401
+    with pytest.raises(MechuqError, match="--key-variable"):
+        judged(run, replace(server.judge, key_variable=None))
+
+
+@pytest.fixture
+def unsent(monkeypatch):
+    """The requests that the client would have sent. No connection can be made."""
+    requests = []
+
+    def send(client, request, **options):
+        requests.append(request)
+        http = sys.modules[type(request).__module__.partition(".")[0]]
+        return http.Response(200, json={"choices": []}, request=request)
+
+    monkeypatch.setattr(openai.DefaultHttpxClient, "send", send)
+    monkeypatch.delattr(socket, "getaddrinfo")
+    return requests
+
+
+@pytest.mark.parametrize(
+    ("url", "is_openai"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://EU.api.openai.com/v1/", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example.invalid/v1", False),
+        ("https://api.openai.com@example.invalid/v1", False),
+        ("https://example.invalid/api.openai.com", False),
+    ],
+)
+def test_only_openai_gets_the_account_and_the_newer_limit_unasked(openai_account, unsent, url, is_openai):
+    list(Judge("any", url, max_tokens=9).open().replies(["Well?"]))
+    [request] = unsent
+    account = {"Bearer private-API_KEY", "private-ORG_ID", "private-PROJECT_ID"}
+    assert account & set(request.headers.values()) == (account if is_openai else set())
+    assert json.loads(request.content)["max_completion_tokens" if is_openai else "max_tokens"] == 9
+
+
+def test_a_reasoning_model_gets_the_settings_that_it_takes(run, server):
+    server.unsupported = {"max_tokens": "Use 'max_completion_tokens' instead.", "temperature": "Only 1 is supported."}
+    assert (~judged(run, replace(server.judge, max_tokens=9, at_once=1)).table["correct"]).tolist() == WRONG
+    assert [request.get("max_completion_tokens") for _, request in server.requests] == [None, *[9] * 9]
+    with pytest.warns(UserWarning, match="Only 1 is supported"):
+        judged(run, replace(server.judge, temperature=0.5), "warm")
+
+
 def test_unclear_replies_leave_no_label_and_only_they_are_asked_again(run, server):
     odd = {"question 1?": "", "question 2?": None, "question 3?": "Hard to say.", "question 4?": 400}
     server.reply = lambda prompt: next((odd[key] for key in odd if key in prompt), fairly(prompt))
@@ -117,7 +192,7 @@ def test_unclear_replies_leave_no_label_and_only_they_are_asked_again(run, serve
     assert (~judged(run, server.judge).table["correct"]).tolist() == WRONG and server.asked.total() == 12
 
 
-@pytest.mark.parametrize(("status", "message"), [(429, "429.*are saved"), (401, "Set OPENAI_API_KEY")])
+@pytest.mark.parametrize(("status", "message"), [(429, "429.*are saved"), (401, "Set JUDGE_KEY")])
 def test_a_failure_keeps_the_labels_so_far(run, server, status, message):
     server.reply = lambda prompt: status if "question 5?" in prompt else fairly(prompt)
     with pytest.raises(MechuqError, match=message) as failure:
