@@ -1,8 +1,9 @@
 """An intervention as data. The engine applies it to rows of a batch, and `Edit.hooks` to a plain model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks.checks import as_indices, as_numbers, broadcasts
-from mechuq.hooks.passes import Indices, Mask, Padding, PassCounter
+from mechuq.hooks.passes import Indices, Mask, Padding, PassCounter, is_generating
 from mechuq.hooks.sites import (
     BY_HEAD,
     MODULES,
@@ -42,7 +42,8 @@ class Edit:
         operation: "set" the activation to `value`, "add" that to it, or "scale" it by that.
         value: A number, or a tensor that broadcasts to `[layer, position, *unit]` over what is chosen. A unit is
             `[width]`, or `[head, d_head]` at a site with heads.
-        positions: Tokens counted from the prompt's first. `slice(7, None)` also covers all that are generated.
+        positions: Tokens counted from the prompt's first, or back from its end: -1 is the prompt's last token.
+            `slice(7, None)` also covers all that are generated.
         heads: At a site with heads. At `k` and `v` they are key heads, which may be fewer. The default is all.
         neurons: Indices along the last axis. The default is all.
         strength: Multiplies `value`, or with "set" the way there: 0 changes nothing. It broadcasts as `value` does.
@@ -60,10 +61,10 @@ class Edit:
     def __post_init__(self) -> None:
         require_choice("operation", self.operation, OPERATIONS)
         for name in ("layers", "positions", "heads", "neurons"):
-            object.__setattr__(self, name, as_indices(name, getattr(self, name)))
+            object.__setattr__(self, name, _as_indices(name, getattr(self, name)))
         self._settle_site()
         for name in ("value", "strength"):
-            object.__setattr__(self, name, as_numbers(name, getattr(self, name)))
+            object.__setattr__(self, name, _as_numbers(name, getattr(self, name)))
             self._require_shape(getattr(self, name))
 
     @classmethod
@@ -97,16 +98,24 @@ class Edit:
         scaled = partial(cls, layers=layers, operation="scale", positions=positions, strength=1 / (1 - rate))
         return [[scaled(site, value=mask) for site, mask in zip(MODULES, masks, strict=True)] for masks in by_sample]
 
-    def hooks(self, attention_mask: Mask | None = None) -> list[Hook]:
-        """The same edit as TransformerLens hooks, for one pass or for `generate`. A padded batch needs its mask."""
+    def hooks(self, attention_mask: Mask | None = None, *, generating: bool = False) -> list[Hook]:
+        """The same edit as TransformerLens hooks, for one pass or for `generate`.
+
+        Args:
+            attention_mask: That of a padded batch.
+            generating: For a generation loop of your own, whose first passes may end before the edit's positions.
+        """
         padding = Padding(attention_mask)
 
         def edit(activation: Tensor, hook: object, layer: int, counter: PassCounter) -> Tensor:
             edited = positions_first(self.site, activation).clone()
             rows, count = edited.shape[:2]
             start = counter.start(count)
+            if not (start or generating or self.is_within(count) or is_generating()):
+                self.require_within(count)
+            prompt_columns = (counter.prompt or 1) if padding.mask is None else padding.mask.shape[1]
             for row, (real, pads) in enumerate(zip(padding.tokens(rows, count), padding.pads(rows), strict=True)):
-                reached, chosen = self.reach(start - pads if start else 0, len(real))
+                reached, chosen = self.placed(prompt_columns - pads).reach(start - pads if start else 0, len(real))
                 tokens = real[reached]
                 value, strength = (self.at(self.by_layer(x)[layer], chosen) for x in (self.value, self.strength))
                 edited[row, tokens] = self.apply(edited[row, tokens], value, strength)
@@ -119,6 +128,42 @@ class Edit:
     @property
     def unit_axes(self) -> int:
         return 2 if self.site in BY_HEAD else 1
+
+    @property
+    def counts_from_end(self) -> bool:
+        """Whether some position is negative, and so depends on the prompt's length."""
+        if isinstance(self.positions, slice):
+            return min(self.positions.start or 0, self.positions.stop or 0) < 0
+        return isinstance(self.positions, tuple) and min(self.positions) < 0
+
+    def placed(self, prompt_length: int | None) -> "Edit":
+        """The same edit for a prompt of this length, with every position counted from the first token."""
+        if self.positions is None or not self.counts_from_end:
+            return self
+        if prompt_length is None:
+            raise MechuqError(
+                f"An edit at the positions {self.positions} counts from the prompt's end, and this pass does not say "
+                "where that is: count from the first token."
+            )
+        if isinstance(self.positions, slice):
+            ends = (self.positions.start, self.positions.stop)
+            start, stop = (max(0, prompt_length + end) if end and end < 0 else end for end in ends)
+            return replace(self, positions=slice(start, stop, self.positions.step))
+        if (first := min(self.positions)) < -prompt_length:
+            raise MechuqError(f"The prompt has {prompt_length} tokens, so there is no position {first} to edit.")
+        return replace(self, positions=[at + prompt_length if at < 0 else at for at in self.positions])
+
+    def is_within(self, length: int) -> bool:
+        """Whether a sequence of so many tokens has every listed position, or the start of a slice."""
+        if isinstance(self.positions, slice):
+            return (self.positions.start or 0) < length
+        return max(self.positions or [0]) < length
+
+    def require_within(self, length: int) -> None:
+        if not self.is_within(length):
+            raise MechuqError(
+                f"An edit of {self.site} at the positions {self.positions!r:.60} lies past the end of {length} tokens."
+            )
 
     def reach(self, start: int, count: int) -> tuple[Indices, Indices]:
         """Which of `count` tokens from position `start` on are edited, and the place of each among `positions`."""
@@ -182,14 +227,14 @@ class Edit:
                     raise MechuqError(f"{self.site} has {unit[axis]} {what}, counted from 0, so not {max(indices)}.")
                 chosen[axis] = len(indices)
         for given in (self.value, self.strength):
-            if isinstance(given, Tensor) and not broadcasts(given.shape[-self.unit_axes :], chosen):
+            if isinstance(given, Tensor) and not _broadcasts(given.shape[-self.unit_axes :], chosen):
                 shapes = f"{tuple(chosen)} at each token, which a tensor of {tuple(given.shape)} does not fit"
                 raise MechuqError(f"This edit of {self.site} changes {shapes}.")
 
     def _require_shape(self, given: Tensor | float) -> None:
         leading = given.shape[: -self.unit_axes] if isinstance(given, Tensor) else ()
         chosen = (len(self.layers), len(self.positions) if isinstance(self.positions, Sequence) else 1)
-        if not broadcasts(leading, chosen):
+        if not _broadcasts(leading, chosen):
             raise MechuqError(
                 f"An edit of {chosen[0]} layers and {chosen[1]} listed positions cannot take a tensor whose leading "
                 f"axes are {tuple(leading)}: they stand for [layer, position]."
@@ -207,3 +252,52 @@ def _combine(operation: str, activation: Tensor, value: Tensor | float, strength
     if operation == "set":
         return value.expand_as(activation)
     return activation + value if operation == "add" else activation * value
+
+
+def _as_indices(name: str, given: Any) -> Any:
+    """Indices as a tuple, range or slice, or None for all. Only positions may be negative."""
+    if given is None and name != "layers":
+        return None
+    if isinstance(given, slice) and name == "positions":
+        return _as_slice(given)
+    if isinstance(given, range) and given and min(given[0], given[-1]) >= 0:
+        return given
+    listed = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    indices = tuple(listed) if isinstance(listed, Iterable) else (listed,)
+    if not indices:
+        raise MechuqError(f"An edit with no {name} would change nothing.")
+    may_be_negative = name == "positions" and not (isinstance(given, range) and max(given) >= 0)
+    if not all(map(_is_whole, indices)) or (min(indices) < 0 and not may_be_negative):
+        raise MechuqError(f"An edit's {name} are whole numbers counted from 0, not {given!r:.60}.")
+    if len(set(indices)) < len(indices):
+        raise MechuqError(f"An edit's {name} must differ from each other, unlike {indices!r:.60}.")
+    return indices
+
+
+def _as_slice(given: slice) -> slice:
+    start, stop, step = given.start or 0, given.stop, 1 if given.step is None else given.step
+    if not all(map(_is_whole, (start, stop or 0, step))) or step < 1:
+        raise MechuqError(f"An edit's positions are whole numbers that rise, not {given}.")
+    if stop is not None and (stop == 0 or (stop <= start and (start < 0) == (stop < 0))):
+        raise MechuqError(f"An edit with no positions would change nothing: {given} is empty.")
+    return given
+
+
+def _is_whole(number: Any) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
+
+
+def _broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(onto), strict=False)
+    return len(shape) <= len(onto) and all(size in (1, count) for size, count in pairs)
+
+
+def _as_numbers(name: str, given: Any) -> Any:
+    if isinstance(given, Tensor):
+        return given
+    if isinstance(given, Real):
+        return float(given)
+    try:
+        return torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MechuqError(f"An edit's {name} is a number or a tensor, not {given!r:.60}.") from error

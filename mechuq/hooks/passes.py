@@ -1,5 +1,7 @@
 """Where a hook's pass lies in its sequence, and which of its tokens are pads. TransformerLens tells a hook neither."""
 
+from traceback import walk_stack
+
 import numpy as np
 import torch
 from jaxtyping import Int
@@ -9,6 +11,11 @@ from mechuq.errors import MechuqError
 
 Mask = Int[Tensor, "batch pos"]
 Indices = Int[np.ndarray, " count"]
+
+
+def is_generating() -> bool:
+    """Whether the pass under way was started by a `generate` of TransformerLens or Hugging Face, so more may follow."""
+    return any(frame.f_code.co_name in ("generate", "generate_stream") for frame, _ in walk_stack(None))
 
 
 class PassCounter:

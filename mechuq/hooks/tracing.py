@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechuq.errors import MechuqError
 from mechuq.hooks.passes import Mask, Padding, PassCounter
 from mechuq.hooks.sites import (
+    BY_HEAD,
     EVERYWHERE,
     MODULES,
     ROUTING,
@@ -23,6 +24,9 @@ from mechuq.hooks.sites import (
 
 Activation = Float[Tensor, "batch pos ..."]
 Choice = slice | Sequence[int]
+
+_AXES = {"positions": 1, "heads": 2}
+_ORIGIN = "mechuq_origin"  # on a recorded part: for each axis that was cut, its whole size and the indices kept
 
 
 def noise(tensor: Float[Tensor, "noised d_model"], attention_mask: Mask | None = None) -> list[Hook]:
@@ -54,14 +58,21 @@ def record(
 ) -> list[Hook]:
     """Copy activations into `store`, with the names and axes of a TransformerLens cache. Each pass replaces the last.
 
-    In an attention pattern, `positions` are those of the queries.
+    In an attention pattern, `positions` are those of the queries. A tensor of only some `positions` or `heads`
+    remembers which they are, so that `restore` puts them back there.
     """
 
     def keep(activation: Activation, hook: object, name: str, site: str) -> None:
-        kept = positions_first(site, activation)[:, positions]
-        if heads is not None:
-            kept = kept[:, :, _chosen("heads", heads, kept.shape[2], name)]
-        store[name] = positions_first(site, kept).detach().clone()
+        kept, origin = positions_first(site, activation).detach(), {}
+        for axis, choice in {"positions": positions, "heads": heads}.items():
+            if not _is_all(choice):
+                size = kept.shape[_AXES[axis]]
+                index = _chosen(axis, choice, size, name)
+                kept = kept.index_select(_AXES[axis], index.to(kept.device))
+                origin[axis] = size, (index - size if axis == "positions" and _is_from_end(choice) else index).tolist()
+        store[name] = positions_first(site, kept).clone()
+        if origin:
+            setattr(store[name], _ORIGIN, origin)
 
     sites = _listed(sites)
     short = {site: _short_name(site, positions, heads) for site in sites}
@@ -79,6 +90,7 @@ def restore(
 ) -> list[Hook]:
     """Replace one site's activation by the one in `clean`, which `record` or `run_with_cache` filled.
 
+    If `record` kept only some positions or heads, those are restored. A cache must be whole, with no `pos_slice`.
     The two passes are aligned at their last position, so this one may start after a cached prefix. Under
     `generate` it patches the prompt alone: a pass over one token that follows one over several is left as it is.
     """
@@ -87,15 +99,20 @@ def restore(
     name, site, counter = hook_name(site, layer), _short_name(site, positions, heads), PassCounter()
 
     def replace(activation: Activation, hook: object) -> Activation:
-        restored, source = positions_first(site, activation).clone(), positions_first(site, clean[name])
+        restored = positions_first(site, activation).clone()
+        source, is_recorded = _in_place(site, clean[name], restored.shape[1])
         count, recorded = restored.shape[1], source.shape[1]
-        has_grown = 1 < recorded <= counter.prompt == count - 1  # as in `generate` without a cache
+        # Without a cache, `generate` reads the prompt again with each new token.
+        was_prompt_read, is_one_longer = 1 < recorded <= counter.prompt, count == counter.prompt + 1
         if counter.is_generated(count) or (site.endswith(ROUTING) and count != recorded):
             return activation
-        prompt = restored[:, :recorded][..., : source.shape[-1]] if has_grown else restored
+        prompt = restored[:, :recorded][..., : source.shape[-1]] if was_prompt_read and is_one_longer else restored
         source = _fitted(source[:, -count:], prompt, name)
-        choices = {"rows": rows, "positions": positions} | ({} if heads is None else {"heads": heads})
-        axes = [_chosen(axis, choices[axis], size, name) for axis, size in zip(choices, prompt.shape, strict=False)]
+        choices = {"rows": rows, "positions": positions} | ({"heads": heads} if site in BY_HEAD else {})
+        axes = [
+            _restored(axis, choices[axis], size, is_recorded.get(axis), name)
+            for axis, size in zip(choices, prompt.shape, strict=False)
+        ]
         index = torch.meshgrid(*axes, indexing="ij")
         prompt[index] = source[index]
         return written(site, activation, restored)
@@ -137,20 +154,60 @@ def _listed(sites: Sequence[str]) -> Sequence[str]:
 
 def _short_name(site: str, positions: Choice, heads: Choice | None) -> str:
     short, _ = parse_site(site)
-    require_axes(short, None if isinstance(positions, slice) and positions == EVERYWHERE else positions, heads)
+    require_axes(short, None if _is_all(positions) else positions, heads)
     return short
 
 
-def _chosen(axis: str, choice: Choice, size: int, name: str) -> Tensor:
+def _is_all(choice: Choice | None) -> bool:
+    return choice is None or (isinstance(choice, slice) and choice == EVERYWHERE)
+
+
+def _chosen(axis: str, choice: Choice | None, size: int, name: str) -> Tensor:
+    index = EVERYWHERE if choice is None else list(choice) if isinstance(choice, Sequence) else choice
     try:
-        return torch.arange(size)[list(choice) if isinstance(choice, Sequence) else choice].reshape(-1)
+        return torch.arange(size)[index].reshape(-1)
     except IndexError as error:
         raise MechuqError(f"{name} has {size} {axis} in this pass, so not {choice!r:.60}.") from error
 
 
+def _is_from_end(choice: Choice | None) -> bool:
+    return (choice.start or 0) < 0 if isinstance(choice, slice) else bool((torch.as_tensor(choice) < 0).all())
+
+
+def _in_place(site: str, kept: Tensor, count: int) -> tuple[Tensor, dict[str, Bool[Tensor, " index"]]]:
+    """A recorded part at its own place among zeros, and for each axis that was cut, where that is.
+
+    Positions that were counted from the end have their place in any pass, here one of `count` tokens.
+    """
+    whole, is_recorded = positions_first(site, kept), {}
+    for axis, (recorded_size, indices) in getattr(kept, _ORIGIN, {}).items():
+        size = max(recorded_size, count) if min(indices, default=0) < 0 else recorded_size
+        dim, index = _AXES[axis], torch.arange(size)[indices]
+        zeros = whole.new_zeros(*whole.shape[:dim], size, *whole.shape[dim + 1 :])
+        whole = zeros.index_copy(dim, index.to(whole.device), whole)
+        is_recorded[axis] = torch.isin(torch.arange(size), index)
+    return whole, is_recorded
+
+
+def _restored(axis: str, choice: Choice | None, size: int, is_recorded: Tensor | None, name: str) -> Tensor:
+    """The indices to restore along one axis: those chosen, or else all that were recorded."""
+    index = _chosen(axis, choice, size, name)
+    if is_recorded is not None:
+        known = index[is_recorded[-size:][index]]
+        if len(known) < len(index) and not _is_all(choice):
+            recorded = is_recorded.nonzero()[:, 0].tolist()
+            raise MechuqError(f"{name} was recorded at the {axis} {recorded!r:.60}, so not at {choice!r:.60}.")
+        index = known
+    if not len(index):
+        raise MechuqError(f"This pass has none of the {axis} at which {name} is to be restored.")
+    return index
+
+
 def _fitted(source: Tensor, target: Tensor, name: str) -> Tensor:
-    try:
-        return source.to(target.device, target.dtype).expand_as(target)
-    except RuntimeError as error:
-        shapes = f"{tuple(source.shape)} in the clean pass, and {tuple(target.shape)} in this one"
-        raise MechuqError(f"As [batch, position, ...], {name} is {shapes}.") from error
+    """Only rows are broadcast: one position or head would otherwise be copied over all."""
+    if source.shape[1:] != target.shape[1:] or len(source) not in (1, len(target)):
+        raise MechuqError(
+            f"As [batch, position, ...], {name} is {tuple(source.shape)} in the clean pass, and {tuple(target.shape)} "
+            "in this one. A sliced cache does not say where it came from: keep it whole, or use `record`."
+        )
+    return source.to(target.device, target.dtype).expand_as(target)

@@ -83,6 +83,45 @@ def test_so_does_the_engines(model):
     assert_close(found, model.plain_states(IDS, Edit.steer("attn_out", 1, VECTOR).hooks()), atol=1e-3, rtol=0)
 
 
+def steered(positions):
+    return Edit.steer("resid_pre", 1, VECTOR, positions=positions)
+
+
+@pytest.mark.parametrize(
+    ("from_end", "from_start"),
+    [([-1], [8]), ([2, -3], [2, 6]), (range(-2, 0), [7, 8]), (slice(-2, None), [7, 8]), (slice(6, -1), [6, 7])],
+)
+def test_negative_positions_count_from_the_end(model, from_end, from_start):
+    found, expected = (model.lens.run_with_hooks(IDS, fwd_hooks=steered(at).hooks()) for at in (from_end, from_start))
+    assert torch.equal(found, expected) and not torch.allclose(found, model.lens(IDS), atol=1e-2)
+
+
+@pytest.mark.parametrize("how", WAYS)
+def test_under_generate_minus_one_is_each_prompts_last_token(model, how):
+    ids, mask = padded("left")
+    seen = hooks.mix_layers(model.readout, [3])
+    answers = generate(model.lens, how, steered([-1]).hooks(mask) + seen, ids, mask)
+    for prompt, answer, logits in zip(PROMPTS, answers, model.readout(seen.states[:, :, 0]), strict=True):
+        whole = torch.cat([prompt, answer])[None]
+        expected = model.lens.run_with_hooks(whole, fwd_hooks=steered([len(prompt) - 1]).hooks())
+        assert_close(logits, expected[0, -NEW - 1 : -1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("positions", [[9], [2, 50], range(7, 11), slice(9, None), [-10]])
+def test_an_edit_past_the_end_of_a_pass_is_refused(model, positions):
+    with pytest.raises(MechuqError, match="9 tokens"):
+        model.lens.run_with_hooks(IDS, fwd_hooks=steered(positions).hooks())
+
+
+@pytest.mark.parametrize("how", WAYS)
+def test_positions_go_on_through_the_generated_tokens(model, how):
+    edit, seen = steered([10]), hooks.mix_layers(model.readout, [3])
+    whole = torch.cat([IDS, generate(model.lens, how, edit.hooks() + seen, IDS)], dim=1)
+    expected = model.lens.run_with_hooks(whole, fwd_hooks=edit.hooks())[:, -NEW - 1 : -1]
+    assert_close(model.readout(seen.states[:, :, 0]), expected, atol=1e-3, rtol=0)
+    assert torch.equal(model.lens.run_with_hooks(IDS, fwd_hooks=edit.hooks(generating=True)), model.lens(IDS))
+
+
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
@@ -109,7 +148,15 @@ def test_an_edit_that_does_not_fit_the_model_is_named(model, edit, cause):
         ({"site": "ln_final.hook_scale", "layers": 2}, "no layers"),
         ({"site": "blocks.1.attn.hook_z", "layers": 2}, "names its layer"),
         ({"site": "z", "heads": [True, False]}, "whole numbers"),
-        ({"site": "z", "positions": [-1]}, "whole numbers"),
+        ({"site": "z", "heads": [-1]}, "whole numbers"),
+        ({"site": "z", "positions": range(-1, 2)}, "whole numbers"),
+        ({"site": "z", "layers": []}, "no layers"),
+        ({"site": "z", "layers": range(2, 2)}, "no layers"),
+        ({"site": "z", "heads": []}, "no heads"),
+        ({"site": "post", "neurons": torch.zeros(0, dtype=torch.long)}, "no neurons"),
+        ({"site": "z", "positions": []}, "no positions"),
+        ({"site": "z", "positions": slice(4, 4)}, "no positions"),
+        ({"site": "z", "positions": slice(-2, 0)}, "no positions"),
         ({"site": "z", "value": "mean"}, "a number or a tensor"),
         ({"site": "mlp_out", "value": torch.ones(3, 32), "positions": [0, 1]}, "leading axes"),
     ],

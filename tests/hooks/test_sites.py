@@ -78,3 +78,43 @@ def test_what_a_site_lacks_is_named(model):
     }.items():
         with pytest.raises(MechuqError, match=cause):
             model.lens.run_with_hooks(IDS, fwd_hooks=make())
+
+
+@pytest.mark.parametrize("site", ["z", "pattern"])
+@pytest.mark.parametrize(
+    "where", [{"positions": [9]}, {"heads": [2]}, {"positions": [-1, 4], "heads": [3, 0]}, {"positions": slice(3, 6)}]
+)
+def test_a_recorded_part_goes_back_where_it_came_from(model, site, where):
+    lens, part = model.lens, {}
+    _, whole = lens.run_with_cache(OTHER)
+    lens.run_with_hooks(OTHER, fwd_hooks=hooks.record(part, [1], [site], **where))
+    expected = lens.run_with_hooks(IDS, fwd_hooks=hooks.restore(whole, 1, site, **where))
+    assert not torch.allclose(expected, lens(IDS), atol=1e-3)
+    for again in ({}, where):
+        assert torch.equal(lens.run_with_hooks(IDS, fwd_hooks=hooks.restore(part, 1, site, **again)), expected)
+    assert_close(lens.run_with_hooks(IDS, fwd_hooks=hooks.fork(part, [1], [site]))[1:], expected, atol=1e-4, rtol=0)
+
+
+def test_a_last_position_goes_to_the_last_of_a_prompt_of_any_length(model):
+    lens, part = model.lens, {}
+    expected = lens.run_with_hooks(OTHER[:, :6], fwd_hooks=hooks.record(part, [3], ["resid_post"], [-1]))
+    for ids in (IDS, IDS[:, :4]):
+        found = lens.run_with_hooks(ids, fwd_hooks=hooks.restore(part, 3, "resid_post"))
+        assert_close(found, torch.cat([lens(ids)[:, :-1], expected[:, -1:]], dim=1))
+
+
+def test_a_part_is_not_restored_where_it_was_not_recorded_or_if_its_place_is_unknown(model):
+    lens, part, name = model.lens, {}, hooks.hook_name("z", 1)
+    lens.run_with_hooks(OTHER, fwd_hooks=hooks.record(part, [1], ["z"], [9], [2]))
+    whole = lens.run_with_cache(OTHER)[1]
+    for cause, clean, where in (
+        (r"recorded at the positions \[9\]", part, {"positions": [8]}),
+        (r"recorded at the heads \[2\]", part, {"heads": [1, 2]}),
+        ("none of the positions", whole, {"positions": slice(20, None)}),
+        ("sliced cache", lens.run_with_cache(OTHER, pos_slice=9)[1], {}),
+        ("sliced cache", lens.run_with_cache(OTHER, pos_slice=9)[1], {"positions": [9]}),
+        ("sliced cache", lens.run_with_cache(OTHER, remove_batch_dim=True)[1], {}),
+        ("sliced cache", {name: whole[name][:, :, 2:3]}, {}),
+    ):
+        with pytest.raises(MechuqError, match=cause):
+            lens.run_with_hooks(IDS, fwd_hooks=hooks.restore(clean, 1, "z", **where))
