@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from mechuq.engine.case import Case
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
-    from mechuq.explaining import Explanation, explain, generate
-    from mechuq.flue import LayerSample, sample_layers
+    from mechuq.explaining.explainer import explain, generate
+    from mechuq.explaining.result import Explanation
+    from mechuq.flue.result import LayerSample
+    from mechuq.flue.sampler import sample_layers
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
     from mechuq.model import Decoding, Model, PromptStyle, load

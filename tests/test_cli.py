@@ -14,7 +14,7 @@ from submitit.core.utils import DelayedSubmission
 
 import mechuq
 from mechuq import cli
-from mechuq.demo import demo
+from mechuq.cli.demo import demo
 from mechuq.methods import registry
 
 

@@ -43,7 +43,7 @@ def mechuq_command(
 
 def demo(out: Annotated[Path, option("The folder for its pages.")] = Path("mechuq-demo")) -> None:
     """Show the three uses on small models: check, explain and compare."""
-    from mechuq.demo import demo
+    from mechuq.cli.demo import demo
 
     print(demo(out).resolve())
 

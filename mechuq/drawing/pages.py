@@ -1,11 +1,15 @@
 """HTML views that show alike in Jupyter and as a file. They hold their own style and script, so they work offline."""
 
+import html
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, Template
+from plotly.colors import hex_to_rgb
 
+from mechuq.drawing.style import WRONG
 from mechuq.errors import MechuqError
 
 _OURS = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="mechuq">'
@@ -42,3 +46,20 @@ def write_page(path: str | Path, title: str, view: str) -> None:
     page = Template(_OURS + _PAGE, autoescape=True).render(title=title, view=view).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(page)
+
+
+def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str, above: str = "") -> str:
+    """HTML in which each token is shaded by its value. The scale runs from 0 to the largest value, or at least 1."""
+    top, (red, green, blue) = max([1.0, *values]), hex_to_rgb(WRONG)
+    spans = "".join(
+        f'<span title="{value:.2f}" style="background:rgba({red},{green},{blue},{max(value, 0) / top:.2f})">'
+        f"{html.escape(token)}</span>"
+        for token, value in zip(tokens, values, strict=True)
+    )
+    # Jupyter would typeset text between dollar signs, but for these classes.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f'<small style="color:#666">{html.escape(above)}</small>'
+        f'<div style="white-space:pre-wrap;font-size:1.2em;line-height:1.7">{spans or "<i>(empty answer)</i>"}</div>'
+        f"<small>{html.escape(caption)} (unshaded 0, darkest {top:.1f})</small></div>"
+    )

@@ -1,6 +1,8 @@
-"""Why a model is sure or unsure of an answer, by exact ablations; and answering under an intervention."""
+"""Why a model is sure or unsure of an answer, by exact ablations; and answering under an intervention.
 
-from mechuq.explaining.explainer import explain, generate
-from mechuq.explaining.result import Explanation
-
-__all__ = ["Explanation", "explain", "generate"]
+explainer  `explain` and `generate`
+target     which token is explained, and against which rival
+ablation   the effects of words, heads and layers
+controls   the strongest parts together, beside random ones
+result     `Explanation`, whose `view` needs no torch
+"""

@@ -6,30 +6,28 @@
 4. Ablate the strongest parts together, beside random ones.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from mechuq.data import Example
 from mechuq.data.chats import text_of
-from mechuq.engine.cache import common_length
-from mechuq.engine.lone import answer_alone
+from mechuq.engine.case import Case
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
-from mechuq.explaining.ablating import Ablator, RivalAblator
-from mechuq.explaining.choice import deciding_token, named_token
-from mechuq.explaining.passages import Stretch, stretches
+from mechuq.explaining.ablation import Ablator, Stretch, stretches
+from mechuq.explaining.controls import Part, joint_ablations
 from mechuq.explaining.result import Explanation
-from mechuq.explaining.story import Part, trials
-from mechuq.hooks import MODULES, Edit
-from mechuq.model import Decoding, Model, Prompt, Prompter, PromptStyle, as_model
-from mechuq.model.chats import Message, lone_example
+from mechuq.explaining.target import choose_token
+from mechuq.hooks import Edit
+from mechuq.model import Decoding, Model, PromptStyle
+from mechuq.model.chats import Message, holds
 from mechuq.model.lens import Lens
-from mechuq.text.offsets import WORD, token_offsets
+from mechuq.text.offsets import token_offsets
 
 MOST_TOKENS = 24
 _AFTER, _ALTERNATIVES, _MOST_QUESTION_TOKENS = 8, 3, 64
@@ -39,115 +37,96 @@ _AFTER, _ALTERNATIVES, _MOST_QUESTION_TOKENS = 8, 3, 64
 def generate(
     model: Model | Lens,
     question: str | Sequence[Message],
-    context: str | None = None,
+    context: Any = None,
     *,
     edits: Iterable[Edit] = (),
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
+    prepend_bos: bool | None = None,
 ) -> str:
     """The model's greedy answer, under any `edits`. The other arguments are those of `explain`."""
-    wrapped, example = as_model(model), lone_example(question, context)
-    if example.response is not None:
+    case = Case.alone(model, question, context, style=style, decoding=decoding, prepend_bos=prepend_bos)
+    if case.example.response is not None:
         raise MechuqError("The chat ends with the assistant's answer, so there is none to generate.")
-    prompter = Prompter(wrapped.text, style)
-    with wrapped.edited([edits] if isinstance(edits, Edit) else edits):
-        return answer_alone(wrapped, prompter, example, prompter.prompt(example), decoding or Decoding()).answer.text
+    with case.model.edited([edits] if isinstance(edits, Edit) else edits):
+        return case.answer.text
 
 
 @torch.no_grad()
 def explain(
     model: Model | Lens,
     question: str | Sequence[Message],
-    context: str | None = None,
+    context: Any = None,
     answer: str | None = None,
     *,
     token: int | str | None = None,
     rival: str | None = None,
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
+    prepend_bos: bool | None = None,
     seed: int = 0,
 ) -> Explanation:
     """Find the words, heads and MLPs that raise or lower the model's confidence in an answer, and test them.
 
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
-        question: A text, or a list of chat messages to use verbatim.
-        context: A passage to answer from.
+        question: A text, or a list of chat messages to use verbatim. A base model reads a text as it is, unless
+            a `context` or a `style` is given.
+        context: A passage to answer from, a list of passages, or a record.
         answer: Explain this in place of the model's own answer.
         token: The place of an answer token, or words that it begins. The default is where the choice is made.
         rival: Another answer, or other words in place of that token. The answer is then explained against it.
         style: The words around the question.
         decoding: Where the answer ends.
+        prepend_bos: Whether a base model's prompt starts with BOS. For a text as it is, the default is the lens's.
         seed: Chooses the random parts that the strongest are set beside.
     """
-    wrapped, example = as_model(model), lone_example(question, context, answer)
-    prompter = Prompter(wrapped.text, style)
-    prompt = prompter.prompt(example)
-    _, found, clean = answer_alone(wrapped, prompter, example, prompt, decoding or Decoding())
-    if not len(found.ids):
+    case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
+    wrapped, first = case.model, len(case.prompt.ids)
+    if not len(case.answer.ids):
         raise MechuqError("The answer is empty, so there is nothing to explain: give one with answer=.")
-    tokens = wrapped.text.pieces(found.ids.tolist())
-    at = (
-        deciding_token(tokens, clean.log_probs.tolist(), example.question)
-        if token is None
-        else named_token(tokens, token)
-    )
-    other = None
-    if rival is not None:
-        at, other = _fork(prompter, example, found.ids, tokens, at, rival)
-    end = min(len(tokens), max(MOST_TOKENS, at + 1 + _AFTER))
+    pieces = wrapped.text.pieces(case.ids.tolist())
+    at, other = choose_token(case, pieces[first:], token, rival)
+    end = min(len(case.answer.ids), max(MOST_TOKENS, at + 1 + _AFTER))
     shown = slice(max(0, end - MOST_TOKENS), end)
-    before, ids, at = torch.cat([prompt.ids, found.ids[: shown.start]]), found.ids[shown], at - shown.start
+    start, at, ids = first + shown.start, at - shown.start, case.answer.ids[shown]
+    before, tokens = pieces[:start], pieces[first:][shown]
 
     with fixed_weights():
-        ablator = Ablator(wrapped, before, ids) if other is None else RivalAblator(wrapped, before, ids, at, other)
-        pieces = wrapped.text.pieces(before.tolist())
-        words = stretches(ablator, pieces, _regions(prompt, example, pieces[: len(prompt.ids)]), at)
-        heads = ablator.head_effects()
-        layers = torch.stack([_layer_effects(ablator, where) for where in (_asked(prompt), ablator.answering)])
-        parts = _parts(ablator, pieces, words, heads[..., at], layers[1, 1, :, at], at)
-        tested = trials(ablator, parts, at, seed)
-    states = clean.states[shown]
+        ablator = Ablator(wrapped, case.ids[:start], ids, None if other is None else (at, other))
+        words = stretches(ablator, before, _regions(case, pieces[:first]), at)
+        heads = ablator.by_head()
+        layers = torch.stack([ablator.by_module(where) for where in (_asked(case), ablator.answering)])
+        parts = _parts(ablator, before, words, heads[..., at], layers[1, 1, :, at], at)
+        tested = joint_ablations(ablator, parts, at, seed)
+    states = case.clean.states[shown]
     by_layer = [wrapped.readout(states[None, :, layer])[0].log_softmax(-1).cpu() for layer in range(wrapped.n_layers)]
-    without = _without_context(wrapped, prompter, example, found.ids)
+    without = _without_context(case)
     return Explanation(
-        answer=found.text,
-        tokens=tokens[shown],
+        answer=case.answer.text,
+        tokens=tokens,
         token=at,
         rival=None if other is None else wrapped.text.decode([other]),
-        log_probs=clean.log_probs[shown],
+        log_probs=case.clean.log_probs[shown],
         alternatives=[_likeliest(wrapped, log_probs) for log_probs in by_layer[-1]],
         without_context=None if without is None else without[shown],
-        prompt=pieces,
+        prompt=before,
+        ids=case.ids[: first + end],
         stretches=words,
         layers=layers,
         heads=heads,
         lens=torch.stack([log_probs.gather(1, ids[:, None])[:, 0] for log_probs in by_layer]),
-        lens_tokens=[_top_tokens(wrapped, log_probs, ids, tokens[shown]) for log_probs in by_layer],
+        lens_tokens=[_top_tokens(wrapped, log_probs, ids, tokens) for log_probs in by_layer],
         trials=tested,
         parts=parts,
     )
 
 
-def _fork(
-    prompter: Prompter, example: Example, ids: Tensor, tokens: Sequence[str], at: int, rival: str
-) -> tuple[int, int]:
-    """Where the rival first differs from the answer, and its token there. It is a whole answer if it begins alike."""
-    text, rival = "".join(tokens), rival.strip()
-    if text.split()[:1] != rival.split()[:1]:
-        end = len("".join(tokens[: at + 1]))
-        rival = text[: next((word.start() for word in WORD.finditer(text) if word.end() >= end), 0)] + rival
-    whole = prompter.answer(replace(example, response=rival)).ids
-    if (shared := common_length(ids, whole)) == min(len(ids), len(whole)):
-        raise MechuqError(f"The rival {rival!r:.60} does not differ from the answer at any token that both have.")
-    return shared, int(whole[shared])
-
-
-def _regions(prompt: Prompt, example: Example, pieces: Sequence[str]) -> list[range]:
+def _regions(case: Case, pieces: Sequence[str]) -> list[range]:
     """The passage, the question, and every other turn of a chat, without the template's own tokens."""
-    text, done, found = "".join(pieces), 0, [prompt.context, prompt.question]
+    text, done, found = "".join(pieces), 0, [case.prompt.context, case.prompt.question]
     ends = token_offsets(pieces, text)[:, 1]
-    for said in filter(None, (text_of(turn).strip() for turn in example.messages or [])):
+    for said in filter(None, (text_of(turn).strip() for turn in case.example.messages or [])):
         if (start := text.find(said, done)) >= 0:
             done = start + len(said)
             found.append(range(int(ends.searchsorted(start, "right")), int(ends.searchsorted(done)) + 1))
@@ -158,14 +137,10 @@ def _regions(prompt: Prompt, example: Example, pieces: Sequence[str]) -> list[ra
     return regions
 
 
-def _asked(prompt: Prompt) -> range:
-    question = prompt.question or range(len(prompt.ids))
-    return question[-_MOST_QUESTION_TOKENS:]
-
-
-def _layer_effects(ablator: Ablator, positions: range) -> Float[Tensor, "2 layer token"]:
-    edits = (ablator.module(site, layer, positions) for layer in range(ablator.model.n_layers) for site in MODULES)
-    return ablator.effects(edits).unflatten(0, (-1, len(MODULES))).transpose(0, 1)
+def _asked(case: Case) -> range:
+    """The question's positions, but for the prompt's first, whose states are huge, and its last, which answers."""
+    question = case.prompt.question or range(len(case.prompt.ids))
+    return range(max(1, question.start), min(question.stop, len(case.prompt.ids) - 1))[-_MOST_QUESTION_TOKENS:]
 
 
 def _parts(
@@ -198,19 +173,17 @@ def _parts(
     }
 
 
-def _without_context(
-    model: Model, prompter: Prompter, example: Example, ids: Int[Tensor, " token"]
-) -> Float[Tensor, " token"] | None:
-    """A tool's result is a passage too."""
-    chat: Any = example.messages
-    if not example.context and not any(turn["role"] == "tool" for turn in chat or []):
+def _without_context(case: Case) -> Float[Tensor, " token"] | None:
+    """The answer's log-probabilities without the passage, wherever a chat has it. A tool's result is a passage too."""
+    example, ids, chat = case.example, case.answer.ids, case.example.messages or []
+    if not example.context and not any(turn["role"] == "tool" for turn in chat):
         return None
-    chat = chat and [
-        {**turn, "content": "" if turn["role"] == "tool" else text_of(turn).replace(example.context or "\0", "")}
-        for turn in chat
-    ]
-    bare = prompter.prompt(replace(example, context=None, messages=chat)).ids
-    return model.log_probs(model.states(torch.cat([bare, ids[:-1]]), last=len(ids)), ids)[0].cpu()
+    lines = (example.context or "").splitlines()
+    held = lines if holds("\n".join(map(text_of, chat)), lines) else []
+    passage = "|".join(r"\s+".join(map(re.escape, line.split())) for line in held if line.strip())
+    chat = [{**turn, "content": "" if turn["role"] == "tool" else re.sub(passage, "", text_of(turn))} for turn in chat]
+    bare = case.session.prompter.prompt(replace(example, context=None, messages=chat or None)).ids
+    return case.model.log_probs(case.model.states(torch.cat([bare, ids[:-1]]), last=len(ids)), ids)[0].cpu()
 
 
 def _likeliest(model: Model, log_probs: Float[Tensor, " vocab"]) -> list[tuple[str, float]]:

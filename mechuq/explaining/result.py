@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechuq.drawing.pages import write_page
 from mechuq.errors import MechuqError, require_choice
-from mechuq.explaining.passages import Stretch
-from mechuq.explaining.story import NAMED, Part, Trial, strongest
+from mechuq.explaining.ablation import Stretch
+from mechuq.explaining.controls import NAMED, JointAblation, Part, strongest
+from mechuq.explaining.view import explanation_html
 from mechuq.hooks import Edit
+from mechuq.model.prompts import prompt_line
 
 _CLEAR_GAIN = math.log(2)
 
@@ -21,7 +24,8 @@ _CLEAR_GAIN = math.log(2)
 class Explanation:
     """What raises and lowers a model's confidence in the tokens of an answer. Every effect is exact.
 
-    An effect is the log-probability that a token loses when a part is ablated, so a positive one supports the token.
+    An effect is a token's log-probability with a part ablated, minus that without, as in `mechuq.patch`.
+    So a part that supports the token has a negative one.
 
     Attributes:
         answer: Its text.
@@ -31,7 +35,8 @@ class Explanation:
         log_probs: Of each token.
         alternatives: For each, the likeliest tokens in its place, with their probabilities.
         without_context: The log-probabilities without the passage, if there is one.
-        prompt: The text of each of the prompt's tokens.
+        prompt: The text of each token before `tokens`, as the model read it.
+        ids: Those of `prompt` and then of `tokens`: the pass that is explained.
         stretches: The words and sentences of the passage and the question, with their effects.
         layers: The effects of attention and of the MLP, ablated over the question and over the answer.
         heads: The effect of each head, ablated over the answer.
@@ -49,12 +54,13 @@ class Explanation:
     alternatives: list[list[tuple[str, float]]]
     without_context: Float[Tensor, " token"] | None
     prompt: list[str]
+    ids: Int[Tensor, " pos"]
     stretches: list[Stretch]
     layers: Float[Tensor, "2 2 layer token"]
     heads: Float[Tensor, "layer head token"]
     lens: Float[Tensor, "layer token"]
     lens_tokens: list[list[str]]
-    trials: list[Trial]
+    trials: list[JointAblation]
     parts: Mapping[str, Sequence[Part]] = field(default_factory=dict)
 
     def leans_on(self, token: int | None = None) -> str:
@@ -88,7 +94,10 @@ class Explanation:
 
     def summary(self) -> str:
         at, against = self.token, f" against {self.rival!r}" if self.rival is not None else ""
-        lines = [f"{self.tokens[at]!r}{against} in {self.answer!r} has probability {self.log_probs[at].exp():.2f}."]
+        lines = [
+            prompt_line(self.prompt),
+            f"{self.tokens[at]!r}{against} in {self.answer!r} has probability {self.log_probs[at].exp():.2f}.",
+        ]
         if self.without_context is not None:
             source = self.leans_on()
             without = f"without the passage it has {self.without_context[at].exp():.2f}"
@@ -104,16 +113,12 @@ class Explanation:
 
     def save(self, path: str | Path) -> None:
         """The interactive view, as an HTML file that opens offline."""
-        from mechuq.drawing.pages import write_page
-        from mechuq.plots import explanation_html
 
         if Path(path).suffix.lower() not in (".html", ".htm"):
             raise MechuqError(f"The view is saved as a page: end {path} with .html.")
         write_page(path, f"Why {self.answer}", explanation_html(self))
 
     def _repr_html_(self) -> str:
-        from mechuq.plots import explanation_html
-
         return explanation_html(self)
 
     def __repr__(self) -> str:

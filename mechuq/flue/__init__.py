@@ -1,7 +1,7 @@
-"""FLUE: an uncertainty for every token, from mixtures of late layers in the pass that generates it."""
+"""FLUE: an uncertainty for every token, from mixtures of late layers in the pass that generates it.
 
-from mechuq.flue.layers import adaptive_blocks, cosines, fixed_block
-from mechuq.flue.result import LayerSample
-from mechuq.flue.sampler import sample_layers
-
-__all__ = ["LayerSample", "adaptive_blocks", "cosines", "fixed_block", "sample_layers"]
+paper    the method in plain TransformerLens hooks: start here
+layers   which layers to mix
+sampler  `sample_layers`, the same from the passes that generate an answer
+result   `LayerSample`, whose `figure` needs no torch
+"""

@@ -51,7 +51,7 @@ def adaptive_blocks(states: States, beta: float) -> Bool[Tensor, "token layer"]:
 
 
 @dataclass(frozen=True)
-class Block:
+class LayerBlock:
     """The layers to mix, or None to choose for each token. `note` says so when the block is of no use."""
 
     layers: list[int] | None
@@ -65,23 +65,23 @@ class Block:
         return used
 
 
-def choose_block(layers: Any, similarity: Similarity, epsilon: float) -> Block:
+def choose_block(layers: Any, similarity: Similarity, epsilon: float) -> LayerBlock:
     """The block for a setting: "fixed" (or None), "adaptive", a range such as "23-30", or layer indices."""
     if not 0 <= epsilon <= 2:
         raise MechuqError(f"epsilon is a distance between cosines, from 0 to 2, not {epsilon}.")
     rule = layers if isinstance(layers, str) else "fixed" if layers is None else "own"
     if rule == "adaptive":
-        return Block(None)
+        return LayerBlock(None)
     if rule != "fixed":
-        return Block(parse_layers(layers, len(similarity)))
+        return LayerBlock(parse_layers(layers, len(similarity)))
     block = fixed_block(similarity, epsilon)
     if len(block) >= 2:
-        return Block(block)
+        return LayerBlock(block)
     note = (
         f"No two late layers have a cosine of {1 - epsilon:g} or more, so there is nothing to mix and FLUE gives "
         "the model's own entropy: raise epsilon, or name the layers."
     )
-    return Block(block, note)
+    return LayerBlock(block, note)
 
 
 def parse_layers(layers: str | int | Iterable[int], count: int) -> list[int]:

@@ -1,30 +1,31 @@
-"""FLUE for one question.
+"""FLUE's fast path, which reads the states that were kept while the answer was generated, and makes no pass.
 
-1. Generate the answer, keeping every layer's state at each position that predicts a token.
-2. Choose a block of layers from the similarity of those states.
-3. Mix the block's logits (`hooks.Mixer`), and measure each token's uncertainty.
+It is tested equal to `flue.paper`. Only the layers that some token uses are read out.
 """
 
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechuq import hooks
-from mechuq.engine.lone import answer_alone
-from mechuq.flue.layers import Block, States, choose_block, cosines
+from mechuq.engine.case import Case
+from mechuq.flue.layers import LayerBlock, States, choose_block, cosines
 from mechuq.flue.result import LayerSample
-from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
-from mechuq.model.chats import Message, lone_example
+from mechuq.hooks.mixing import MEASURES, Mixer, entropy
+from mechuq.model import Decoding, Model, PromptStyle
+from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
+
+_SWEPT_SIZES = (1, 2, 4, 8, 16)
 
 
 def sample_layers(
     model: Model | Lens,
     question: str | Sequence[Message],
-    context: str | None = None,
+    context: Any = None,
     answer: str | None = None,
     seed: int = 0,
     *,
@@ -35,13 +36,15 @@ def sample_layers(
     alpha: float = 1.0,
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
+    prepend_bos: bool | None = None,
 ) -> LayerSample:
     """The model's answer, or a given one, with an uncertainty for every token.
 
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
-        question: A text, or a list of chat messages to use verbatim.
-        context: A passage to answer from.
+        question: A text, or a list of chat messages to use verbatim. A base model reads a text as it is, unless
+            a `context` or a `style` is given.
+        context: A passage to answer from, a list of passages, or a record.
         answer: Score this, as a proxy for the system that wrote it.
         seed: Fixes the mixture weights.
         layers: "fixed" (one block, by `epsilon`), "adaptive" (a block for each token, by `beta`), or your own.
@@ -51,22 +54,23 @@ def sample_layers(
         alpha: The Dirichlet's concentration.
         style: The words around the question.
         decoding: Where the answer ends.
+        prepend_bos: Whether a base model's prompt starts with BOS. For a text as it is, the default is the lens's.
     """
-    wrapped = as_model(model)
-    mixer = hooks.Mixer(wrapped.readout, samples, alpha, seed)
-    prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
-    _, found, clean = answer_alone(wrapped, prompter, example, prompter.prompt(example), decoding or Decoding())
-    states = clean.states
-    similarity = cosines(states[: max(1, len(found.ids))]).mean(0)
+    case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
+    mixer = Mixer(case.model.readout, samples, alpha, seed)
+    ids, states, first = case.answer.ids, case.clean.states, len(case.prompt.ids)
+    similarity = cosines(states[: max(1, len(ids))]).mean(0)
     block = choose_block(layers, similarity, epsilon)
-    warn_of_doubts(wrapped, block)
-    states = states[: len(found.ids)]
-    used = block.used(states, beta)
-    measures = dict(zip(hooks.MEASURES, measure_tokens(mixer, states, used, found.ids).T, strict=True))
-    return LayerSample(found.text, wrapped.text.pieces(found.ids.tolist()), measures, used, similarity, block.note)
+    warn_of_doubts(case.model, block)
+    used = block.used(states[: len(ids)], beta)
+    measures = dict(zip(MEASURES, measure_tokens(mixer, states[: len(ids)], used, ids).T, strict=True))
+    pieces = case.model.text.pieces(case.ids.tolist())
+    return LayerSample(
+        case.answer.text, pieces[first:], pieces[:first], case.ids, measures, used, similarity, block.note
+    )
 
 
-def warn_of_doubts(model: Model, block: Block) -> None:
+def warn_of_doubts(model: Model, block: LayerBlock) -> None:
     if block.note:
         warnings.warn(block.note, stacklevel=3)
     if model.has_centred_logits:
@@ -78,10 +82,32 @@ def warn_of_doubts(model: Model, block: Block) -> None:
 
 
 def measure_tokens(
-    mixer: hooks.Mixer, states: States, used: Bool[Tensor, "token layer"], tokens: Int[Tensor, " token"]
+    mixer: Mixer, states: States, used: Bool[Tensor, "token layer"], tokens: Int[Tensor, " token"]
 ) -> Float[Tensor, "token 4"]:
     """The four measures of every token, reading out only the layers that some token uses."""
     if not len(tokens):
-        return torch.zeros(0, len(hooks.MEASURES))
+        return torch.zeros(0, len(MEASURES))
     layers = used.any(0).nonzero()[:, 0].tolist()
     return mixer.measure(states[:, layers], layers, tokens, used[:, layers])
+
+
+def block_sizes(block: Sequence[int]) -> list[int]:
+    """The sizes of the swept blocks, which all end where `block` does."""
+    return sorted({len(block), *(size for size in _SWEPT_SIZES if size <= block[-1] + 1)})
+
+
+@torch.no_grad()
+def sweep(
+    mixer: Mixer, states: States, block: Sequence[int]
+) -> tuple[Float[Tensor, "token size"], Float[Tensor, "token sample"]]:
+    """Each token's uncertainty for every one of `block_sizes`, and its entropy in each single sample of `block`."""
+    sizes = block_sizes(block)
+    swept = list(range(block[-1] + 1 - sizes[-1], block[-1] + 1))
+    blocks = [list(block) if size == len(block) else swept[-size:] for size in sizes]
+    layers = sorted({*swept, *block})
+    found = [torch.zeros(0, len(blocks), mixer.samples, device=states.device)]
+    for logits in mixer.chunks(states[:, layers]):
+        by_block = [entropy(mixer.mix(logits[:, [layers.index(m) for m in own]], own)) for own in blocks]
+        found.append(torch.stack(by_block, dim=1).to(states.device))
+    entropies = torch.cat(found).cpu()
+    return entropies.mean(-1), entropies[:, sizes.index(len(block))]

@@ -12,9 +12,9 @@ from mechuq.data import Example
 from mechuq.engine.case import Case
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, require_choice
-from mechuq.flue.layers import Block, choose_block, cosines
-from mechuq.flue.sampler import measure_tokens, warn_of_doubts
-from mechuq.flue.sweeps import block_sizes, sweep
+from mechuq.flue.layers import LayerBlock as Block
+from mechuq.flue.layers import choose_block, cosines
+from mechuq.flue.sampler import block_sizes, measure_tokens, sweep, warn_of_doubts
 from mechuq.hooks import MEASURES, Mixer
 from mechuq.methods.batch import Need, cases_of
 from mechuq.methods.likelihood import or_uniform

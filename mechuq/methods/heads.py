@@ -3,7 +3,7 @@
 import torch
 
 from mechuq.engine.case import Case
-from mechuq.explaining.ablating import Ablator
+from mechuq.explaining.ablation import Ablator
 from mechuq.methods.registry import Signals, method
 
 

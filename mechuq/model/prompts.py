@@ -176,3 +176,9 @@ class Prompter:
             del ids[0], offsets[0]
         written = ids[:1] == [bos] or (self.text.has_chat and not templated)  # a chat template writes its own
         return ([bos, *ids], [(0, 0), *offsets]) if self._adds_bos and not written else (ids, offsets)
+
+
+def prompt_line(tokens: Sequence[str], most: int = 300) -> str:
+    """A prompt on one line, for a result to show. A long one loses its middle."""
+    text = "".join(tokens)
+    return f"Prompt: {text if len(text) <= most else f'{text[: most // 2]} … {text[-most // 2 :]}'!r}"

@@ -8,10 +8,10 @@ import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
 from mechuq.drawing.look import Look, Style
+from mechuq.drawing.pages import coloured_answer
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band
 from mechuq.errors import MechuqError
-from mechuq.plots.answer import coloured_answer
 from mechuq.plots.marked import marked_answers
 
 if TYPE_CHECKING:

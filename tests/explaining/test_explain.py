@@ -1,6 +1,9 @@
 """`explain` against Hugging Face's hooks, its view in a browser, and acting on what it finds."""
 
+import os
 import random
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +12,10 @@ from playwright.sync_api import sync_playwright
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.explaining import passages
-from mechuq.explaining.choice import deciding_token
-from mechuq.explaining.story import Part, random_sets
+from mechuq.engine.case import Case
+from mechuq.explaining import ablation
+from mechuq.explaining.controls import Part, random_sets
+from mechuq.explaining.target import choose_token, deciding_token
 from mechuq.model import Prompter
 from mechuq.model.chats import lone_example
 from tests import tiny
@@ -53,7 +57,7 @@ class Oracle:
         else:
             handle = module.register_forward_hook(lambda _, inputs, output: ablated(output))
         with handle:
-            return clean - self.log_probs()
+            return self.log_probs() - clean
 
 
 def test_every_effect_equals_hugging_faces_hooks(model, found):
@@ -64,17 +68,18 @@ def test_every_effect_equals_hugging_faces_hooks(model, found):
     close(found.layers[1, 1, 3], oracle.effect(decoder.layers[3].mlp, answering))
     close(found.layers[0, 1, 1], oracle.effect(decoder.layers[1].mlp, list(oracle.prompt.question)))
     close(
-        found.stretches[0].effects, found.log_probs - Oracle(model, CONTEXT, found.stretches[0].positions).log_probs()
+        found.stretches[0].effects, Oracle(model, CONTEXT, found.stretches[0].positions).log_probs() - found.log_probs
     )
     close(found.without_context, Oracle(model, None).log_probs())
     close(found.lens[-1], found.log_probs)
+    assert found.ids.tolist() == [*oracle.ids, *oracle.answer]
     words = ["".join(found.prompt[at] for at in one.positions).strip() for one in found.stretches]
     assert words[0] == "Ada" and words[-4:] == ["Who", "wrote", "it", "?"]
 
 
 def test_the_story_is_tested_beside_as_many_random_parts(model, found):
     [trial] = [one for one in found.trials if (one.kind, one.role) == ("heads", "raise")]
-    table = found.to_frame().query("kind == 'heads'").sort_values("effect", ascending=False)
+    table = found.to_frame().query("kind == 'heads'").sort_values("effect")
     assert trial.parts == table["part"].head(5).tolist() and len(trial.random) == 10
     oracle = Oracle(model)
     hooks = [hook for part in found.parts["heads"] if part.name in trial.parts for hook in part.ablation.hooks()]
@@ -120,18 +125,81 @@ def test_a_rival_is_met_where_it_first_differs(model, found):
     close(against.heads[..., against.token], (found.heads[..., against.token] - other.heads[..., against.token]))
 
 
+@pytest.mark.parametrize(
+    ("answer", "token", "rival", "before", "other"),
+    [
+        ("The capital is Zwolle.", "Zwolle", "The Hague", "The capital is", "The Hague"),
+        ("The capital is Zwolle.", None, "The Hague", "The capital is", "The Hague"),
+        ("The capital is Zwolle.", "Zwolle", "The capital is Emmen.", "The capital is", "Emmen"),
+        ("The capital is Zwolle.", None, "The city is Emmen.", "The c", "ity"),
+        ("The capital is Zwolle.", -3, "k", "The capital is Zwol", "k"),
+        ("It is New York", "New York", "New Jersey", "It is New", "Jersey"),
+        ("It is New York", None, "Boston", "It is", "Boston"),
+        ("The Zwin", None, "The Ems", "The", "Ems"),
+        ("It is 北京", "北京", "Oslo", "It is", "Oslo"),
+    ],
+)
+def test_a_rival_takes_the_place_of_the_token_that_was_named(model, answer, token, rival, before, other):
+    case = Case.alone(model, "Where?", answer=answer)
+    tokens = model.text.pieces(case.answer.ids.tolist())
+    at, found = choose_token(case, tokens, token, rival)
+    piece = model.text.decode([found])
+    assert ("".join(tokens[:at]) + os.path.commonprefix([tokens[at], piece])).strip() == before
+    assert piece.strip() and other.startswith(piece.strip().removeprefix(before.split()[-1]) or "\0")
+
+
+def test_a_heads_effect_is_that_of_patch(model):
+    found = mechuq.explain(model, QUESTION, answer="A")
+    last = len(found.prompt) - 1
+    [head] = [part for part in found.parts["heads"] if part.name == "2.1"]
+    zeroed = replace(head.ablation, value=0.0)
+    effect = ablation.Ablator(model, found.ids[:-1], found.ids[-1:]).effects([[zeroed]])[0, 0]
+    metric = mechuq.metrics.log_probability(found.ids[-1].item())
+    table = mechuq.patch(model, found.ids[:-1], None, metric, by=["head", "position"], direction="zero").to_frame()
+    close(effect.item(), table.query(f"layer == 2 and head == 1 and position == {last}")["effect"].item())
+    assert abs(effect) > 0.01 and head.effect == found.heads[2, 1, 0]
+
+
+def test_a_list_of_passages_is_one_context(model, found):
+    listed = mechuq.explain(model, QUESTION, ["Ada wrote it.", {"text": "Bob read it."}], ANSWER)
+    assert "Context: Ada wrote it.\nBob read it.\n" in "".join(listed.prompt)
+    close(listed.without_context, found.without_context)
+
+
+def test_passages_are_taken_out_of_a_chat_that_holds_them(model):
+    def chat(passages):
+        return [{"role": "user", "content": f"1. {passages[0]} 2. {passages[1]} Who?"}]
+
+    found = mechuq.explain(model, chat(["Ada  wrote.", "Bob read."]), "Ada wrote.\nBob read.", "A")
+    close(found.without_context, Case.alone(model, chat(["", ""]), answer="A").clean.log_probs)
+
+
+@pytest.mark.parametrize("prepend_bos", [True, False])
+def test_a_text_as_it_is_can_lose_its_last_word(tmp_path, prepend_bos):
+    base = mechuq.load(tiny.save(tmp_path, template=None), "cpu")
+    found = mechuq.explain(base, "What is the capital", answer=" of the", prepend_bos=prepend_bos)
+    assert "".join(found.prompt) == "<s>" * prepend_bos + "What is the capital" and len(found.stretches) == 4
+    assert repr("".join(found.prompt)) in repr(found)
+    for stretch in found.stretches:
+        kept = found.ids[[at for at in range(len(found.ids)) if at not in stretch.positions]]
+        logits = tiny.hf_model()(kept[None]).logits[0, -3:-1].detach()
+        close(stretch.effects, logits.log_softmax(-1).gather(1, kept[-2:, None])[:, 0] - found.log_probs)
+    assert len(mechuq.explain(base, "What", answer=" is", prepend_bos=prepend_bos).stretches) == prepend_bos
+
+
 def test_a_long_prompt_goes_by_sentences_and_a_long_answer_by_the_tokens_near_the_choice(model, monkeypatch):
-    monkeypatch.setattr(passages, "MOST_WORDS", 8)
+    monkeypatch.setattr(ablation, "MOST_WORDS", 8)
     context = " ".join(f"Line {number} is here." for number in range(5))
     long = mechuq.explain(model, QUESTION, context, "x" * 40 + " Zed", token="Zed")
     assert sum(not one.is_word for one in long.stretches) == 3
+    assert len(long.ids) == len(long.prompt) + 24
     assert len(long.tokens) == 24 and long.tokens[long.token].strip() == "Z"
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"answer": ""}, "is empty"), ({"token": 99}, "no token 99"), ({"token": "Eve"}, "not in the answer"),
-     ({"rival": ANSWER}, "does not differ")],
+     ({"rival": ANSWER}, "does not differ"), ({"token": "is", "rival": "is Bob"}, "first at ' is', which was named")],
 )  # fmt: skip
 def test_bad_input_is_named(model, options, message):
     with pytest.raises(MechuqError, match=message):
@@ -155,9 +223,13 @@ def test_the_view_follows_a_click_offline(found, tmp_path):
             ):
                 shown = page.locator(selector).nth(index).get_attribute("title").split()[-1]
                 assert float(shown) == pytest.approx(effect.item(), abs=0.006)
+        for place, is_purple in ((found.heads[..., 2].T.argmin(), True), (found.heads[..., 2].T.argmax(), False)):
+            style = page.locator(".map.heads .cell").nth(place.item()).get_attribute("style")
+            red, _, blue = map(int, re.findall(r"\d+", style)[:3])
+            assert (blue > red) == is_purple  # as in the maps of `patch`
         without_first_mlp = found.layers[..., 2].clone()
         without_first_mlp[:, 1, 0] = 0
-        assert float(page.inner_text(".scale.layers").split()[3][:-1]) == pytest.approx(
+        assert float(page.inner_text(".scale.layers").split()[1]) == pytest.approx(
             without_first_mlp.abs().max().item(), abs=0.006
         )
         page.set_content(2 * found._repr_html_())  # as two outputs of a notebook

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 import mechuq
 from mechuq import Decoding, MechuqError, hooks
-from mechuq.flue import adaptive_blocks, cosines, fixed_block
-from mechuq.flue.sweeps import block_sizes, sweep
+from mechuq.flue.layers import adaptive_blocks, cosines, fixed_block
+from mechuq.flue.paper import flue
+from mechuq.flue.sampler import block_sizes, sweep
 from mechuq.model import Prompter
 from tests import tiny
 
@@ -56,6 +57,18 @@ def test_sample_layers_equals_the_hook_in_a_plain_pass(model_of, name):
     assert_close(found.similarity[1:, 1:], cosines(mix.states[0]).mean(0), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", [name for name in tiny.MODELS if name.startswith(("llama", "gemma2"))])
+@pytest.mark.parametrize("layers", ["fixed", "adaptive"])
+def test_sample_layers_equals_the_page_of_plain_hooks(model_of, name, layers):
+    model, options = model_of(name), {"epsilon": 0.6, "beta": 0.9, "samples": 4, "alpha": 0.5, "seed": 3}
+    found = mechuq.sample_layers(model, "Who?", layers=layers, decoding=SHORT, **options)
+    prompt, answer = found.ids.split([len(found.prompt), len(found.tokens)])
+    assert len(found.layers) > 1 and found.measures["mutual_information"].max() > 0.01
+    assert_close(
+        found.measures, flue(model.lens, prompt, answer, adaptive=layers == "adaptive", **options), atol=1e-3, rtol=0
+    )
+
+
 def test_an_adaptive_token_gets_what_its_block_would_give(model):
     found = mechuq.sample_layers(model, "Who?", answer="Ann Lee", layers="adaptive")
     for token, used in enumerate(found.used):
@@ -85,6 +98,7 @@ def test_it_shows_itself_as_coloured_text(model):
     page = found._repr_html_()
     assert "<i>" not in page and "&lt;" in page and "北" in page and page.count("<span") == len(found.tokens)
     assert found.to_frame()["mean_entropy"].tolist() == found.token_uncertainty.tolist()
+    assert "Who?" in page and "Who?" in repr(found)
     assert found.plot().layout.shapes[0].x1 == 3.5
 
 

@@ -1,6 +1,6 @@
 for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])")) {
   view.dataset.ready = "";
-  const { tokens, token: explained, rival } = JSON.parse(view.dataset.explanation);
+  const { tokens, token: explained, rival, colours } = JSON.parse(view.dataset.explanation);
   const one = (selector) => view.querySelector(selector);
   const buttons = [...view.querySelectorAll(".token")];
   const stretches = [...view.querySelectorAll(".stretch")];
@@ -12,11 +12,13 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
   const percent = (chance) => `${(100 * chance).toFixed(chance < 0.1 ? 1 : 0)}%`;
   const signed = (value) => (value > 0 ? "+" : "") + value.toFixed(2);
   const shade = (value, top) =>
-    `rgba(${value > 0 ? "0, 158, 115" : "230, 120, 0"}, ${0.8 * Math.min(1, Math.abs(value) / top)})`;
+    colours[value > 0 ? 1 : 0].replace("rgb", "rgba").replace(")", `, ${0.65 * Math.min(1, Math.abs(value) / top)})`);
 
   function scale(name, values, note = "") {
     const top = Math.max(LEAST_SCALE, ...values.map(Math.abs));
-    one(`.scale.${name}`).textContent = `The darkest is ${top.toFixed(2)}. ${note}`;
+    const bar = Object.assign(document.createElement("span"), { className: "bar" });
+    bar.style.background = `linear-gradient(to right, ${shade(-1, 1)}, ${shade(0, 1)}, ${shade(1, 1)})`;
+    one(`.scale.${name}`).replaceChildren(`${signed(-top)} `, bar, ` ${signed(top)} \u2003${note}`);
     return top;
   }
 
@@ -82,5 +84,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
     button.style.setProperty("--probability", `${100 * tokens[index].probability}%`);
     button.addEventListener("click", () => show(index));
   });
+  one(".negative").style.background = shade(-0.6, 1);
+  one(".positive").style.background = shade(0.6, 1);
   show(explained);
 }

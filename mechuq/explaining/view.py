@@ -1,14 +1,18 @@
 """The interactive view of `mechuq.explain`."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mechuq.plots.pages import rendered
+from plotly.colors import get_colorscale
+
+from mechuq.drawing.pages import render
+from mechuq.drawing.style import signed_colours
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mechuq.explaining import Explanation
+    from mechuq.explaining.result import Explanation
 
 
 def explanation_html(found: "Explanation") -> str:
@@ -29,9 +33,13 @@ def explanation_html(found: "Explanation") -> str:
         }
         for at, text in enumerate(found.tokens)
     ]
-    data = {"tokens": tokens, "token": found.token, "rival": found.rival}
-    return rendered(
-        "explanation.html", found=found, data=json.dumps(data, separators=(",", ":")), prompt=_prompt(found)
+    scale = get_colorscale(signed_colours("")["colorscale"])  # that of `patch`'s maps
+    data = {"tokens": tokens, "token": found.token, "rival": found.rival, "colours": [scale[1][1], scale[-3][1]]}
+    return render(
+        Path(__file__).with_suffix(".html"),
+        found=found,
+        data=json.dumps(data, separators=(",", ":")),
+        prompt=_prompt(found),
     )
 
 

@@ -1,4 +1,4 @@
-"""Testing an explanation: ablate what it names all at once, beside as many random parts of the same kind."""
+"""Testing an explanation: ablate the parts that it names together, with as many random parts as a control."""
 
 import random
 from collections.abc import Collection, Mapping, Sequence
@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from math import comb
 from statistics import fmean
 
-from mechuq.explaining.ablating import Ablation, Ablator
+from mechuq.explaining.ablation import Ablation, Ablator
 
 NAMED = {"words": 3, "heads": 5, "MLPs": 2}
 RANDOM_SETS = 10
+_SIGNS = {"raise": -1, "lower": 1}
 _LEAST_NAMED = 2  # the strongest single part beats any other by construction
 
 
 @dataclass(frozen=True)
 class Part:
-    """A stretch of the prompt, a head or an MLP: its ablation, and how much of the explained token's score it holds."""
+    """A stretch of the prompt, a head or an MLP: its ablation, and the effect of that on the explained token."""
 
     name: str
     effect: float
@@ -23,7 +24,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Trial:
+class JointAblation:
     """What ablating some parts together does to the explained token's score.
 
     Attributes:
@@ -43,7 +44,7 @@ class Trial:
     @property
     def holds(self) -> bool:
         """Whether the score moved the way that was claimed, and further than for every random set."""
-        sign = -1 if self.role == "raise" else 1
+        sign = _SIGNS[self.role]
         return sign * self.change > max([0.0, *(sign * change for change in self.random)])
 
     @property
@@ -61,7 +62,8 @@ class Trial:
 
 
 def strongest(parts: Sequence[Part], count: int, role: str) -> list[Part]:
-    sign = 1 if role == "raise" else -1
+    """A part that raises the token has a negative effect: ablating it lowers the token."""
+    sign = _SIGNS[role]
     return sorted((part for part in parts if sign * part.effect > 0), key=lambda part: -sign * part.effect)[:count]
 
 
@@ -80,7 +82,9 @@ def random_sets(
     return [[parts[place] for place in sorted(drawn)] for drawn in sets]
 
 
-def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, seed: int) -> list[Trial]:
+def joint_ablations(
+    ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, seed: int
+) -> list[JointAblation]:
     found, draw = [], random.Random(seed)
     for kind, every in parts.items():
         if (count := min(NAMED[kind], len(every) // 3)) < _LEAST_NAMED:
@@ -88,13 +92,15 @@ def trials(ablator: Ablator, parts: Mapping[str, Sequence[Part]], token: int, se
         controls: dict[int, list[float]] = {}
 
         def changes(sets: Sequence[Sequence[Part]]) -> list[float]:
-            return (ablator.under([part.ablation for part in one] for one in sets) - ablator.clean)[:, token].tolist()
+            return ablator.effects([part.ablation for part in one] for one in sets)[:, token].tolist()
 
-        named = {role: strongest(every, count, role) for role in ("raise", "lower")}
+        named = {role: strongest(every, count, role) for role in _SIGNS}
         for role, some in named.items():
             if len(some) < _LEAST_NAMED:
                 continue
             if len(some) not in controls:
                 controls[len(some)] = changes(random_sets(every, named.values(), len(some), draw))
-            found.append(Trial(kind, role, [part.name for part in some], changes([some])[0], controls[len(some)]))
+            found.append(
+                JointAblation(kind, role, [part.name for part in some], changes([some])[0], controls[len(some)])
+            )
     return found
