@@ -1,6 +1,5 @@
 """`explain` against Hugging Face's hooks, its view in a browser, and acting on what it finds."""
 
-import os
 import random
 import re
 from dataclasses import replace
@@ -128,24 +127,22 @@ def test_a_rival_is_met_where_it_first_differs(model, found):
 @pytest.mark.parametrize(
     ("answer", "token", "rival", "before", "other"),
     [
-        ("The capital is Zwolle.", "Zwolle", "The Hague", "The capital is", "The Hague"),
-        ("The capital is Zwolle.", None, "The Hague", "The capital is", "The Hague"),
-        ("The capital is Zwolle.", "Zwolle", "The capital is Emmen.", "The capital is", "Emmen"),
-        ("The capital is Zwolle.", None, "The city is Emmen.", "The c", "ity"),
+        ("The capital is Zwolle.", "Zwolle", "The Hague", "The capital is", "T"),
+        ("The capital is Zwolle.", None, "The Hague", "The capital is", "T"),
+        ("The capital is Zwolle.", "Zwolle", "The capital is Emmen.", "The capital is", "E"),
+        ("The capital is Zwolle.", None, "The country is Emmen.", "The", "country"),
         ("The capital is Zwolle.", -3, "k", "The capital is Zwol", "k"),
-        ("It is New York", "New York", "New Jersey", "It is New", "Jersey"),
-        ("It is New York", None, "Boston", "It is", "Boston"),
-        ("The Zwin", None, "The Ems", "The", "Ems"),
-        ("It is 北京", "北京", "Oslo", "It is", "Oslo"),
+        ("It is New York", "New York", "New Jersey", "It is New", "J"),
+        ("It is New York", None, "Boston", "It is", "B"),
+        ("The Zwin", None, "The Ems", "The", "E"),
+        ("It is 北京", "北京", "Oslo", "It is", "O"),
     ],
 )
 def test_a_rival_takes_the_place_of_the_token_that_was_named(model, answer, token, rival, before, other):
     case = Case.alone(model, "Where?", answer=answer)
     tokens = model.text.pieces(case.answer.ids.tolist())
     at, found = choose_token(case, tokens, token, rival)
-    piece = model.text.decode([found])
-    assert ("".join(tokens[:at]) + os.path.commonprefix([tokens[at], piece])).strip() == before
-    assert piece.strip() and other.startswith(piece.strip().removeprefix(before.split()[-1]) or "\0")
+    assert ("".join(tokens[:at]).strip(), model.text.decode([found]).strip()) == (before, other)
 
 
 def test_a_heads_effect_is_that_of_patch(model):
@@ -155,7 +152,7 @@ def test_a_heads_effect_is_that_of_patch(model):
     zeroed = replace(head.ablation, value=0.0)
     effect = ablation.Ablator(model, found.ids[:-1], found.ids[-1:]).effects([[zeroed]])[0, 0]
     metric = mechuq.metrics.log_probability(found.ids[-1].item())
-    table = mechuq.patch(model, found.ids[:-1], None, metric, by=["head", "position"], direction="zero").to_frame()
+    table = mechuq.patch(model, found.ids[:-1], None, metric, by=["head", "position"], ablate="zero").to_frame()
     close(effect.item(), table.query(f"layer == 2 and head == 1 and position == {last}")["effect"].item())
     assert abs(effect) > 0.01 and head.effect == found.heads[2, 1, 0]
 
