@@ -11,7 +11,7 @@ from benchmarks.shapes import LLAMA_8B, random_llama
 from mechuq.dud import trace_ids
 from mechuq.engine import greedy, prefill
 from mechuq.engine.sampling import draw_samples
-from mechuq.methods.registry import requests
+from mechuq.methods.config import requests
 from mechuq.model import Prompt
 from tests import tiny
 from tests.pretend_gpu import PretendGPU, move

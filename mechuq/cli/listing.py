@@ -20,7 +20,7 @@ def methods(
     names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these methods.")] = None,
 ) -> None:
     """List the methods, with their cost and settings."""
-    from mechuq.methods.registry import requests
+    from mechuq.methods.config import requests
 
     width = min(shutil.get_terminal_size().columns, _WIDEST)
     for request in sorted(requests(names or "all", {}, "default"), key=lambda request: request.name):

@@ -17,8 +17,9 @@ from mechuq.engine.generation import greedy_generation
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import batched, sites_for
+from mechuq.methods.config import requests
 from mechuq.methods.fused import with_parts
-from mechuq.methods.registry import NoScore, requests
+from mechuq.methods.registry import NoScore
 from mechuq.methods.results import result_row
 from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.chats import lone_example

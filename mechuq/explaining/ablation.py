@@ -72,9 +72,6 @@ class Ablator:
         found = self.effects([self.head(layer, head)] for layer in range(layers) for head in range(heads))
         return found.unflatten(0, (layers, heads))
 
-    def head_effects(self) -> Float[Tensor, "layer head token"]:
-        return -self.by_head()
-
     def by_module(self, positions: range) -> Float[Tensor, "2 layer token"]:
         """Of each layer's attention, and then of its MLP."""
         layers = range(self.model.n_layers)

@@ -1,1 +1,1 @@
-"""The registry, the `Case` that a method is given, and the built-in methods. Importing it does not load torch."""
+"""The registry of methods, and a module for each family of built-in ones. Importing this does not load torch."""

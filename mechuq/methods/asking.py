@@ -14,8 +14,8 @@ from mechuq.engine.case import Case
 from mechuq.engine.choosing import Greedy
 from mechuq.engine.session import Session
 from mechuq.labels import judge
-from mechuq.methods.registry import NoScore, Signals, method
-from mechuq.methods.sampling import SAMPLES, check, meanings
+from mechuq.methods.registry import NoScore, Signals, built_in
+from mechuq.methods.sampling import SAMPLES, check_sampling, sample_texts
 from mechuq.model import Decoding, Model, Prompt, Prompter
 from mechuq.model.chats import Message, message
 from mechuq.model.tasks import spelled_out, with_options
@@ -76,14 +76,23 @@ def stated_confidence(
 
 
 def parse_confidence(reply: str) -> float | None:
-    """The first number in a reply, as a share of 100. None where there is none in range."""
-    number = re.search(r"-?\d+(?:\.\d+)?", reply)
-    return float(number[0]) / 100 if number and 0 <= float(number[0]) <= 100 else None
+    """The first number in a reply, as a probability. None where there is none in range.
+
+    It is out of 100, unless the reply has a scale of its own ("8/10", "4 out of 5") or a bare fraction ("0.9").
+    """
+    if not (
+        found := re.search(r"(-?\d+(?:\.\d+)?|(?<![\w.])\.\d+)\s*(%|percent)?(?:\s*(?:/|out of)\s*([1-9]\d*))?", reply)
+    ):
+        return None
+    number, percent, scale = float(found[1]), found[2], found[3]
+    is_fraction = "." in found[1] and number <= 1 and not percent
+    confidence = number / (int(scale) if scale else 1 if is_fraction else 100)
+    return confidence if 0 <= confidence <= 1 else None
 
 
 def _answer_the_shots(session: Session, samples: int, temperature: float) -> list[dict[str, Any]]:
     """P(True)'s worked examples: each shot, answered after the other shots, and judged against its references."""
-    check(session, samples=samples, temperature=temperature)
+    check_sampling(session, samples=samples, temperature=temperature)
     shots, worked = session.prompter.shots, []
     for shot in shots:
         others = [other for other in shots if other is not shot]
@@ -104,10 +113,10 @@ def _answer_the_shots(session: Session, samples: int, temperature: float) -> lis
 def _candidate(case: Case, samples: int, temperature: float) -> Candidate:
     question, choices = case.example.question, case.example.choices
     shown = question if case.example.templated else with_options(question, choices)
-    return Candidate(shown, meanings(case, samples, temperature), spelled_out(case.answer.text, choices))
+    return Candidate(shown, sample_texts(case, samples, temperature), spelled_out(case.answer.text, choices))
 
 
-@method(prepare=_answer_the_shots, probability=True)
+@built_in(prepare=_answer_the_shots, probability=True)
 def p_true(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> float:
     """P(True): the model is asked if its answer is true. It draws ten samples, and reads one more prompt."""
     worked, session = [Candidate(**example) for example in case.prepared], case.session
@@ -115,7 +124,7 @@ def p_true(case: Case, samples: int = SAMPLES, temperature: float = 1.0) -> floa
     return 1 - chance_of_true(case.model, session.prompter, session.prefix("p_true"), worked, asked)
 
 
-@method(probability=True)
+@built_in(probability=True)
 def verbalized(case: Case) -> Signals:
     """The model is asked how sure it is. It generates one more short reply."""
     reply = stated_confidence(case.model, case.session.prompter, case.prefill, case.example, case.answer.text)

@@ -18,7 +18,7 @@ from mechuq.engine.case import Case, Need
 from mechuq.engine.memory import in_groups, is_out_of_memory
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.methods.registry import Request
+from mechuq.methods.config import MethodConfig
 from mechuq.model import Model
 
 # An interruption loses the batch that is being answered.
@@ -131,6 +131,7 @@ class _Load:
         return size + memory.logits_bytes(model), own + likely
 
 
-def sites_for(model: Model, requests: Sequence[Request]) -> list[str]:
-    wanted = dict.fromkeys(site for request in requests for site in request.method.sites)
+def sites_for(model: Model, configs: Sequence[MethodConfig]) -> list[str]:
+    """The activations that the shared passes must keep for these methods."""
+    wanted = dict.fromkeys(site for config in configs for site in config.sites)
     return [site for site in wanted if model.has_site(site)]

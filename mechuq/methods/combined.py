@@ -18,7 +18,7 @@ from mechuq.flue.layers import parse_layers
 from mechuq.hooks.mixing import entropy
 from mechuq.methods.batch import Need
 from mechuq.methods.likelihood import or_uniform
-from mechuq.methods.registry import Signals, method
+from mechuq.methods.registry import Signals, built_in
 
 Values = Float[np.ndarray, " value"]
 
@@ -71,7 +71,7 @@ def _ends(cases: Sequence[Case]) -> Sequence[Float[Tensor, " 2"]]:
 _END = Need("end of the answer", _ends, ["clean"])
 
 
-@method(probe="combined", prepare=_prepare, streams=True)
+@built_in(probe="combined", prepare=_prepare, streams=True)
 def combined(case: Case, layers: Any = None) -> Signals:
     """One probe on the likelihoods and hidden states of every answer token. It needs no further pass."""
     clean = case.clean

@@ -10,7 +10,7 @@ from mechuq.dud.tracer import CLEAN_SITES, Subject, clean_pass, trace_batch
 from mechuq.engine.case import Case
 from mechuq.engine.session import Session
 from mechuq.methods.batch import Need
-from mechuq.methods.registry import Signals, method
+from mechuq.methods.registry import Signals, built_in
 from mechuq.patching.whole_layers import tokens_at_once
 
 # A draw of noise has a row for each token of the shared prefix too. So many of those count as one noised token.
@@ -65,7 +65,7 @@ def _register(name: str, restore: str, tracer: str, about: str) -> None:
         return Signals(features=found.scores.flatten(), arrays=arrays | by_token, notes=notes)
 
     dud.__doc__ = about
-    method(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=CLEAN_SITES[tracer])(dud)
+    built_in(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=CLEAN_SITES[tracer])(dud)
 
 
 _register("dud", "all", "exact", "DUD: a probe on restoring each module of a noised pass. It takes two passes a layer.")

@@ -18,7 +18,7 @@ from mechuq.flue.sampler import block_sizes, measure_tokens, sweep, warn_of_doub
 from mechuq.hooks import MEASURES, Mixer
 from mechuq.methods.batch import Need, cases_of
 from mechuq.methods.likelihood import or_uniform
-from mechuq.methods.registry import Signals, method
+from mechuq.methods.registry import Signals, built_in
 
 T = TypeVar("T")
 _PAPER = {"calibration_examples": 100, "sweeps": True}
@@ -37,6 +37,8 @@ def _choose_layers(
 ) -> dict[str, Any]:
     for name in measures or [""]:
         require_choice("token measure", name, MEASURES)
+    if calibration_examples < 1:
+        raise MechuqError(f"FLUE chooses its layers from at least one example, not {calibration_examples}.")
     Mixer(session.model.readout, samples, alpha)  # with the next line, refuses bad settings before any pass
     choose_block(layers, torch.eye(session.model.n_layers), epsilon)
     similarity = session.once(("similarity", calibration_examples), lambda: _similarity(session, calibration_examples))
@@ -49,7 +51,7 @@ def _choose_layers(
 def _similarity(session: Session, count: int) -> Tensor:
     """The mean cosine map over the first examples of the seeded sample, whatever the run's limit."""
     maps = []
-    for case in cases_of(session, filter(partial(_fits, session), session.pool[: max(1, count)])):
+    for case in cases_of(session, filter(partial(_fits, session), session.pool[:count])):
         try:
             maps.append(cosines(case.clean.states[: max(1, len(case.answer.ids))]).mean(0))
         except MechuqError:  # the run records it, if its limit reaches this example
@@ -102,7 +104,7 @@ def _by_tokens(key: Hashable, work: Callable[[Sequence[Case]], Sequence[T]]) -> 
     return Need(key, work, ["clean"], size=lambda case: len(case.answer.ids), most=_TOKENS_AT_ONCE)
 
 
-@method(probe="transition", paper=_PAPER | {"measures": MEASURES[:1]}, prepare=_choose_layers, streams=True)
+@built_in(probe="transition", paper=_PAPER | {"measures": MEASURES[:1]}, prepare=_choose_layers, streams=True)
 def flue(
     case: Case,
     layers: Any = None,
@@ -120,7 +122,7 @@ def flue(
     return Signals(features=features, arrays=_arrays(case, values, samples, alpha, sweeps))
 
 
-@method(paper=_PAPER, prepare=_choose_layers, streams=True)
+@built_in(paper=_PAPER, prepare=_choose_layers, streams=True)
 def flue_mean(
     case: Case,
     layers: Any = None,

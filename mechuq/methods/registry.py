@@ -1,32 +1,25 @@
-"""What a method is, and the table in which ours and users' are registered."""
+"""The table of methods by name, and the decorators that add to it. Nothing here needs torch."""
 
 import inspect
-import json
+import pkgutil
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from mechuq.errors import MechuqError, require_choice
-from mechuq.methods.fusion import FUSED, is_fusion
+from mechuq.errors import MechuqError
 from mechuq.probes import probe_kind
 
 Function = Callable[..., Any]
-# Those of `Run.table`, beside which each method gets one.
+# Reserved column names, of `Run.table` and the report's table of examples; no method may use one.
 TABLE_COLUMNS = (
-    "id",
-    "group",
-    "question",
-    "answer",
-    "correct",
-    "references",
-    "confidence",
-    "empty",
-    "truncated",
-    "error",
-    "kind",  # in the report's table of examples
-)
+    "id", "group", "question", "answer", "correct", "references", "confidence", "empty", "truncated", "error", "kind",
+)  # fmt: skip
+# Settings that every method has, which the run applies and the function never sees.
+COMMON_SETTINGS = ("limit", "probe")
 
 
 @dataclass(frozen=True)
@@ -53,19 +46,21 @@ class NoScore(Exception):
 
 @dataclass(frozen=True)
 class Method:
+    """A registered function with what it declares. `method` describes the fields."""
+
     function: Function
-    probe: str
-    paper: Mapping[str, Any]
-    prepare: Function | None
-    probability: bool
-    sites: Sequence[str]
-    helpers: Sequence[str]
-    streams: bool
-    names_a_probe: bool
+    probe: str | None = None
+    paper: Mapping[str, Any] = field(default_factory=dict)
+    prepare: Function | None = None
+    probability: bool = False
+    sites: Sequence[str] = ()
+    helpers: Sequence[str] = ()
+    streams: bool = False
+    is_built_in: bool = False
 
     @property
-    def is_built_in(self) -> bool:
-        return _is_built_in(self.function)
+    def names_a_probe(self) -> bool:
+        return self.probe is not None
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -73,34 +68,8 @@ class Method:
         return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
-@dataclass(frozen=True)
-class Request:
-    """A method with its settings, under the name that it has in a run."""
-
-    name: str
-    kind: str
-    method: Method
-    settings: dict[str, Any]
-    probe: str
-    limit: int | None
-
-    @property
-    def fuses(self) -> bool:
-        return is_fusion(self.kind, self.method.probe)
-
-    @property
-    def helper_models(self) -> list[str]:
-        return [self.settings[key] for key in self.method.helpers]
-
-
-_METHODS: dict[str, Method] = {}
-_ALIKE: dict[type, tuple[type, ...]] = {float: (int, float), tuple: (list, tuple), list: (list, tuple)}
-_BUILT_IN = "mechuq.methods"
-# Programs could give these names to methods of their own before ours took them, and still can.
-_FREE_NAMES = (
-    FUSED, "head_ablation", "token_probe", "combined", "rauq", "cocoa", "lap_eigvals", "lookback_lens", "harp",
-    "least_likely_token",
-)  # fmt: skip
+_BUILT_IN: dict[str, Method] = {}
+_METHODS: dict[str, Method] = {}  # the user's
 
 
 def method(
@@ -132,7 +101,8 @@ def method(
         helpers: Which of its settings name a cross-encoder. `case.session.helper(name)` gives it, already loaded.
         streams: Whether it is cheap enough for `Detector.stream` to call on the answer so far, after every token.
     """
-    kind = probe_kind(probe or "linear")
+    if probe is not None:
+        probe_kind(probe)  # refuses an unknown one
     if {"pattern", "attn_scores"} & {*sites}:
         raise MechuqError("Attention patterns cannot be kept by position: read them with `case.model.lens`.")
     if streams and sites:
@@ -140,28 +110,44 @@ def method(
 
     def register(function: Function) -> Function:
         key = name if isinstance(name, str) else function.__name__
+        if function.__module__ == "mechuq.methods.token_probe":
+            return built_in(probe=probe, prepare=prepare)(function)
         require_name(key)
-        if not _is_built_in(function) and key in built_in_names() and key not in _FREE_NAMES:
+        if key in built_in_names():
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")
-        _METHODS[key] = Method(
-            function, kind.name, paper or {}, prepare, probability, sites, helpers, streams, bool(probe)
-        )
+        found = Method(function, probe, paper or {}, prepare, probability, sites, helpers, streams)
+        if taken := [setting for setting in COMMON_SETTINGS if setting in found.defaults]:
+            raise MechuqError(f"Every method already has the setting {taken[0]}: rename that argument of {key}.")
+        _METHODS[key] = found
         return function
 
     return register(name) if callable(name) else register
 
 
-def _all_methods() -> dict[str, Method]:
-    import_module(f"{_BUILT_IN}.built_in")  # not at import, since it needs torch and reading a run does not
-    return _METHODS
+def built_in(name: str | None = None, **declared: Any) -> Callable[[Function], Function]:
+    """`method`, for the package's own: their names are reserved, and runs do not hash their code."""
+
+    def register(function: Function) -> Function:
+        _BUILT_IN[name or function.__name__] = Method(function, **declared, is_built_in=True)
+        return function
+
+    return register
 
 
-def _is_built_in(function: Function) -> bool:
-    return str(function.__module__).startswith(_BUILT_IN)
+@cache
+def _built_in_methods() -> dict[str, Method]:
+    """Those of every module in this folder. They load on first use, since reading a run needs no torch."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        import_module(f"{__package__}.{module.name}")
+    return dict(sorted(_BUILT_IN.items()))
 
 
 def built_in_names() -> list[str]:
-    return [name for name, found in _all_methods().items() if found.is_built_in]
+    return list(_built_in_methods())
+
+
+def all_methods() -> dict[str, Method]:
+    return _built_in_methods() | _METHODS
 
 
 def require_name(name: str, what: str = "a method or label", taken: Sequence[str] = (*TABLE_COLUMNS, "all")) -> None:
@@ -169,47 +155,3 @@ def require_name(name: str, what: str = "a method or label", taken: Sequence[str
         raise MechuqError(f"{name!r} cannot name {what}: use up to 64 letters, digits, _ or -, with a letter first.")
     if name in taken:
         raise MechuqError(f"{name!r} cannot name {what}, since mechuq itself uses that name.")
-
-
-def requests(
-    methods: str | Iterable[str | Function], settings: Mapping[str, Mapping[str, Any]], preset: str
-) -> list[Request]:
-    """Resolve names such as `dud`, `loud=dud` and `all`, or registered functions, with settings given by name."""
-    known = _all_methods()
-    kinds: dict[str, str] = {}
-    for entry in methods.split(",") if isinstance(methods, str) else methods:
-        if not isinstance(entry, str):
-            entry = next((name for name, found in known.items() if found.function is entry), repr(entry))
-        name, _, kind = (part.strip() for part in entry.partition("="))
-        if name == "all" and not kind:
-            kinds |= {name: name for name in known}
-        elif name or kind:
-            require_choice("method", kind or name, known)
-            require_name(name)
-            if kind and name in known and name not in (kind, *_FREE_NAMES):
-                raise MechuqError(f"{name!r} is already a method: give this use of {kind} another name.")
-            kinds[name] = kind or name
-    for name in settings:
-        require_choice("method in the settings", name, kinds)
-    return [_request(name, kind, known[kind], dict(settings.get(name, {})), preset) for name, kind in kinds.items()]
-
-
-def _request(name: str, kind: str, found: Method, given: dict[str, Any], preset: str) -> Request:
-    defaults = found.defaults
-    for key, value in given.items():
-        require_choice(f"setting of {name}", key, [*defaults, "limit", "probe"])
-        default = {**defaults, "limit": 1}.get(key)
-        if default is not None and not isinstance(value, _ALIKE.get(type(default), type(default))):
-            raise MechuqError(
-                f"The setting {name}.{key} takes a value like {json.dumps(default, default=str)}, not {value!r}."
-            )
-    chosen = {"probe": found.probe, **defaults, **(found.paper if preset == "paper" else {}), **given}
-    probe, limit = chosen.pop("probe"), chosen.pop("limit", None)
-    probe_kind(probe)  # refuses an unknown one
-    if limit is not None and limit < 1:
-        raise MechuqError(f"The limit of {name} must be at least 1, not {limit}.")
-    try:
-        stored = json.loads(json.dumps(chosen))
-    except TypeError as error:
-        raise MechuqError(f"The settings of {name} are stored, so they must be numbers, texts or lists.") from error
-    return Request(name, kind, found, stored, probe, limit)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mechuq.data import Example
 from mechuq.hooks import Edit
 from mechuq.labels.rules import helper_of
-from mechuq.methods.registry import Request
+from mechuq.methods.config import Request
 from mechuq.options import RunOptions
 from mechuq.runs.code import Code, describe_code
 from mechuq.runs.edits import edit_from_json

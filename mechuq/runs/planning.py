@@ -10,7 +10,7 @@ from mechuq.data.faults import BadRecord, report_errors
 from mechuq.data.limits import require_usable
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
-from mechuq.methods.registry import Request
+from mechuq.methods.config import Request
 from mechuq.options import RunOptions
 from mechuq.runs.edits import as_edits
 from mechuq.runs.folder import Folder

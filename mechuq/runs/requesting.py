@@ -6,7 +6,8 @@ from typing import Any
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.methods import fusion
-from mechuq.methods.registry import Function, Request, requests
+from mechuq.methods.config import Request, requests
+from mechuq.methods.registry import Function
 from mechuq.options import RunOptions
 from mechuq.runs.folder import Folder
 from mechuq.runs.run import Run

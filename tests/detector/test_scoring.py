@@ -7,7 +7,7 @@ import torch
 import mechuq
 from mechuq import Decoding, Detector, MechuqError
 from mechuq.detector import applying
-from mechuq.methods.registry import requests
+from mechuq.methods.config import requests
 from mechuq.runs import collect
 from tests import tiny
 from tests.synthetic import MARKUP

@@ -10,7 +10,7 @@ from mechuq.engine import PrefixCache, prefill
 from mechuq.engine.sampling import draw_samples
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods import asking, attention
-from mechuq.methods.dropout import dropout_measures
+from mechuq.methods.ablation import dropout_measures
 from mechuq.model import Prompt, Prompter
 from tests import oracle, tiny
 
@@ -43,10 +43,10 @@ def test_samples_follow_the_models_distribution(model):
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
-def test_an_inspection_in_blocks_after_a_prefix_equals_one_eager_pass(model_of, name, monkeypatch):
+def test_attention_in_blocks_after_a_prefix_equals_one_eager_pass(model_of, name, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 2)
     model = model_of(name)
-    found = attention.inspect(model, WHOLE, 3, before=attention.inspect(model, WHOLE[:6], 0))
+    found = attention.attention_stats(model, WHOLE, 3, before=attention.attention_stats(model, WHOLE[:6], 0))
     output = tiny.hf_model(name)(WHOLE[None], output_attentions=True, output_hidden_states=True)
     patterns = torch.cat(output.attentions)
     assert_close(found.self_attention, patterns.diagonal(0, -2, -1).log().sum(1), atol=1e-3, rtol=0)

@@ -11,7 +11,7 @@ from mechuq import Decoding, Example, MechuqError
 from mechuq.engine.case import Case
 from mechuq.engine.sampling import draw_samples
 from mechuq.engine.session import Session
-from mechuq.methods.registry import requests
+from mechuq.methods.config import requests
 from mechuq.methods.results import answer_row, result_row
 from mechuq.model.chats import message
 from mechuq.model.prompts import Prompter

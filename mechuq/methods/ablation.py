@@ -1,4 +1,4 @@
-"""MC dropout. Llama-like models have none of their own, so it is put on every attention and MLP output."""
+"""Methods that read the answer again with parts of the model removed: MC dropout, and each head in turn."""
 
 import torch
 from jaxtyping import Float, Int
@@ -9,10 +9,11 @@ from mechuq.engine.case import Case
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, require_choice
+from mechuq.explaining.ablation import Ablator
 from mechuq.hooks import MEASURES, Edit
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods.likelihood import or_uniform
-from mechuq.methods.registry import Signals, method
+from mechuq.methods.registry import Signals, built_in
 from mechuq.model import Model
 
 SPANS = ("answer", "query", "prompt")
@@ -22,7 +23,10 @@ SPANS = ("answer", "query", "prompt")
 def dropout_measures(
     model: Model, start: Prefill, answer: Int[Tensor, " token"], first: int, rate: float, samples: int, seed: int
 ) -> Float[Tensor, "token 4"]:
-    """FLUE's four token measures over teacher-forced passes, with dropout from position `first` on."""
+    """FLUE's four token measures over teacher-forced passes, with dropout from position `first` on.
+
+    Llama-like models have no dropout of their own, so it is put on every attention and MLP output.
+    """
     if not len(answer):
         return torch.zeros(0, len(MEASURES))
     ids, past = torch.cat([start.ids, answer[:-1]]), start.past.first(first if shares_prefixes(model) else 0)
@@ -39,10 +43,24 @@ def _check_dropout(session: Session, rate: float, samples: int, span: str) -> No
         raise MechuqError(f"MC dropout needs 0 <= rate < 1 and samples >= 1, not {rate} and {samples}.")
 
 
-@method(prepare=_check_dropout)
+@built_in(prepare=_check_dropout)
 def mc_dropout(case: Case, rate: float = 0.1, samples: int = 10, span: str = "answer") -> Signals:
     """MC dropout: the entropy of the mean prediction under dropout. It reads the answer ten more times."""
     first = {"answer": len(case.prompt.ids) - 1, "query": case.prompt.query_start, "prompt": 0}[span]
     values = dropout_measures(case.model, case.prefill, case.answer.ids, first, rate, samples, case.seed("dropout"))
     total = values[:, MEASURES.index("total_entropy")]
     return Signals(or_uniform(case, total).mean().item(), arrays={"tokens": total, "measures": values})
+
+
+def _check_tokens(session: Session, tokens: int) -> None:
+    if tokens < 1:
+        raise MechuqError(f"Head ablation needs at least one token of the answer, so tokens cannot be {tokens}.")
+
+
+@built_in(probe="linear", prepare=_check_tokens)
+def head_ablation(case: Case, tokens: int = 8) -> Signals:
+    """A probe on the drop in the first `tokens`' log-probability without each head. It reads them once a head."""
+    drops = torch.zeros(case.model.n_layers, case.model.lens.cfg.n_heads)
+    if len(ids := case.answer.ids[:tokens]):
+        drops = -Ablator(case.model, case.prompt.ids, ids).by_head().mean(-1)
+    return Signals(features=drops.flatten(), arrays={"head_effects": drops})
