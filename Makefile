@@ -69,15 +69,12 @@ detector: install
 	$(BIN)/python -m training.results "$(DATA)"
 	$(BIN)/python -m training.ship "$(DATA)"
 
-# The controls that the detector does not depend on. FACTCHECK is Factcheck-Bench's file.
+# The controls that the detector does not depend on.
 detector-controls: detector
 	$(BIN)/python -m training.readings "$(DATA)" --reader HuggingFaceTB/SmolLM2-135M-Instruct --development
 	$(BIN)/python -m training.results "$(DATA)" --development
 	$(BIN)/python -m training.evidence "$(DATA)"
 	$(BIN)/python -m training.rivals "$(DATA)"
-ifdef FACTCHECK
-	$(BIN)/python -m training.without_source "$(FACTCHECK)"
-endif
 
 drills: install
 	$(BIN)/pytest -q drills

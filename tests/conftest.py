@@ -4,7 +4,11 @@ from functools import cache
 import pandas as pd
 import pytest
 
+import mechuq
 from mechuq import cli
+from mechuq.methods import registry
+from mechuq.probes import PROBES
+from mechuq.probes.registry import KINDS
 
 
 def pytest_collection_modifyitems(items):
@@ -30,7 +34,6 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_of(folder_of):
     """A tiny model by its name in `tiny.MODELS`."""
-    import mechuq
     from tests import tiny
 
     @cache
@@ -45,6 +48,31 @@ def model_of(folder_of):
 @pytest.fixture
 def model(model_of):
     return model_of("llama")
+
+
+@pytest.fixture(autouse=True)
+def own_registries(monkeypatch):
+    """The methods and probes that a test registers end with it."""
+    monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
+    yield
+    for name in KINDS.keys() - PROBES:
+        del KINDS[name]
+
+
+@pytest.fixture
+def examples():
+    return [mechuq.Example(f"e{i}", f"Q{i}?", f"Passage {i // 2}.", [f"r{i}"], dataset="quiz") for i in range(24)]
+
+
+@pytest.fixture
+def run_in(model, examples, tmp_path):
+    """`mechuq.run` with short answers, in a folder of the test's own."""
+
+    def run(name="run", methods=("perplexity",), model=model, examples=examples, **options):
+        options = {"decoding": mechuq.Decoding(3), "limit": 4, "progress": False} | options
+        return mechuq.run(model, examples, tmp_path / name, methods, **options)
+
+    return run
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@ import pytest
 
 import mechuq
 from mechuq import Detector, MechuqError
-from mechuq.methods import registry
 from tests.synthetic import make_run
 
 
@@ -80,9 +79,13 @@ def test_it_outlasts_new_labels_and_scores(tmp_path):
     assert parts(run) == ["flue"] and run.label == "mine"
 
 
-def test_a_users_method_may_have_its_name(run_in, monkeypatch):
-    monkeypatch.setattr(registry, "_METHODS", dict(registry._all_methods()))
-    assert run_in("alias", methods="fused=length", limit=2).methods["fused"].kind == "length"
-    mechuq.method("fused")(lambda case: 7.0)
-    run = run_in(methods="fused", limit=2)
-    assert list(run.methods) == ["fused"] and run.table["fused"].tolist() == [7, 7]
+@pytest.mark.parametrize("name", ["fused", "combined"])
+def test_an_older_run_in_which_a_users_method_has_a_built_in_name_opens_and_evaluates(tmp_path, name):
+    run = make_run(tmp_path, ["perplexity"], count=20)
+    scores = zip(run.table["id"], 7.0 * ~run.table["correct"], strict=True)
+    row = {"method": name, "seconds": 1.0, "arrays": {}, "final": True}
+    run.folder.add_results([row | {"id": key, "score": score} for key, score in scores])
+    with run.folder.editing() as manifest:
+        manifest["methods"][name] = manifest["methods"]["perplexity"] | {"kind": name, "prepared": None}
+    run = mechuq.open_run(tmp_path)
+    assert set(run.table[name]) == {0, 7} and mechuq.evaluate(run, [name], resamples=2)["auroc"].item() == 1
