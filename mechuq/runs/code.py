@@ -1,12 +1,15 @@
-"""A digest of a user's method, which tells whether it has been edited.
+"""A digest of a user's method or hook, which tells whether it has been edited.
 
-1. From the function, follow the names that it reads to the user's own functions, classes, modules and constants.
-2. Leave out the values that this code changes itself, such as a cache or a counter. Libraries count by name alone.
-3. Digest the bytecode, which is what runs even if the file has been saved since. It has no comments or line numbers.
-4. Bytecode differs between versions of Python, so digest the source too, where there is one.
+1. From the function, follow the names that it reads to the user's own functions, classes, modules and values.
+2. Hash each of them under its path, such as `mine.CONFIG.scale`. A library's code counts by its name alone.
+3. Do so with the compiled code, which is what runs even if the file has been saved since, and again with the source,
+   which is the same in every version of Python.
+4. Two digests are compared on the paths that both have. A run drops those whose values it saw the code change, such as
+   a cache or a counter.
 """
 
 import ast
+import dis
 import hashlib
 import inspect
 import re
@@ -16,49 +19,108 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
+import joblib
 import numpy as np
+import pandas as pd
 import torch
+from sklearn.base import BaseEstimator
 
-from mechuq.methods.registry import Method
-from mechuq.runs.bytecode import changed_names, read_names, steps
-from mechuq.runs.recipe import Recipe
-from mechuq.runs.schema import is_same_code
 from mechuq.storing import digest
 
-Code = dict[str, str | None]
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_LIBRARIES = ("mechuq", "torch", "transformer_lens")
+# These depend on the layout of the source, or on whether a module was imported in the same cell of a notebook.
+_INCIDENTAL_STEPS = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "RESUME")
+_ATTRIBUTE_STEPS = ("LOAD_ATTR", "LOAD_METHOD")
+_VARIABLE_STEPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_MOST_KEYS = 32  # a larger dict is hashed whole
+
+
+class Code(TypedDict):
+    """Hashes of the whole, by bytecode and by source. `parts` has, for each of the two, a hash of every path."""
+
+    python: str
+    bytecode: str
+    source: str | None
+    parts: NotRequired[dict[str, dict[str, str]]]
 
 
 def describe_code(*functions: Callable[..., Any] | None) -> Code:
-    package = str(getattr(functions[0], "__module__", "")).partition(".")[0]
-    survey = Walk(package, steps)
-    survey.describe(functions)
-    found: Code = {"python": sys.implementation.cache_tag, "source": None}
-    found["bytecode"] = digest(Walk(package, steps, survey.changed).describe(functions))
+    """The digest of some functions, and of all that they read."""
+    forms = {"bytecode": Walk(functions[0], _instructions).describe(functions)}
     with suppress(OSError, SyntaxError):  # code that was typed at a prompt has no source
-        found["source"] = digest(Walk(package, _source, survey.changed).describe(functions))
-    return found
+        forms["source"] = Walk(functions[0], _source).describe(functions)
+    return Code(
+        python=sys.implementation.cache_tag,
+        bytecode=digest(forms["bytecode"]),
+        source=digest(forms["source"]) if "source" in forms else None,
+        parts={form: dict(_hashes(description, ())) for form, description in forms.items()},
+    )
 
 
-def warn_if_edited(recipe: Recipe, method: Method) -> None:
+def is_same_code(then: Code, now: Code) -> bool:
+    """Bytecode can be compared only within one version of Python."""
+    form: Literal["bytecode", "source"] = "bytecode" if then["python"] == now["python"] else "source"
+    first, second = (code.get("parts", {}).get(form) for code in (then, now))
+    if not first or not second:
+        return now[form] is not None and then[form] == now[form]
+    return all(first[path] == second[path] for path in first.keys() & second.keys())
+
+
+def without_state(stored: Code, before: Code, after: Code) -> Code:
+    """`stored`, without the paths whose values changed while the code ran."""
+    parts = {}
+    for form, hashes in stored.get("parts", before["parts"]).items():
+        first, second = (code["parts"].get(form, {}) for code in (before, after))
+        parts[form] = {path: value for path, value in hashes.items() if first.get(path) == second.get(path)}
+    return stored | {"parts": parts}
+
+
+def warn_if_edited(recipe: Any, method: Any) -> None:
     if recipe.code and not is_same_code(recipe.code, describe_code(method.function, method.prepare)):
         message = f"The code of {recipe.name} has changed since this detector was fitted, so its risks may be off."
         warnings.warn(message, stacklevel=2)
 
 
+class Named(list[tuple[str, Any]]):
+    """Descriptions that each have a name, and so a path and a hash of their own."""
+
+
+class Internals(Named):
+    """The variables of a library's hook. A release may add or rename some, so their names are no part of its hash."""
+
+
+def _hashes(description: Any, path: tuple[object, ...]) -> Iterator[tuple[str, str]]:
+    """The paths are hashed too, since a cache's keys may be private."""
+    parts: list[tuple[tuple[object, ...], Any]] = []
+
+    def outline(node: Any, place: tuple[object, ...]) -> Any:
+        if isinstance(node, Named):
+            parts.extend(((*place, name), value) for name, value in node)
+            return None if isinstance(node, Internals) else [name for name, _ in node]
+        return [outline(item, (*place, index)) for index, item in enumerate(node)] if isinstance(node, list) else node
+
+    yield digest(path)[:8], digest(outline(description, path))
+    for place, value in parts:
+        yield from _hashes(value, place)
+
+
 class Walk:
     """Turns a function, and all that it reaches, into plain data. `text_of` does so for one piece of code."""
 
-    def __init__(self, package: str, text_of: Callable[[CodeType], Any], state: set[str] | None = None) -> None:
-        self.package, self.text_of, self.state = package, text_of, state or set()
-        self.changed: set[str] = set()
+    def __init__(self, start: Any, text_of: Callable[[CodeType], Any]) -> None:
+        while isinstance(start, partial):
+            start = start.func
+        self.start, self.text_of = start, text_of
+        self.package = str(getattr(start, "__module__", "")).partition(".")[0]
         self.seen: dict[int, tuple[int, Any]] = {}  # which keeps each value alive, so that no id is used twice
 
     def describe(self, value: Any) -> Any:
@@ -69,7 +131,7 @@ class Walk:
         if isinstance(value, tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(str(Walk(self.package, self.text_of, self.state).describe(item)) for item in value)
+            return sorted(str(Walk(self.start, self.text_of).describe(item)) for item in value)
         if isinstance(value, ModuleType):
             return value.__name__
         if id(value) in self.seen:
@@ -78,12 +140,16 @@ class Walk:
         return self._compound(value)
 
     def _compound(self, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) <= _MOST_KEYS and all(isinstance(key, str) for key in value):
+            return Named((self.describe(key), self.describe(item)) for key, item in value.items())
         if isinstance(value, list | dict):
             return self.describe(tuple(value.items() if isinstance(value, dict) else value))
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return self.describe(value.tolist())
         if isinstance(value, np.ndarray | torch.Tensor):
-            return self._array(value)
+            return [value.shape, _array_hash(value)]
         if isinstance(value, partial):
-            return self.describe((value.func, value.args, value.keywords))
+            return self._partial(value)
         if isinstance(value, MethodType):
             return self.describe((value.__func__, value.__self__))
         if isinstance(value, property):
@@ -98,41 +164,73 @@ class Walk:
             return [self._named(_written_in(kind)), self.describe(kind.__bases__)]
         if is_own or kind is SimpleNamespace:
             return [self.describe(kind), self._named(getattr(value, "__dict__", {}))]
-        return _name(value)
+        return self._library_object(value)
+
+    def _partial(self, value: partial[Any]) -> Any:
+        arguments = Named((str(index), self.describe(item)) for index, item in enumerate(value.args))
+        keywords = self._named(value.keywords)
+        return [self.describe(value.func), arguments, Internals(keywords) if _is_library_hook(value.func) else keywords]
+
+    def _library_object(self, value: Any) -> Any:
+        """By its content, if it is of a kind that holds weights or data, and else by its name."""
+        name = _name(value)
+        if _is_library_hook(value):
+            return Internals(self._named(dict(_closure(value)) | {"defaults": value.__defaults__}))
+        if isinstance(value, torch.nn.Module) and not _is_of_a_language_model(value):
+            return [name, self.describe(tuple(value.state_dict().items()))]
+        if isinstance(value, BaseEstimator | pd.DataFrame | pd.Series):
+            return [name, joblib.hash(value)]
+        if name == "ActivationCache":
+            return [name, self.describe(dict(value.items()))]
+        if is_dataclass(type(value)):
+            return [name, self._named(getattr(value, "__dict__", {}))]
+        return name
 
     def _function(self, function: FunctionType) -> Any:
         code, reached = function.__code__, {}
-        self.changed |= changed_names(code)
-        scope, names = function.__globals__ | dict(_closure(function)), read_names(code)
-        for name in names.variables & scope.keys():
+        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+        variables = {step.argval for step in steps if step.opname in _VARIABLE_STEPS}
+        attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_STEPS}
+        scope = function.__globals__ | dict(_closure(function))
+        for name in variables & scope.keys():
             reached[name] = value = scope[name]
             if isinstance(value, ModuleType) and self._is_own(value.__name__, getattr(value, "__file__", None)):
-                reached |= {f"{name}.{key}": vars(value)[key] for key in names.attributes & vars(value).keys()}
+                reached |= {f"{name}.{key}": vars(value)[key] for key in attributes & vars(value).keys()}
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         return [self.text_of(code), self._named(reached), self._named(defaults | (function.__kwdefaults__ or {}))]
 
-    def _named(self, values: Mapping[str, Any]) -> Any:
-        def is_state(name: str) -> bool:
-            return name.rpartition(".")[2] in self.state
-
-        return [(name, self.describe(values[name])) for name in sorted(values) if not is_state(name)]
-
-    def _array(self, value: np.ndarray | torch.Tensor) -> Any:
-        array = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value
-        if array.dtype == object:
-            return self.describe(array.tolist())
-        return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+    def _named(self, values: Mapping[str, Any]) -> Named:
+        return Named((name, self.describe(values[name])) for name in sorted(values))
 
     def _is_own(self, module: str | None, file: str | None) -> bool:
-        if str(module).partition(".")[0] == self.package:
+        if str(module).partition(".")[0] == self.package and self.package not in _LIBRARIES:
             return True
-        return file is not None and not file.startswith(_LIBRARIES) and not re.search(r"(site|dist)-packages", file)
+        is_installed = file is None or file.startswith(_LIBRARY_FOLDERS) or re.search(r"(site|dist)-packages", file)
+        return not is_installed
 
 
 def _name(value: Any) -> str:
-    """Of a library's function or class, or of the class of its object."""
+    """The name of a function or class, or of an object's class."""
     return value.__name__ if isinstance(value, type) or inspect.isroutine(value) else type(value).__name__
+
+
+def _is_library_hook(value: Any) -> bool:
+    return isinstance(value, FunctionType) and str(value.__module__).startswith(("mechuq.hooks", "transformer_lens"))
+
+
+def _is_of_a_language_model(module: torch.nn.Module) -> bool:
+    """The run's own model is known by its fingerprint, and is too large to hash again."""
+    return any(type(inner).__module__.startswith(("transformer_lens.", "transformers.")) for inner in module.modules())
+
+
+def _array_hash(array: np.ndarray | torch.Tensor) -> str:
+    if isinstance(array, np.ndarray):
+        return hashlib.sha256(array.tobytes()).hexdigest()
+    hashed = hashlib.sha256()
+    for piece in array.detach().flatten().split(2**22):
+        hashed.update(piece.cpu().double().numpy().tobytes())
+    return hashed.hexdigest()
 
 
 def _written_in(kind: type) -> dict[str, Any]:
@@ -149,8 +247,35 @@ def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
 
 
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """Compiled code without its line numbers: the arguments, the steps and the `try` blocks."""
+    bytecode = dis.Bytecode(code)
+    kept = [step for step in bytecode if step.opname not in _INCIDENTAL_STEPS]
+
+    def index(offset: int) -> int:
+        return sum(step.offset < offset for step in kept)
+
+    def operand(step: dis.Instruction) -> Any:
+        if step.opcode in dis.hasjrel:
+            return index(step.argval)
+        if isinstance(step.argval, CodeType):
+            return _instructions(step.argval)
+        return sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else repr(step.argval)
+
+    steps = [("LOAD_ATTR" if step.opname in _ATTRIBUTE_STEPS else step.opname, operand(step)) for step in kept]
+    blocks = [[*map(index, (entry.start, entry.end, entry.target))] for entry in bytecode.exception_entries]  # type: ignore[attr-defined]
+    return [code.co_varnames[: code.co_argcount], steps, blocks]
+
+
 def _source(code: CodeType) -> str:
-    """Without comments, docstrings, decorators and layout."""
+    """Source code without comments, docstrings, decorators and layout."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):

@@ -3,8 +3,9 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -17,12 +18,15 @@ from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.labels import judge
-from mechuq.methods.batch import batched_cases, sites_for
+from mechuq.methods.batch import batched_cases, cases_of, sites_for
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import answer_row, reason, result_row
 from mechuq.model import Model, Prompter
+from mechuq.runs.edits import edited, require_working
 from mechuq.runs.folder import Row
-from mechuq.runs.manifest import new_manifest, update_manifest
+from mechuq.runs.interventions import Interventions, watching
+from mechuq.runs.locks import ReadOnlyError
+from mechuq.runs.manifest import new_manifest, record_observed, require_model, update_manifest
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.prompts import by_passage, measure_prompts
 from mechuq.runs.schema import example_to_row
@@ -34,15 +38,35 @@ _STORED = ["answer", "answer_ids", "truncated", "prompt_seconds", "answer_second
 
 @torch.no_grad()
 def collect(model: Model, plan: Plan, progress: bool = True) -> None:
-    session = open_session(model, plan)
-    unfit = measure_prompts(session, plan).refusals
-    with plan.shard.claim(plan.folder.path):
-        session.answers = _stored_answers(plan)  # again, now that no other process can add to this shard
-        collector = Collector(plan, session, register(plan, session))
-        plan.folder.add_answers(plan.unreadable_rows())
-        jobs = plan.missing()
-        collector.refuse([job for job in jobs if job.example.id in unfit], unfit)
-        collector.fill([job for job in jobs if job.example.id not in unfit], progress)
+    """Compute what the folder lacks. One that lacks nothing is only checked, and so may be read-only."""
+    with running(model, plan) as acting:
+        if plan.is_complete():
+            require_model(plan.folder.manifest(), plan, acting)
+            with suppress(ReadOnlyError), plan.folder.editing() as manifest:
+                update_manifest(manifest, plan, acting)
+            return
+        session = open_session(model, plan)
+        unfit = measure_prompts(session, plan).refusals
+        with plan.shard.claim(plan.folder.path):
+            session.answers = _stored_answers(plan)  # again, now that no other process can add to this shard
+            collector = Collector(plan, session, acting)
+            plan.folder.add_answers(plan.unreadable_rows())
+            jobs = plan.missing()
+            collector.refuse([job for job in jobs if job.example.id in unfit], unfit)
+            collector.fill([job for job in jobs if job.example.id not in unfit], progress)
+
+
+@contextmanager
+def running(model: Model, plan: Plan) -> Iterator[Interventions]:
+    """The plan's edits are on, and the user's hooks are watched. Those that are new to the folder answer once first."""
+    require_working(model, plan.edits)
+    with edited(model, plan.edits), watching(model) as acting:
+        if plan.folder.exists and acting.has_unlisted_hooks(plan.folder.manifest()["model"]):
+            session = replace(open_session(model, plan), answers={})
+            answered = _stored_answers(plan)
+            for case in cases_of(session, [example for example in plan.pool if example.id in answered][:1]):
+                answer_row(case)
+        yield acting
 
 
 def open_session(model: Model, plan: Plan) -> Session:
@@ -63,10 +87,10 @@ def _stored_answers(plan: Plan) -> dict[str, Row]:
     return {key: row for key, row in stored.items() if not row["error"]}
 
 
-def register(plan: Plan, session: Session) -> dict[str, Any]:
+def _register(plan: Plan, session: Session, acting: Interventions) -> dict[str, Any]:
     """Enter the run and its methods in the manifest, and return what each method has prepared."""
-    with plan.folder.editing(lambda: new_manifest(plan, session.model)) as manifest:
-        update_manifest(manifest, plan, session.model)
+    with plan.folder.editing(lambda: new_manifest(plan, acting)) as manifest:
+        update_manifest(manifest, plan, acting)
         if (created := date.fromisoformat(manifest["created"])) != session.prompter.today:  # by a shard, at midnight
             session.prompter = Prompter(session.model.text, plan.setup.style, plan.setup.shots, created)
         for request in plan.requests:
@@ -80,8 +104,9 @@ def register(plan: Plan, session: Session) -> dict[str, Any]:
 
 
 class Collector:
-    def __init__(self, plan: Plan, session: Session, prepared: Mapping[str, Any]) -> None:
-        self.plan, self.session, self.prepared = plan, session, prepared
+    def __init__(self, plan: Plan, session: Session, acting: Interventions) -> None:
+        self.plan, self.session, self.acting = plan, session, acting
+        self.prepared = _register(plan, session, acting)
         self.positions = {example.id: position for position, example in enumerate(plan.examples)}
         self.turns = {example.id: turn for turn, example in enumerate(by_passage(plan.shard.of(plan.sample)))}
         self.answers: list[Row] = []
@@ -114,6 +139,9 @@ class Collector:
             self._save()
 
     def _save(self) -> None:
+        if self.acting.hooks or self.plan.code:
+            with self.plan.folder.editing() as manifest:
+                record_observed(manifest, self.plan, self.acting)
         self.plan.folder.add_answers(self.answers)  # first, so that no result is stored without its answer
         self.answers = []
         self.plan.folder.add_results(self.results)

@@ -6,7 +6,6 @@ from typing import Any
 from mechuq.data import Example
 from mechuq.model import Model, configuration
 from mechuq.runs.edits import describe_edit
-from mechuq.runs.hooked import describe_hooks
 from mechuq.runs.schema import example_to_json
 from mechuq.storing import digest
 
@@ -25,13 +24,12 @@ def describe_model(model: Model) -> dict[str, Any]:
         "chat_template": model.given_template,
         "configuration": configuration.adjustable(model.lens),
         "settings": configuration.all_settings(model.lens),
-        "interventions": describe_interventions(model),
     }
 
 
 def describe_interventions(model: Model) -> list[str]:
     """A short text for each hook or edit that acts on the model."""
-    return describe_hooks(model) + [describe_edit(edit) for edit in model.edits]
+    return [describe_edit(edit) for edit in model.edits]
 
 
 def describe_data(examples: Sequence[Example]) -> dict[str, Any]:

@@ -21,8 +21,7 @@ from mechuq.errors import MechuqError
 from mechuq.methods.batch import cases_of
 from mechuq.model import Model
 from mechuq.model.devices import gpus_in_use
-from mechuq.runs.collect import Collector, open_session, register
-from mechuq.runs.edits import edited, require_working
+from mechuq.runs.collect import Collector, open_session, running
 from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.prompts import measure_prompts
@@ -71,17 +70,16 @@ class Estimate:
 
 @torch.no_grad()
 def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
-    with PeakMemory() as peak, TemporaryDirectory() as scratch, ExitStack() as editing:
+    with PeakMemory() as peak, TemporaryDirectory() as scratch, ExitStack() as stack:
         began, jobs, trial = time.perf_counter(), plan.missing(), replace(plan, folder=Folder(scratch))
         model = load()
-        require_working(model, plan.edits)
-        editing.enter_context(edited(model, plan.edits))
+        acting = stack.enter_context(running(model, plan))
         session = open_session(model, plan)
         lengths = measure_prompts(session, plan).lengths
         by_length = sorted((job for job in jobs if job.example.id in lengths), key=lambda job: lengths[job.example.id])
         if plan.folder.exists:
             shutil.copy(plan.folder.path / MANIFEST, scratch)
-        collector = Collector(trial, session, register(trial, session))
+        collector = Collector(trial, session, acting)
         collector.longest_streak = math.inf  # the estimate names what fails
         start_seconds = time.perf_counter() - began
 

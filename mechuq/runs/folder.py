@@ -27,6 +27,7 @@ from safetensors import SafetensorError, safe_open
 from mechuq.errors import MechuqError
 from mechuq.runs.locks import holding
 from mechuq.runs.schema import ANSWERS, FORMAT_VERSION, RESULTS
+from mechuq.runs.upgrade import upgrade
 from mechuq.storing import Row, require_format, write_whole
 
 MANIFEST = "manifest.json"
@@ -58,14 +59,14 @@ class Folder:
         except (ValueError, KeyError, TypeError) as error:
             raise MechuqError(f"{self.path / MANIFEST} is damaged, or is not the manifest of a run.") from error
         require_format(self.path, version, FORMAT_VERSION)
-        return manifest
+        return upgrade(manifest)
 
     @contextmanager
     def editing(self, create: Callable[[], dict[str, Any]] | None = None) -> Iterator[dict[str, Any]]:
         """The manifest, to change while no other process can. `create` gives its content if there is none yet."""
         with holding(self.path / ".manifest.lock"):
             if create and not self.exists:
-                manifest = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, **create()}
+                manifest = upgrade({"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, **create()})
             else:
                 manifest = self.manifest()
             yield manifest

@@ -7,10 +7,10 @@ from typing import Any
 
 from mechuq.data import sample_order
 from mechuq.errors import MechuqError
-from mechuq.model import Model
+from mechuq.runs.code import describe_code, without_state
 from mechuq.runs.describing import describe_data, describe_model
 from mechuq.runs.edits import edit_to_json
-from mechuq.runs.hooked import hooks_effect, is_same_effect
+from mechuq.runs.interventions import Interventions, is_same_effect
 from mechuq.runs.plan import Plan, other_setting
 from mechuq.runs.schema import example_to_json, other_model
 from mechuq.runs.setup import Setup
@@ -19,11 +19,11 @@ from mechuq.runs.shots import taken_by
 _LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")
 
 
-def new_manifest(plan: Plan, model: Model) -> dict[str, Any]:
+def new_manifest(plan: Plan, acting: Interventions) -> dict[str, Any]:
     setup = plan.setup
     return {
         "created": plan.created.isoformat(),
-        "model": describe_model(model),
+        "model": describe_model(acting.model) | acting.describe(),
         "data": describe_data(plan.examples),
         "settings": setup.settings,
         "preset": setup.preset,
@@ -36,29 +36,50 @@ def new_manifest(plan: Plan, model: Model) -> dict[str, Any]:
     }
 
 
-def update_manifest(manifest: dict[str, Any], plan: Plan, model: Model) -> None:
+def update_manifest(manifest: dict[str, Any], plan: Plan, acting: Interventions) -> None:
     """Bring a stored manifest up to the plan, or refuse. The results that are to be computed again are discarded."""
     require_match(manifest, plan)
-    require_model(manifest, plan, model)
-    if "hooks_effect" not in manifest:
-        manifest["hooks_effect"] = hooks_effect(model)
-    if plan.edits and not manifest.get("edits"):
+    require_model(manifest, plan, acting)
+    if plan.edits and not manifest["edits"]:
         manifest["edits"] = [edit_to_json(edit) for edit in plan.edits]
+    renewed = [name for name in plan.code if name not in manifest["code"] or plan.is_edited(name, manifest)]
     for name in plan.discarded(manifest):
         plan.folder.discard_results(name)
         del manifest["methods"][name]
     manifest["data"] = describe_data(plan.examples)
     manifest["label"] = plan.label or manifest["label"]
-    manifest["code"] = manifest.get("code", {}) | plan.code
-    manifest["columns"] = dict(plan.columns) or manifest.get("columns", {})
+    manifest["code"] = manifest["code"] | {name: plan.code[name] for name in renewed}
+    manifest["columns"] = dict(plan.columns) or manifest["columns"]
     _count_rows(manifest, plan)
 
 
-def require_model(manifest: Mapping[str, Any], plan: Plan, model: Model) -> None:
-    if difference := other_model(manifest["model"], describe_model(model)):
+def record_observed(manifest: dict[str, Any], plan: Plan, acting: Interventions) -> None:
+    """Enter what the user's hooks and methods were seen to do, or refuse the results that they gave meanwhile."""
+    _require_same_interventions(manifest, plan, acting)
+    before = manifest["model"]["interventions"]
+    manifest["model"] |= acting.updated(manifest["model"])
+    if manifest["model"]["interventions"] != before:
+        manifest["hooks_effect"] = acting.effect(manifest["model"])
+    for request in (request for request in plan.requests if request.name in plan.code):
+        now = describe_code(request.method.function, request.method.prepare)
+        manifest["code"][request.name] = without_state(manifest["code"][request.name], plan.code[request.name], now)
+
+
+def require_model(manifest: Mapping[str, Any], plan: Plan, acting: Interventions) -> None:
+    if difference := other_model(manifest["model"], describe_model(acting.model)):
         raise _refusal(plan, difference)
-    if (then := manifest.get("hooks_effect")) and not is_same_effect(then, hooks_effect(model), model.dtype):
-        raise _refusal(plan, "hooks of the same code, but with another effect on the model")
+    _require_same_interventions(manifest, plan, acting)
+    if not (then := manifest["hooks_effect"]):
+        if any(hook["code"] is None for hook in manifest["model"]["hooks"]):
+            raise _refusal(plan, "hooks that it holds too little about to recognise them")
+    elif (now := acting.effect(manifest["model"])) and not is_same_effect(then, now, acting.model.dtype):
+        raise _refusal(plan, "hooks in the same places, but with another effect on the model")
+
+
+def _require_same_interventions(manifest: Mapping[str, Any], plan: Plan, acting: Interventions) -> None:
+    if difference := acting.difference(manifest["model"]):
+        then, now = difference
+        raise _refusal(plan, f"another model ({manifest['model']['name']}, with {then} acting on it, not {now})")
 
 
 def require_match(manifest: Mapping[str, Any], plan: Plan) -> None:
@@ -107,7 +128,7 @@ def _count_rows(manifest: dict[str, Any], plan: Plan) -> None:
     """How many examples the run and each method will hold once all shards are done, and why the others are left out."""
     held = {example.id for example in plan.sample} | set(plan.folder.answers(["answer"]) if plan.folder.exists else ())
     by_method = {request.name: len(plan.sample[: request.limit]) for request in plan.computed}
-    earlier = manifest.get("planned", {}).get("methods", {})
+    earlier = manifest["planned"]["methods"]
     manifest["planned"] = {"examples": len(held), "methods": earlier | by_method}
 
     pool, shots = {example.id for example in plan.pool}, {shot.id for shot in plan.setup.shots}

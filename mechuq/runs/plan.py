@@ -12,11 +12,11 @@ from mechuq.hooks import Edit
 from mechuq.labels.rules import helper_of
 from mechuq.methods.config import Request
 from mechuq.options import RunOptions
-from mechuq.runs.code import Code, describe_code
+from mechuq.runs.code import Code, describe_code, is_same_code
 from mechuq.runs.edits import edit_from_json
 from mechuq.runs.folder import Folder, Row
 from mechuq.runs.recipe import Recipe
-from mechuq.runs.schema import example_to_row, is_same_code
+from mechuq.runs.schema import example_to_row
 from mechuq.runs.setup import Setup
 from mechuq.runs.shards import Shard
 
@@ -91,7 +91,7 @@ class Plan:
     def edits(self) -> Sequence[Edit]:
         if (given := self.options.get("edits")) is not None:
             return given
-        stored = self.folder.manifest().get("edits", []) if self.folder.exists else []
+        stored = self.folder.manifest()["edits"] if self.folder.exists else []
         return [edit_from_json(edit) for edit in stored]
 
     @cached_property
@@ -142,7 +142,7 @@ class Plan:
 
     def is_edited(self, name: str, manifest: Mapping[str, Any]) -> bool:
         """An older run has no record of its methods' code."""
-        then = manifest.get("code", {}).get(name)
+        then = manifest["code"].get(name)
         return then is not None and name in self.code and not is_same_code(then, self.code[name])
 
 

@@ -8,7 +8,7 @@ from mechuq.errors import MechuqError
 from mechuq.methods.fusion import is_fusion
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
-from mechuq.runs.schema import is_same_code, other_model
+from mechuq.runs.schema import other_model
 
 # What serves a method's figures, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps")
@@ -71,6 +71,8 @@ class Recipe:
             run = run.with_fused([part._name_in(run) for part in parts], name)
         else:
             name = self._name_in(run)
+        from mechuq.runs.code import is_same_code
+
         changed = [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]
         if self.code and not is_same_code(self.code, run.manifest.get("code", {}).get(name, self.code)):
             changed.append(f"the code of {name}")

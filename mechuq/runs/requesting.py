@@ -12,7 +12,7 @@ from mechuq.options import RunOptions
 from mechuq.runs.folder import Folder
 from mechuq.runs.run import Run
 
-DEFAULT_METHODS = ("dud", "perplexity", "sequence_probability", "token_entropy", "length")
+DEFAULT_METHODS = ("combined", "dud", "perplexity", "sequence_probability", "token_entropy", "length")
 Methods = str | Iterable[str | Function] | None
 
 

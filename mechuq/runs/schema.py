@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mechuq.data import Example
+from mechuq.runs.upgrade import FIRST_FIELDS
 
 FORMAT_VERSION = 1
 
@@ -73,22 +74,13 @@ LABELS = pa.schema(
     }
 )
 
-# Every manifest and data digest has these fields of an example. Later ones count only where they are set.
-_FIRST_FIELDS = (
-    "id", "question", "context", "references", "group", "response", "messages", "correct", "answerable", "dataset",
-    "label_rule",
-)  # fmt: skip
-_LATER_DEFAULTS = {key: value for key, value in vars(Example("", "")).items() if key not in _FIRST_FIELDS}
+_LATER_DEFAULTS = {key: value for key, value in vars(Example("", "")).items() if key not in FIRST_FIELDS}
 
 
 def example_to_json(example: Example) -> dict[str, Any]:
     """Without the later fields that are at their defaults, so that a new field changes no stored digest."""
     unset = [key for key, default in _LATER_DEFAULTS.items() if getattr(example, key) == default]
     return {key: value for key, value in vars(example).items() if key not in (*unset, "response_lead")}
-
-
-def with_first_fields(example: Example) -> Example:
-    return Example(**{key: getattr(example, key) for key in (*_FIRST_FIELDS, "error")})
 
 
 def example_to_row(example: Example) -> dict[str, Any]:
@@ -102,7 +94,7 @@ def example_from_row(row: dict[str, Any]) -> Example:
 
 
 def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
-    """How the stored description of a model differs from the given one, if it does."""
+    """How a stored description of a model differs from the given one, if it does, apart from hooks and edits."""
     if _fingerprints(stored).isdisjoint(_fingerprints(given)):
         return f"another model ({stored['name']}, whose fingerprint differs)"
     if stored.get("tokenizer") != given.get("tokenizer"):
@@ -114,10 +106,6 @@ def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: 
         if then != now:
             what = "adapter is switched or scaled otherwise" if key == "adapter" else f"{key} is {then}, not {now}"
             return f"another model ({stored['name']}, whose {what})"
-    # What acted on a model in an older run is unknown, and is taken to be nothing.
-    if (then := stored.get("interventions", [])) != (now := given.get("interventions", [])):
-        acting = [", ".join(names) or "nothing" for names in (then, now)]
-        return f"another model ({stored['name']}, with {acting[0]} acting on it, not {acting[1]})"
     return None
 
 
@@ -140,9 +128,3 @@ def _shared_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Ite
 
 def _are_alike(first: Any, second: Any) -> bool:
     return type(first) is type(second) or {type(first), type(second)} == {int, float}
-
-
-def is_same_code(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Of two digests of a user's method. Bytecode can be compared only within one version of Python."""
-    key = "bytecode" if then["python"] == now["python"] else "source"
-    return now[key] is not None and then[key] == now[key]

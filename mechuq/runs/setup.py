@@ -4,7 +4,6 @@ Each value is the first of these that there is: the caller's, the folder's, that
 scored, and the default of the preset or the task.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
@@ -14,12 +13,11 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.model import Decoding, PromptStyle
 from mechuq.model.tasks import decoding_for
 from mechuq.options import RunOptions, among
-from mechuq.runs.schema import with_first_fields
 from mechuq.runs.shots import GROUP, affordable_shots, taken_by, what_leaves
+from mechuq.runs.upgrade import as_first_read
 
 T = TypeVar("T", PromptStyle, Decoding)
 PRESETS = ("default", "paper")
-_LATER_RULES = ("match", "choice", "truthful")
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,9 @@ class Setup:
             settings["seed"],
             settings["unanswerable"],
             settings["first_shots"],
-            manifest.get("preset", "default"),
-            manifest.get("shots_leave_with", GROUP),
-            manifest.get("default_rule"),
+            manifest["preset"],
+            manifest["shots_leave_with"],
+            manifest["default_rule"],
         )
 
     @property
@@ -104,12 +102,7 @@ def as_in_run(examples: Sequence[Example], default_rule: str | None) -> list[Exa
     """The examples under a run's own label rule. A run from before tasks goes on as it began, without them."""
     if default_rule is not None:
         return [replace(one, label_rule=default_rule) if _takes_default_rule(one) else one for one in examples]
-    ruled = [replace(one, label_rule="rouge_l") if one.label_rule in _LATER_RULES else one for one in examples]
-    plain = [with_first_fields(example) for example in ruled]
-    if plain != ruled:
-        message = "This run was begun before options, solutions, tools and samples were read, and goes on without them."
-        warnings.warn(f"{message} For a run with them, use another folder.", stacklevel=2)
-    return plain
+    return as_first_read(examples)
 
 
 def _takes_default_rule(example: Example) -> bool:

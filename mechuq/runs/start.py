@@ -3,7 +3,6 @@
 import inspect
 import textwrap
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack, get_args
@@ -13,11 +12,8 @@ from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens, is_lens
 from mechuq.options import RUN_OPTIONS, RunOptions
 from mechuq.runs.collect import collect
-from mechuq.runs.edits import edited, require_working
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.folder import Folder
-from mechuq.runs.locks import ReadOnlyError
-from mechuq.runs.manifest import require_model, update_manifest
 from mechuq.runs.plan import Plan
 from mechuq.runs.planning import make_plan
 from mechuq.runs.requesting import Methods
@@ -59,10 +55,10 @@ def run(
             that run's answers as a proxy, by default with its shots, prompt and label rule.
         out: The run folder.
         methods: Names, or "all". `"loud=dud"` runs `dud` under another name, to give it other settings, as in
-            `settings={"loud": {"noise": 0.3}}`. The default is `dud`, the three likelihood scores and `length`.
+            `settings={"loud": {"noise": 0.3}}`. The default is `combined`, `dud`, three likelihood scores and `length`.
     """
     plan = plan_run(model, examples, out, methods, **options)
-    carry_out(plan, wrapped := loaded(model), options.get("progress") in (None, True))
+    collect(wrapped := loaded(model), plan, options.get("progress") in (None, True))
     return open_run(out, device=str(wrapped.device))
 
 
@@ -84,15 +80,7 @@ def plan_run(
 
 
 def carry_out(plan: Plan, model: Model, progress: bool) -> None:
-    """Collect what the folder lacks. One that lacks nothing is only checked, and so may be read-only."""
-    require_working(model, plan.edits)
-    with edited(model, plan.edits):
-        if not plan.is_complete():
-            collect(model, plan, progress)
-            return
-        require_model(plan.folder.manifest(), plan, model)
-        with suppress(ReadOnlyError), plan.folder.editing() as manifest:
-            update_manifest(manifest, plan, model)
+    collect(model, plan, progress)
 
 
 def loaded(model: Any) -> Model:

@@ -16,7 +16,7 @@ _LEFT_OUT = {
 def summary(run: "Run") -> str:
     correct = run.table["correct"].dropna()
     lines = [f"{run.path} holds {len(run)} examples; {correct.sum()} of {len(correct)} labelled answers are right."]
-    if acting := run.manifest["model"].get("interventions"):
+    if acting := run.manifest["model"]["interventions"]:
         lines.append(f"Acting on the model: {', '.join(acting)}.")
     lines += filter(None, [run.unfinished(), *run.left_out(), *_columns(run), *run.fusions()])
     if shortened := run.answers["shortened"].sum():
@@ -29,8 +29,7 @@ def summary(run: "Run") -> str:
 
 
 def unfinished(run: "Run") -> str | None:
-    if (planned := run.manifest.get("planned")) is None:  # an older run does not say
-        return None
+    planned = run.manifest["planned"]
     if len(run) < planned["examples"]:
         return f"This run is unfinished: it holds {len(run)} of {planned['examples']} examples."
     unanswered, behind = run.answers["error"].notna(), []
@@ -41,7 +40,7 @@ def unfinished(run: "Run") -> str | None:
 
 
 def left_out(run: "Run") -> list[str]:
-    counts, leaves = run.manifest.get("left_out", {}), run.manifest.get("shots_leave_with", "group")
+    counts, leaves = run.manifest["left_out"], run.manifest["shots_leave_with"]
     lines = []
     if reasons := [f"{counts[key]} {why.format(leaves=leaves)}" for key, why in _LEFT_OUT.items() if key in counts]:
         rows = run.manifest["data"]["count"]
@@ -55,7 +54,7 @@ def left_out(run: "Run") -> list[str]:
 
 
 def _columns(run: "Run") -> list[str]:
-    columns, lines = run.manifest.get("columns", {}), []
+    columns, lines = run.manifest["columns"], []
     if used := [name if name == role else f"{name} as {role}" for role, name in columns.get("used", {}).items()]:
         lines.append(f"Columns used: {', '.join(used)}.")
     if ignored := columns.get("ignored"):

@@ -171,3 +171,8 @@ def test_flue_sweeps_only_when_asked(run_in):
     block = {"layers": "1-3", "calibration_examples": 1}
     run = run_in(methods=["flue", "swept=flue"], settings={"flue": block, "swept": block | {"sweeps": True}}, limit=1)
     assert run.has_array("swept", "by_size") and not run.has_array("flue", "by_size")
+
+
+def test_the_default_methods_include_the_best_one(run_in):
+    run = run_in(methods=None, limit=1)
+    assert run.results("combined")["scored"].all() and "dud" in run.methods

@@ -1,12 +1,14 @@
 import linecache
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
+from sklearn.linear_model import LinearRegression
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.runs.code import describe_code
-from mechuq.runs.schema import is_same_code
+from mechuq.runs.code import describe_code, is_same_code, without_state
 
 CELL = """
 import functools, math
@@ -88,8 +90,13 @@ def test_an_edit_of_the_code_its_helpers_or_its_constants_shows(monkeypatch, old
 def test_comments_layout_other_code_and_the_methods_own_state_do_not(monkeypatch):
     tidied = CELL.replace("    global calls\n", '    """Mine."""\n    global calls\n\n    # Count.\n')
     method = defined("UNUSED = 1\n\n" + tidied.replace("np.mean(cache", "np.mean(\n        cache"), monkeypatch)
+    before = describe_code(method)
     method(1)
-    assert in_both_pythons(describe_code(defined(CELL, monkeypatch)), describe_code(method)) == [True, True]
+    stored = without_state(before, before, describe_code(method))
+    method(2)
+    assert in_both_pythons(stored, describe_code(method)) == [True, True]
+    assert in_both_pythons(stored, describe_code(defined(CELL, monkeypatch))) == [True, True]
+    assert in_both_pythons(stored, describe_code(defined(CELL.replace("(4)", "(5)"), monkeypatch))) == [False, False]
 
 
 def test_code_without_a_source_is_compared_within_one_python():
@@ -104,6 +111,49 @@ def test_a_helper_in_a_module_of_the_users_counts(tmp_path):
         return describe_code(lambda case: module.score(case))
 
     assert is_same_code(with_helper("x"), with_helper("x")) and not is_same_code(with_helper("x"), with_helper("-x"))
+
+
+def reading(bias):
+    """`add` changes a set, but not a tensor."""
+    return lambda case: float(bias.add(1).sum())
+
+
+def counting(scale):
+    config, cache = {"scale": scale, "calls": 0}, {}
+
+    def mine(case):
+        config["calls"] += 1
+        return cache.setdefault(case.example.id, config["scale"])
+
+    return mine
+
+
+def through_a_module(weight):
+    linear = torch.nn.Linear(1, 1, bias=False)
+    linear.weight.data.fill_(weight)
+    return lambda case: linear(torch.ones(1)).item()
+
+
+def through_an_estimator(slope):
+    fitted = LinearRegression().fit([[0], [1]], [0, slope])
+    return lambda case: fitted.predict([[1]])[0]
+
+
+def through_a_table(value):
+    table = pd.DataFrame({"score": [value]})
+    return lambda case: table["score"].iloc[0]
+
+
+MAKERS = [counting, through_a_module, through_an_estimator, through_a_table]
+
+
+@pytest.mark.parametrize("make", [lambda value: reading(torch.tensor([value])), *MAKERS])
+def test_a_method_resumes_with_the_values_that_it_read_and_no_others(run_in, make):
+    first = make(1.0)
+    for limit, own in enumerate([first, first, make(1.0)], 1):
+        assert run_in(methods=[mechuq.method("mine")(own)], limit=limit).table["mine"].count() == limit
+    with pytest.raises(MechuqError, match="code of mine has changed"):
+        run_in(methods=[mechuq.method("mine")(make(2.0))], limit=3)
 
 
 def giving(value):

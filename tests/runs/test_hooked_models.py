@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mechuq import Edit, MechuqError, hooks
-from mechuq.runs.hooked import describe_hooks, hooks_effect
+from mechuq.runs.interventions import watching
 from tests import tiny
 
 Z, RESID = "blocks.1.attn.hook_z", "blocks.1.hook_resid_pre"
@@ -58,8 +58,6 @@ def keeping_a_log(seed):
 
 
 class Moving:
-    """Its vector looks like the state of a cache, so only its effect tells two apart."""
-
     def __init__(self, seed):
         self.vector = vector(seed)
 
@@ -68,7 +66,40 @@ class Moving:
         return x + self.vector
 
 
+class Steer:
+    """`update` returns nothing where it is a dict's."""
+
+    def __init__(self, seed):
+        self.vector = vector(seed)
+
+    def update(self, x):
+        return x + self.vector
+
+
+def through_a_method(seed):
+    steer = Steer(seed)
+    return [(RESID, lambda x, hook: steer.update(x))]
+
+
+def unseen_by_autograd(seed):
+    def scale(x, hook):
+        x.data.numpy()[:] *= seed + 2
+
+    return [(RESID, scale)]
+
+
+def describe_hooks(model):
+    """Those that act in one pass."""
+    with watching(model) as acting, torch.no_grad():
+        stored = acting.describe()
+        model.lens(torch.arange(24)[None])
+        return acting.updated(stored)["interventions"]
+
+
 ACTING = {
+    "update": through_a_method,
+    "data": unseen_by_autograd,
+    "generated": lambda seed: [(RESID, lambda x, hook: x + vector(seed) if x.shape[1] == 1 else None)],
     "partial": lambda head: [(Z, partial(zero_head, head=head))],
     "closure": steering,
     "late": only_late,
@@ -95,12 +126,44 @@ def test_the_same_hook_resumes_and_no_other(run_in, model, make):
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.MODELS if name.startswith("llama")])
-def test_the_digest_alone_tells_most_hooks_apart(model_of, name):
+def test_the_digest_alone_tells_hooks_apart(model_of, name):
     def describe(own):
         with model_of(name).lens.hooks(fwd_hooks=own):
             return describe_hooks(model_of(name))
 
-    assert [kind for kind, make in ACTING.items() if describe(make(0)) == describe(make(1))] == ["object"]
+    assert [kind for kind, make in ACTING.items() if describe(make(0)) == describe(make(1))] == ["generated"]
+
+
+@pytest.mark.parametrize("make", ACTING.values(), ids=ACTING)
+@pytest.mark.parametrize("limit", [2, 3])
+def test_a_clean_run_takes_no_hook_that_acts_and_stays_as_it_was(run_in, model, make, limit):
+    before = run_in(limit=2)
+    with model.lens.hooks(fwd_hooks=make(0)), pytest.raises(MechuqError, match="with nothing acting on it, not a hook"):
+        run_in(limit=limit)
+    assert before.reopen(None).manifest == before.manifest
+
+
+def test_a_hook_that_first_acts_in_the_middle_of_a_run_has_no_result_stored(run_in, model):
+    passes = []
+
+    def sleeping(x, hook):
+        passes.append(0)
+        return 2 * x if len(passes) > 8 else x
+
+    first = run_in(limit=1)
+    with model.lens.hooks(fwd_hooks=[(RESID, sleeping)]), pytest.raises(MechuqError, match="nothing acting on it"):
+        run_in(limit=8)
+    assert len(first.reopen(None)) == 1
+
+
+def test_a_hook_that_reads_a_file_is_known_by_its_effect(run_in, model, tmp_path):
+    path = tmp_path / "vector.pt"
+    with model.lens.hooks(fwd_hooks=[(RESID, lambda x, hook: x + torch.load(path))]):
+        torch.save(vector(0), path)
+        assert [len(run_in(limit=limit)) for limit in (1, 2)] == [1, 2]
+        torch.save(vector(1), path)
+        with pytest.raises(MechuqError, match="another effect"):
+            run_in(limit=2)
 
 
 def test_a_global_counts_and_a_clean_run_takes_no_hook(run_in, model, monkeypatch):
@@ -136,9 +199,11 @@ def test_hooks_that_only_read_come_and_go_and_see_no_trial(run_in, model):
     with model.lens.hooks(fwd_hooks=reading):
         run_in(limit=2)
         assert seen
-        seen.clear()
         with model.lens.hooks(fwd_hooks=steering(0)):
-            assert hooks_effect(model) and not seen
+            stored = run_in("steered", limit=1).manifest["model"]
+            seen.clear()
+            with watching(model) as acting:
+                assert acting.effect(stored) and not seen
     assert len(run_in(limit=3)) == 3
 
 

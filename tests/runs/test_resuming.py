@@ -12,9 +12,7 @@ from filelock import FileLock
 import mechuq
 from mechuq import Decoding, Example, MechuqError, PromptStyle
 from mechuq.options import DECODING, LOADING, READING, RUN_OPTIONS, STYLE
-from mechuq.runs.describing import describe_model
 from mechuq.runs.recipe import Recipe
-from mechuq.runs.schema import other_model
 from mechuq.runs.start import plan_run
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "version-1"
@@ -97,12 +95,12 @@ def test_an_unfinished_run_says_how_much_it_holds(run_in):
     assert run_in(methods="length", limit=8, settings={"length": {"limit": 2}}).unfinished() is None
 
 
-def test_what_acted_on_the_model_is_compared(model):
-    plain = describe_model(model)
-    ablated = plain | {"interventions": ["a hook on blocks.0.attn.hook_z"]}
-    assert "with a hook on blocks.0.attn.hook_z acting on it, not nothing" in other_model(ablated, plain)
-    older = {key: value for key, value in plain.items() if key != "interventions"}
-    assert other_model(older, plain) is None and other_model(older, ablated)
+def test_an_older_run_is_taken_to_have_had_no_hooks(run_in, model):
+    with run_in(limit=1).folder.editing() as manifest:
+        del manifest["model"]["interventions"], manifest["model"]["hooks"]
+    assert len(run_in(limit=2)) == 2
+    with pytest.raises(MechuqError, match="with nothing acting on it, not an edit"):
+        run_in(edits=[mechuq.Edit.ablate("z", 0)])
 
 
 def test_a_finished_run_in_a_read_only_folder_opens_and_more_is_refused_plainly(run_in, model_of, monkeypatch):
