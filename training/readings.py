@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import mechuq
 from mechuq.data import seed_for
-from mechuq.data.layouts.long_answers import DESCRIBE, SUMMARISE
+from mechuq.data.benchmarks import DESCRIBE, SUMMARISE
 from mechuq.engine.projection import fixed_weights
 from mechuq.grounding import Contrast, Source, contrast, default_layers
 from mechuq.grounding.prompts import response_ids

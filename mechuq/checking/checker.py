@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 
 import mechuq
 from mechuq.checking.files import KEYS, Journal
-from mechuq.checking.inputs import one_example
 from mechuq.checking.judging import OTHER_READER, verdict_on
 from mechuq.checking.trained import Trained
 from mechuq.data import Example, read_examples
-from mechuq.data.limits import require_usable
+from mechuq.data import lone_response as one_example
+from mechuq.data.example import require_usable
 from mechuq.detector import Detector, Verdict
 from mechuq.engine import memory
 from mechuq.engine.projection import fixed_weights

@@ -1,11 +1,14 @@
-"""Which of a table's columns plays which part."""
+"""The names that columns go by, and finding a table's column for a role by its name."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from mechuq.errors import MechuqError, require_choice
+
+Record = Mapping[str, Any]
 
 USUAL_NAMES = {
     "question": ["questions", "query", "prompt", "input", "user_input"],
@@ -37,18 +40,41 @@ USUAL_NAMES = {
     "templated": [],
     "spans": ["unsupported_spans", "hallucinated_spans", "hallucination_spans", "error_spans"],
     "writer": [],
+    "system": ["system_prompt"],
 }
+# A column of these names may also hold the passages' ids, or their number.
+DOCUMENT_NAMES = [
+    "retrieval_context",
+    "retrieved_documents",
+    "retrieved_docs",
+    "source_documents",
+    "documents",
+    "docs",
+    "chunks",
+]
 # Taken, the first that is there, only where no column has a usual name.
 RARER_NAMES = {
     "question": ["question_stem", "problem"],
-    "answer": ["correct_answers", "ground_truths", "reference_answers", "best_answer", "ideal", "answer_key"],
-    "context": ["retrieved_contexts", "retrieved_context", "retrieved_passages", "passages"],
-    "response": ["generated_text", "generated_answer"],
+    "answer": [
+        "correct_answers",
+        "ground_truths",
+        "reference_answers",
+        "best_answer",
+        "ideal",
+        "answer_key",
+        "expected_output",
+    ],
+    "context": ["retrieved_contexts", "retrieved_context", "retrieved_passages", "passages", *DOCUMENT_NAMES],
+    "response": ["generated_text", "generated_answer", "actual_output"],
     "messages": ["conversations"],
     "choices": ["answer_choices", "answer_options"],
     "tools": ["functions"],
     "samples": ["sampled_responses", "sampled_answers"],
 }
+# Only data that is to be checked must have a response and a source, so only there are these taken for them.
+RESPONSE_NAMES = ["answer", "output", "modeloutput", "llmoutput", "reply", "summary", "generatedsummary"]
+ANY_TEXT_NAMES = ["text", "content", "body"]
+SOURCE_NAMES = ["source", "sources", "sourcetext", "document", "doc", "article", *ANY_TEXT_NAMES]
 
 
 @lru_cache(maxsize=1024)
@@ -60,6 +86,11 @@ def folded(name: object) -> str:
 
 ROLES = {folded(name): role for role, names in USUAL_NAMES.items() for name in [role, *names]}
 KNOWN = {folded(name): role for role, names in RARER_NAMES.items() for name in names} | ROLES
+
+
+def fold_keys(record: Record) -> Record:
+    """The same record, spelt alike whether it came from the official file or from the hub."""
+    return {folded(key): value for key, value in record.items()}
 
 
 def role_of(name: str) -> str:
@@ -75,28 +106,32 @@ def spellings_of(found: Iterable[str], names: Iterable[str]) -> list[str]:
     return next(filter(None, matches), [])
 
 
+def value_of(record: Record, spellings: Sequence[str]) -> Any:
+    """A record's cell in a column, however it spells the name."""
+    return next((record[column] for column in spellings if column in record), None)
+
+
 def assign_roles(found: Collection[str], named: Mapping[str, str], roles: Iterable[str]) -> dict[str, list[str]]:
     """For each role that the table fills, its column: the one `named` for it, or else the one with a usual name.
 
     A column comes as a list of its spellings, since JSON records need not agree on letter case.
     """
-    chosen = {}
-    for role, name in named.items():
-        chosen[role] = [name] if name in found else spellings_of(found, [name])
-        if not chosen[role]:
-            raise MechuqError(f"There is no column {name!r}: {listing(found)}.")
+    chosen = {role: [name] if name in found else spellings_of(found, [name]) for role, name in named.items()}
     free = [column for column in found if not any(column in spellings for spellings in chosen.values())]
     for role in roles:
         candidates = [column for column in free if ROLES.get(folded(column)) == role]
         candidates = candidates or spellings_of(free, RARER_NAMES.get(role, []))
         if candidates and role not in chosen:
             if not all(_same(column, candidates[0]) for column in candidates):
-                raise MechuqError(
-                    f"The {role} could be in {' or '.join(map(repr, candidates))}, "
-                    f"so name one with the columns option: {listing(found)}."
-                )
+                raise ambiguous(role, candidates, found)
             chosen[role] = candidates
     return chosen
+
+
+def ambiguous(role: str, candidates: Iterable[str], found: Iterable[str]) -> MechuqError:
+    """The error for several columns that could play one role."""
+    either = " or ".join(map(repr, candidates))
+    return MechuqError(f"The {role} could be in {either}, so name one with the columns option: {listing(found)}.")
 
 
 def refuse_repeats(names: Iterable[object]) -> None:

@@ -1,15 +1,24 @@
-"""One question, with whatever is known about its answer."""
+"""One question with whatever is known about its answer, the limits on its size, and rows that cannot be read."""
 
 import hashlib
 import string
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from mechuq.data.cells import as_json
+from mechuq.data.chats import text_of
 from mechuq.errors import MechuqError
 
 TASKS = ("short", "choice", "reasoning", "sentence")
 MOST_OPTIONS = len(string.ascii_uppercase)
+KEPT_CHARACTERS = 200
+# Past these limits, tokenising or labelling one example could take minutes and gigabytes.
+MOST_CHARACTERS = 2_000_000
+MOST_REFERENCE_CHARACTERS = 20_000  # ROUGE-L's table grows with its length times the answer's
+MOST_LEVELS = 100
 
 
 @dataclass(frozen=True)
@@ -102,3 +111,79 @@ def option_lines(choices: Iterable[str] | None) -> list[str]:
 def text_key(text: str) -> str:
     """A short stable name for a text, whatever its spacing."""
     return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    """A line or record that could not be read: why, the text to know it by, and its id if it has one."""
+
+    error: str
+    text: str
+    id: str = ""
+
+    def as_example(self, dataset: str, label_rule: str) -> Example:
+        """An example that holds the error, and is small enough to store."""
+        return Example(
+            id=_storable(self.id) or text_key(self.text),
+            question=_storable(self.text) or "(empty)",
+            dataset=dataset,
+            label_rule=label_rule,
+            error=_storable(self.error, 5 * KEPT_CHARACTERS),
+        )
+
+
+def report_errors(examples: Sequence[Example]) -> None:
+    """Refuse data of which more than half is bad, and warn of fewer bad rows."""
+    errors = [example.error for example in examples if example.error]
+    if 2 * len(errors) > len(examples):
+        count = f" In all, {len(errors)} of the {len(examples)} rows are bad." if len(errors) > 1 else ""
+        raise MechuqError(errors[0] + count)
+    if errors:
+        message = f"{len(errors)} of the {len(examples)} rows cannot be read, and will be skipped. {errors[0]}"
+        warnings.warn(message, stacklevel=5)
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Say where a fault is, and turn a reader's stumble on a malformed record into a message."""
+    try:
+        yield
+    except MechuqError as error:
+        raise MechuqError(f"{subject} {str(error).removesuffix('.')}.") from error
+    except KeyError as error:
+        raise MechuqError(f"{subject} lacks the field {error}.") from error
+    except (AttributeError, IndexError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+        raise MechuqError(f"{subject} is malformed ({error}).") from error
+
+
+def _storable(text: str, most: int = KEPT_CHARACTERS) -> str:
+    return text[:most].encode(errors="replace").decode().strip()
+
+
+def require_usable(example: Example, subject: str) -> None:
+    """Refuse an example that is too large, or whose text could not be stored."""
+    turns = [text_of(turn) for turn in example.messages or []] or [example.question]
+    calls = [turn["tool_calls"] for turn in example.messages or [] if turn.get("tool_calls")]
+    texts = [*turns, example.context or "", example.response or "", *example.references, example.id, example.group]
+    texts += [*(example.choices or []), *(example.samples or []), *example.wrong_references, example.solution or ""]
+    texts += [as_json(item) for item in [*calls, *(example.tools or [])]]
+    if (size := sum(map(len, map(str, texts)))) > MOST_CHARACTERS:
+        raise MechuqError(f"{subject} has {size:,} characters, and the limit is {MOST_CHARACTERS:,}.")
+    if (size := max(map(len, example.references), default=0)) > MOST_REFERENCE_CHARACTERS:
+        raise MechuqError(
+            f"{subject} has a reference answer of {size:,} characters, and the limit is {MOST_REFERENCE_CHARACTERS:,}."
+        )
+    try:
+        "".join(map(str, texts)).encode()
+    except UnicodeEncodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end]
+        raise MechuqError(f"{subject} has half of a character, as where an emoji was cut in two: {near!a}.") from error
+
+
+def require_shallow(record: Mapping[str, Any]) -> None:
+    level: list[Any] = [record]
+    for _ in range(MOST_LEVELS):
+        inside = (value for item in level for value in (item.values() if isinstance(item, Mapping) else item))
+        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+            return
+    raise MechuqError(f"is nested too deeply: the limit is {MOST_LEVELS} levels")

@@ -1,4 +1,4 @@
-"""From a row whose columns have their standard names to an example, and from examples to unique ids."""
+"""From a row whose columns have their standard names, or from a call's arguments, to an example."""
 
 import json
 import re
@@ -10,12 +10,22 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mechuq.data import cells
-from mechuq.data.chats import LEAST_PASTED_WORDS, is_chat, read_tools, text_of
-from mechuq.data.example import Example, text_key
-from mechuq.data.layouts import Layout
-from mechuq.data.options import choose_reading, read_options, right_options
-from mechuq.data.spans import read_spans
-from mechuq.data.written import unpacked
+from mechuq.data.benchmarks import SUMMARISE
+from mechuq.data.cells import read_spans, unpacked
+from mechuq.data.chats import (
+    LEAST_PASTED_WORDS,
+    Turn,
+    chat_of,
+    documents_in,
+    is_chat,
+    read_answers,
+    read_chat,
+    read_tools,
+    text_of,
+)
+from mechuq.data.choices import choose_reading, read_options, right_options
+from mechuq.data.example import Example, require_usable, text_key
+from mechuq.data.roles import Layout
 from mechuq.errors import MechuqError
 
 T = TypeVar("T")
@@ -27,12 +37,48 @@ class Habits:
     """What only a whole table shows of how its answers are written.
 
     Attributes:
-        reading: How they name an option: one of `options.READINGS`.
+        reading: How they name an option: one of `choices.READINGS`.
         are_floats: Whether all are written as 7.0 and 7.5 are, as pandas writes a column of numbers with a gap.
     """
 
     reading: str
     are_floats: bool
+
+
+def lone_example(
+    question: str | Sequence[Turn] | Mapping[str, Any], context: Any = None, answer: str | None = None
+) -> Example:
+    """An example from a question, a chat, or a request with `messages`. Its context is read as a file's is."""
+    if isinstance(question, str):
+        if not question.strip():
+            raise MechuqError("The question is empty.")
+        return Example("", question.strip(), cells.passage(context) or None, response=answer)
+    request = question if isinstance(question, Mapping) else {"messages": question}
+    try:
+        chat, documents = _chat(chat_of(request))
+    except MechuqError as error:
+        raise MechuqError(f"A question is a text, or a list of messages with a role and a content: {error}") from error
+    if chat and chat[-1]["role"] == "assistant":
+        if answer is not None:
+            raise MechuqError("The chat ends with the assistant's answer, so no other answer can be given.")
+        if chat[-1].get("tool_calls"):
+            raise MechuqError("The chat ends with a call of a tool, and not with an answer: add the tool's result.")
+        answer = text_of(chat.pop())
+    if not any(turn["role"] == "user" for turn in chat):
+        raise MechuqError("The chat has no message from a user.")
+    source = _context(request.get("documents") if context is None else context, documents)
+    tools = read_tools(request.get("tools"))
+    return Example("", _last_question(chat), source, messages=chat, response=answer, tools=tools)
+
+
+def lone_response(question: Any, answer: str | None, context: Any) -> Example:
+    """As `lone_example`, for an answer to check. With a context and no question, the answer is taken for a summary."""
+    source = cells.passage(context) or None
+    example = lone_example(SUMMARISE if source and cells.is_blank(question) else question, source, answer)
+    if not isinstance(example.response, str):
+        raise MechuqError("There is no answer to check: give its text, or a chat that ends with it.")
+    require_usable(example, "The question, with its answer and context,")
+    return example
 
 
 def habits_of(rows: Iterable[Row]) -> Habits:
@@ -49,7 +95,8 @@ def habits_of(rows: Iterable[Row]) -> Habits:
 
 def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Example:
     """The example in a row. Its id is empty if the row gives none."""
-    messages, given = _chat_and_responses(row)
+    messages, documents = _chat_in(row)
+    messages, given = _split_responses(messages, row)
     responses = [response.strip() for response in given]
     templated = not messages and bool(_cell(row, "templated", cells.truth))
     question = _last_question(messages) if messages else _cell(row, "question", cells.text)
@@ -59,7 +106,7 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
     if correct is not None and not responses:
         raise MechuqError("has a 'correct' label but no 'response' for it to describe ('answer' is the reference)")
     spans = _cell(row, "spans", partial(read_spans, response=given[0])) if given else None
-    context = _cell(row, "context", cells.passage) or None
+    context = _cell(row, "context", partial(_context, documents=documents))
     answerable = _cell(row, "answerable", cells.truth) is not False
     example = Example(
         id=_cell(row, "id", cells.text),
@@ -76,7 +123,7 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
         wrong_references=_cell(row, "wrong_answers", cells.answers),
         tools=_cell(row, "tools", read_tools),
         templated=templated,
-        samples=[*responses[1:], *_cell(row, "samples", cells.samples)] or None,
+        samples=[*responses[1:], *_cell(row, "samples", _samples)] or None,
         spans=spans,
         writer=_cell(row, "writer", cells.text) or None,
         response_lead=given[0].removesuffix(given[0].lstrip()) if any(responses[:1]) else "",
@@ -105,18 +152,42 @@ def _cell(row: Row, role: str, read: Callable[[Any], T]) -> T:
         raise MechuqError(f"has a bad {role!r} value: {error}") from error
 
 
-def _chat_and_responses(row: Row) -> tuple[list[dict[str, Any]] | None, list[str]]:
+def _chat(turns: Any) -> tuple[list[Turn], list[str]]:
+    """A chat's turns, and the documents that are attached to them."""
+    return ([], []) if cells.is_blank(unpacked(turns)) else (read_chat(turns), documents_in(turns))
+
+
+def _context(value: Any, documents: Sequence[str]) -> str | None:
+    return "\n".join(cells.texts([cells.passage(value), cells.passage(documents)])) or None
+
+
+def _samples(value: Any) -> list[str]:
+    return [] if cells.is_blank(value) else [response.strip() for response in read_answers(unpacked(value))]
+
+
+def _chat_in(row: Row) -> tuple[list[Turn] | None, list[str]]:
+    """A row's chat, with its system prompt and a server's `steps` where those are kept apart, and its documents."""
+    turns, documents = _cell(row, "messages", _chat)
+    if not turns and is_chat(unpacked(row.get("question"), strict=False)):
+        turns, documents = _cell(row, "question", _chat)
+    system = [] if cells.is_blank(row.get("system")) else [{"role": "system", "content": row["system"]}]
+    steps = row.get("steps") or []
+    if not turns and (system or steps):
+        turns = [{"role": "user", "content": _cell(row, "question", cells.text)}]
+    if system and turns[0]["role"] != "system":
+        turns = [*read_chat(system), *turns]
+    return [*turns, *steps] or None, documents
+
+
+def _split_responses(messages: list[Turn] | None, row: Row) -> tuple[list[Turn] | None, list[str]]:
     """A chat up to the answer that it asks for, and the answers that were given."""
-    messages = _cell(row, "messages", cells.chat)
-    if not messages and is_chat(unpacked(row.get("question"), strict=False)):
-        messages = _cell(row, "question", cells.chat)
-    responses = (_cell(row, "response", cells.responses) or [""]) if "response" in row else []
+    responses = (_cell(row, "response", read_answers) or [""]) if "response" in row else []
     if not messages or messages[-1]["role"] in ("user", "tool"):
         return messages, responses
     *earlier, last = messages
     if last["role"] != "assistant":
         raise MechuqError(f"has a chat that ends with a {last['role']!r:.30} turn, not a user's, tool's or assistant's")
-    said = _cell({"messages": last}, "messages", cells.responses)
+    said = _cell({"messages": last}, "messages", read_answers)
     if any(map(str.strip, responses)) and responses[0].strip() != said[0].strip():
         raise MechuqError("has one answer in its chat's last turn and another in 'response': keep one of them")
     if not earlier:

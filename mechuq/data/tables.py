@@ -1,13 +1,21 @@
-"""From the rows of a CSV or a sheet to records: finding the header, or knowing a file that has none."""
+"""From a CSV, a TSV or an Excel workbook to its records, as people save them: with titles, and any separator."""
 
-from collections.abc import Collection, Iterable, Sequence
-from itertools import dropwhile, zip_longest
-from typing import Any, NamedTuple
+import csv
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import dropwhile, islice, zip_longest
+from typing import IO, Any, NamedTuple
 
-from mechuq.data.columns import KNOWN, ROLES, folded, listing, refuse_repeats
-from mechuq.data.faults import BadRecord
+from mechuq.data.columns import KNOWN, RESPONSE_NAMES, ROLES, SOURCE_NAMES, folded, listing, refuse_repeats
+from mechuq.data.example import BadRecord
 from mechuq.errors import MechuqError
 
+SEPARATORS = ",\t;|"
+_FENCE = ["```"]  # the end of a table copied from a chat
 HEADER_WITHIN = 20  # rows that are not empty
 TITLE_LINES = 4
 DPR_COLUMNS = ["question", "dpr_aliases"]
@@ -23,11 +31,11 @@ class Row(NamedTuple):
 
 
 class Header(NamedTuple):
-    """The columns' names, the line after which the records start, and how many of the names are known."""
+    """The columns' names, the line after which the records start, and how many names are usual, and less so."""
 
     line: int
     names: list[str]
-    known: int
+    known: tuple[int, int]
 
     @property
     def width(self) -> int:
@@ -35,29 +43,177 @@ class Header(NamedTuple):
         return max(place for place, name in enumerate(self.names, 1) if name)
 
 
-def find_header(rows: Sequence[Row], named: Collection[str]) -> Header:
+def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> list[Any]:
+    """The rows under the header, split at the separator that gives the header with the most known names."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    tops = {
+        separator: list(islice(_rows(text, separator), HEADER_WITHIN)) for separator in [usual_separator, *SEPARATORS]
+    }
+    if not tops[usual_separator]:
+        return []
+    headers = {separator: _find_header(top, named) for separator, top in tops.items()}
+    separator = max(headers, key=lambda separator: (headers[separator].known, len(headers[separator].names) > 1))
+    header = headers[separator]
+    widest = max((top[0].cells for top in tops.values() if top), key=len)
+    _require_header(header, widest)
+    rows = _all_rows(text, separator, header)
+    _refuse_broken_rows([row for row in rows if row.line > header.line and row.cells != _FENCE], header, separator)
+    return _records_under(header, rows, separator)
+
+
+def read_workbook(file: IO[bytes], named: Collection[str]) -> list[Any]:
+    """The records of the first sheet among those whose header has the most known names."""
+    sheets = _sheets(file)
+    if not sheets:
+        return []
+    headers = {title: _find_header(rows, named) for title, rows in sheets.items()}
+    title = max(headers, key=lambda title: headers[title].known)
+    _require_header(headers[title], sheets[title][0].cells)
+    if others := [repr(other) for other in sheets if other != title and headers[other].known[0]]:
+        warnings.warn(f"Only the sheet {title!r} is read, and not {', '.join(others)}.", stacklevel=6)
+    # A cell beside the table is a note, where in a CSV it would be a text that was split.
+    width = headers[title].width
+    return _records_under(headers[title], [Row(row.line, row.cells[:width]) for row in sheets[title]])
+
+
+def _all_rows(text: str, separator: str, header: Header) -> list[Row]:
+    """Spreadsheets quote the cells of a TSV. Scripts do not, and their cells may begin or end with a quote."""
+    may_be_unquoted = separator == "\t" and '""' not in text  # which only quoting would write
+    try:
+        rows = list(_rows(text, separator, strict=True))
+        for row in rows:
+            if row.line > header.line and _has_stray_quote(row, separator, len(header.names)):
+                raise MechuqError(_open_quote(row.line))
+        if not (may_be_unquoted and any(row.error for row in rows)):
+            return rows
+    except MechuqError:
+        if not may_be_unquoted:
+            raise
+    return list(_rows(text, separator, quoting=csv.QUOTE_NONE))
+
+
+def _refuse_broken_rows(rows: Sequence[Row], header: Header, separator: str) -> None:
+    """A line break in a cell without quotes leaves neighbouring lines that have one row's separators between them."""
+    roles = [KNOWN.get(folded(name)) for name in header.names]
+    has_only_short_texts = roles[0] == "question" and not {"context", "response"} & {*roles}
+    if header.width == 1 or any("\n" in cell for row in rows for cell in row.cells):  # then such cells have quotes
+        return
+    missing, start = 0, 0  # the separators that the row from line `start` still lacks
+    for place, (line, cells, error) in enumerate(rows):
+        count = len(cells) - 1
+        if error or (not count and has_only_short_texts and cells[0].rstrip().endswith("?")):
+            missing = 0  # a question may come without its answer
+        elif (missing and count == missing) or (place and not count and len(rows[place - 1].cells) >= header.width):
+            raise MechuqError(
+                f"Lines {start} to {line} look like one row with a line break in a cell: put double quotes around "
+                f"such a cell, or give every row its {header.width - 1} {separator!r}."
+            )
+        elif count < missing:
+            missing -= count
+        else:
+            missing, start = max(header.width - 1 - count, 0), line
+
+
+def _has_stray_quote(row: Row, separator: str, width: int) -> bool:
+    """Whether a quote ran on to a later one, and so took in other cells or rows."""
+    if row.error or not any(separator in cell for cell in row.cells):
+        return False
+    lines = [line for line in separator.join(row.cells).split("\n") if line.strip()]
+    is_short = len(row.cells) < width
+    are_whole_rows = len(lines) > 1 and all(line.count(separator) == width - 1 for line in lines)
+    # Texts often hold commas, and seldom tabs.
+    return (is_short or are_whole_rows) if separator == "\t" else (is_short and are_whole_rows)
+
+
+def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
+    """The rows that are not empty. A fault of quoting spoils one row, unless it runs over several lines."""
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    while (start := reader.line_num) < len(lines):
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            if reader.line_num > start + 1 or lines[start].count('"') % 2:
+                raise MechuqError(_open_quote(start + 1)) from error
+            yield Row(start + 1, [lines[start]], _open_quote(start + 1))
+        else:
+            if any(cell.strip() for cell in cells):
+                yield Row(start + 1, cells)
+
+
+def _open_quote(line: int) -> str:
+    return (
+        f"Line {line} has a double quote that does not close at the end of its cell: "
+        'put quotes around the whole cell, and write "" for each quote inside it.'
+    )
+
+
+def _sheets(file: IO[bytes]) -> dict[str, list[Row]]:
+    """The rows that are not empty, of each sheet that has some."""
+    import openpyxl
+
+    try:
+        workbook = openpyxl.load_workbook(file, data_only=True)
+    except (zipfile.BadZipFile, KeyError, SyntaxError, TypeError, ValueError) as error:
+        raise MechuqError("The file is not an Excel workbook, or is damaged or locked by a password.") from error
+    sheets = {}
+    for sheet in workbook.worksheets:
+        shown = {line: [_shown(cell) for cell in cells] for line, cells in enumerate(sheet.iter_rows(), 1)}
+        rows = {line: cells for line, cells in shown.items() if _filled(cells)}
+        for merged in sheet.merged_cells.ranges:  # only its first cell holds the value
+            for line in rows.keys() & range(merged.min_row + 1, merged.max_row + 1):
+                rows[line][merged.min_col - 1] = shown[merged.min_row][merged.min_col - 1]
+        if rows:
+            sheets[sheet.title] = [Row(*row) for row in rows.items()]
+    return sheets
+
+
+def _shown(cell: Any) -> str:
+    """Excel stores 10% as 0.1, 0042 as 42, and a date as a time of day."""
+    from openpyxl.utils.escape import unescape
+
+    match cell.value:
+        case None:
+            return ""
+        case bool(value):
+            return str(value).lower()
+        case int(value) | float(value) if cell.number_format.endswith("%"):
+            return f"{100 * value:.12g}%"
+        case int(value) if re.fullmatch("0+", cell.number_format):
+            return str(value).zfill(len(cell.number_format))
+        case float(value):
+            return f"{value:.15g}"
+        case datetime.datetime() as moment:
+            return moment.isoformat(" ").removesuffix(" 00:00:00")
+    return unescape(str(cell.value)).replace("\r\n", "\n")
+
+
+def _find_header(rows: Sequence[Row], named: Collection[str]) -> Header:
     """The row, among a table's first ones, that has the most known (or `named`) column names."""
     top = [Row(row.line, [cell.strip() for cell in row.cells]) for row in rows[:HEADER_WITHIN]]
     if top and all(_is_dpr(row.cells) for row in top):
-        return Header(0, DPR_COLUMNS, len(DPR_COLUMNS))
+        return Header(0, DPR_COLUMNS, (len(DPR_COLUMNS), 0))
     untitled = list(dropwhile(lambda row: len(_filled(row.cells)) < 3, top))
     if untitled and _is_mmlu(untitled):
-        return Header(untitled[0].line - 1, MMLU_COLUMNS, len(MMLU_COLUMNS))
-    known = {*KNOWN, *map(folded, named)}
-    candidates = [Header(row.line, row.cells, len(known.intersection(map(folded, row.cells)))) for row in top]
-    best = max(candidates, key=lambda header: header.known, default=Header(0, [], 0))
+        return Header(untitled[0].line - 1, MMLU_COLUMNS, (len(MMLU_COLUMNS), 0))
+    usual, vague = {*KNOWN, *map(folded, named)}, {*RESPONSE_NAMES, *SOURCE_NAMES}
+    candidates = []
+    for line, cells, _ in top:
+        names = {*map(folded, cells)}
+        candidates.append(Header(line, cells, (len(names & usual), len(names & vague))))
+    best = max(candidates, key=lambda header: header.known, default=Header(0, [], (0, 0)))
     return _under_title(best, candidates, named)
 
 
-def require_header(header: Header, first_row: Iterable[str]) -> None:
-    if not header.known:
+def _require_header(header: Header, first_row: Iterable[str]) -> None:
+    if not any(header.known):
         raise MechuqError(
             f"No header names a question column, so add one or name it with the columns option: {listing(first_row)}."
         )
     refuse_repeats(header.names)
 
 
-def records_under(header: Header, rows: Iterable[Row], separator: str = ",") -> list[Any]:
+def _records_under(header: Header, rows: Iterable[Row], separator: str = ",") -> list[Any]:
     """A record for each row, or a `BadRecord`."""
     names, width = header.names, header.width
     records: list[Any] = []
@@ -65,7 +221,7 @@ def records_under(header: Header, rows: Iterable[Row], separator: str = ",") -> 
         # Files joined end to end repeat the header, with its byte order mark.
         if line <= header.line or [cells[0].strip('\ufeff" '), *map(str.strip, cells[1:])] == names:
             continue
-        if cells == ["```"]:  # the end of a table copied from a chat
+        if cells == _FENCE:
             continue
         if _filled(cells[width:]):
             error = (

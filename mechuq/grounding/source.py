@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from mechuq.data import Example
+from mechuq.data.cells import is_list, unpacked
 from mechuq.data.chats import LEAST_PASTED_WORDS, text_of
 from mechuq.data.segmenting import Span, sentence_offsets
-from mechuq.data.written import is_list, unpacked
 
 MOST_QUESTION_WORDS = 200
 _LEAST_PASTED_CHARACTERS = 20

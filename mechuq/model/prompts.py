@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechuq.data import Example
-from mechuq.data.limits import require_usable
+from mechuq.data.example import require_usable
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model import chats
 from mechuq.model.chat_template import THINK_END, Template, opens_reasoning

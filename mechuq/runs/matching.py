@@ -9,7 +9,7 @@ import pandas as pd
 
 from mechuq.data import cells
 from mechuq.data.columns import ROLES, folded, listing
-from mechuq.data.files import read_file
+from mechuq.data.sources import read_file
 from mechuq.errors import MechuqError
 from mechuq.runs.folder import Folder, Row
 

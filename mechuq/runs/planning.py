@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mechuq.data import Example, Examples, read_examples, sample_order
-from mechuq.data.faults import BadRecord, report_errors
-from mechuq.data.limits import require_usable
+from mechuq.data.example import BadRecord, report_errors, require_usable
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.methods.config import Request

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from mechuq.data import choose_shots, read_examples
-from mechuq.data.files import read_file
+from mechuq.data.sources import read_file
 from mechuq.errors import MechuqError
 
 JSONL = '{"question": "A?", "answer": "a"}\n%s\n{"question": "B?", "answer": "b"}'

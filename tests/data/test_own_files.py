@@ -320,3 +320,42 @@ def test_any_text_gives_examples_or_a_clean_error(tmp_path_factory, suffix, star
     path.write_bytes((start + "".join(pieces)).encode())
     with suppress(MechuqError):
         assert all(example.id and example.question for example in read_examples(path))
+
+
+def test_a_cell_that_is_merged_over_rows_belongs_to_each(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Questions"], [], ["context", "question"], ["Text.", "A?"], [None, "B?"], [], [None, "C?"]]:
+        book.active.append(row)
+    for cells in ("A1:B2", "A4:A6"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "q.xlsx")
+    examples = read_examples(tmp_path / "q.xlsx")
+    assert [(one.question, one.context) for one in examples] == [("A?", "Text."), ("B?", "Text."), ("C?", None)]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("q.tsv", "\t"), ("q.csv", ",")])
+@pytest.mark.parametrize(
+    ("row", "lines"),
+    [
+        ("B?|One.\nTwo.|b", "3 to 4"),
+        ("B?|One.\nTwo.\n\nThree.|b", "3 to 6"),
+        ("B?|One.|b\nAnything else?", "3 to 4"),
+        ("Tell me\nB?|One.|b", "2 to 3"),
+    ],
+)
+def test_a_line_break_in_a_cell_without_quotes_is_refused(read, name, separator, row, lines):
+    with pytest.raises(MechuqError, match=f"Lines {lines} look like one row with a line break"):
+        read(name, f"question|context|response\nA?|Text.|a\n{row}\nC?|Text.|c".replace("|", separator))
+
+
+def test_a_row_may_leave_out_its_last_cells(read):
+    examples = read("q.tsv", "question\tanswer\tnote\nA?\ta\tx\nB?\tb\nC?\tc\tx\nD?\n")
+    assert [example.references for example in examples] == [["a"], ["b"], ["c"], []]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("name", "text"), [("q.csv", "question,answer\nWho?,Ada"), ("q.json", '{"question": "Who?"}')])
+def test_utf_16_without_its_mark_is_refused_by_name(read, name, text, encoding):
+    with pytest.raises(MechuqError, match=f"UTF-16 with no byte order mark.*{encoding}"):
+        read(name, text.encode(encoding))
+    assert read(name, text.encode(encoding), encoding=encoding) == read(name, text)

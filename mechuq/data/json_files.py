@@ -4,11 +4,10 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from mechuq.data.cells import is_list, parse_json
 from mechuq.data.chats import is_chat
-from mechuq.data.columns import KNOWN, folded
-from mechuq.data.faults import BadRecord
-from mechuq.data.limits import MOST_LEVELS
-from mechuq.data.written import is_list, parse_json
+from mechuq.data.columns import KNOWN, SOURCE_NAMES, folded
+from mechuq.data.example import MOST_LEVELS, BadRecord
 from mechuq.errors import MechuqError
 
 
@@ -30,16 +29,22 @@ def records_of(document: Any, named: Collection[str]) -> list[Any]:
     """A list, a lone record, columns, records by id, or the one list in a wrapper such as `{"data": [...]}`."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) and not _is_one_exchange(document, named) else [document]
+    match document:
+        case {"eval": dict(), "samples": list(samples)}:  # Inspect
+            return samples
+        case {"testRunData": dict(run)}:  # DeepEval
+            return records_of(run, named)
+        case {"testCases": list(cases)}:
+            return [*cases, *(document.get("conversationalTestCases") or [])]
+        case {"columns": list(names), "data": [list(), *_] as rows}:  # pandas, with orient="split"
+            return [dict(zip(map(str, names), row, strict=False)) if is_list(row) else row for row in rows]
     if _is_by_column(document, named):
-        rows = dict.fromkeys(row for column in document.values() for row in column)
-        return [{name: column.get(row) for name, column in document.items()} for row in rows]
+        keys = dict.fromkeys(key for column in document.values() for key in column)
+        return [{name: column.get(key) for name, column in document.items()} for key in keys]
     if _is_lists(document, named):
         return _rows_of(document)
     if _is_by_id(document, named):
         return [record if _has(record, "id") else {"id": key, **record} for key, record in document.items()]
-    match document:
-        case {"columns": list(names), "data": [list(), *_] as rows}:  # pandas, with orient="split"
-            return [dict(zip(map(str, names), row, strict=False)) if is_list(row) else row for row in rows]
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if not lists or _is_record(document, lists, named):
         return [document]
@@ -63,13 +68,13 @@ def _has(keys: Iterable[str], *roles: str) -> bool:
 
 
 def _has_known(record: Mapping[str, Any], named: Collection[str]) -> bool:
-    return any(key in named or folded(key) in KNOWN for key in record)
+    return any(key in named or folded(key) in KNOWN or folded(key) in SOURCE_NAMES for key in record)
 
 
 def _is_one_exchange(document: list[Any], named: Collection[str]) -> bool:
     """A log of one line, which is a request and its reply, or the turns of a chat."""
     match document:
-        case [{"messages": _}, {"choices": _} as reply, *_]:
+        case [{"messages": _}, {"choices": _} | {"type": "message"} as reply, *_]:
             return "messages" not in reply
     return is_chat(document) and not _has(document[0], "question") and document[0].keys().isdisjoint(named)
 
@@ -77,7 +82,7 @@ def _is_one_exchange(document: list[Any], named: Collection[str]) -> bool:
 def _is_record(document: dict[str, Any], lists: list[str], named: Collection[str]) -> bool:
     if any(key in named or folded(key) in ("question", "messages") or is_chat(document[key]) for key in document):
         return True
-    return _has(document, "question") and not any(
+    return _has(document, "question", "response") and not any(
         _has(document[key][0], "question", "messages") or folded(key) == "questions" for key in lists
     )
 
@@ -93,7 +98,7 @@ def _is_lists(document: dict[str, Any], named: Collection[str]) -> bool:
     """As `Dataset.to_dict` gives them: `{"question": [...], "answer": [...]}`."""
     asked = [column for key, column in document.items() if _has([key], "question", "messages")]
     if all(map(is_list, document.values())):
-        asked += [column for key, column in document.items() if key in named]
+        asked += [column for key, column in document.items() if key in named or folded(key) in SOURCE_NAMES]
     are_cells = [is_list(column) and not any(isinstance(cell, Mapping) for cell in column) for column in asked]
     return bool(asked) and all(are_cells)
 

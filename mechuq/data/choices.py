@@ -1,15 +1,18 @@
-"""Multiple choice: a cell's options, and which of them an answer names."""
+"""Multiple choice: a row's options, in one cell or in a column each, and which of them an answer names."""
 
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Number
+from string import ascii_lowercase
 from typing import Any
 
 from mechuq.data import cells
+from mechuq.data.cells import Numeral, is_list, unpacked
+from mechuq.data.columns import Record, folded, spellings_of, value_of
 from mechuq.data.example import MOST_OPTIONS, option_letter
-from mechuq.data.written import Numeral, is_list, unpacked
 from mechuq.errors import MechuqError
 
 # How a table's answers may name an option. Where several fit as many rows, the earlier is taken.
@@ -23,6 +26,8 @@ _LETTERED = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)", re.DOTALL)
 _LETTER = re.compile(r"(?:(?:option|choice)[ _]?)?\(?([a-z])[.):]?", re.IGNORECASE)
 _WHOLE = re.compile(r"-?\d{1,3}(\.0)?")
 _HIDDEN = "-1"  # the hub's label in a test split
+OPTION_PREFIXES = ["option", "choice", "answer", ""]
+OPTION_SUFFIXES = [ascii_lowercase, [str(number) for number in range(26)], [str(number) for number in range(1, 27)]]
 
 
 class Place(int):
@@ -93,7 +98,7 @@ def choose_reading(questions: Iterable[tuple[Any, Sequence[str]]]) -> str:
                 warnings.warn(
                     f"The answers are read as {READINGS[reading]}, so {name} is {options[places[reading]]!r:.60}. "
                     f"They could also be {READINGS[rival]}: if so, write them as {_unambiguous(reading)}.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
                 return reading
     return reading
@@ -137,3 +142,31 @@ def _without_letters(options: list[str]) -> list[str]:
     found = [_LETTERED.fullmatch(option) for option in options]
     bare = [match[2] for place, match in enumerate(found) if match and match[1].upper() == option_letter(place)]
     return bare if len(bare) == len(options) else options
+
+
+def find_option_columns(free: Sequence[str]) -> list[list[str]]:
+    """A run of two columns or more, such as A, B, C or option_1, option_2."""
+    for prefix in OPTION_PREFIXES:
+        # answer_1 and answer_2 are more often two references.
+        for suffixes in OPTION_SUFFIXES[:1] if prefix in ("answer", "") else OPTION_SUFFIXES:
+            run = []
+            for suffix in suffixes:
+                if not (spellings := spellings_of(free, [prefix + suffix])):
+                    break
+                run.append(spellings)
+            if len(run) > 1:
+                return run
+    return []
+
+
+def are_options(records: Sequence[Record], option_columns: Sequence[Sequence[str]], answer: Sequence[str]) -> bool:
+    """Columns a and b may be anything, so the answers must name them."""
+    if folded(option_columns[0][0]).startswith(("option", "choice")):
+        return True
+    named = []
+    for record in records:
+        with suppress(MechuqError):
+            options = [cells.text(value_of(record, spellings)) for spellings in option_columns]
+            if any(options) and not cells.is_blank(value_of(record, answer)):
+                named.append(names_an_option(value_of(record, answer), options))
+    return 2 * sum(named) >= len(named) if named else len(option_columns) > 2
