@@ -15,7 +15,7 @@ from mechuq.errors import MechuqError
 from mechuq.hub import Source
 from mechuq.model.checks import is_close
 from mechuq.model.lens import Lens, all_modules, hugging_face_model
-from mechuq.model.unwrapping import bare, is_adapted, joint_projections
+from mechuq.model.unwrapping import bare, is_adapted, joint_projections, layouts
 from mechuq.storing import digest
 
 _MERGE = "merge the adapter with merge_and_unload() before making the bridge"
@@ -77,26 +77,25 @@ def reconnect_adapters(lens: Lens) -> bool:
 
 @torch.no_grad()
 def _layout(lens: Lens, joint: Any, parts: list[Any]) -> list[Int[Tensor, " d_out"]]:
-    """Which outputs are whose: one part after another, or in turns for each head or group of heads."""
-    widths = [len(part.weight) for part in parts]
     x = torch.randn(2, lens.cfg.d_model, generator=torch.Generator().manual_seed(0)).to(parts[0].weight)
     whole = joint.get_base_layer()(x)
-    for groups in (1, lens.cfg.n_heads, lens.cfg.n_key_value_heads or 1):
-        if all(width % groups == 0 for width in widths):
-            by_group = torch.arange(sum(widths)).view(groups, -1).split([width // groups for width in widths], dim=1)
-            layout = [columns.flatten() for columns in by_group]
-            if all(is_close(part(x), whole[:, columns]) for part, columns in zip(parts, layout, strict=True)):
-                return layout
+    for layout in layouts(lens, [len(part.weight) for part in parts]):
+        if all(is_close(part(x), whole[:, columns]) for part, columns in zip(parts, layout, strict=True)):
+            return layout
     raise MechuqError(f"The bridge's split projections differ from those that the adapter is on: {_MERGE}.")
 
 
 def describe_adapters(lens: Lens) -> str | None:
     """A digest of what the weights do not show: which adapters are switched on, and how strongly."""
-    layers = [module for module in all_modules(lens) if is_adapted(module)]
-    return digest([[*adapter_strengths(layer)] for layer in layers]) if layers else None
+    strengths = [[*adapter_strengths(module)] for module in all_modules(lens) if is_adapted(module)]
+    return digest(strengths) if any(strengths) else None
+
+
+def active_adapters(layer: Any) -> list[str]:
+    return [] if layer.disable_adapters else layer.active_adapters
 
 
 def adapter_strengths(layer: Any) -> Iterator[tuple[str, float]]:
-    for name in [] if layer.disable_adapters else layer.active_adapters:
+    for name in active_adapters(layer):
         scaling = getattr(layer, "scaling", 1.0)
         yield name, float(scaling.get(name, 0.0) if isinstance(scaling, dict) else scaling)

@@ -13,7 +13,8 @@ from mechuq.model.adapters import add_adapter
 from mechuq.model.bridging import bridge
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
-from mechuq.model.fingerprint import Fingerprints, fingerprints
+from mechuq.model.fingerprint import Description
+from mechuq.model.weights import describe_weights
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model
 from mechuq.model.quantised import keep_four_bits_unpacked
@@ -54,7 +55,7 @@ def load(
 
     checkpoint = _Checkpoint(Source(name, revision), trust_remote_code)
     settle_template(checkpoint.tokenizer, checkpoint.base.name, chat, chat_template)
-    saved_as = checkpoint.unrounded_fingerprints() if dtype in ("float16", torch.float16) else None
+    saved_as = checkpoint.describe_unrounded() if dtype in ("float16", torch.float16) else None
     inner = checkpoint.weights(dtype or ("auto" if on_gpu else torch.float32), place)
     _require_no_offloading_from_gpu(getattr(inner, "hf_device_map", place))
     with blaming_model(checkpoint.source):
@@ -106,13 +107,13 @@ class _Checkpoint:
                 revision=self.base.revision,
             )
 
-    def unrounded_fingerprints(self) -> Fingerprints | None:
-        """Those of the weights as they were saved, which cannot be worked out from a copy in float16."""
+    def describe_unrounded(self) -> Description | None:
+        """The weights as they were saved, whose hashes cannot be worked out from a copy in float16."""
         with blaming_model(self.source, self.base):
             config = self._read(AutoConfig, self.base)
         if config.dtype == torch.float16 or hasattr(config, "quantization_config"):
             return None
-        return fingerprints(self.bridge(self.weights("auto", "cpu"), "cpu"))
+        return describe_weights(self.bridge(self.weights("auto", "cpu"), "cpu"))
 
     def _read(self, auto_class: Any, source: Source, **options: Any) -> Any:
         return auto_class.from_pretrained(

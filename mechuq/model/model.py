@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -19,9 +20,10 @@ from mechuq.model import lens as lenses
 from mechuq.model.adapters import reconnect_adapters
 from mechuq.model.checks import require_supported
 from mechuq.model.devices import device_of
-from mechuq.model.fingerprint import Fingerprints, fingerprints
+from mechuq.model.fingerprint import Description
 from mechuq.model.lens import Lens, Resid
 from mechuq.model.tokens import Text
+from mechuq.model.weights import describe_weights
 
 if TYPE_CHECKING:
     from mechuq.engine import Blocks, Past, Shortcuts
@@ -41,7 +43,7 @@ class Model:
         edits: Those of the `edited` blocks that are open.
         window: The most tokens of a prompt with its answer.
         given_template: The chat template that `load` was given, if any.
-        saved_as: The checkpoint's fingerprints, if `load` rounded its weights to float16.
+        saved_as: The description of the checkpoint's weights, if `load` rounded its weights to float16.
     """
 
     def __init__(self, lens: Lens, tokenizer: Any = None, name: str | None = None) -> None:
@@ -54,7 +56,7 @@ class Model:
         self.d_model: int = lens.cfg.d_model
         self.window = configuration.window(lens)
         self.given_template: str | None = None
-        self.saved_as: Fingerprints | None = None
+        self.saved_as: Description | None = None
         if reconnect_adapters(lens):
             warnings.warn("This bridge left out part of its model's adapter, and now computes it.", stacklevel=2)
         self.modules = lenses.all_modules(lens)
@@ -109,15 +111,19 @@ class Model:
         # Many chat checkpoints do not list the token with which they end a reply.
         return frozenset((stops | self.text.end_of_turn()) - {None})
 
-    @cached_property
-    def fingerprints(self) -> Fingerprints:
-        found = fingerprints(self.lens)
-        return self.saved_as if self.saved_as and self.saved_as.in_float16 == found.plain else found
+    def describe_weights(self) -> Description:
+        """What to store of the weights as they are now, for `same_weights`. It reads each of them once."""
+        return describe_weights(self.lens, self.saved_as)
 
-    @cached_property
+    @property
+    def fingerprints(self) -> Any:
+        found = self.describe_weights()
+        return SimpleNamespace(plain=found["fingerprint"], in_float16=found["float16_fingerprint"])
+
+    @property
     def fingerprint(self) -> str:
-        """A hash of a sample of every weight matrix, the same on any device, in any dtype and under any name."""
-        return self.fingerprints.plain
+        """A hash of every weight, rounded to bfloat16: the same on any device, in any dtype and under any name."""
+        return self.describe_weights()["weights"]["bfloat16"]
 
     @cached_property
     def embedding_spread(self) -> float:
@@ -248,6 +254,8 @@ def as_model(model: Model | Lens) -> Model:
             f"HookedTransformer, not a {type(model).__name__}."
         )
     state = [plain.state_of(inner), tokenizer, tokenizer and (len(tokenizer), tokenizer.chat_template)]
-    if inner not in _twins or _twins[inner][0] != state:  # making one takes a second or more
-        _twins[inner] = state, Model(inner, tokenizer)
-    return _twins[inner][1]
+    known, twin = _twins.get(inner, (None, None))
+    if twin is None or known != [*state, plain.unshared_weights(inner, twin.lens)]:  # making one takes a second
+        twin = Model(inner, tokenizer)
+        _twins[inner] = [*state, plain.unshared_weights(inner, twin.lens)], twin
+    return twin

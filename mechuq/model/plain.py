@@ -18,7 +18,8 @@ from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.devices import gpus_in_use
 from mechuq.model.lens import HOOK_TABLES, Lens
 from mechuq.model.quantised import keep_four_bits_unpacked
-from mechuq.model.unwrapping import is_adapted
+from mechuq.model.unwrapping import is_adapted, split_projections
+from mechuq.model.weights import checksums, named_weights
 
 _FOR_GENERATING = ("generate", "_cache", "_compiled_call")
 
@@ -93,6 +94,14 @@ def state_of(inner: Any) -> list[object]:
     adapters = [(module.merged, *adapter_strengths(module)) for module in modules if is_adapted(module)]
     settings = [inner.config.to_dict(), inner.generation_config.to_dict()]
     return [[*map(id, modules)], weights, adapters, lenses.user_hooks(modules), settings]
+
+
+def unshared_weights(inner: Any, twin: Lens) -> list[object]:
+    """A checksum of the weights that the twin has copied, where a write through `.data` would not reach it."""
+    shared = {weight.untyped_storage().data_ptr() for _, weight in named_weights(twin, fetch=False)}
+    shared -= {joint.weight.untyped_storage().data_ptr() for joint, _ in split_projections(twin)}
+    plain = [weight for weight in inner.parameters() if type(weight) is nn.Parameter and not weight.is_meta]
+    return checksums(weight for weight in plain if weight.untyped_storage().data_ptr() not in shared)
 
 
 def _twin(inner: Any) -> Any:

@@ -5,7 +5,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
 
 from mechuq.model.lens import HOOK_TABLES, Lens
 
@@ -51,6 +53,14 @@ def joint_projections(lens: Lens) -> Iterator[tuple[nn.Module, list[Any]]]:
         for joint, parts in joints:
             if joint is not None and all(part is not None for part in parts):
                 yield bare(joint), parts
+
+
+def layouts(lens: Lens, widths: list[int]) -> Iterator[list[Int[Tensor, " d_out"]]]:
+    """Which of a joint projection's outputs may be whose: one part after another, or in turns for each head."""
+    for groups in (1, lens.cfg.n_heads, lens.cfg.n_key_value_heads or 1):
+        if all(width % groups == 0 for width in widths):
+            by_group = torch.arange(sum(widths)).view(groups, -1).split([width // groups for width in widths], dim=1)
+            yield [columns.flatten() for columns in by_group]
 
 
 def split_projections(lens: Lens) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
