@@ -12,7 +12,8 @@ from benchmarks.shapes import LLAMA_8B, SMOLLM_135M, random_hugging_face, random
 from benchmarks.timing import SMALL, now, peak_megabytes
 from mechuq import hooks
 from mechuq.dud import trace_ids
-from mechuq.model import PrefixCache, Prompter
+from mechuq.engine import PrefixCache
+from mechuq.model.prompts import Prompter
 
 SHARED, NOISED, ANSWER = 415, 125, 6
 # Operations do not depend on a model's width, so those that only count them are narrow.

@@ -9,7 +9,7 @@ import mechuq
 from benchmarks.timing import LARGER, SMALL, hardware, peak_megabytes, side_by_side
 from mechuq import hooks
 from mechuq.engine import greedy, prefill, projection
-from mechuq.model import Prompt, Prompter
+from mechuq.model.prompts import Prompt, Prompter
 
 CONTEXT = (
     "The harbour town kept a lighthouse on its northern point. Its first keeper was a former cook, who wrote down "

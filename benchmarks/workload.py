@@ -9,7 +9,7 @@ from mechuq import hooks
 from mechuq.dud import trace_ids
 from mechuq.dud.tracer import CLEAN_SITES, clean_pass
 from mechuq.engine import PrefixCache, prefill, read
-from mechuq.model import Prompt
+from mechuq.model.prompts import Prompt
 
 SHARED, NOISED, ANSWER = 415, 125, 6
 TRACERS = {"dud": {}, "dud_answer": {"restore": "answer"}, "dud_gradient": {"method": "gradient"}}

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from mechuq.flue.sampler import sample_layers
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
-    from mechuq.model import Decoding, Model, PromptStyle, load
+    from mechuq.model.decoding import Decoding
+    from mechuq.model.loading import load
+    from mechuq.model.model import Model
+    from mechuq.model.tasks import PromptStyle
     from mechuq.patching import Marked, Patch, metrics, patch
     from mechuq.report import publish, redraw, write_report
     from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label

@@ -12,7 +12,7 @@ from mechuq.dud import trace_ids
 from mechuq.engine import greedy, prefill
 from mechuq.engine.sampling import draw_samples
 from mechuq.methods.config import requests
-from mechuq.model import Prompt
+from mechuq.model.prompts import Prompt
 from tests import tiny
 from tests.pretend_gpu import PretendGPU, move
 

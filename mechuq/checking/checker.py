@@ -24,9 +24,9 @@ from mechuq.errors import MechuqError
 from mechuq.grounding import Source, contrast
 from mechuq.grounding.prompts import response_ids
 from mechuq.methods.results import reason
-from mechuq.model import Model, as_model
 from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
+from mechuq.model.model import Model, as_model
 from mechuq.runs.describing import describe_model
 from mechuq.runs.schema import other_model
 from mechuq.storing import Row, digest

@@ -21,9 +21,12 @@ from mechuq.methods.config import requests
 from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import result_row
-from mechuq.model import Answer, Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.chats import lone_example
+from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
+from mechuq.model.model import Model, as_model
+from mechuq.model.prompts import Prompter
+from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import Text
 from mechuq.options import RunOptions
 from mechuq.runs.code import warn_if_edited

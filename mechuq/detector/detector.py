@@ -31,9 +31,10 @@ if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
     from mechuq.detector.watching import OnToken, Watch
     from mechuq.hooks import Edit
-    from mechuq.model import Decoding, Model
     from mechuq.model.chats import Message
+    from mechuq.model.decoding import Decoding
     from mechuq.model.lens import Lens
+    from mechuq.model.model import Model
 
 
 class Step(NamedTuple):

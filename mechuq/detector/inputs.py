@@ -14,10 +14,11 @@ from mechuq.data import Example
 from mechuq.engine.case import Case
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.model import Model, Prompt
 from mechuq.model.chats import lone_example
 from mechuq.model.checks import require_in_vocabulary
 from mechuq.model.decoding import Draft
+from mechuq.model.model import Model
+from mechuq.model.prompts import Prompt
 
 
 class Asked(NamedTuple):

@@ -20,10 +20,12 @@ from mechuq.engine.lone import answer_alone
 from mechuq.engine.memory import in_groups
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
-from mechuq.model import Decoding, Model, Prompter, PromptStyle, as_model
 from mechuq.model.chats import Message, lone_example
+from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
-from mechuq.model.prompts import Prompt
+from mechuq.model.model import Model, as_model
+from mechuq.model.prompts import Prompt, Prompter
+from mechuq.model.tasks import PromptStyle
 from mechuq.patching import CleanPass, Experiment, Noise, Patch, run_experiments
 from mechuq.patching.prompts import Tokens, one_sequence
 from mechuq.patching.whole_layers import METHODS, tokens_at_once

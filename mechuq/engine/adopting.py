@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Int
 
 from mechuq.engine.cache import NO_PAST, KVCache, Past
-from mechuq.model import Model
 from mechuq.model.devices import device_of, send
+from mechuq.model.model import Model
 
 
 def can_adopt(model: Model, theirs: Any, columns: int) -> bool:

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechuq.model import Model
 from mechuq.model.decoding import Decoding
 from mechuq.model.devices import send
+from mechuq.model.model import Model
 from mechuq.model.tokens import Text
 
 Logits = Float[Tensor, "open vocab"]

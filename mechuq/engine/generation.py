@@ -21,8 +21,8 @@ from mechuq.engine.reading import Prefill, Reading, last_tokens, read
 from mechuq.engine.readout import likelihoods
 from mechuq.engine.rows import Output, Record, Row
 from mechuq.errors import MechuqError
-from mechuq.model import Model
 from mechuq.model.decoding import Answer, Decoding, Draft
+from mechuq.model.model import Model
 
 # A GPU runs on while the CPU queues the next steps, so a few steps past a row's end cost less than a wait for each.
 STEPS_PER_WAIT = 4

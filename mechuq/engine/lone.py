@@ -6,8 +6,8 @@ from typing import NamedTuple
 from mechuq.data import Example
 from mechuq.engine.generation import greedy
 from mechuq.engine.reading import Prefill, Reading, prefill, read
-from mechuq.model import Model
 from mechuq.model.decoding import Answer, Decoding
+from mechuq.model.model import Model
 from mechuq.model.prompts import Prompt, Prompter
 
 

@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from mechuq.hooks import hook_name
-from mechuq.model import Model
 from mechuq.model.devices import free_memory
+from mechuq.model.model import Model
 
 T = TypeVar("T")
 R = TypeVar("R")

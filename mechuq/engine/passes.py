@@ -16,9 +16,9 @@ from mechuq.engine.memory import halving, in_groups, tokens_per_pass
 from mechuq.engine.rows import NOTHING, Output, Record, Row
 from mechuq.engine.taps import Taps
 from mechuq.hooks import Hook
-from mechuq.model import Model
 from mechuq.model import lens as lenses
 from mechuq.model.lens import Resid
+from mechuq.model.model import Model
 
 
 def forward(

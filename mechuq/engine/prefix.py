@@ -5,7 +5,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.engine.cache import NO_PAST, Past, common_length
-from mechuq.model import Model
+from mechuq.model.model import Model
 
 
 class PrefixCache:

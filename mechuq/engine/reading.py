@@ -16,7 +16,7 @@ from mechuq.engine.passes import forward
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.readout import read_likelihoods
 from mechuq.engine.rows import BySite, Output, Record, Row, by_hook_name
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.model.prompts import Prompt
 
 

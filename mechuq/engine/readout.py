@@ -6,9 +6,9 @@ from torch import Tensor
 
 from mechuq.engine.projection import wants_weight_gradients
 from mechuq.hooks.mixing import entropy
-from mechuq.model import Model
 from mechuq.model.devices import send
 from mechuq.model.lens import Resid
+from mechuq.model.model import Model
 
 States = Float[Tensor, "token d_model"]
 

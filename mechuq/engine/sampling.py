@@ -12,9 +12,9 @@ from mechuq.engine.choosing import Sampler
 from mechuq.engine.generation import Generation, Writing
 from mechuq.engine.reading import Prefill, prefill, read
 from mechuq.engine.rows import Record
-from mechuq.model import Model
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.devices import stack_on_cpu
+from mechuq.model.model import Model
 from mechuq.model.prompts import Prompt
 
 

@@ -10,8 +10,10 @@ from mechuq.data import Example
 from mechuq.engine.prefix import PrefixCache
 from mechuq.engine.projection import use_projections
 from mechuq.labels import CrossEncoder
-from mechuq.model import Decoding, Model, Prompter
+from mechuq.model.decoding import Decoding
 from mechuq.model.devices import wait_for
+from mechuq.model.model import Model
+from mechuq.model.prompts import Prompter
 
 T = TypeVar("T")
 

@@ -18,10 +18,10 @@ from mechuq.engine.taps import Taps
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
 from mechuq.hooks.sites import for_a_hook, positions_first, written
-from mechuq.model import Model
 from mechuq.model import lens as lenses
 from mechuq.model.devices import send
 from mechuq.model.lens import KeysValues, Resid
+from mechuq.model.model import Model
 
 Tap = Callable[[str, int, Packed], Packed]
 

@@ -13,11 +13,11 @@ from mechuq import hooks
 from mechuq.engine.cache import NO_PAST, KVCache
 from mechuq.engine.passes import one_pass
 from mechuq.engine.rows import NOTHING, Entry, Record, Row
-from mechuq.model import Model
 from mechuq.model import lens as lenses
 from mechuq.model.architectures import architecture_of
 from mechuq.model.checks import is_close, trial_ids
 from mechuq.model.lens import Lens
+from mechuq.model.model import Model
 
 
 @dataclass(frozen=True)

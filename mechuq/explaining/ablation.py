@@ -13,7 +13,7 @@ from torch import Tensor
 from mechuq.data.segmenting import sentence_spans
 from mechuq.engine import Row
 from mechuq.hooks import MODULES, Edit
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching.branches import final_states, trunks
 from mechuq.text.offsets import WORD
 

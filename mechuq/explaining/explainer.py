@@ -24,9 +24,11 @@ from mechuq.explaining.controls import Part, joint_ablations
 from mechuq.explaining.result import Explanation
 from mechuq.explaining.target import choose_token
 from mechuq.hooks import Edit
-from mechuq.model import Decoding, Model, PromptStyle
 from mechuq.model.chats import Message, holds
+from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
+from mechuq.model.model import Model
+from mechuq.model.tasks import PromptStyle
 from mechuq.text.offsets import token_offsets
 
 MOST_TOKENS = 24

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError
 from mechuq.grounding.source import Source
-from mechuq.model import Model, Prompter
 from mechuq.model.chats import MARK, message
+from mechuq.model.model import Model
+from mechuq.model.prompts import Prompter
 
 Ids = Int[Tensor, " token"]
 

@@ -23,8 +23,8 @@ from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.rows import Pattern
 from mechuq.grounding.prompts import Ids, bare_prompt, in_parts
 from mechuq.grounding.source import Source
-from mechuq.model import Model
 from mechuq.model.devices import send
+from mechuq.model.model import Model
 from mechuq.text.offsets import Offsets, token_offsets
 
 LIKELIHOODS = ("log_prob", "entropy", "top_log_prob", "bare_log_prob", "bare_entropy", "bare_top_log_prob", "kl")

@@ -14,7 +14,7 @@ from mechuq.hooks import MEASURES, Edit
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, built_in
-from mechuq.model import Model
+from mechuq.model.model import Model
 
 SPANS = ("answer", "query", "prompt")
 

@@ -16,8 +16,10 @@ from mechuq.engine.session import Session
 from mechuq.labels import judge
 from mechuq.methods.registry import NoScore, Signals, built_in
 from mechuq.methods.sampling import SAMPLES, check_sampling, sample_texts
-from mechuq.model import Decoding, Model, Prompt, Prompter
 from mechuq.model.chats import Message, message
+from mechuq.model.decoding import Decoding
+from mechuq.model.model import Model
+from mechuq.model.prompts import Prompt, Prompter
 from mechuq.model.tasks import spelled_out, with_options
 
 TRUE_OR_FALSE = "The candidate is:"

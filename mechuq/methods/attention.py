@@ -26,8 +26,8 @@ from mechuq.methods.batch import Need
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.sampling import log_volume
-from mechuq.model import Model
 from mechuq.model.devices import send, stack_on_cpu
+from mechuq.model.model import Model
 
 # The slow path holds a score for each head, query and key. So queries go in blocks.
 _BLOCK = 512

@@ -14,7 +14,7 @@ from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
 from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.sampling import SAMPLES, check_sampling, clusters, discrete_entropy
-from mechuq.model import Model
+from mechuq.model.model import Model
 
 _CANDIDATE_LAYERS = 8
 _TOKENS_AT_ONCE = 4096

@@ -79,5 +79,3 @@ def _sample(weight: "Tensor") -> "Tensor":
 def _hash(samples: list["Tensor"]) -> str:
     digests = {hashlib.sha256(sample.bfloat16().float().numpy().tobytes()).digest() for sample in samples}
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
-
-

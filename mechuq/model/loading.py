@@ -14,10 +14,10 @@ from mechuq.model.bridging import bridge
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.fingerprint import Description
-from mechuq.model.weights import describe_weights
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model
 from mechuq.model.quantised import keep_four_bits_unpacked
+from mechuq.model.weights import describe_weights
 from mechuq.placing import chosen_device
 
 Place = str | dict[str, int | str]

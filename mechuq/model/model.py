@@ -123,7 +123,7 @@ class Model:
     @property
     def fingerprint(self) -> str:
         """A hash of every weight, rounded to bfloat16: the same on any device, in any dtype and under any name."""
-        return self.describe_weights()["weights"]["bfloat16"]
+        return self.describe_weights()["fingerprint"]
 
     @cached_property
     def embedding_spread(self) -> float:

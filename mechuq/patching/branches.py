@@ -11,7 +11,7 @@ from mechuq.engine import NO_PAST, Entry, Output, Past, Record, Row, forward, me
 from mechuq.engine.cache import KVCache
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.hooks import Edit
-from mechuq.model import Model
+from mechuq.model.model import Model
 
 _PASSES_AT_ONCE = 4
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechuq import hooks
 from mechuq.engine import Row
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching.branches import Trunk, final_states
 from mechuq.patching.grid import Cell, Grid
 from mechuq.patching.reference import on_a_copy

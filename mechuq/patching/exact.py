@@ -18,7 +18,7 @@ from mechuq.engine.cache import copied
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.projection import fixed_weights
 from mechuq.hooks import Edit
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching.experiment import CleanPass, Experiment, clean_passes
 from mechuq.patching.result import Patch
 

@@ -12,8 +12,8 @@ from mechuq.engine.cache import common_length
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.rows import BySite
 from mechuq.hooks import MODULES, Edit, Hook
-from mechuq.model import Model
 from mechuq.model.devices import send
+from mechuq.model.model import Model
 
 Measure = Callable[[Float[Tensor, "row last d_model"]], Float[Tensor, "row ..."]]
 

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from mechuq.engine import Past, Row, forward, memory
 from mechuq.engine.projection import no_weight_gradients
 from mechuq.hooks import Edit
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching.experiment import CleanPass, Experiment, clean_passes
 from mechuq.patching.result import Patch
 

@@ -14,7 +14,7 @@ from mechuq.engine.memory import mlp_width
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit
 from mechuq.hooks.sites import BY_HEAD
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching.alignment import Alignment, Columns
 
 SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError
 from mechuq.hooks import mixing
-from mechuq.model import Model
 from mechuq.model.checks import require_in_vocabulary
+from mechuq.model.model import Model
 
 __all__ = ["Metric", "entropy", "kl", "log_probability", "logit_difference", "probability"]
 Logits = Float[Tensor, "row vocab"]

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.model.prompts import SPANS
 from mechuq.patching.prompts import Words
 

@@ -11,8 +11,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechuq.errors import MechuqError
-from mechuq.model import Model
 from mechuq.model.checks import require_in_vocabulary
+from mechuq.model.model import Model
 
 Words = str | tuple[str, int] | Sequence[int] | slice | int
 

@@ -14,8 +14,8 @@ from mechuq.engine import Row
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
-from mechuq.model import Model, as_model
 from mechuq.model.lens import Lens
+from mechuq.model.model import Model, as_model
 from mechuq.patching import whole_layers
 from mechuq.patching.alignment import Alignment
 from mechuq.patching.experiment import Experiment

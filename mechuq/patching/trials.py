@@ -16,7 +16,7 @@ from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.rows import BySite
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching.alignment import Alignment, Columns
 from mechuq.patching.branches import Trunk, trunks
 from mechuq.patching.experiment import Measure

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mechuq.engine import PrefixCache
 from mechuq.errors import require_choice
-from mechuq.model import Model
+from mechuq.model.model import Model
 from mechuq.patching import exact, gradient
 from mechuq.patching.exact import patch_exactly
 from mechuq.patching.experiment import Experiment

@@ -21,7 +21,8 @@ from mechuq.labels import judge
 from mechuq.methods.batch import batched_cases, cases_of, sites_for
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import answer_row, reason, result_row
-from mechuq.model import Model, Prompter
+from mechuq.model.model import Model
+from mechuq.model.prompts import Prompter
 from mechuq.runs.edits import edited, require_working
 from mechuq.runs.folder import Row
 from mechuq.runs.interventions import Interventions, watching

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit, hook_name, record
-from mechuq.model import Model
 from mechuq.model import lens as lenses
+from mechuq.model.model import Model
 from mechuq.storing import digest
 
 _INDICES, _NUMBERS = ("layers", "positions", "heads", "neurons"), ("value", "strength")

@@ -19,8 +19,8 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import cases_of
-from mechuq.model import Model
 from mechuq.model.devices import gpus_in_use
+from mechuq.model.model import Model
 from mechuq.runs.collect import Collector, open_session, running
 from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from mechuq.data import Example
 from mechuq.errors import MechuqError, require_choice
-from mechuq.model import Decoding, PromptStyle
-from mechuq.model.tasks import decoding_for
+from mechuq.model.decoding import Decoding
+from mechuq.model.tasks import PromptStyle, decoding_for
 from mechuq.options import RunOptions, among
 from mechuq.runs.shots import GROUP, affordable_shots, taken_by, what_leaves
 from mechuq.runs.upgrade import as_first_read

@@ -14,7 +14,8 @@ from mechuq.drawing.look import Look, Style
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import require_model
 from mechuq.labels.rules import helper_of
-from mechuq.model import Model, load
+from mechuq.model.loading import load
+from mechuq.model.model import Model
 from mechuq.report import write_report
 from mechuq.report.export import FORMATS
 from mechuq.report.publishing import publish_some

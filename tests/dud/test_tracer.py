@@ -11,8 +11,7 @@ import mechuq
 from mechuq import MechuqError, Noise
 from mechuq.dud import Trace, trace_ids, tracer
 from mechuq.dud.tracer import Subject, trace_batch
-from mechuq.engine import blocks, passes
-from mechuq.model import PrefixCache
+from mechuq.engine import PrefixCache, blocks, passes
 from tests import oracle, tiny
 
 PROMPT, ANSWER = tiny.random_ids(14), tiny.random_ids(3, seed=1)
@@ -138,7 +137,7 @@ def test_relative_noise_follows_gemmas_scaled_embeddings(model_of):
     [({}, "query"), ({"preset": "paper"}, "prompt"), *(({"noise": Noise(span=s)}, s) for s in ("context", "question"))],
 )
 def test_trace_puts_noise_on_the_span(model, options, span):
-    prompt = mechuq.model.Prompter(model.text).prompt(mechuq.Example("", "Who?", "It was Ann."))
+    prompt = mechuq.model.prompts.Prompter(model.text).prompt(mechuq.Example("", "Who?", "It was Ann."))
     noise = Noise().draw(model, prompt.mask(span))[0]
     assert torch.equal(noise.any(-1), prompt.mask(span))
     assert noise[prompt.mask(span)].std() == pytest.approx(0.15, rel=0.2)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Case, Decoding, Example, MechuqError, PromptStyle
 from mechuq.engine.session import Session
-from mechuq.model import Prompter
+from mechuq.model.prompts import Prompter
 from tests import tiny
 
 TEXT, SHORT = " What is the capital of", Decoding(4, multiline=True)

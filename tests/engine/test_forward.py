@@ -10,8 +10,8 @@ import mechuq
 from mechuq import hooks
 from mechuq.engine import NO_PAST, Entry, Record, Row, forward, memory, passes, prefill, tiles
 from mechuq.hooks import Edit
-from mechuq.model import Prompt
 from mechuq.model.architectures import ARCHITECTURES
+from mechuq.model.prompts import Prompt
 from tests import tiny
 from tests.tiny import D_MODEL, N_LAYERS, random_ids
 

@@ -9,8 +9,8 @@ import mechuq
 from mechuq import Decoding
 from mechuq.engine import Generation, Record, greedy, prefill, read
 from mechuq.engine.generation import greedy_generation
-from mechuq.model import Prompt, Prompter
 from mechuq.model.decoding import Draft
+from mechuq.model.prompts import Prompt, Prompter
 from tests import tiny
 
 PROMPT = tiny.random_ids(9)

@@ -15,8 +15,8 @@ from mechuq.engine.case import Case
 from mechuq.explaining import ablation
 from mechuq.explaining.controls import Part, random_sets
 from mechuq.explaining.target import choose_token, deciding_token
-from mechuq.model import Prompter
 from mechuq.model.chats import lone_example
+from mechuq.model.prompts import Prompter
 from tests import tiny
 from tests.browser import CHROMIUM, needs_browser
 

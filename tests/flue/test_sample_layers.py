@@ -10,7 +10,7 @@ from mechuq import Decoding, MechuqError, hooks
 from mechuq.flue.layers import adaptive_blocks, cosines, fixed_block
 from mechuq.flue.paper import flue
 from mechuq.flue.sampler import block_sizes, sweep
-from mechuq.model import Prompter
+from mechuq.model.prompts import Prompter
 from tests import tiny
 
 SHORT = Decoding(5, multiline=True)

@@ -7,7 +7,7 @@ from mechuq import Decoding, Example, Noise, engine
 from mechuq.dud.tracer import Subject, trace_batch
 from mechuq.engine.session import Session
 from mechuq.methods.batch import Need, cases_of
-from mechuq.model import Prompt, Prompter
+from mechuq.model.prompts import Prompt, Prompter
 from tests import tiny
 
 

@@ -12,7 +12,7 @@ from mechuq.engine import case
 from mechuq.methods import asking
 from mechuq.methods.combined import TAUGHT
 from mechuq.methods.registry import built_in_names
-from mechuq.model import Prompter
+from mechuq.model.prompts import Prompter
 from tests import oracle, tiny
 from tests.synthetic import PLAIN, TRAINED
 

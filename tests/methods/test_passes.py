@@ -11,7 +11,7 @@ from mechuq.engine.sampling import draw_samples
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods import asking, attention
 from mechuq.methods.ablation import dropout_measures
-from mechuq.model import Prompt, Prompter
+from mechuq.model.prompts import Prompt, Prompter
 from tests import oracle, tiny
 
 PROMPT, ANSWER = tiny.random_ids(10), tiny.random_ids(3, seed=1)

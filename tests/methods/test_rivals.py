@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq.engine import attention
 from mechuq.labels import CrossEncoder
-from mechuq.model import Prompter
+from mechuq.model.prompts import Prompter
 from tests import tiny
 
 EXAMPLES = [mechuq.Example("a", "Who?", "Ada did."), mechuq.Example("b", "Why?", response="A")]

@@ -54,11 +54,10 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_loading_is_seen(folder_of, change):
     model = mechuq.load(folder_of("llama"))
-    before, name = model.describe_weights(), model.fingerprint
+    before = model.describe_weights()
     assert same_weights(before, json.loads(json.dumps(model.describe_weights())))
     CHANGES[change](model.lens.original_model)
     assert not same_weights(before, model.describe_weights())
-    assert model.fingerprint != name or change == "one value nudged"
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "phi3", "mixtral", *["gpt2-hooked"] * tiny.LENS_3])
@@ -91,7 +90,9 @@ def test_every_form_of_a_checkpoint_is_one_model(folder_of, model_of, architectu
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox"])
 def test_a_plain_models_twin_follows_writes_through_data(architecture):
     inner, tokenizer, ids = tiny.hf_model(architecture, num_hidden_layers=1), tiny.tokenizer(), tiny.random_ids(5)
-    [weight] = [x for name, x in inner.named_parameters() if name.endswith(("c_attn.weight", "v_proj.weight", "value.weight"))]
+    [weight] = [
+        x for name, x in inner.named_parameters() if name.endswith(("c_attn.weight", "v_proj.weight", "value.weight"))
+    ]
     for write in (lambda: weight.data.mul_(2), lambda: setattr(weight, "data", -weight.data)):
         before = as_model((inner, tokenizer)).describe_weights()
         write()

@@ -15,7 +15,7 @@ from tests import tiny
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8, "rope_theta": 1e4}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LATER_KEYS = ("float16_fingerprint", "settings", "chat_template")
+LATER_KEYS = ("weights", "float16_fingerprint", "settings", "chat_template")
 
 
 def described(folder, **options):

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 import mechuq
 from mechuq import MechuqError
 from mechuq.dud import trace_ids
-from mechuq.model import as_model
 from mechuq.model.lens import all_modules
+from mechuq.model.model import as_model
 from tests import tiny
 
 PROMPT, ANSWER = tiny.random_ids(12), tiny.random_ids(3, seed=1)

@@ -22,9 +22,8 @@ from mechuq.engine.adopting import adopt, can_adopt
 from mechuq.engine.case import Case
 from mechuq.engine.readout import likelihoods
 from mechuq.engine.session import Session
-from mechuq.model import Answer
 from mechuq.model import lens as lenses
-from mechuq.model.decoding import Draft
+from mechuq.model.decoding import Answer, Draft
 
 Sequences = Int[Tensor, "row column"]
 

@@ -9,7 +9,7 @@ from mechuq.detector.verdict import Verdict
 from mechuq.detector.watching.following import Follower
 from mechuq.engine.case import Case
 from mechuq.methods.results import reason
-from mechuq.model import Answer
+from mechuq.model.decoding import Answer
 from mechuq.model.plain import leaving_random_state
 
 OnToken = Callable[[int, str, float], object]

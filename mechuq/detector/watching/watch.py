@@ -17,7 +17,7 @@ from mechuq.detector.watching.following import Follower
 from mechuq.detector.watching.generate_call import GenerateCall
 from mechuq.detector.watching.live import Live, OnToken
 from mechuq.errors import MechuqError
-from mechuq.model import Decoding
+from mechuq.model.decoding import Decoding
 from mechuq.model.plain import is_compiled, language_model, leaving_random_state
 
 
