@@ -29,7 +29,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
     return element;
   }
 
-  function draw(name, rows, rowNames, top) {
+  function draw(name, rows, rowNames, top, colour = shade) {
     const map = one(`.map.${name}`);
     map.replaceChildren();
     map.style.gridTemplateColumns = `120px repeat(${rows[0].length}, minmax(13px, 1fr))`;
@@ -37,7 +37,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
       add(map, "name", rowNames[index]);
       row.forEach((value, layer) => {
         const cell = add(map, "cell", Math.abs(value) > top / 2 ? value.toFixed(top < 2 ? 2 : 1) : "");
-        cell.style.background = shade(value, top);
+        cell.style.background = colour(value, top);
         cell.title = `${rowNames[index]}, layer ${layer}: ${signed(value)}`;
       });
     });
@@ -75,7 +75,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
     const note = "Layer 0's MLP acts as part of the embedding, and does not set the scale.";
     draw("layers", token.layers, LAYER_ROWS, scale("layers", withoutFirstMlp, note));
     draw("heads", token.heads, token.heads.map((_, head) => `Head ${head}`), scale("heads", token.heads.flat()));
-    const lens = draw("lens", [token.lens], ["Probability"], 1);
+    const lens = draw("lens", [token.lens], ["Probability"], 1, (chance) => `rgba(85, 85, 85, ${0.6 * chance})`);
     add(lens, "name", "Likeliest");
     for (const text of token.lensTokens) add(lens, "word", visible(text)).style.fontWeight = text === token.text ? 700 : 400;
   }
