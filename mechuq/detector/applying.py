@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mechuq.data import Example
+from mechuq.data import Example, lone_example
 from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
 from mechuq.engine.case import Case
 from mechuq.engine.generation import greedy_generation
@@ -21,7 +21,6 @@ from mechuq.methods.config import requests
 from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import result_row
-from mechuq.model.chats import lone_example
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model, as_model

@@ -10,11 +10,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechuq.data import Example
+from mechuq.data import Example, lone_example
 from mechuq.engine.case import Case
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.model.chats import lone_example
 from mechuq.model.checks import require_in_vocabulary
 from mechuq.model.decoding import Draft
 from mechuq.model.model import Model

@@ -14,13 +14,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mechuq.data import lone_example
 from mechuq.dud.result import Trace
 from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading
 from mechuq.engine.lone import answer_alone
 from mechuq.engine.memory import in_groups
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
-from mechuq.model.chats import Message, lone_example
+from mechuq.model.chats import Message
 from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model, as_model

@@ -11,11 +11,11 @@ from playwright.sync_api import sync_playwright
 
 import mechuq
 from mechuq import MechuqError
+from mechuq.data import lone_example
 from mechuq.engine.case import Case
 from mechuq.explaining import ablation
 from mechuq.explaining.controls import Part, random_sets
 from mechuq.explaining.target import choose_token, deciding_token
-from mechuq.model.chats import lone_example
 from mechuq.model.prompts import Prompter
 from tests import tiny
 from tests.browser import CHROMIUM, needs_browser

@@ -7,9 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mechuq.model.chats import lone_example
 
 from mechuq import Example, MechuqError
+from mechuq.data import lone_example
 from mechuq.data.segmenting import sentence_offsets
 from mechuq.engine import attention
 from mechuq.grounding import Source, contrast, features, prompts

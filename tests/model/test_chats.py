@@ -1,7 +1,8 @@
 import pytest
 
 from mechuq import Example, MechuqError, PromptStyle
-from mechuq.model.chats import lone_example, message
+from mechuq.data import lone_example
+from mechuq.model.chats import message
 from mechuq.model.prompts import Prompter
 from tests import tiny
 from tests.model import formats

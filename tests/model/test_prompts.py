@@ -5,7 +5,7 @@ from tokenizers import processors
 from transformer_lens.model_bridge import TransformerBridge
 
 from mechuq import Example, MechuqError, PromptStyle
-from mechuq.model.chats import lone_example
+from mechuq.data import lone_example
 from mechuq.model.model import as_model
 from mechuq.model.prompts import Prompter
 from mechuq.model.tokens import Text

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from mechuq import Decoding, Example, MechuqError, PromptStyle
+from mechuq.data import lone_example
 from mechuq.model.chat_template import settle_template
-from mechuq.model.chats import lone_example, message
+from mechuq.model.chats import message
 from mechuq.model.prompts import Prompter
 from tests import tiny
 from tests.model import formats
