@@ -16,8 +16,8 @@ import mechuq
 from benchmarks.flue_cost import CHAT
 from benchmarks.timing import SMALL, hardware, now, side_by_side
 from mechuq.detector.applying import Applier
+from mechuq.detector.following import Follower
 from mechuq.detector.watching import Watch
-from mechuq.detector.watching.following import Follower
 
 WATCHED = ["linear_probe", "combined", "flue_mean"]
 IN_A_RUN = ["combined", "linear_probe", "harp", "rauq", "lookback_lens", "lap_eigvals", "flue_mean"]

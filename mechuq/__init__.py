@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mechuq import dud, evaluation, flue, hooks, labels, plots, probes
-    from mechuq.checking import Checker, check
     from mechuq.data import Example, read_examples
     from mechuq.detector import Detector, Verdict
+    from mechuq.detector.checking import Checker, check
     from mechuq.dud import Noise, Trace, trace
     from mechuq.engine.case import Case
     from mechuq.errors import MechuqError

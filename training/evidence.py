@@ -13,14 +13,13 @@ from tqdm import tqdm
 
 import mechuq
 from mechuq.data.segmenting import sentence_spans
+from mechuq.detector.checking import evidence_of
 from mechuq.engine import PrefixCache
 from mechuq.engine.cache import common_length
 from mechuq.engine.projection import fixed_weights
 from mechuq.evaluation.intervals import interval, resample
-from mechuq.grounding import Source
-from mechuq.grounding.evidence import leaned_on
-from mechuq.grounding.prompts import in_parts, response_ids
-from mechuq.grounding.words import most_overlapping
+from mechuq.methods.contrast import in_parts, response_ids
+from mechuq.methods.source import Source, most_overlapping
 from training.readings import READER, by_source, folder_of, is_development, stored, task_of
 from training.results import TASKS, save
 
@@ -30,6 +29,11 @@ LEAST_TOKENS = 8
 def prompt_of(model, source, response_tokens):
     [part] = in_parts(model, source, model.text.encode(model.text.escape(source.text))[0], response_tokens)
     return part.prompt
+
+
+def without(source, sentence):
+    start, end = source.sentences[sentence]
+    return Source(source.text[:start] + source.text[end:].lstrip(), source.question)
 
 
 @torch.no_grad()
@@ -43,7 +47,7 @@ def drops(model, source, ids, span, deleted):
         return model.log_probs(states, ids[span]).mean().item()
 
     clean = log_prob(whole)
-    after = {index: log_prob(prompt_of(model, source.without(index), len(ids))) for index in {*deleted.values()}}
+    after = {index: log_prob(prompt_of(model, without(source, index), len(ids))) for index in {*deleted.values()}}
     return {name: clean - after[index] for name, index in deleted.items()}
 
 
@@ -52,7 +56,7 @@ def trial(model, folder, examples, draw):
     tokens, found = stored(folder, examples)[which]
     spans = sentence_spans(tokens)
     span = draw.choice([one for one in spans if one.stop - one.start >= LEAST_TOKENS] or spans)
-    [evidence], overlap = leaned_on(source, tokens, found, [span]), most_overlapping(source, "".join(tokens[span]))
+    [evidence], overlap = evidence_of(source, tokens, found, [span]), most_overlapping(source, "".join(tokens[span]))
     lengths = np.diff(source.sentences)[:, 0]
     others = [index for index in range(len(lengths)) if index != evidence]
     other = min(others, key=lambda index: abs(lengths[index] - lengths[evidence]))

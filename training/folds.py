@@ -6,10 +6,12 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from mechuq.data import Example, seed_for
-from mechuq.evaluation.heldout import Marks
-from mechuq.evaluation.span_metrics import Labelled, Prediction
-from mechuq.grounding import Source, features, token_features, untrained
-from mechuq.probes.tokens import NARROW, TokenProbe, best_threshold
+from mechuq.detector.checking import ungrounded
+from mechuq.evaluation.span_metrics import Labelled
+from mechuq.methods import token_probe
+from mechuq.methods.source import Source
+from mechuq.methods.token_probe import token_features
+from mechuq.probes.tokens import NARROW, Marks, TokenProbe, best_threshold
 from training.readings import by_source, folder_of, is_development, stored, task_of
 
 FOLDS = 5
@@ -40,9 +42,9 @@ def load(data, work, reader, development=False):
         source = Source.of(examples[0])
         for example, (tokens, found) in zip(examples, stored(folder_of(work, reader), examples), strict=True):
             labelled = Labelled(example.response, tokens, example.spans, example.group)
-            own = token_features(source, tokens, found), untrained.ungrounded(source, tokens, found)
+            own = token_features(source, tokens, found), ungrounded(source, tokens, found)
             responses.append(Response(example, labelled, *own))
-    blocks = features.blocks(source, tokens, found)
+    blocks = token_probe.blocks(source, tokens, found)
     return responses, dict(zip(blocks, 1 + np.cumsum([block.shape[1] for block in blocks.values()]), strict=True))
 
 
@@ -61,7 +63,7 @@ def probe(end=None, with_spans=True):
 
     def learn(train):
         fitted = fit(train, end, with_spans)
-        return lambda one: Prediction(*Marks.of(fitted, one.features[:, :end]))
+        return lambda one: fitted.marks(one.features[:, :end])
 
     return learn
 
@@ -78,7 +80,7 @@ def plain(values, window=1):
 
         def predict(one):
             tokens = smooth(one)
-            return Prediction(
+            return Marks(
                 tokens.max(), np.array([tokens[span].max() for span in one.labelled.sentences]), tokens, threshold
             )
 

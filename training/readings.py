@@ -12,8 +12,9 @@ import mechuq
 from mechuq.data import seed_for
 from mechuq.data.benchmarks import DESCRIBE, SUMMARISE
 from mechuq.engine.projection import fixed_weights
-from mechuq.grounding import Contrast, Source, contrast, default_layers
-from mechuq.grounding.prompts import response_ids
+from mechuq.methods.contrast import Contrast, contrast, response_ids
+from mechuq.methods.source import Source
+from mechuq.methods.token_probe import default_layers
 
 READER, SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

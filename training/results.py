@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import typer
 
+from mechuq.detector.checking import UNGROUNDED_WINDOW
 from mechuq.evaluation.metrics import auroc, ece
-from mechuq.evaluation.span_metrics import Prediction, span_metrics
-from mechuq.grounding.untrained import WINDOW
-from mechuq.grounding.words import WORDS
+from mechuq.evaluation.span_metrics import span_metrics
+from mechuq.methods.source import WORDS
+from mechuq.probes.tokens import Marks
 from training.folds import load, out_of_fold, plain, probe
 from training.readings import READER, SMALLER, is_development
 
@@ -27,7 +28,7 @@ def save(table, name):
 def measured(name, found):
     for task in TASKS:
         own = [one for one in found if one.task == task]
-        wrong, risk = np.array([(bool(one.example.spans), found[one].response) for one in own]).T
+        wrong, risk = np.array([(bool(one.example.spans), found[one].answer) for one in own]).T
         row = {"method": name, "task": task, "n": len(own), "wrong": int(wrong.sum())}
         row |= span_metrics([one.labelled for one in own], [found[one] for one in own])
         row["within_writer_auroc"] = within(np.array([one.example.writer for one in own]), wrong, risk)
@@ -48,7 +49,7 @@ def within(writers, wrong, risk):
 
 def of_the_response(score):
     """A control that knows nothing of the words."""
-    return lambda one: Prediction(score(one), np.zeros(len(one.labelled.sentences)), np.zeros(len(one.features)), 1)
+    return lambda one: Marks(score(one), np.zeros(len(one.labelled.sentences)), np.zeros(len(one.features)), 1)
 
 
 def by_writer(train):
@@ -62,8 +63,8 @@ def learners(ends):
     yield DETECTOR, probe()
     yield "length", lambda train: of_the_response(lambda one: len(one.features))
     yield "the model that wrote it", by_writer
-    yield "word overlap", plain(lambda one: one.features[:, 1 + WORDS.index("new_content")], WINDOW)
-    yield "surprisal", plain(lambda one: -one.features[:, ends["words"]], WINDOW)
+    yield "word overlap", plain(lambda one: one.features[:, 1 + WORDS.index("new_content")], UNGROUNDED_WINDOW)
+    yield "surprisal", plain(lambda one: -one.features[:, ends["words"]], UNGROUNDED_WINDOW)
     yield "ungrounded", plain(lambda one: one.ungrounded)
     for block, end in list(ends.items())[:-1]:
         yield f"blocks up to {block}", probe(end)

@@ -4,17 +4,18 @@ import pandas as pd
 import typer
 
 import mechuq
-from mechuq.checking.trained import SHIPPED, Trained
+from mechuq.detector.checking import SHIPPED
 from mechuq.detector.scorer import Scorer
+from mechuq.detector.typical import Lengths
 from mechuq.evaluation.calibration import Calibration
-from mechuq.grounding import default_layers
+from mechuq.methods.token_probe import default_layers
 from mechuq.probes import probe_kind
 from mechuq.runs.describing import describe_model
+from mechuq.runs.recipe import Recipe
 from training.folds import fit, load
 from training.readings import READER
 from training.results import DETECTOR, RESULTS
 
-ABOUT = "The detector was trained on {:,} English responses in RAGTruth: QA, summaries and data-to-text."
 CARD = """# The detector of `mechuq.check`
 
 A token probe on [{reader}](https://huggingface.co/{reader}), read in bfloat16.
@@ -61,12 +62,23 @@ def write_card(probe, examples):
     (SHIPPED / "README.md").write_text(CARD.format(reader=READER, table=scores(), **counts))
 
 
+def as_detector(probe, reader, examples, tokens):
+    """`reader` is the model's description, and `tokens` has the length of each response."""
+    layers = default_layers(reader["n_layers"])
+    method = {"kind": "token_probe", "settings": {}, "prepared": layers, "probe": "tokens", "probability": False}
+    recipe = Recipe("token_probe", method, reader, settings={"seed": 0}, shots=[], created="2026-01-01")
+    scorer = Scorer(probe_kind("tokens"), probe, Calibration(slope=1.0, intercept=0.0))
+    # Its scores differ by task, so the card has them.
+    metrics = dict.fromkeys(["auroc", "auroc_low", "auroc_high", "ece"], float("nan"))
+    metrics |= {"dataset": "RAGTruth", "n": len(examples), "n_wrong": sum(bool(one.spans) for one in examples)}
+    return mechuq.Detector(recipe, scorer, metrics, Lengths.spanning(examples, tokens))
+
+
 def main(data: str, work: str = "runs/check"):
     every, _ = load(data, work, READER)
-    model, probe = mechuq.load(READER, dtype="bfloat16"), fit(every)
-    scorer = Scorer(probe_kind("tokens"), probe, Calibration(slope=1.0, intercept=0.0))
-    Trained(describe_model(model), default_layers(model.n_layers), scorer, ABOUT.format(len(every))).save(SHIPPED)
-    write_card(probe, [one.example for one in every])
+    examples, reader = [one.example for one in every], describe_model(mechuq.load(READER, dtype="bfloat16"))
+    as_detector(probe := fit(every), reader, examples, [len(one.features) for one in every]).save(SHIPPED)
+    write_card(probe, examples)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from mechuq.cli.checking import check
-from mechuq.cli.detecting import fit, score
+from mechuq.cli.detecting import check, fit, score
 from mechuq.cli.help import GroupedCommand
 from mechuq.cli.labelling import label
 from mechuq.cli.listing import methods

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 import mechuq
 from mechuq.drawing.pages import require_replaceable, write_page
-from mechuq.grounding import Source
+from mechuq.methods.source import Source
 from mechuq.plots import explanation_html, marked_answers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

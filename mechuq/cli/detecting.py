@@ -1,9 +1,9 @@
-"""`mechuq fit` and `mechuq score`."""
+"""`mechuq check`, `mechuq fit` and `mechuq score`."""
 
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,23 +13,78 @@ from mechuq.cli.options import (
     LabelDevice,
     RunFolder,
     TrustRemoteCode,
+    is_run_folder,
     option,
     parsed,
     read_data,
     resumable,
     with_flags,
 )
-from mechuq.errors import MechuqError
+from mechuq.errors import MechuqError, require_choice
 from mechuq.options import ALL, DECODING, LOADING, READING, among
 
-_OPTIONAL = ("keep", "quadrant")
+if TYPE_CHECKING:
+    from mechuq.detector.score_files import ScoreFile
+
 _ADJUSTABLE = ("max_prompt_tokens", *DECODING)
+
+
+@with_flags({name: ALL[name] for name in (*READING, *LOADING)})
+def check(
+    data: Annotated[str, option("A file or log with responses and their passages or tool results, or a run folder.")],
+    out: Annotated[Path, option("The JSONL or CSV file for the scores.")],
+    page: Annotated[str | None, option("Where to write the page, or none. [default: beside --out]")] = None,
+    model: Annotated[str | None, option("The model that reads the answers. Another gives uncalibrated scores.")] = None,
+    detector: Annotated[Path | None, option("Your own detector, from `mechuq fit --method token_probe`.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
+    **flags: Any,
+) -> None:
+    """Mark the words of answers that their sources do not support.
+
+    It takes any system's answers, and needs no labels. If it is stopped, the same command resumes.
+    """
+    from mechuq.detector.score_files import CHECK_COLUMNS, ScoreFile, write_checked_page
+    from mechuq.drawing.pages import require_replaceable
+
+    shown = None if page == "none" else Path(page or out.with_suffix(".html")).expanduser()
+    if len({path.expanduser().resolve() for path in (Path(data), out, shown) if path}) < 2 + bool(shown):
+        raise MechuqError("--data, --out and --page must be three different files.")
+    require_choice("type of file for the scores", out.suffix.lower(), (".jsonl", ".csv"))
+    scores = ScoreFile(out, CHECK_COLUMNS)
+    if shown:
+        require_replaceable(shown)
+    values = parsed(flags)
+    examples = _with_responses(data, out, values)
+    checker = mechuq.Checker(model, detector, trust_remote_code=trust_remote_code, **among(LOADING, values))
+    with resumable():
+        records = checker.check_file(examples, scores.journal)
+    scores.write(records)
+    if shown:
+        write_checked_page(shown, records, examples, checker.summary())
+
+    checked = [record for record in records if record["risk"] is not None]
+    marked = sum(bool(record["spans"]) for record in checked)
+    print(f"Checked {len(checked)} of {len(records)} answers, and marked words in {marked}: see {shown or out}.")
+    for warning in dict.fromkeys(warning for record in checked for warning in record["warnings"]):
+        print(f"For {sum(warning in record['warnings'] for record in checked)} of them: {warning}")
+    _print_failures(records, scores)
+
+
+def _with_responses(data: str, out: Path, values: dict[str, Any]) -> list["mechuq.Example"]:
+    from mechuq.checking.inputs import to_check
+
+    if is_run_folder(data):
+        return mechuq.open_run(data).examples()
+    examples, notes = to_check(lambda columns: read_data(data, out, values | {"columns": columns}), values["columns"])
+    for note in notes:
+        print(note)
+    return examples
 
 
 def fit(
     folder: RunFolder,
     out: Annotated[Path, option("The detector's folder.")],
-    method: Annotated[str, option("One that the run holds, best, or fused.")] = "dud",
+    method: Annotated[str, option("best, one that the run holds, or fused.")] = "best",
     label: Label = None,
     max_error: Annotated[float | None, option("The share of wrong answers to tolerate among those kept.")] = None,
     confidence: Annotated[float, option("The chance that this promise holds.")] = 0.9,
@@ -50,7 +105,7 @@ def fit(
 def score(
     folder: Annotated[Path, typer.Argument(metavar="DETECTOR", help="From `mechuq fit`.")],
     data: Annotated[str, option("A file, a dataset's name, or a run folder that holds the features.")],
-    out: Annotated[Path, option("A CSV file. Until it is written, the work so far lies beside it.")],
+    out: Annotated[Path, option("A CSV or JSONL file. Until it is written, the work so far lies beside it.")],
     model: Annotated[str | None, option("Where the detector's model is now. [default: where it was]")] = None,
     trust_remote_code: TrustRemoteCode = False,
     **flags: Any,
@@ -59,12 +114,9 @@ def score(
 
     The model's and the decoding's options are as in training, unless they are given.
     """
-    from mechuq.report.export import to_csv
-    from mechuq.runs.folder import Folder
-    from mechuq.storing import write_whole
+    from mechuq.detector.score_files import SCORE_COLUMNS, ScoreFile
 
-    detector, work = mechuq.Detector.load(folder), out.with_name(f"{out.name}.unfinished")
-    _require_ours(out)
+    detector, scores = mechuq.Detector.load(folder), ScoreFile(out, SCORE_COLUMNS)
     if Path(data).resolve() == out.resolve():
         raise MechuqError(f"{out} is the data, and would be replaced: choose another file.")
     values = parsed(flags)
@@ -72,37 +124,21 @@ def score(
     if isinstance(examples, mechuq.Run):
         table = detector.score_run(examples)
     else:
-        recipe, fitted = detector.recipe, detector.recipe.model
-        loading = among(LOADING, fitted) | among(LOADING, values)
-        load = partial(mechuq.load, model or fitted["name"], trust_remote_code=trust_remote_code, **loading)
-        stored = Folder(work).manifest()["settings"] if Folder(work).exists else {}
-        changed = among(_ADJUSTABLE, stored) | among(_ADJUSTABLE, values)
-        detector = replace(detector, recipe=replace(recipe, settings=recipe.settings | changed))
+        recipe, loading = detector.recipe, detector.recipe.loading | among(LOADING, values)
+        load = partial(mechuq.load, model or recipe.model["name"], trust_remote_code=trust_remote_code, **loading)
+        detector = replace(detector, recipe=replace(recipe, settings=recipe.settings | among(_ADJUSTABLE, values)))
         with resumable():
-            table = detector.score_file(load, examples, work, batch_size=values.get("batch_size"))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(out, to_csv(table).encode())
-    failures = table["error"].dropna()
+            table = detector.score_file(load, examples, scores.journal, batch_size=values.get("batch_size"))
+    records = table.astype(object).where(table.notna(), None).to_dict("records")
+    scores.write(records)
     print(f"Scored {table['risk'].notna().sum()} of {len(table)} answers, in {out}.")
-    if len(failures):
-        print(f"{len(failures)} failed, the first with: {failures.iloc[0]}")
-    if isinstance(examples, mechuq.Run):
-        if unfinished := examples.unfinished():
-            print(unfinished)
-        return
-    if len(failures):
-        print(f"The same command tries them again. Otherwise, delete {work}.")
-    else:
-        Folder(work).remove()
+    _print_failures(records, scores)
+    if isinstance(examples, mechuq.Run) and (unfinished := examples.unfinished()):
+        print(unfinished)
 
 
-def _require_ours(out: Path) -> None:
-    """Earlier scores are replaced, but not once a column has been added to them."""
-    from mechuq.detector.tables import SCORE_COLUMNS
-
-    if out.exists():
-        with out.open("rb") as file:
-            header = file.readline(200).decode(errors="replace").strip().split(",")
-        found, ours = ([name for name in names if name not in _OPTIONAL] for names in (header, SCORE_COLUMNS))
-        if found != ours:
-            raise MechuqError(f"{out} was not written by `mechuq score`, and would be replaced: choose another file.")
+def _print_failures(records: list[dict[str, Any]], scores: "ScoreFile") -> None:
+    if failures := [record["error"] for record in records if record["error"]]:
+        print(f"{len(failures)} got no risk, the first with: {failures[0]}")
+        if not scores.journal.is_final:
+            print(f"The same command tries only those again. Otherwise, delete {scores.journal.path}.")

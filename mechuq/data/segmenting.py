@@ -1,15 +1,18 @@
-"""Splitting a text into sentences and words, with their offsets.
+"""Splitting a text into sentences, words and tokens, with their offsets.
 
 Stored token probes were trained on these boundaries and stems, so a change here needs them retrained.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pysbd
+import regex
+from jaxtyping import Int
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 Span = tuple[int, int]
@@ -18,11 +21,16 @@ Span = tuple[int, int]
 _STRETCH = re.compile(r"[^\r\n]{1,2000}(?![^\r\n])|[^\r\n]{1,2000}[.!?。][^\S\r\n]|[^\r\n]{1,2000}")
 # Its rule for references such as "[1, 2]" can take exponential time, and that for lists fails on these separators.
 _HARMLESS = str.maketrans("[]\x1c\x1d\x1e\x1f", "()    ")
-_WORD = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|[^\W\d_]+(?:['’]t\b)?")
+_STEMMED = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|[^\W\d_]+(?:['’]t\b)?")
 _NUMBER_NAMES = (
     "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
 )  # fmt: skip
 _STEM = 5
+Offsets = Int[np.ndarray, "token 2"]
+
+# Chinese and Japanese have no spaces, and go by characters.
+WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+|\S", regex.VERSION1)
+_AT_ONCE = 400  # characters, since matching takes the square of their number
 
 
 class Word(NamedTuple):
@@ -54,7 +62,7 @@ def sentence_spans(tokens: Sequence[str]) -> list[slice]:
 def words_of(text: str) -> list[Word]:
     return [
         Word(_stem(word[0]), *word.span(), word[0].casefold() not in ENGLISH_STOP_WORDS)
-        for word in _WORD.finditer(text)
+        for word in _STEMMED.finditer(text)
     ]
 
 
@@ -75,3 +83,52 @@ def _stem(word: str) -> str:
         whole, _, fraction = word.replace(",", "").partition(".")
         return f"{whole.lstrip('0') or 0}.{fraction}".rstrip("0").rstrip(".")
     return str(_NUMBER_NAMES.index(word)) if word in _NUMBER_NAMES else (word.removesuffix("s") or word)[:_STEM]
+
+
+def token_offsets(tokens: Sequence[str], text: str) -> Offsets:
+    """The start and end in `text` of each token's piece, where the pieces spell the text but for small changes.
+
+    A tokenizer may add a space, or normalise a character. A token that stands for nothing gets an empty span.
+    """
+    spelt, edges = "".join(tokens), np.cumsum([0, *map(len, tokens)])
+    if (lead := spelt.find(text)) >= 0:
+        found = (edges - lead).clip(0, len(text))
+    else:
+        found = np.interp(edges, *_anchors(spelt, text)).round().astype(int)
+    return np.column_stack([found[:-1], found[1:]])
+
+
+def owners(offsets: Offsets, spans: Sequence[tuple[int, int]]) -> Int[np.ndarray, " token"]:
+    """For each token, the span in which its last character lies, or else the one before. The spans are in order."""
+    return (np.searchsorted([start for start, _ in spans], offsets[:, 1]) - 1).clip(0)
+
+
+def _anchors(spelt: str, text: str) -> tuple[list[int], list[int]]:
+    """Places that correspond in the two texts, in order."""
+    here, there = [0], [0]
+    while here[-1] < len(spelt) and there[-1] < len(text):
+        a, b = here[-1], there[-1]
+        ahead = spelt[a : a + _AT_ONCE], text[b : b + _AT_ONCE]
+        blocks = SequenceMatcher(None, *ahead, autojunk=False).get_matching_blocks()
+        # What matches near the end may belong further on, so it waits for the next round.
+        for block in [block for block in blocks[:-1] if block.a < _AT_ONCE // 2] or blocks[:1]:
+            here += [a + block.a, a + block.a + block.size]
+            there += [b + block.b, b + block.b + block.size]
+    return [*here, len(spelt)], [*there, len(text)]
+
+
+def marked_spans(text: str, offsets: Offsets, risks: np.ndarray, threshold: float) -> list[tuple[int, int, float]]:
+    """The start, end and highest risk of each run of tokens that reach the threshold, widened to whole words."""
+    by_character = np.full(len(text), -np.inf)
+    for (start, end), risk in zip(offsets[risks >= threshold].tolist(), risks[risks >= threshold], strict=True):
+        by_character[start:end] = risk
+    spans: list[tuple[int, int, float]] = []
+    for word in WORD.finditer(text):
+        if (risk := float(by_character[word.start() : word.end()].max())) < threshold:
+            continue
+        if spans and not text[spans[-1][1] : word.start()].strip(" \t"):
+            start, _, earlier = spans.pop()
+            spans.append((start, word.end(), max(risk, earlier)))
+        else:
+            spans.append((word.start(), word.end(), risk))
+    return [span for span in spans if any(map(str.isalnum, text[span[0] : span[1]]))]

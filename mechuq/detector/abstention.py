@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import binom
 
+from mechuq.data import seed_for
 from mechuq.evaluation.heldout import Mask, Values
+from mechuq.runs import Run
 
 _THRESHOLDS, _STARTS = 100, 4
 
@@ -74,3 +76,14 @@ def choose_threshold(seen: Values, risk: Values, wrong: Mask, max_error: float, 
         return Abstention(max_error, confidence, None, len(risk))
     threshold, chosen = float(thresholds[max(reached)]), kept[max(reached)]
     return Abstention(max_error, confidence, threshold, len(risk), float(chosen.mean()), float(wrong[chosen].mean()))
+
+
+def reserved_rows(run: Run, share: float) -> Mask:
+    """The answers that choose the threshold and do not train: whole groups, by their names and never their labels."""
+    return np.array([seed_for(run.seed, "hold out", group) / 2**63 < share for group in run.table["group"]], bool)
+
+
+def one_of_each_group(run: Run, rows: Mask) -> list[int]:
+    """The guarantee needs independent answers, and questions on one paragraph are not."""
+    shuffled = run.table[rows].sort_values("id", key=lambda ids: ids.map(lambda key: seed_for(run.seed, "test", key)))
+    return shuffled.drop_duplicates("group").index.tolist()

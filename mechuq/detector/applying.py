@@ -1,10 +1,12 @@
 """Applying a recipe to new questions: one, one as it is written, or a file of them."""
 
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from datetime import date
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,36 +16,29 @@ from mechuq.data import Example, lone_example
 from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
 from mechuq.engine.case import Case
 from mechuq.engine.generation import greedy_generation
+from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import batched, sites_for
 from mechuq.methods.config import requests
 from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore
-from mechuq.methods.results import result_row
+from mechuq.methods.results import reason, result_row
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model, as_model
 from mechuq.model.prompts import Prompter
 from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import Text
-from mechuq.options import RunOptions
-from mechuq.runs.code import warn_if_edited
-from mechuq.runs.collect import collect
+from mechuq.runs.code import describe_code, warn_if_edited
 from mechuq.runs.describing import describe_interventions, describe_model
 from mechuq.runs.edits import edit_from_json, edited
-from mechuq.runs.folder import Folder
 from mechuq.runs.joining import EXTERNAL
-from mechuq.runs.planning import scoring_plan
+from mechuq.runs.planning import as_examples
 from mechuq.runs.recipe import Recipe
-from mechuq.runs.run import Run, open_run
-from mechuq.runs.setup import Setup, from_settings
+from mechuq.runs.setup import from_settings
 from mechuq.runs.start import loaded
-
-_WHOLE_PROMPT = (
-    "Token ids do not say where the question lies, so {} takes the whole prompt for it. Unless it was fitted on "
-    "templated prompts, its risks will be off: give the question as a text or a chat."
-)
+from mechuq.storing import Row
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,8 @@ class Applied:
 class Applier:
     """Keeps the last model that it was given, with its cached shots and helper models."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, needs_features: bool) -> None:
+        self.needs_features = needs_features
         self.recipe, name, kind = recipe, recipe.name, recipe.method["kind"]
         if kind == EXTERNAL:
             raise MechuqError(f"{name} came from another tool, so this detector can score only a run that holds it.")
@@ -89,9 +85,12 @@ class Applier:
         session = self.session(model, decoding)
         require_unpadded(session.model, question)
         batch = each_asked(question, context, answer)
-        if not self.request.method.streams and any(asked.is_ids for asked in batch):
-            warnings.warn(_WHOLE_PROMPT.format(self.recipe.name), stacklevel=4)
-        cases = (self._fitting(case_of(session, asked)) for asked in batch)
+        if any(asked.is_ids for asked in batch) and not (self.request.method.streams or self.recipe.templated):
+            raise MechuqError(
+                f"Token ids do not say where the question lies, which {self.recipe.name} was fitted to know: give the "
+                "question as a text or a chat."
+            )
+        cases = (_require_fit(case_of(session, asked)) for asked in batch)
         with edited(session.model, self.edits):
             found = list(self.each_applied(session, cases))
         return found if is_batch(question) else found[0]
@@ -103,7 +102,7 @@ class Applier:
         if is_batch(question):
             raise MechuqError("stream takes one question: for a batch, use watch with on_token.")
         [asked] = each_asked(question, context, None)
-        case = self._fitting(case_of(self.session(model, decoding), asked))
+        case = _require_fit(case_of(self.session(model, decoding), asked))
         if case.example.response is not None:
             raise MechuqError("The chat ends with the assistant's answer, so there is none to stream: use score.")
         return self._edited_steps(case)
@@ -140,26 +139,42 @@ class Applier:
         [(answer, clean)] = generation.answers()
         yield decode(row.draft.ids)[len(shown) :], self.applied(case.so_far(answer, clean))
 
-    def run(
-        self,
-        model: Any,
-        examples: Any,
-        out: str | Path,
-        decoding: Decoding | None,
-        batch_size: int | None,
-        progress: bool,
-    ) -> Run:
-        """A run folder in which nothing is chosen from the data: it starts with the recipe's choices."""
-        recipe = self.recipe
-        setup = Setup(self.style, decoding or self.decoding, self.shots, recipe.settings["seed"])
-        options: RunOptions = {"batch_size": batch_size, "edits": self.edits}
-        plan = scoring_plan(examples, Folder(out), recipe, self.request, setup, options)
-        wrapped = loaded(model)
-        recipe.require_model(describe_model(wrapped))
-        with edited(wrapped, self.edits):
-            recipe.warn_of_interventions(describe_interventions(wrapped))
-            collect(wrapped, plan, progress)
-        return open_run(out, device=str(wrapped.device))
+    read = staticmethod(as_examples)
+
+    @contextmanager
+    def for_a_file(
+        self, model: Any, decoding: Decoding | None, batch_size: int | None
+    ) -> Iterator[tuple[Any, Callable[[Sequence[Example]], Iterator[tuple[int, Applied | Row]]]]]:
+        """All but the detector that decides a risk, and a function from examples to each one's index and result."""
+        if batch_size is not None and batch_size < 1:
+            raise MechuqError(f"The batch size must be at least 1, not {batch_size}.")
+        session, method = replace(self.session(loaded(model), decoding), batch_size=batch_size), self.request.method
+        setup = [describe_model(session.model), asdict(session.decoding)]
+        if not method.is_built_in:
+            setup.append(describe_code(method.function, method.prepare))
+        if session.model.has_user_hooks:  # what they do is unknown, so no earlier work stands
+            setup.append({"call": uuid.uuid4().hex})
+        weights = fixed_weights() if method.is_built_in else nullcontext()  # a user's method may edit them
+        with torch.no_grad(), weights, edited(session.model, self.edits):
+            yield setup, partial(self._each_result, session)
+
+    def _each_result(self, session: Session, examples: Sequence[Example]) -> Iterator[tuple[int, Applied | Row]]:
+        """Questions on one passage go together, so that a batch reads it once."""
+        by_passage = defaultdict(list)
+        for index, example in enumerate(examples):
+            try:
+                _require_fit(Case(session, example))
+            except Exception as error:
+                yield index, failure(error)
+            else:
+                by_passage[example.context or index].append(index)
+        order = [index for indices in by_passage.values() for index in indices]
+        cases = batched(session, (Case(session, examples[index], [self.recipe.name]) for index in order))
+        for index, case in zip(order, cases, strict=True):
+            try:
+                yield index, self.applied(case)
+            except Exception as error:  # one row's failure is no reason to lose the others
+                yield index, failure(error)
 
     def prompter(self, text: Text) -> Prompter:
         return Prompter(text, self.style, self.shots, date.fromisoformat(self.recipe.created))
@@ -192,12 +207,23 @@ class Applier:
     def applied(self, case: Case) -> Applied:
         try:
             row = result_row(case.seen_by(self.recipe.name, self.recipe.method["prepared"]), self.request)
+            if (row["arrays"].get("features") if self.needs_features else row["score"]) is None:
+                raise NoScore
         except NoScore as error:
-            raise MechuqError(
-                f"{self.recipe.name} has no score for the answer {case.answer.text!r}. {error}"
-            ) from error
+            message = f"{self.recipe.name} has no score for the answer {case.answer.text!r}. {error}"
+            raise MechuqError(message.strip()) from error
         return Applied(case.example, case.answer, case.prompt.shortened, row["score"], row["arrays"], case.model.text)
 
-    def _fitting(self, case: Case) -> Case:
-        case.model.require_fit(len(case.prompt.ids) + 1, "The prompt, with the detector's shots,")
-        return case
+
+def failure(error: Exception) -> Row:
+    """What a journal records of an error."""
+    return {"error": reason(error), "final": isinstance(error, MechuqError)}
+
+
+def _require_fit(case: Case) -> Case:
+    if case.example.error:
+        raise MechuqError(case.example.error)
+    length = len(case.prompt.ids) + (1 if case.most_new_tokens else len(case.answer.ids))
+    advice = ": shorten long contexts with max_prompt_tokens" if case.example.context else ""
+    case.model.require_fit(length, "The prompt, with the detector's shots and the answer,", advice)
+    return case

@@ -5,27 +5,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mechuq.data import seed_for
+from mechuq.data import Example
 from mechuq.data.segmenting import sentence_spans
 from mechuq.detector import storage
-from mechuq.detector.abstention import Abstention, choose_threshold
-from mechuq.detector.choosing import BEST, best_method, clearly_better
-from mechuq.detector.scorer import Scorer
-from mechuq.detector.tables import score_table, stored_inputs
+from mechuq.detector.abstention import Abstention, choose_threshold, one_of_each_group, reserved_rows
+from mechuq.detector.score_files import SCORE_COLUMNS, Journal
+from mechuq.detector.scorer import BEST, Scorer, best_method, clearly_better
 from mechuq.detector.typical import Lengths, RightProfile
 from mechuq.detector.verdict import Verdict, marked
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
-from mechuq.evaluation.heldout import Mask, held_out, labels, usable
+from mechuq.evaluation.heldout import held_out, labels, usable
 from mechuq.methods.fusion import FUSED, describe
 from mechuq.runs import Run, open_run
 from mechuq.runs.recipe import Recipe
+from mechuq.storing import Row, digest
 
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
@@ -65,7 +64,7 @@ class Detector:
     def fit(
         cls,
         run: Run | str | Path,
-        method: str = "dud",
+        method: str = BEST,
         *,
         max_error: float | None = None,
         confidence: float = 0.9,
@@ -76,36 +75,39 @@ class Detector:
 
         Args:
             run: From `open_run` or `add_label`, or its folder.
-            method: One that the run holds; `best`, for the one with the highest AUROC out of fold; or `fused`.
+            method: `best`, for the one with the highest AUROC out of fold; one that the run holds; or `fused`.
             max_error: The share of wrong answers to tolerate among those kept. With it, verdicts say what to keep.
             confidence: The chance that the promise about `max_error` holds.
             hold_out: With `max_error`, the share of the groups that choose the threshold, and do not train.
-            compare: Warn if another method of the run is clearly better. That trains their probes too.
+            compare: Warn if another of the run is clearly better than a named method. That trains their probes too.
         """
         run = run if isinstance(run, Run) else open_run(run)
         run = run.with_fused() if method == FUSED and method not in run.methods else run
         for name, share in {"max_error": max_error, "confidence": confidence, "hold_out": hold_out}.items():
             if share is not None and not 0 < share < 1:
                 raise MechuqError(f"{name} must lie between 0 and 1, as in 0.1, not {share}.")
-        reserved = _reserved(run, hold_out if max_error else 0)
+        reserved = reserved_rows(run, hold_out if max_error else 0)
         training = run.labelled_only(~reserved) if max_error else run
-        method = best_method(training) if method == BEST and method not in run.methods else method
-        if not usable(run, method).any():
+        chooses = method == BEST and method not in run.methods
+        if not (labels(run).labelled if chooses else usable(run, method)).any():
             stored = " or ".join(run.stored_labels())
             advice = f"choose the label {stored}" if stored else "add some with `mechuq label`"
-            raise MechuqError(f"{run.path} has no labelled answer that {method} scored: {advice}.")
-        scorer, metrics = Scorer.fit(training, method)
+            raise MechuqError(
+                f"{run.path} has no labelled answer{'' if chooses else f' that {method} scored'}: {advice}."
+            )
+        method, by_fold = best_method(training) if chooses else (method, {})
+        scorer, metrics = Scorer.fit(training, method, by_fold)
         if not metrics["auroc_low"] > 0.5:
             warnings.warn(f"{method} is not clearly better than chance on these answers.", stacklevel=2)
-        if compare and (beaten := clearly_better(training, method)):
+        if compare and not chooses and (beaten := clearly_better(training, method)):
             warnings.warn(beaten, stacklevel=2)
         about: dict[str, Any] = {"dataset": run.dataset, "label": label_name(run)}
         typical = Lengths.of(training, method), RightProfile.of(training, method)
         detector = cls(Recipe.of(run, method), scorer, about | metrics, *typical)
         if max_error:
             seen = scorer.calibrate(held_out(training, method).score[usable(training, method)])
-            rows = _one_of_each_group(run, reserved & usable(run, method))
-            inputs = stored_inputs(scorer, run, method)
+            rows = one_of_each_group(run, reserved & usable(run, method))
+            inputs = detector._stored_inputs(run, method)
             risk = scorer.risk([inputs[row] for row in rows])
             detector.abstention = choose_threshold(seen, risk, labels(run).wrong[rows], max_error, confidence)
         return detector
@@ -181,21 +183,34 @@ class Detector:
         self,
         model: Any,
         examples: Any,
-        work: str | Path | None = None,
+        work: str | Path | Journal | None = None,
         *,
         decoding: "Decoding | None" = None,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> pd.DataFrame:
-        """A row per example. `examples` is anything that `read_examples` reads. With a `work` folder, it resumes."""
-        with TemporaryDirectory() as scratch:
-            run = self._applier.run(model, examples, work or scratch, decoding, batch_size, progress)
-            return score_table(self, run, self.method)
+        """A row per example. `examples` is anything that `read_examples` reads. With a `work` file, it resumes."""
+        examples, journal = self._applier.read(examples), Journal.at(work)
+        with self._applier.for_a_file(model, decoding, batch_size) as (setup, each_result):
+
+            def scoring(waiting: list[Example]) -> Iterator[tuple[int, Row]]:
+                return ((index, self._record(waiting[index], found)) for index, found in each_result(waiting))
+
+            return self._table(journal.fill(examples, [self._digest, setup], scoring, progress))
 
     def score_run(self, run: Run | str | Path) -> pd.DataFrame:
         """As `score_file`, from the features that a run has stored. No model is needed."""
-        run = run if isinstance(run, Run) else open_run(run)
-        return score_table(self, *self.recipe.find_in(run))
+        run, method = self.recipe.find_in(run if isinstance(run, Run) else open_run(run))
+        inputs, examples = self._stored_inputs(run, method), {example.id: example for example in run.examples()}
+        risks = iter(self.scorer.risk([value for value in inputs if value is not None]).tolist())
+        records = run.answers[["id", "question", "answer"]].to_dict("records")
+        errors = run.answers["error"].combine_first(run.results(method)["error"])
+        for record, row, value, error in zip(records, run.answers.itertuples(), inputs, errors, strict=True):
+            record["error"] = error
+            if value is not None:
+                doubts = self.lengths.warnings(examples[row.id], len(row.tokens), bool(row.truncated), row.shortened)
+                record |= self._scored(next(risks), value if row.answer else None, doubts)
+        return self._table(records)
 
     def steering(self, strength: float) -> "Edit":
         """An edit that moves every state but the first along a linear probe's direction, in the probe's layer.
@@ -214,9 +229,7 @@ class Detector:
         return Edit.steer("resid_post", method["prepared"][probe.layer_], step, strength, positions=slice(1, None))
 
     def save(self, folder: str | Path) -> None:
-        plain = {"recipe": self.recipe, "lengths": self.lengths, "profile": self.profile, "abstention": self.abstention}
-        content = {name: part and asdict(part) for name, part in plain.items()}  # type: ignore[call-overload]
-        storage.write(Path(folder).expanduser(), {"metrics": self.metrics, **content, "scorer": self.scorer.to_dict()})
+        storage.write(Path(folder).expanduser(), self._content())
 
     @classmethod
     def load(cls, folder: str | Path) -> "Detector":
@@ -249,17 +262,54 @@ class Detector:
     def _applier(self) -> "Applier":
         from mechuq.detector.applying import Applier  # only now, since it needs torch
 
-        return Applier(self.recipe)
+        return Applier(self.recipe, needs_features=bool(self.scorer.probe_name))
+
+    @property
+    def _digest(self) -> str:
+        """Of all that decides a risk. A probe that cannot be saved is known by its training alone."""
+        try:
+            return storage.checksum(self._content())
+        except MechuqError:
+            return digest([asdict(self.recipe), self.metrics])
+
+    def _content(self) -> dict[str, Any]:
+        plain = {"recipe": self.recipe, "lengths": self.lengths, "profile": self.profile, "abstention": self.abstention}
+        content = {name: part and asdict(part) for name, part in plain.items()}  # type: ignore[call-overload]
+        return {"metrics": self.metrics, **content, "scorer": self.scorer.to_dict()}
+
+    def _stored_inputs(self, run: Run, method: str) -> list[Any]:
+        """What the scorer takes for each example, or None."""
+        if self.scorer.probe_name:
+            return run.arrays(method, "features") if run.has_array(method) else [None] * len(run)
+        return [None if np.isnan(score) else score for score in run.results(method)["score"]]
+
+    def _record(self, example: Example, found: "Applied | Row") -> Row:
+        if isinstance(found, dict):
+            return {"question": example.question, "answer": example.response, **found}
+        features = found.arrays.get("features") if found.answer.text else None
+        scored = self._scored(self._risk(found), features, self._doubts(found))
+        return {"question": example.question, "answer": found.answer.text, "error": None, **scored}
+
+    def _scored(self, risk: float, features: Any, doubts: list[str]) -> Row:
+        quadrant = self.profile.quadrant(features) if self.profile and features is not None else None
+        return {"risk": risk, "quadrant": quadrant, "warnings": " ".join(doubts)}
+
+    def _table(self, records: list[Row]) -> pd.DataFrame:
+        table = pd.DataFrame(records, columns=SCORE_COLUMNS).astype({"risk": float})
+        if self.abstention:
+            table["keep"] = self.abstention.keeps(table["risk"].to_numpy())
+        return table.drop(columns=["keep"] * (not self.abstention) + ["quadrant"] * (not self.profile))
+
+    def _doubts(self, applied: "Applied") -> list[str]:
+        answer = applied.answer
+        return self.lengths.warnings(applied.example, len(answer.ids), answer.truncated, applied.shortened)
 
     def _risk(self, applied: "Applied") -> float:
-        value = applied.arrays.get("features") if self.scorer.probe_name else applied.score
-        if value is None:
-            raise MechuqError(f"{self.method} has no score for the answer {applied.answer.text!r}.")
-        return float(self.scorer.risk([value])[0])
+        return float(self.scorer.risk([applied.arrays["features"] if self.scorer.probe_name else applied.score])[0])
 
     def _verdict(self, applied: "Applied") -> Verdict:
         risk, tokens, features = self._risk(applied), applied.tokens, applied.arrays.get("features")
-        doubts = self.lengths.warnings(applied.example, len(tokens), applied.answer.truncated, applied.shortened)
+        doubts = self._doubts(applied)
         keep = bool(self.abstention.keeps(risk)) if self.abstention else None
         if self.scorer.marks_tokens and features is not None:
             answer = applied.example.response or applied.answer.text
@@ -273,14 +323,3 @@ class Detector:
         if self.profile and features is not None and tokens:
             found |= {"quadrant": self.profile.quadrant(features), "deviations": self.profile.deviations(features)}
         return Verdict(applied.answer.text, risk, self.method, tokens, keep=keep, warnings=doubts, **found)
-
-
-def _reserved(run: Run, share: float) -> Mask:
-    """Whole groups, by their names and never their labels."""
-    return np.array([seed_for(run.seed, "hold out", group) / 2**63 < share for group in run.table["group"]], bool)
-
-
-def _one_of_each_group(run: Run, rows: Mask) -> list[int]:
-    """The guarantee needs independent answers, and questions on one paragraph are not."""
-    shuffled = run.table[rows].sort_values("id", key=lambda ids: ids.map(lambda key: seed_for(run.seed, "test", key)))
-    return shuffled.drop_duplicates("group").index.tolist()

@@ -1,6 +1,7 @@
-"""From what a method gives for an answer to a calibrated risk."""
+"""Fitting: which method to take, and how what it gives for an answer becomes a calibrated risk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,13 +15,28 @@ from mechuq.detector.verdict import LEAST_RISK
 from mechuq.errors import MechuqError
 from mechuq.evaluation.bootstrap import Bootstrap
 from mechuq.evaluation.calibration import Calibration
-from mechuq.evaluation.heldout import Marks, Mask, Task, Values, calibrated, held_out, labels, marks_tokens, usable
+from mechuq.evaluation.comparison import CONTROLS, compare, compared_rows
+from mechuq.evaluation.heldout import (
+    Mask,
+    Task,
+    Values,
+    calibrated,
+    fold_numbers,
+    held_out,
+    labels,
+    raw_scores,
+    usable,
+)
+from mechuq.evaluation.metrics import auroc
 from mechuq.probes.registry import ProbeKind, probe_kind
+from mechuq.probes.tokens import Marks
 from mechuq.runs import Run
+from mechuq.runs.joining import EXTERNAL
 
 _LEAST_SLOPE = 0.01
 _CHECKED_ANSWERS = 32
 Tokens = Float[np.ndarray, "token ..."]
+BEST = "best"
 
 
 @dataclass(frozen=True)
@@ -36,13 +52,20 @@ class Scorer:
     sample: Any = field(default=None, repr=False)
 
     @classmethod
-    def fit(cls, run: Run, method: str) -> tuple["Scorer", dict[str, float]]:
-        """The probe learns from all labels, and the calibration from out-of-fold scores, which the metrics judge."""
+    def fit(cls, run: Run, method: str, by_fold: Mapping[int, str] | None = None) -> tuple["Scorer", dict[str, float]]:
+        """The probe learns from all labels, and the calibration from out-of-fold scores, which the metrics judge.
+
+        If the method was chosen on these answers, the metrics judge each fold by the one that the others chose.
+        """
         rows, score = usable(run, method), held_out(run, method).score
         task = Task.of(run, method) if run.has_array(method) else None
-        calibrate = partial(_rising, by_rank=task is None or not task.kind.gives_risk)
-        wrong = labels(run).wrong[rows]
-        metrics = Bootstrap.of(run, rows, score, calibrated(run, score, calibrate)).named()
+        calibrate, wrong = _calibrator(run, method), labels(run).wrong[rows]
+        ranked, risk = score, calibrated(run, score, calibrate)
+        for fold, other in (by_fold or {}).items():
+            if other != method:  # two methods' scores have no common scale, but their risks do
+                theirs = calibrated(run, held_out(run, other).score, _calibrator(run, other))
+                ranked = risk = np.where((fold_numbers(run) == fold) & ~np.isnan(theirs), theirs, risk)
+        metrics = Bootstrap.of(run, rows, ranked, risk).named()
         calibration = calibrate(score[rows], wrong)
         if task is None:
             scorer = cls(None, None, calibration)
@@ -62,11 +85,11 @@ class Scorer:
 
     @property
     def marks_tokens(self) -> bool:
-        return marks_tokens(self.probe)
+        return hasattr(self.probe, "marks")
 
     def marks(self, tokens: Tokens) -> Marks:
         """Tokens and sentences keep the probe's own calibration, since no answer's label speaks of them."""
-        return Marks.of(self.probe, tokens)._replace(answer=float(self.risk([tokens])[0]))
+        return self.probe.marks(tokens)._replace(answer=float(self.risk([tokens])[0]))
 
     def risk(self, inputs: Sequence[Any]) -> Values:
         """Of each answer, from its features or else its plain score."""
@@ -110,6 +133,11 @@ def _require_restorable(kind: ProbeKind, probe: Any, sample: Any) -> None:
         raise MechuqError(f"{refusal} restores one that gives other scores.")
 
 
+def _calibrator(run: Run, method: str) -> Callable[[Values, Mask], Calibration]:
+    gives_risk = run.has_array(method) and probe_kind(run.methods[method].probe).gives_risk
+    return partial(_rising, by_rank=not gives_risk)
+
+
 def _rising(score: Values, wrong: Mask, by_rank: bool) -> Calibration:
     """Higher always means riskier. A score that says nothing, or the opposite, gives about the rate of errors."""
     found = Calibration.fit(score, wrong, by_rank)
@@ -117,3 +145,49 @@ def _rising(score: Values, wrong: Mask, by_rank: bool) -> Calibration:
         return found
     middle = 0.5 if by_rank else score.mean()
     return replace(found, slope=_LEAST_SLOPE, intercept=float(logit(wrong.mean()) - _LEAST_SLOPE * middle))
+
+
+def best_method(run: Run) -> tuple[str, dict[int, str]]:
+    """The method with the highest AUROC out of fold, and for each fold the one that has it on the other folds.
+
+    One that was tried on only some of the answers is taken if there is no other.
+    """
+    judged, folds = compared_rows(run), fold_numbers(run)
+
+    def best_on(rows: Mask) -> str | None:
+        found = {name: _auroc(run, name, judged[name][0] & rows) for name in _candidates(run)}
+        ranked = [name for name, value in found.items() if not np.isnan(value)]
+        return max(ranked, key=lambda name: (not judged[name][1], found[name]), default=None)
+
+    if not (best := best_on(labels(run).labelled)):
+        raise MechuqError(
+            f"{run.path} has no method to choose: that takes right and wrong answers, and more than controls."
+        )
+    return best, {fold: best_on(folds != fold) or best for fold in np.unique(folds[folds >= 0]).tolist()}
+
+
+def clearly_better(run: Run, method: str) -> str | None:
+    """A sentence on the method that leads this one most, if the paired 95% interval of its lead is above zero."""
+    judged, leads = compared_rows(run), {}
+    for name in _candidates(run):
+        rows = judged[name][0] & judged[method][0]
+        if (lead := _auroc(run, name, rows) - _auroc(run, method, rows)) > 0:
+            leads[name] = lead
+    for name in sorted(leads, key=leads.__getitem__, reverse=True):
+        found = compare(run, name, method).set_index("metric").loc["auroc"]
+        if found["low"] > 0:
+            margin = "{difference:.2f} ({low:.2f} to {high:.2f})".format_map(found.to_dict())
+            return f"{name} clearly beats {method} on these answers, by {margin} in AUROC: fit {name}, or {BEST}."
+    return None
+
+
+def _candidates(run: Run) -> list[str]:
+    """Controls judge no answer, and another tool's scores cannot be had for a new one."""
+    return [name for name, method in run.methods.items() if method.kind not in (*CONTROLS, EXTERNAL)]
+
+
+def _auroc(run: Run, method: str, rows: np.ndarray) -> float:
+    with suppress(Exception):  # too few labels, or whatever a user's probe raises
+        if len(np.unique(wrong := labels(run).wrong[rows])) == 2:
+            return auroc(wrong, raw_scores(run, method)[rows])
+    return np.nan

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from mechuq.errors import MechuqError
-from mechuq.storing import require_format, write_whole
+from mechuq.storing import digest, require_format, write_whole
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "detector.json", "weights.safetensors"
@@ -36,10 +36,10 @@ def require_free(folder: Path) -> None:
 def write(folder: Path, content: dict[str, Any]) -> None:
     require_free(folder)
     plain, weights = _packed(content)
-    checksum = hashlib.sha256(weights).hexdigest()
-    description = {"format_version": FORMAT_VERSION, "weights_sha256": checksum, **plain}
+    sha256 = hashlib.sha256(weights).hexdigest()
+    description = {"format_version": FORMAT_VERSION, "weights_sha256": sha256, **plain}
     folder.mkdir(parents=True, exist_ok=True)
-    write_whole(waiting := folder / _WAITING.format(checksum), weights)
+    write_whole(waiting := folder / _WAITING.format(sha256), weights)
     write_whole(folder / DESCRIPTION, json.dumps(description, indent=2).encode())
     waiting.replace(folder / WEIGHTS)
     for pattern in _LEFT_BY_A_KILL:
@@ -53,6 +53,11 @@ def read(folder: Path) -> dict[str, Any]:
         if path.is_file() and hashlib.sha256(weights := path.read_bytes()).hexdigest() == description["weights_sha256"]:
             return _unpacked(description, weights)
     raise MechuqError(f"{folder / WEIGHTS} is missing, damaged or from another detector.")
+
+
+def checksum(content: dict[str, Any]) -> str:
+    plain, weights = _packed(content)
+    return digest([plain, hashlib.sha256(weights).hexdigest()])
 
 
 def as_saved(content: dict[str, Any]) -> dict[str, Any]:

@@ -25,9 +25,13 @@ class Lengths:
     @classmethod
     def of(cls, run: Run, method: str) -> "Lengths":
         seen = run.answers[usable(run, method)]
-        tokens = dict(zip(seen["id"], map(len, seen["tokens"]), strict=True))
-        characters = [_characters(example) for example in run.examples() if example.id in tokens]
-        return cls([min(characters), max(characters)], [min(tokens.values()), max(tokens.values())])
+        ids = set(seen["id"])
+        return cls.spanning([example for example in run.examples() if example.id in ids], [*map(len, seen["tokens"])])
+
+    @classmethod
+    def spanning(cls, examples: list[Example], tokens: list[int]) -> "Lengths":
+        characters = [*map(_characters, examples)]
+        return cls([min(characters), max(characters)], [min(tokens), max(tokens)])
 
     def warnings(self, example: Example, tokens: int, truncated: bool, shortened: bool) -> list[str]:
         measured = [("answer", tokens, "tokens", self.answer)]

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.data import lone_example
+from mechuq.data.segmenting import token_offsets
 from mechuq.dud.result import Trace
 from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading
 from mechuq.engine.lone import answer_alone
@@ -30,7 +31,6 @@ from mechuq.model.tasks import PromptStyle
 from mechuq.patching import CleanPass, Experiment, Noise, Patch, run_experiments
 from mechuq.patching.prompts import Tokens, one_sequence
 from mechuq.patching.whole_layers import METHODS, tokens_at_once
-from mechuq.text.offsets import token_offsets
 
 RESTORE = ("all", "answer")
 # What each method needs of the clean pass, where that of generation can serve.

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mechuq.data.segmenting import sentence_spans
+from mechuq.data.segmenting import Offsets, marked_spans, sentence_spans, token_offsets
 from mechuq.evaluation.intervals import interval, resample
-from mechuq.text.offsets import Offsets, marked_spans, token_offsets
 
 Values = Float[np.ndarray, " n"]
 Weights = Int[np.ndarray, " answer"]

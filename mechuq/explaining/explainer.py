@@ -16,6 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.data.chats import text_of
+from mechuq.data.segmenting import token_offsets
 from mechuq.engine.case import Case
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
@@ -29,7 +30,6 @@ from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model
 from mechuq.model.tasks import PromptStyle
-from mechuq.text.offsets import token_offsets
 
 MOST_TOKENS = 24
 _AFTER, _ALTERNATIVES, _MOST_QUESTION_TOKENS = 8, 3, 64

@@ -7,6 +7,7 @@ numbers are drawn again without their runs.
 """
 
 from mechuq.drawing.look import Style
+from mechuq.drawing.marked import marked_answers
 from mechuq.drawing.pages import coloured_answer, write_page
 from mechuq.drawing.style import MODULE_COLOURS
 from mechuq.explaining.view import explanation_html
@@ -21,7 +22,6 @@ from mechuq.plots.effects import head_map, position_map
 from mechuq.plots.gain import added_value, leads
 from mechuq.plots.layers import layer_auroc
 from mechuq.plots.learning import learning_curves
-from mechuq.plots.marked import marked_answers
 from mechuq.plots.noise import noise_trial
 from mechuq.plots.patching import patch_figure
 from mechuq.plots.quadrant import quadrants
@@ -32,7 +32,6 @@ from mechuq.plots.similarity import cosine_map
 from mechuq.plots.sweep import sweeps
 from mechuq.plots.trace import trace_figure
 from mechuq.plots.transfer_grid import transfer_maps
-from mechuq.plots.verdict import verdict_html, verdict_profile
 
 __all__ = [
     "MODULE_COLOURS",
@@ -63,7 +62,5 @@ __all__ = [
     "token_correlation",
     "trace_figure",
     "transfer_maps",
-    "verdict_html",
-    "verdict_profile",
     "write_page",
 ]

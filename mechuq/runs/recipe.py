@@ -33,14 +33,19 @@ class Recipe:
     created: str
     code: dict[str, Any] | None = None  # a digest of the method, if it is the user's own
     edits: list[dict[str, Any]] = field(default_factory=list)
+    templated: bool = False  # whether every question was a whole prompt, as token ids are
 
     @classmethod
     def of(cls, run: Run, name: str) -> "Recipe":
         model, settings, shots, created = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
         code = run.manifest.get("code", {}).get(name)
-        return cls(
-            name, asdict(run.methods[name]), model, settings, shots, created, code, run.manifest.get("edits", [])
-        )
+        edits, templated = run.manifest.get("edits", []), all(one.templated for one in run.examples() if not one.error)
+        return cls(name, asdict(run.methods[name]), model, settings, shots, created, code, edits, templated)
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The arguments of `mechuq.load` with which the run's model was loaded."""
+        return {key: self.model[key] for key in ("dtype", "chat", "chat_template") if self.model.get(key) is not None}
 
     @property
     def fuses(self) -> bool:

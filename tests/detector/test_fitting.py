@@ -16,7 +16,7 @@ from mechuq.detector.abstention import choose_threshold
 from mechuq.detector.typical import Lengths
 from mechuq.evaluation.calibration import Calibration
 from mechuq.evaluation.metrics import auroc, ece
-from tests.synthetic import make_run
+from tests.synthetic import PLAIN, make_run
 
 ONE_OF_EACH_PROBE = ["perplexity", "p_true", "dud", "flue", "icr", "saplma", "sep", "linear_probe", "llm_check"]
 
@@ -48,9 +48,23 @@ def test_best_is_the_method_with_the_highest_auroc_out_of_fold(tmp_path):
     run = mechuq.add_scores(run, "oracle", dict(zip(run.table["id"], 1.0 - run.table["correct"], strict=True)))
     aurocs = mechuq.evaluate(run, resamples=2).set_index("method")["auroc"]
     assert aurocs["oracle"] == 1  # another tool's, which cannot score a new answer
-    assert Detector.fit(run, "best").method == aurocs[["perplexity", "token_entropy"]].idxmax()
+    assert Detector.fit(run).method == aurocs[["perplexity", "token_entropy"]].idxmax()
     with pytest.raises(MechuqError, match="no method to choose"):
         Detector.fit(make_run(tmp_path / "controls", ["length"]), "best")
+
+
+def test_the_default_passes_over_a_dud_that_says_nothing(tmp_path):
+    run = make_run(tmp_path / "run", ["dud", "perplexity"], signal=0)
+    good = make_run(tmp_path / "good", ["dud", "perplexity"])
+    run.results("perplexity")["score"] = good.results("perplexity")["score"]
+    assert run.table["correct"].equals(good.table["correct"]) and Detector.fit(run).method == "perplexity"
+
+
+def test_the_best_of_many_useless_methods_is_not_flattered(tmp_path, fit):
+    runs = [make_run(tmp_path / str(seed), PLAIN, count=60, signal=0, seed=seed) for seed in range(4)]
+    chosen = [fit(run) for run in runs]
+    flattered = [auroc(~run.table["correct"], run.table[one.method]) for run, one in zip(runs, chosen, strict=True)]
+    assert np.mean([one.metrics["auroc"] for one in chosen]) < 0.55 < 0.6 < np.mean(flattered)
 
 
 def test_fit_says_when_another_method_is_clearly_better(large):

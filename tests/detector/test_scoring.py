@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ import mechuq
 from mechuq import Decoding, Detector, MechuqError
 from mechuq.detector import applying
 from mechuq.methods.config import requests
-from mechuq.runs import collect
 from tests import tiny
 from tests.synthetic import MARKUP
 
@@ -72,22 +71,22 @@ def test_a_question_has_one_risk_alone_or_in_a_file(detector_of, model, method):
     np.testing.assert_allclose(table["risk"], [verdict.risk for verdict in verdicts], atol=1e-3)
 
 
-def test_scoring_a_file_resumes(detector_of, model, tmp_path, monkeypatch):
-    detector, done, work_on = detector_of("flue"), [], collect.Collector._work_on
+def test_scoring_a_file_resumes_and_tries_a_failure_again(detector_of, model, tmp_path, monkeypatch):
+    detector, done, applied = detector_of("flue"), [], applying.Applier.applied
 
-    def counted(self, job, case):
-        done.append(job.example.id)
-        if len(done) == 3:
-            raise KeyboardInterrupt
-        work_on(self, job, case)
+    def counted(self, case):
+        done.append(case.example.id)
+        if len(done) in (2, 3):
+            raise MemoryError if len(done) == 2 else KeyboardInterrupt
+        return applied(self, case)
 
-    monkeypatch.setattr(collect.Collector, "_work_on", counted)
+    monkeypatch.setattr(applying.Applier, "applied", counted)
     with pytest.raises(KeyboardInterrupt):
         detector.score_file(model, EXAMPLES[:4], tmp_path, progress=False)
     assert detector.score_file(model, EXAMPLES[:4], tmp_path, progress=False)["risk"].notna().sum() == 4
-    assert done == ["e0", "e1", "e2", "e2", "e3"]
-    with pytest.raises(MechuqError, match="another detector"):
-        detector_of("perplexity").score_file(model, EXAMPLES[:4], tmp_path)
+    assert done == ["e0", "e1", "e2", "e1", "e2", "e3"]
+    score_file = partial(detector_of("perplexity").score_file, model, EXAMPLES[:4], progress=False)
+    assert score_file(tmp_path).equals(score_file())  # another detector's work is not taken for its own
 
 
 @pytest.mark.parametrize("method", STREAMING)
@@ -191,7 +190,7 @@ def test_token_ids_get_the_risk_of_their_text(detector_of, model):
     for given in ["Ada", answer, torch.tensor([*answer, model.tokenizer.eos_token_id, 7])]:
         assert detector.score(model, prompt, answer=given).risk == pytest.approx(expected, abs=1e-6)
     assert detector.score(model, prompt[None])[0].risk == pytest.approx(detector.score(model, "Who?").risk, abs=1e-6)
-    with pytest.warns(UserWarning, match="do not say where the question lies"):
+    with pytest.raises(MechuqError, match="do not say where the question lies"):
         detector_of("dud_gradient").score(model, prompt[None], answer="Ada")
     for arguments, message in [
         ((["Who?", "Why?"], None, "Ada"), "one answer for each"),

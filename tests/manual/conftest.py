@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import mechuq
-from mechuq.checking import checker
 from mechuq.data import sources
+from mechuq.detector import checking
 from mechuq.labels.llm import Reply
 from mechuq.methods import registry
 from mechuq.patching import metrics
@@ -40,7 +40,7 @@ def stand_in(patches, model, folder):
         labelling, "judge", lambda rule, answers, references, questions, *_, **__: [*map(is_even, questions)]
     )
     patches.setattr(mechuq.Judge, "open", lambda judge: SimpleNamespace(identity={}, replies=by_parity))
-    patches.setattr(checker, "_kept", checker.Checker)  # which would keep the tiny model for other tests
+    patches.setattr(checking, "kept_reader", checking.load_reader)  # which would keep the tiny model for other tests
     patches.setattr(
         metrics, "_token_id", lambda model, token: token if isinstance(token, int) else model.text.encode(token)[0][-1]
     )

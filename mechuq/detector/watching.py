@@ -2,23 +2,28 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, Self
 
 import torch
 
 from mechuq.detector.applying import Applied, Applier
+from mechuq.detector.following import Follower, GenerateCall
 from mechuq.detector.verdict import Verdict
-from mechuq.detector.watching import intercepting
-from mechuq.detector.watching.following import Follower
-from mechuq.detector.watching.generate_call import GenerateCall
-from mechuq.detector.watching.live import Live, OnToken
+from mechuq.engine.case import Case
 from mechuq.errors import MechuqError
-from mechuq.model.decoding import Decoding
+from mechuq.methods.results import reason
+from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.plain import is_compiled, language_model, leaving_random_state
+
+OnToken = Callable[[int, str, float], object]
+# It is given the `generate` to call, and then that call's arguments.
+Around = Callable[..., Any]
+
+_lock = threading.Lock()
 
 
 @dataclass
@@ -57,11 +62,11 @@ class Watch:
         self._session()  # refuses another model before anything is generated
 
     def __enter__(self) -> Self:
-        intercepting.add(self._inner, self._generate)
+        _intercept(self._inner, self._generate)
         return self
 
     def __exit__(self, *error: object) -> None:
-        intercepting.remove(self._inner, self._generate)
+        _release(self._inner, self._generate)
 
     def verdicts(self, written: Any = None) -> list[Verdict]:
         """A verdict for each row of what `generate` returned, or of its new tokens.
@@ -84,7 +89,7 @@ class Watch:
 
     def _generate(self, generate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._seen.append(seen := _Seen())
-        live = Live(lambda case: self._risk(self._applier.applied(case)), self._on_token) if self._on_token else None
+        live = _Live(lambda case: self._risk(self._applier.applied(case)), self._on_token) if self._on_token else None
         try:
             call = GenerateCall(self._inner, arguments, options)
             follower = Follower(self._session(), call, live.report_step if live else None)
@@ -119,3 +124,82 @@ def _watchable(model: Any) -> Any:
     if inner.training:
         warnings.warn("The model is in training mode, where dropout changes the risks: call eval().", stacklevel=4)
     return inner
+
+
+class _Live:
+    """As in `Detector.stream`, a token is reported once the model has read it, with the risk of the answer so far."""
+
+    def __init__(self, risk: Callable[[Case], float], on_token: OnToken) -> None:
+        self.risk, self.on_token = risk, on_token
+        self.cases: list[Case] = []
+        self.shown: dict[int, str] = {}
+        self.ended: set[int] = set()
+
+    def report_step(self, follower: Follower) -> None:
+        for row, draft in enumerate(follower.drafts):
+            if row in self.ended:
+                continue
+            if draft.ended and len(draft.ids) < follower.steps:  # so its last token has been read
+                self.ended.add(row)
+                answer, text = draft.answer(), draft.text.decode(draft.ids)
+            elif ids := draft.ids[: follower.steps - 1]:
+                text = draft.text.decode(ids).rstrip("\ufffd")  # a character goes to the token that completes it
+                answer = Answer(text.strip(), torch.tensor(ids), truncated=True)
+            else:
+                continue
+            self._report(row, text, self._risk_so_far(follower, row, answer))
+
+    def report_ends(self, follower: Follower, verdicts: Sequence[Verdict]) -> None:
+        for row, (draft, verdict) in enumerate(zip(follower.drafts, verdicts, strict=True)):
+            if row not in self.ended:
+                self._report(row, draft.text.decode(draft.ids), verdict.risk)
+
+    def _risk_so_far(self, follower: Follower, row: int, answer: Answer) -> float:
+        try:
+            with leaving_random_state():
+                self.cases = self.cases or follower.unanswered_cases()
+                self.cases[row] = self.cases[row].so_far(answer, follower.reading(row, len(answer.ids)))
+                return self.risk(self.cases[row])
+        except Exception as error:  # which must not end the user's generation
+            warnings.warn(f"A token's risk is NaN: {reason(error)}", stacklevel=2)
+            return float("nan")
+
+    def _report(self, row: int, text: str, risk: float) -> None:
+        token, self.shown[row] = text[len(self.shown.get(row, "")) :], text
+        self.on_token(row, token, risk)
+
+
+class _StandIn:
+    """Replaces a model's `generate` while any watch is open, whatever the order in which they close.
+
+    A call goes through the watches that its own thread has opened, or else through all of them. So each thread of a
+    server sees its own requests, and a watch still sees a `generate` that it starts in a thread for a streamer.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        update_wrapper(self, inner.generate, updated=())
+        self.generate, self.was_own = inner.generate, "generate" in vars(inner)
+        self.open: list[tuple[Around, threading.Thread]] = []
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        generate, watches = self.generate, list(self.open)
+        for around, _ in [pair for pair in watches if pair[1] is threading.current_thread()] or watches:
+            generate = partial(around, generate)
+        return generate(*arguments, **options)
+
+
+def _intercept(inner: Any, around: Around) -> None:
+    with _lock:
+        if not isinstance(inner.generate, _StandIn):
+            inner.generate = _StandIn(inner)
+        inner.generate.open.append((around, threading.current_thread()))
+
+
+def _release(inner: Any, around: Around) -> None:
+    with _lock:
+        stand_in = inner.generate
+        stand_in.open = [pair for pair in stand_in.open if pair[0] != around]
+        if not stand_in.open:
+            del inner.generate
+            if stand_in.was_own:
+                inner.generate = stand_in.generate

@@ -12,7 +12,7 @@ from scipy.special import logit
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.checking import checker, trained
+from mechuq.detector import checking
 from tests.browser import CHROMIUM, needs_browser
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -71,10 +71,41 @@ def test_offsets_count_the_answer_as_it_was_given(model):
     assert len(verdict.evidence) == len(verdict.sentences) == len(verdict.sentence_risk)
 
 
+def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeypatch):
+    rules = {"role": "system", "content": "You are a helpful assistant. Always be brief, and never be rude. " * 5}
+    chat = [rules, {"role": "user", "content": "What is the capital of Australia?"}]
+    monkeypatch.setattr(mechuq, "load", None)
+    for question in (chat, chat[1]["content"]):
+        with pytest.warns(UserWarning, match="no passage or tool result"):
+            verdict = mechuq.check(question, "Canberra.")
+        assert verdict.risk is None and not verdict.spans and verdict.to_dict()["risk"] is None
+        assert "no risk" in repr(verdict) and "no passage or tool result" in verdict._repr_html_()
+    [record] = mechuq.Checker(model).check_file([{"messages": chat, "response": "Canberra."}])
+    assert record["risk"] is None and "no passage or tool result" in record["error"]
+
+
+def test_a_row_gets_what_it_gets_alone(model, detector, monkeypatch):
+    monkeypatch.setattr(model, "window", 340)
+    checker, answers = mechuq.Checker(model, detector), ["It sells jam.", "It opens at nine. " * 9]
+    examples = [mechuq.Example(text, "What?", CONTEXT * 3, response=text) for text in answers]
+    short, long = checker.check_file(examples)
+    alone = checker.check("What?", answers[0], CONTEXT * 3).to_dict()
+    assert short["risk"] == pytest.approx(alone["risk"], abs=1e-4) and long["warnings"] and not short["warnings"]
+    assert short["sentences"][0]["evidence"] == alone["sentences"][0]["evidence"]
+
+
+def test_a_loop_loads_the_reader_once_and_sees_a_detector_that_was_saved_anew(detector, eager, tmp_path, monkeypatch):
+    loads, load = [], mechuq.load
+    monkeypatch.setattr(mechuq, "load", lambda *name, **options: loads.append(name) or load(*name, **options))
+    checking.kept_reader.cache_clear()
+    marked = []
+    for folder in (detector, eager):
+        (fitted := mechuq.Detector.load(folder)).save(tmp_path)
+        marked += [mechuq.check("What is it?", WRONG, CONTEXT, detector=one).spans for one in (fitted, tmp_path)]
+    assert len(loads) == 1 and marked[0] == marked[1] != marked[2] == marked[3]
+
+
 def test_what_cannot_be_checked_in_the_usual_way_is_said(model, model_of, detector, monkeypatch):
-    with pytest.warns(UserWarning, match="no passage or tool result"):
-        verdict = mechuq.check("Who?", "Ada.", model=model)
-    assert verdict.method == "likelihood" and not verdict.spans and 0 < verdict.risk < 1
     for context, source in (
         ({"text": "A mug", "sold": True}, "text: A mug\nsold: yes"),
         ([SimpleNamespace(page_content="One."), {"text": "Two.", "score": 0.5}], "One.\nTwo."),
@@ -119,13 +150,67 @@ def log(command, folder_of, eager):
 def test_a_row_that_failed_is_tried_again(model, tmp_path, monkeypatch):
     reader, rows = mechuq.Checker(model), [mechuq.Example("a", "Who?", "Ada did.", response="Ada")]
     with monkeypatch.context() as patches:
-        patches.setattr(checker, "contrast", None)
+        patches.setattr(checking, "contrast", None)
         assert reader.check_file(rows, tmp_path / "work")[0]["error"]
     assert reader.check_file(rows, tmp_path / "work")[0]["risk"] is not None
 
 
+def test_the_same_command_tries_only_the_failed_row_again(command, log, monkeypatch):
+    read, contrast, most = [], checking.contrast, [50]
+
+    def limited(model, source, answers, layers):
+        read.extend(map(len, answers))
+        if most[0] < max(map(len, answers)) < 200:
+            raise MemoryError
+        return contrast(model, source, answers, layers)
+
+    monkeypatch.setattr(checking, "contrast", limited)
+    assert "Checked 1 of 5" in command(f"{log} --out scores.jsonl")[1]
+    fine, most[0] = read[0], 200
+    read.clear()
+    assert "Checked 2 of 5" in command(f"{log} --out scores.jsonl")[1] and fine not in read
+    assert not list(Path().glob("*.unfinished"))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("scores.jsonl", lambda text: text.replace('{"id": "empty",', '{"id": "empty", "reviewer": "ok",')),
+        ("scores.jsonl", lambda text: text.replace('"evidence": {', '"evidence": {"reviewer": "ok", ', 1)),
+        ("scores.jsonl", lambda text: text + "Looked at by Ada\n"),
+        ("scores.csv", lambda text: text.removesuffix("\n") + ",ok\n"),
+        ("scores.csv", lambda text: text + "Looked at by Ada\n"),
+    ],
+)
+def test_scores_that_were_added_to_are_kept(command, log, name, edit):
+    assert command(f"{log} --out {name}")[0] == command(f"{log} --out {name}")[0] == 0
+    Path(name).write_bytes(edited := edit(Path(name).read_bytes().decode()).encode())
+    assert "was added to" in command(f"{log} --out {name}")[0] and Path(name).read_bytes() == edited
+
+
+@pytest.mark.parametrize(("longest", "message"), [(0, "No answer got a risk"), (50, "has none now")])
+def test_a_command_that_fails_leaves_the_earlier_scores_and_page(command, log, monkeypatch, longest, message):
+    command(f"{log} --out scores.jsonl")
+    before, contrast = {path: path.read_bytes() for path in Path().glob("scores.*")}, checking.contrast
+    monkeypatch.setattr(checking, "contrast", lambda *given: max(map(len, given[2])) <= longest and contrast(*given))
+    assert message in command(f"{log} --out scores.jsonl")[0]
+    assert len(before) == 2 and {path: path.read_bytes() for path in before} == before
+
+
+def test_a_users_own_unfinished_file_is_kept(command, log):
+    (mine := Path("scores.jsonl.unfinished")).write_text("my draft")
+    assert "move that file" in command(f"{log} --out scores.jsonl")[0] and mine.read_text() == "my draft"
+
+
+def test_scores_may_lie_in_the_folder_of_the_logs(command, log):
+    Path("logs").mkdir()
+    Path("log.jsonl").rename("logs/log.jsonl")
+    for name in ("scores.jsonl", "scores.jsonl", "scores.csv", "scores.csv"):
+        assert "Checked 2 of 5" in command(f"{log} --data logs --out logs/{name}")[1]
+
+
 def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
-    read, contrast = [], checker.contrast
+    read, contrast = [], checking.contrast
 
     def stopping(model, source, answers, layers):
         if read == [1]:
@@ -136,8 +221,8 @@ def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
         return found
 
     with monkeypatch.context() as patches:
-        patches.setattr(checker, "contrast", stopping)
-        patches.setattr(checker, "_CHARACTERS_AT_ONCE", 1)
+        patches.setattr(checking, "contrast", stopping)
+        patches.setattr(checking, "_CHARACTERS_AT_ONCE", 1)
         assert command(f"{log} --out scores.jsonl")[0] != 0 and not Path("scores.jsonl").exists()
         with Path("scores.jsonl.unfinished").open("a") as work:
             work.write('\n["cut sh')
@@ -197,9 +282,9 @@ def test_a_click_on_a_sentence_shows_its_evidence_on_the_page_and_in_a_notebook(
 
 
 def test_the_shipped_detector_is_small_and_holds_numbers_alone():
-    shipped = trained.Trained.of(None)
-    assert sum(path.stat().st_size for path in trained.SHIPPED.iterdir()) < 100_000
-    assert shipped.reader["name"] in (trained.SHIPPED / "README.md").read_text() and shipped.scorer.marks_tokens
+    shipped = mechuq.Detector.load(checking.SHIPPED)
+    assert sum(path.stat().st_size for path in checking.SHIPPED.iterdir()) < 100_000
+    assert shipped.recipe.model["name"] in (checking.SHIPPED / "README.md").read_text() and shipped.scorer.marks_tokens
 
 
 @pytest.mark.hub

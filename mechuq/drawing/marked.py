@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from mechuq.plots.pages import rendered
+from mechuq.drawing.pages import render
 
 Record = Mapping[str, Any]  # as `Verdict.to_dict` gives it
 MOST_SOURCE_CHARACTERS = 20_000
@@ -20,14 +21,14 @@ class Segment(NamedTuple):
 def marked_answers(
     records: Sequence[Record], sources: Sequence[str], heading: str = "", notes: Sequence[str] = ()
 ) -> str:
-    """In the order given. Of a long source, only the evidence is shown."""
+    """HTML of checked answers, each beside its source. Of a long source, only the evidence is shown."""
     answers = [
         {**record, "pieces": _answer(record), "source": _source(record, source)}
         if record.get("risk") is not None
         else record
         for record, source in zip(records, sources, strict=True)
     ]
-    return rendered("marked.html", answers=answers, heading=heading, notes=notes)
+    return render(Path(__file__).with_name("marked.html"), answers=answers, heading=heading, notes=notes)
 
 
 def _answer(record: Record) -> list[tuple[Record | None, list[Segment]]]:

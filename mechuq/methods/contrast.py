@@ -1,12 +1,17 @@
-"""A reader model's view of responses, with their source and without it.
+"""A reader model's two passes over an answer: with its source, and without it.
 
 1. Read the source once, and every response after it. A source that does not fit is read in parts.
 2. Give each sentence of a response the part after which it is most likely.
 3. Read the responses again after a bare prompt, and compare the two passes token by token.
+
+The prompts are the same for every task and system, so that a probe can be carried between them.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import partial
 from typing import NamedTuple
 
@@ -16,18 +21,26 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq import engine
-from mechuq.data.segmenting import sentence_spans
+from mechuq.data.segmenting import Offsets, owners, sentence_spans, token_offsets
 from mechuq.engine import Output, Record, Row
 from mechuq.engine.cache import NO_PAST, KVCache
 from mechuq.engine.prefix import shares_prefixes
 from mechuq.engine.rows import Pattern
-from mechuq.grounding.prompts import Ids, bare_prompt, in_parts
-from mechuq.grounding.source import Source
+from mechuq.errors import MechuqError
+from mechuq.methods.source import Source
+from mechuq.model.chats import MARK, message
 from mechuq.model.devices import send
 from mechuq.model.model import Model
-from mechuq.text.offsets import Offsets, token_offsets
+from mechuq.model.prompts import Prompter
 
 LIKELIHOODS = ("log_prob", "entropy", "top_log_prob", "bare_log_prob", "bare_entropy", "bare_top_log_prob", "kl")
+Ids = Int[Tensor, " token"]
+
+BARE_QUESTION = "Write a response."
+MOST_PART_TOKENS = 4096  # attention's time grows with the square, and small models read longer texts badly
+_LEAST_PART_TOKENS = 64
+_OVERLAP = 1 / 16
+_TODAY = date(2026, 1, 1)  # some templates write the date
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +69,20 @@ class Contrast:
     source_offsets: Offsets
     parts: int
 
+    def attention_by_sentence(self, source: Source) -> Float[np.ndarray, "token source_sentence"]:
+        """How each token's attention on the source is shared among its sentences."""
+        firsts = np.searchsorted(owners(self.source_offsets, source.sentences), np.arange(len(source.sentences) + 1))
+        running = np.pad(self.pointer.cumsum(1, dtype=np.float32), [(0, 0), (1, 0)])
+        return np.diff(running[:, firsts]) / (running[:, -1:] + 1e-9)
+
+
+class Part(NamedTuple):
+    """A prompt that holds the source's tokens from the `first` on, at `positions`."""
+
+    prompt: Ids
+    positions: range
+    first: int
+
 
 class _View(NamedTuple):
     """A response after a source. `before` has the final state that predicts each token."""
@@ -70,14 +97,31 @@ class _View(NamedTuple):
 
 @torch.no_grad()
 def contrast(model: Model, source: Source, responses: Sequence[Ids], layers: Sequence[int]) -> list[Contrast]:
-    """For responses to one source, none of them empty."""
+    """For responses to one source, none of them empty. Each gets what it would get alone."""
     source_ids = model.text.encode(model.text.escape(source.text))[0]
     offsets = token_offsets(model.text.pieces(source_ids), source.text)
-    parts = in_parts(model, source, source_ids, max(map(len, responses)))
+    # A long response leaves less room for the source, so only those that split it alike share passes.
+    parts = {length: in_parts(model, source, source_ids, length) for length in set(map(len, responses))}
+    alike, found = defaultdict(list), {}
+    for index, ids in enumerate(responses):
+        alike[tuple((part.first, part.positions) for part in parts[len(ids)])].append(index)
+    for indices in alike.values():
+        some = [responses[index] for index in indices]
+        found.update(zip(indices, _contrasts(model, parts[len(some[0])], offsets, some, layers), strict=True))
+    return [found[index] for index in range(len(responses))]
+
+
+def response_ids(model: Model, response: str) -> Ids:
+    return torch.tensor(model.text.encode_answer(response), dtype=torch.long)
+
+
+def _contrasts(
+    model: Model, parts: Sequence[Part], offsets: Offsets, responses: Sequence[Ids], layers: Sequence[int]
+) -> list[Contrast]:
     best: list[_View] = []
     for part in parts:
         read, outputs = _read_after(model, part.prompt, responses, layers, part.positions)
-        views = [_view(output, read, part.first, len(source_ids)) for output in outputs]
+        views = [_view(output, read, part.first, len(offsets)) for output in outputs]
         best = [_likelier(model, *each) for each in zip(responses, best, views, strict=True)] if best else views
     _, bare = _read_after(model, bare_prompt(model), responses, layers)
     found = []
@@ -165,3 +209,37 @@ def _likelihoods(
         each_pass = torch.stack([log_probs.gather(-1, index)[..., 0], cross.diagonal().T, log_probs.amax(-1)], dim=1)
         columns.append(torch.cat([*each_pass, (cross[0, 1] - cross[0, 0])[None]]).T)
     return torch.cat(columns)
+
+
+def bare_prompt(model: Model) -> Ids:
+    """Without the question too, since in many logs it cannot be told from the passages."""
+    before, after = _around(model, "")
+    return torch.tensor([*before, *model.text.encode(BARE_QUESTION)[0], *after])
+
+
+def in_parts(model: Model, source: Source, ids: list[int], response_tokens: int) -> list[Part]:
+    """As few prompts as hold all of the source's `ids`, of equal length and overlapping a little."""
+    before, after = _around(model, f"\n\n{source.question}" if ids and source.question else source.question)
+    room = min(MOST_PART_TOKENS, model.window - len(before) - len(after) - response_tokens)
+    if room < min(len(ids), _LEAST_PART_TOKENS):
+        raise MechuqError(
+            f"The response and its question have {len(after) + response_tokens} tokens, which leaves no room for the "
+            f"source among the {model.window} that {model.name} can read: check the response in pieces."
+        )
+    size, starts = len(ids), [0]
+    if len(ids) > room:
+        overlap = int(room * _OVERLAP)
+        count = math.ceil((len(ids) - overlap) / (room - overlap))
+        size = math.ceil((len(ids) - overlap) / count) + overlap
+        starts = [(len(ids) - size) * index // (count - 1) for index in range(count)]
+    positions = range(len(before), len(before) + size)
+    return [Part(torch.tensor([*before, *ids[start : start + size], *after]), positions, start) for start in starts]
+
+
+def _around(model: Model, question: str) -> tuple[list[int], list[int]]:
+    """The tokens before the source, and those between it and the response."""
+    template = Prompter(model.text, today=_TODAY).template
+    rendered = template.render([message("user", MARK + question)], labelled=True)
+    before, _, after = template.with_reply(rendered, "Yes")[0].partition(MARK)
+    bos = [model.tokenizer.bos_token_id] if model.text.adds_bos and not model.text.has_chat else []
+    return [*bos, *model.text.encode(before)[0]], model.text.encode(after)[0]

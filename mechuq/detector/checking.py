@@ -1,0 +1,270 @@
+"""`check`: a small reader model and a token probe mark the words of an answer that its source does not support."""
+
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import regex
+from scipy.ndimage import uniform_filter1d
+
+import mechuq
+from mechuq.checking.inputs import one_example
+from mechuq.data import Example, read_examples
+from mechuq.data.limits import require_usable
+from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
+from mechuq.detector.applying import failure
+from mechuq.detector.detector import Detector
+from mechuq.detector.score_files import CHECK_COLUMNS, Journal
+from mechuq.detector.verdict import Evidence, Verdict, marked
+from mechuq.engine import memory
+from mechuq.engine.projection import fixed_weights
+from mechuq.errors import MechuqError
+from mechuq.methods.contrast import LIKELIHOODS, Contrast, contrast, response_ids
+from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
+from mechuq.methods.token_probe import token_features
+from mechuq.model import Model, as_model
+from mechuq.model.chats import Message
+from mechuq.model.lens import Lens
+from mechuq.probes.tokens import Marks, Values
+from mechuq.runs.describing import describe_model
+from mechuq.runs.schema import other_model
+from mechuq.storing import Row
+
+SHIPPED = Path(__file__).with_name("shipped")
+UNGROUNDED_WINDOW = 21
+_UNGROUNDED_THRESHOLD = 0.22  # for the best F1 on RAGTruth, with either SmolLM2
+_CHARACTERS_AT_ONCE = 8000
+
+_SHIPPED_TRAINING = "The detector was trained on {n:,} English responses in {dataset}: QA, summaries and data-to-text."
+_NO_SOURCE = (
+    "There is no passage or tool result to check against, and the prompt holds no facts, so the answer gets no risk: "
+    "give its source as the context."
+)
+_OTHER_READER = (
+    "The detector was trained with {}, so this reader gives a score that needs no training, and is not calibrated."
+)
+_IN_PARTS = (
+    "The source is too long to read at once, so it was read in parts, and each sentence got the one that fits it best."
+)
+_OWN_SOURCE = "No context or tool result was given, so the prompt itself was taken as the source."
+_NOT_LATIN = "The detector was trained on English, and this answer is in another script."
+
+
+def check(
+    question: str | Sequence[Message] | Mapping[str, Any],
+    answer: str | None = None,
+    context: Any = None,
+    model: Model | Lens | str | Path | None = None,
+    *,
+    detector: Detector | str | Path | None = None,
+) -> Verdict:
+    """Mark the words of an answer that its source does not support, and give the chance that there are any.
+
+    With no source, the verdict's `risk` is None, and its `warnings` say why.
+
+    Args:
+        question: A text, a chat, or a request with `messages`. A chat may hold tool results, and end with the answer.
+        answer: Any system's response. Offsets count its characters as they are given.
+        context: A passage, a list of passages, or data such as a tool returns.
+        model: The reader: a name, or a loaded model. By default the detector's own is loaded, and kept for later calls.
+            With any other, the score needs no training and is not calibrated, and a warning says so.
+        detector: Your own, fitted on `token_probe`, or its folder.
+    """
+    checker = Checker(model, detector)
+    if isinstance(model, str | Path | None):
+        checker._load = kept_reader
+    verdict = checker.check(question, answer, context)
+    for warning in verdict.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return verdict
+
+
+def load_reader(model: Model | Lens | str | Path, **loading: Any) -> tuple[Model, dict[str, Any]]:
+    """The model, and the description by which a detector knows it."""
+    loaded = mechuq.load(model, **loading) if isinstance(model, str | Path) else as_model(model)
+    return loaded, describe_model(loaded)
+
+
+kept_reader = lru_cache(maxsize=1)(load_reader)
+
+
+class Checker:
+    """A reader model with a detector. The reader is loaded when it is first needed.
+
+    Args:
+        model: A name or folder, or anything that `mechuq.trace` takes. The default is the detector's own.
+        detector: One fitted on `token_probe`, or its folder. The default is the one in the package.
+        loading: For `mechuq.load`, such as `device`. Your own detector's reader is by default loaded as in its run.
+    """
+
+    def __init__(
+        self,
+        model: Model | Lens | str | Path | None = None,
+        detector: Detector | str | Path | None = None,
+        **loading: Any,
+    ) -> None:
+        self.detector = detector if isinstance(detector, Detector) else Detector.load(detector or SHIPPED)
+        recipe = self.detector.recipe
+        if not self.detector.scorer.marks_tokens or recipe.method["kind"] != "token_probe":
+            raise MechuqError(f"check takes a detector of token_probe, not of {recipe.name}: use score for that.")
+        self._is_shipped, self._load = not detector, load_reader
+        self._given = recipe.model["name"] if model is None else model
+        self._loading = ({} if self._is_shipped else recipe.loading) | loading
+
+    @property
+    def model(self) -> Model:
+        return self._reader[0]
+
+    @cached_property
+    def is_trained(self) -> bool:
+        """Whether the reader is the one that the detector was fitted with."""
+        difference = other_model(self.detector.recipe.model, self._reader[1] | {"interventions": []}, any_dtype=True)
+        if difference and not self._is_shipped:
+            raise MechuqError(f"This detector was fitted for {difference}, and not for {self.model.name}.")
+        return not difference
+
+    def check(
+        self, question: str | Sequence[Message] | Mapping[str, Any], answer: str | None = None, context: Any = None
+    ) -> Verdict:
+        """As `mechuq.check`."""
+        example = one_example(question, answer, context)
+        source, answer = Source.of(example), _answer_of(example)
+        if not source.has_facts(answer):
+            return Verdict(answer, None, None, [], warnings=[_NO_SOURCE])
+        return self._verdicts(source, [answer])[0]
+
+    def check_file(self, examples: Any, work: str | Path | Journal | None = None, progress: bool = True) -> list[Row]:
+        """A record for each example, as `mechuq check` writes them. With a `work` file, it resumes."""
+        if not (isinstance(examples, list) and all(isinstance(one, Example) for one in examples)):
+            examples = read_examples(examples)
+        if all(example.response is None for example in examples):
+            raise MechuqError("The data has no responses to check: name their column with the columns option.")
+        journal, setup = Journal.at(work), [self._reader[1], self.is_trained, self.detector._digest]
+        if self.model.has_user_hooks:  # what they do is unknown, so no earlier work stands
+            setup.append(uuid.uuid4().hex)
+        with fixed_weights():
+            return journal.fill(examples, setup, self._scoring, progress)
+
+    def summary(self) -> str:
+        """The reader, and what the detector was trained on."""
+        if not self.is_trained:
+            about = _OTHER_READER.format(self.detector.recipe.model["name"])
+        else:
+            about = _SHIPPED_TRAINING.format(**self.detector.metrics) if self._is_shipped else self.detector.summary()
+        return f"Read by {self.model.name}. {about}"
+
+    @cached_property
+    def _reader(self) -> tuple[Model, dict[str, Any]]:
+        return self._load(self._given, **self._loading)
+
+    def _scoring(self, examples: Sequence[Example]) -> Iterator[tuple[int, Row]]:
+        """Answers to one source are read together."""
+        by_source = defaultdict(list)
+        for index, example in enumerate(examples):
+            try:
+                source, answer = _checkable(example)
+            except Exception as error:
+                yield index, _record(example, error)
+            else:
+                by_source[source].append((index, answer))
+        for source, answers in by_source.items():
+            for some in memory.in_groups(answers, lambda pair: len(pair[1]), _CHARACTERS_AT_ONCE):
+                found = self._verdicts_or_errors(source, [answer for _, answer in some])
+                yield from ((index, _record(examples[index], one)) for (index, _), one in zip(some, found, strict=True))
+
+    def _verdicts_or_errors(self, source: Source, answers: Sequence[str]) -> Sequence[Verdict | Exception]:
+        try:
+            return self._verdicts(source, answers)
+        except Exception as error:  # whatever one row does to a tokenizer or a model, the others are still wanted
+            if len(answers) == 1:
+                return [error]
+        return [self._verdicts_or_errors(source, [answer])[0] for answer in answers]
+
+    def _verdicts(self, source: Source, answers: Sequence[str]) -> list[Verdict]:
+        ids = [response_ids(self.model, answer) for answer in answers]
+        found = contrast(self.model, source, ids, self.detector.recipe.method["prepared"] if self.is_trained else [0])
+        tokens = [self.model.text.pieces(own.tolist()) for own in ids]
+        return [self._verdict(source, *each) for each in zip(answers, tokens, found, strict=True)]
+
+    def _verdict(self, source: Source, answer: str, tokens: list[str], found: Contrast) -> Verdict:
+        if not np.isfinite(found.likelihoods).all():
+            raise MechuqError(f"The reader's values are not finite in {self.model.dtype}: try a wider dtype.")
+        sentences = sentence_spans(tokens)
+        if self.is_trained:
+            method, marks = "token_probe", self.detector.scorer.marks(token_features(source, tokens, found))
+        else:
+            values = ungrounded(source, tokens, found)
+            by_sentence = np.array([values[span].max() for span in sentences])
+            method, marks = "ungrounded", Marks(values.max(), by_sentence, values, _UNGROUNDED_THRESHOLD)
+        doubts = {
+            _IN_PARTS: found.parts > 1,
+            _OWN_SOURCE: source.is_the_prompt,
+            _NOT_LATIN: self.is_trained and self._is_shipped and not _is_latin(answer),
+            _OTHER_READER.format(self.detector.recipe.model["name"]): not self.is_trained,
+        }
+        cited = [source.sentences[index] for index in evidence_of(source, tokens, found, sentences)]
+        return replace(
+            marked(answer, tokens, method, marks),
+            warnings=[doubt for doubt, applies in doubts.items() if applies],
+            evidence=[Evidence(start, end, source.text[start:end]) for start, end in cited],
+            source=source.text,
+        )
+
+
+def ungrounded(source: Source, tokens: Sequence[str], found: Contrast) -> Values:
+    """An untrained score: the share of nearby tokens that are content words which the source neither has nor helps."""
+    text = "".join(tokens)
+    is_new = word_features(source, text, token_offsets(tokens, text))[:, WORDS.index("new_content")]
+    unchanged = np.exp(-found.likelihoods[:, LIKELIHOODS.index("kl")].astype(float).clip(0))
+    return uniform_filter1d(is_new * unchanged, UNGROUNDED_WINDOW, mode="nearest").clip(0, 1)
+
+
+def evidence_of(source: Source, tokens: Sequence[str], found: Contrast, sentences: Sequence[slice]) -> list[int]:
+    """For each sentence of an answer, the index of the source's sentence on which it relies most.
+
+    What the source adds to a token's log-probability is shared among the source's sentences that have its word, by the
+    attention with which it was predicted. Attention alone finds text that matters less, and only breaks ties.
+    """
+    text, attention = "".join(tokens), found.attention_by_sentence(source)
+    predicting, has_word = np.vstack([attention[:1], attention[:-1]]), np.zeros_like(attention)
+    ends, stems = token_offsets(tokens, text)[:, 1], vocabulary_of(source).by_sentence
+    for word in words_of(text):
+        has_word[(word.start < ends) & (ends <= word.end)] = [word.stem in own for own in stems]
+    given, bare = (found.likelihoods[:, LIKELIHOODS.index(name)] for name in ("log_prob", "bare_log_prob"))
+    gain, shares = (given - bare).astype(np.float32).clip(0) + 1e-3, has_word * predicting
+    credit = gain[:, None] * (shares / (shares.sum(1, keepdims=True) + 1e-9) + 1e-4 * predicting)
+    return [int(credit[span].sum(0).argmax()) for span in sentences]
+
+
+def _answer_of(example: Example) -> str:
+    """As it was given, with the white space before it."""
+    if example.error or example.response is None:
+        raise MechuqError(example.error or "It has no response.")
+    if not example.response.strip():
+        raise MechuqError("The answer is empty, so there is nothing to check.")
+    return example.response_lead + example.response
+
+
+def _checkable(example: Example) -> tuple[Source, str]:
+    answer = _answer_of(example)
+    require_usable(example, "It")
+    if not (source := Source.of(example)).has_facts(answer):
+        raise MechuqError(_NO_SOURCE)
+    return source, answer
+
+
+def _record(example: Example, found: Verdict | Exception) -> Row:
+    answer = example.response and example.response_lead + example.response
+    empty = {"question": example.question, "answer": answer, "spans": [], "sentences": [], "warnings": []}
+    own = found.to_dict() if isinstance(found, Verdict) else failure(found)
+    return dict.fromkeys(CHECK_COLUMNS) | empty | own
+
+
+def _is_latin(text: str) -> bool:
+    return 2 * len(regex.findall(r"\p{Latin}", text)) >= len(regex.findall(r"\p{L}", text))
