@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ import regex
 from scipy.ndimage import uniform_filter1d
 
 import mechuq
-from mechuq.checking.inputs import one_example
 from mechuq.data import Example, read_examples
-from mechuq.data.limits import require_usable
+from mechuq.data import lone_response as one_example
+from mechuq.data.example import require_usable
 from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
 from mechuq.detector.applying import failure
 from mechuq.detector.detector import Detector
@@ -28,9 +28,9 @@ from mechuq.errors import MechuqError
 from mechuq.methods.contrast import LIKELIHOODS, Contrast, contrast, response_ids
 from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
 from mechuq.methods.token_probe import token_features
-from mechuq.model import Model, as_model
 from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
+from mechuq.model.model import Model, as_model
 from mechuq.probes.tokens import Marks, Values
 from mechuq.runs.describing import describe_model
 from mechuq.runs.schema import other_model
@@ -121,13 +121,10 @@ class Checker:
     def model(self) -> Model:
         return self._reader[0]
 
-    @cached_property
+    @property
     def is_trained(self) -> bool:
-        """Whether the reader is the one that the detector was fitted with."""
-        difference = other_model(self.detector.recipe.model, self._reader[1] | {"interventions": []}, any_dtype=True)
-        if difference and not self._is_shipped:
-            raise MechuqError(f"This detector was fitted for {difference}, and not for {self.model.name}.")
-        return not difference
+        """Whether the reader, as it is now, is the one that the detector was fitted with."""
+        return self._is_trained(self._description())
 
     def check(
         self, question: str | Sequence[Message] | Mapping[str, Any], answer: str | None = None, context: Any = None
@@ -137,7 +134,7 @@ class Checker:
         source, answer = Source.of(example), _answer_of(example)
         if not source.has_facts(answer):
             return Verdict(answer, None, None, [], warnings=[_NO_SOURCE])
-        return self._verdicts(source, [answer])[0]
+        return self._verdicts(source, [answer], self.is_trained)[0]
 
     def check_file(self, examples: Any, work: str | Path | Journal | None = None, progress: bool = True) -> list[Row]:
         """A record for each example, as `mechuq check` writes them. With a `work` file, it resumes."""
@@ -145,11 +142,12 @@ class Checker:
             examples = read_examples(examples)
         if all(example.response is None for example in examples):
             raise MechuqError("The data has no responses to check: name their column with the columns option.")
-        journal, setup = Journal.at(work), [self._reader[1], self.is_trained, self.detector._digest]
+        journal, description = Journal.at(work), self._description()
+        setup, scoring = [description, self.detector._digest], partial(self._scoring, self._is_trained(description))
         if self.model.has_user_hooks:  # what they do is unknown, so no earlier work stands
             setup.append(uuid.uuid4().hex)
         with fixed_weights():
-            return journal.fill(examples, setup, self._scoring, progress)
+            return journal.fill(examples, setup, scoring, progress)
 
     def summary(self) -> str:
         """The reader, and what the detector was trained on."""
@@ -163,7 +161,17 @@ class Checker:
     def _reader(self) -> tuple[Model, dict[str, Any]]:
         return self._load(self._given, **self._loading)
 
-    def _scoring(self, examples: Sequence[Example]) -> Iterator[tuple[int, Row]]:
+    def _description(self) -> dict[str, Any]:
+        """The weights are looked at anew, since they may have been edited."""
+        return self._reader[1] | self.model.describe_weights() | {"interventions": []}
+
+    def _is_trained(self, description: dict[str, Any]) -> bool:
+        difference = other_model(self.detector.recipe.model, description, any_dtype=True)
+        if difference and not self._is_shipped:
+            raise MechuqError(f"This detector was fitted for {difference}, and not for {self.model.name}.")
+        return not difference
+
+    def _scoring(self, is_trained: bool, examples: Sequence[Example]) -> Iterator[tuple[int, Row]]:
         """Answers to one source are read together."""
         by_source = defaultdict(list)
         for index, example in enumerate(examples):
@@ -175,28 +183,30 @@ class Checker:
                 by_source[source].append((index, answer))
         for source, answers in by_source.items():
             for some in memory.in_groups(answers, lambda pair: len(pair[1]), _CHARACTERS_AT_ONCE):
-                found = self._verdicts_or_errors(source, [answer for _, answer in some])
+                found = self._verdicts_or_errors(source, [answer for _, answer in some], is_trained)
                 yield from ((index, _record(examples[index], one)) for (index, _), one in zip(some, found, strict=True))
 
-    def _verdicts_or_errors(self, source: Source, answers: Sequence[str]) -> Sequence[Verdict | Exception]:
+    def _verdicts_or_errors(
+        self, source: Source, answers: Sequence[str], is_trained: bool
+    ) -> Sequence[Verdict | Exception]:
         try:
-            return self._verdicts(source, answers)
+            return self._verdicts(source, answers, is_trained)
         except Exception as error:  # whatever one row does to a tokenizer or a model, the others are still wanted
             if len(answers) == 1:
                 return [error]
-        return [self._verdicts_or_errors(source, [answer])[0] for answer in answers]
+        return [self._verdicts_or_errors(source, [answer], is_trained)[0] for answer in answers]
 
-    def _verdicts(self, source: Source, answers: Sequence[str]) -> list[Verdict]:
+    def _verdicts(self, source: Source, answers: Sequence[str], is_trained: bool) -> list[Verdict]:
         ids = [response_ids(self.model, answer) for answer in answers]
-        found = contrast(self.model, source, ids, self.detector.recipe.method["prepared"] if self.is_trained else [0])
+        found = contrast(self.model, source, ids, self.detector.recipe.method["prepared"] if is_trained else [0])
         tokens = [self.model.text.pieces(own.tolist()) for own in ids]
-        return [self._verdict(source, *each) for each in zip(answers, tokens, found, strict=True)]
+        return [self._verdict(source, is_trained, *each) for each in zip(answers, tokens, found, strict=True)]
 
-    def _verdict(self, source: Source, answer: str, tokens: list[str], found: Contrast) -> Verdict:
+    def _verdict(self, source: Source, is_trained: bool, answer: str, tokens: list[str], found: Contrast) -> Verdict:
         if not np.isfinite(found.likelihoods).all():
             raise MechuqError(f"The reader's values are not finite in {self.model.dtype}: try a wider dtype.")
         sentences = sentence_spans(tokens)
-        if self.is_trained:
+        if is_trained:
             method, marks = "token_probe", self.detector.scorer.marks(token_features(source, tokens, found))
         else:
             values = ungrounded(source, tokens, found)
@@ -205,8 +215,8 @@ class Checker:
         doubts = {
             _IN_PARTS: found.parts > 1,
             _OWN_SOURCE: source.is_the_prompt,
-            _NOT_LATIN: self.is_trained and self._is_shipped and not _is_latin(answer),
-            _OTHER_READER.format(self.detector.recipe.model["name"]): not self.is_trained,
+            _NOT_LATIN: is_trained and self._is_shipped and not _is_latin(answer),
+            _OTHER_READER.format(self.detector.recipe.model["name"]): not is_trained,
         }
         cited = [source.sentences[index] for index in evidence_of(source, tokens, found, sentences)]
         return replace(

@@ -13,10 +13,10 @@ from plotly.colors import hex_to_rgb
 from mechuq.data.segmenting import marked_spans, sentence_spans, token_offsets
 from mechuq.drawing.look import Look, Style
 from mechuq.drawing.marked import marked_answers
+from mechuq.drawing.pages import coloured_answer
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band
 from mechuq.errors import MechuqError
-from mechuq.plots.answer import coloured_answer
 from mechuq.probes.tokens import Marks
 
 LEAST_RISK = 1e-6

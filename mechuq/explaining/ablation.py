@@ -10,12 +10,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechuq.data.segmenting import sentence_spans
+from mechuq.data.segmenting import WORD, sentence_spans
 from mechuq.engine import Row
 from mechuq.hooks import MODULES, Edit
 from mechuq.model.model import Model
 from mechuq.patching.branches import final_states, trunks
-from mechuq.text.offsets import WORD
 
 MOST_WORDS, MOST_SENTENCES, OPENED = 60, 40, 2
 _SITES = ("z", *MODULES)

@@ -7,10 +7,9 @@ from os.path import commonprefix
 
 import numpy as np
 
-from mechuq.data.segmenting import Word, words_of
+from mechuq.data.segmenting import WORD, Word, token_offsets, words_of
 from mechuq.engine.case import Case
 from mechuq.errors import MechuqError
-from mechuq.text.offsets import WORD, token_offsets
 
 _ARTICLES = ("the", "a", "an")
 

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mechuq.data import Example
+from mechuq.data.cells import is_list, unpacked
 from mechuq.data.chats import LEAST_PASTED_WORDS, text_of
 from mechuq.data.segmenting import Offsets, Span, owners, sentence_offsets, words_of
-from mechuq.data.written import is_list, unpacked
 
 MOST_QUESTION_WORDS = 200
 _LEAST_PASTED_CHARACTERS = 20

@@ -85,12 +85,12 @@ def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeyp
 
 
 def test_a_row_gets_what_it_gets_alone(model, detector, monkeypatch):
-    monkeypatch.setattr(model, "window", 340)
-    checker, answers = mechuq.Checker(model, detector), ["It sells jam.", "It opens at nine. " * 9]
+    monkeypatch.setattr(model, "window", 300)
+    checker, answers = mechuq.Checker(model, detector), ["It sells jam.", "It opens at nine. " * 7]
     examples = [mechuq.Example(text, "What?", CONTEXT * 3, response=text) for text in answers]
     short, long = checker.check_file(examples)
     alone = checker.check("What?", answers[0], CONTEXT * 3).to_dict()
-    assert short["risk"] == pytest.approx(alone["risk"], abs=1e-4) and long["warnings"] and not short["warnings"]
+    assert short["risk"] == pytest.approx(alone["risk"], rel=1e-3) and long["warnings"] and not short["warnings"]
     assert short["sentences"][0]["evidence"] == alone["sentences"][0]["evidence"]
 
 

@@ -79,7 +79,7 @@ def test_a_source_past_the_window_is_read_whole_in_parts_and_each_sentence_takes
 
 
 def test_a_response_beside_a_long_one_is_read_as_if_alone(model, monkeypatch):
-    monkeypatch.setattr(model, "window", 300)
+    monkeypatch.setattr(model, "window", 260)
     source = Source(" ".join(f"Fact {number} is here." for number in range(12)))
     answers = [response_ids(model, text) for text in ("Fact 3.", "It is all here. " * 9, "Fact 7.")]
     together = contrast(model, source, answers, [1])
