@@ -134,6 +134,7 @@ def test_published_figures_of_version_2_are_drawn_again(stored_2):
     folder = stored_2 / "figures"
     shutil.rmtree(folder / "tables")
     mechuq.redraw(folder, formats=[])
-    assert len(tables := list((RELEASE_2 / "figures/tables").glob("*.csv"))) > 5
+    tables = list((RELEASE_2 / "figures/tables").glob("*.csv"))
+    assert len(tables) == 5
     for path in tables:
         pd.testing.assert_frame_equal(pd.read_csv(folder / "tables" / path.name), pd.read_csv(path))

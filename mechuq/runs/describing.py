@@ -16,8 +16,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     vocabulary = sorted(model.tokenizer.get_vocab().items())
     return {
         "name": model.name,
-        "fingerprint": model.fingerprint,
-        "float16_fingerprint": model.fingerprints.in_float16,
+        **model.describe_weights(),
         "tokenizer": digest([vocabulary, model.tokenizer.chat_template, model.text.adds_bos, sorted(model.stop_ids)]),
         "dtype": str(model.dtype).removeprefix("torch."),
         "n_layers": model.n_layers,

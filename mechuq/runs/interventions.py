@@ -1,7 +1,7 @@
 """The hooks and edits that act on a model, told apart so that a run does not mix their results.
 
 1. While the model runs, each of the user's hooks is watched. It acts once it has changed an activation.
-2. A manifest lists the hooks that were there for all of its answers: the place, the code's digest, and whether it acted.
+2. A manifest lists the hooks that were there for all of its answers: each one's place and digest, and if it acted.
 3. One that acted must be there again, and one that is not listed must not act. Any other may come and go.
 4. A digest cannot see a file that a hook reads. So the logits of fixed tokens under the acting hooks are kept too.
 """
@@ -198,9 +198,8 @@ def _user_hooks(model: Model) -> list[WatchedHook]:
         return []
     with lenses.without_user_hooks(model.modules):
         built_in = set(every())
-    on_all = [
-        (None, table, key) for table in lenses.HOOK_TABLES for key in getattr(nn.modules.module, f"_global{table}")
-    ]
+    tables = {table: getattr(nn.modules.module, f"_global{table}") for table in lenses.HOOK_TABLES}
+    on_all = [(None, table, key) for table, hooks in tables.items() for key in hooks]
     return [WatchedHook(model, *where) for where in [*on_all, *every()] if where not in built_in]
 
 

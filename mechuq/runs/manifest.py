@@ -7,6 +7,7 @@ from typing import Any
 
 from mechuq.data import sample_order
 from mechuq.errors import MechuqError
+from mechuq.model.fingerprint import same_weights
 from mechuq.runs.code import describe_code, without_state
 from mechuq.runs.describing import describe_data, describe_model
 from mechuq.runs.edits import edit_to_json
@@ -40,6 +41,7 @@ def update_manifest(manifest: dict[str, Any], plan: Plan, acting: Interventions)
     """Bring a stored manifest up to the plan, or refuse. The results that are to be computed again are discarded."""
     require_match(manifest, plan)
     require_model(manifest, plan, acting)
+    manifest["model"] = acting.model.describe_weights() | manifest["model"]  # an older one has only a sample's hash
     if plan.edits and not manifest["edits"]:
         manifest["edits"] = [edit_to_json(edit) for edit in plan.edits]
     renewed = [name for name in plan.code if name not in manifest["code"] or plan.is_edited(name, manifest)]
@@ -55,6 +57,8 @@ def update_manifest(manifest: dict[str, Any], plan: Plan, acting: Interventions)
 
 def record_observed(manifest: dict[str, Any], plan: Plan, acting: Interventions) -> None:
     """Enter what the user's hooks and methods were seen to do, or refuse the results that they gave meanwhile."""
+    if not same_weights(manifest["model"], acting.model.describe_weights()):
+        raise MechuqError("A hook or a method of yours has changed the model's weights, and has not put them back.")
     _require_same_interventions(manifest, plan, acting)
     before = manifest["model"]["interventions"]
     manifest["model"] |= acting.updated(manifest["model"])

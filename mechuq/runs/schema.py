@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mechuq.data import Example
+from mechuq.model.fingerprint import same_weights
 from mechuq.runs.upgrade import FIRST_FIELDS
 
 FORMAT_VERSION = 1
@@ -95,7 +96,7 @@ def example_from_row(row: dict[str, Any]) -> Example:
 
 def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
     """How a stored description of a model differs from the given one, if it does, apart from hooks and edits."""
-    if _fingerprints(stored).isdisjoint(_fingerprints(given)):
+    if not same_weights(stored, given):
         return f"another model ({stored['name']}, whose fingerprint differs)"
     if stored.get("tokenizer") != given.get("tokenizer"):
         what = "vocabulary, chat template or stop tokens"
@@ -107,11 +108,6 @@ def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: 
             what = "adapter is switched or scaled otherwise" if key == "adapter" else f"{key} is {then}, not {now}"
             return f"another model ({stored['name']}, whose {what})"
     return None
-
-
-def _fingerprints(model: Mapping[str, Any]) -> set[str]:
-    """Weights that were rounded to float16 are known only by the second."""
-    return {model["fingerprint"], model.get("float16_fingerprint", model["fingerprint"])}
 
 
 def _shared_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

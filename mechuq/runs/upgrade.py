@@ -20,7 +20,8 @@ def upgrade(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """A manifest with all of today's keys. Those that it lacks get the values with which it was made."""
     added: dict[str, Any] = {
         "preset": "default", "shots_leave_with": "group", "default_rule": None, "edits": [], "hooks_effect": None,
-        "code": {}, "labels": {}, "judges": {}, "columns": {}, "left_out": {}, "planned": {"examples": 0, "methods": {}},
+        "code": {}, "labels": {}, "judges": {}, "columns": {}, "left_out": {},
+        "planned": {"examples": 0, "methods": {}},
     }  # fmt: skip
     return added | dict(manifest) | {"model": upgrade_model(manifest["model"])}
 
