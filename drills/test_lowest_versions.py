@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/model/test_model.py::test_logits_equal_hugging_faces_with_and_without_a_past",
     "tests/model/test_adapters.py::test_an_adapter_folder_gives_hugging_faces_logits",
-    "tests/runs/test_shards.py::test_without_flock_a_killed_shards_lock_is_named_and_later_taken_over",
+    "tests/runs/test_shards.py::test_without_flock_a_killed_shards_lock_is_taken_over",
     "tests/runs/test_judge.py",
     "tests/data/test_own_files.py::test_a_workbook_gives_what_its_cells_show",
 ]

@@ -26,11 +26,11 @@ from mechuq.model.prompts import Prompter
 from mechuq.runs.edits import edited, require_working
 from mechuq.runs.folder import Row
 from mechuq.runs.interventions import Interventions, watching
-from mechuq.runs.locks import ReadOnlyError
 from mechuq.runs.manifest import new_manifest, record_observed, require_model, update_manifest
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.prompts import by_passage, measure_prompts
 from mechuq.runs.schema import example_to_row
+from mechuq.runs.shards import ReadOnlyError
 
 SAVE_EVERY_SECONDS = 30
 FAILURES_IN_A_ROW = 10

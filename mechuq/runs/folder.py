@@ -25,8 +25,8 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from mechuq.errors import MechuqError
-from mechuq.runs.locks import holding
 from mechuq.runs.schema import ANSWERS, FORMAT_VERSION, RESULTS
+from mechuq.runs.shards import holding
 from mechuq.runs.upgrade import upgrade
 from mechuq.storing import Row, require_format, write_whole
 

@@ -1,18 +1,56 @@
-"""Splitting a run between processes that share its folder."""
+"""The processes that share a run folder: its locks, and each one's shard of the examples.
 
+The system frees the locks of a process that is killed. Where a file system has no locks, a lease takes their place:
+its holder keeps renewing it, and it is taken over once a waiter has seen it stand still.
+"""
+
+import errno
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from mechuq.errors import MechuqError
-from mechuq.runs.locks import ABANDONED_AFTER_SECONDS, holding
 
 T = TypeVar("T")
+_CLAIMS = (".collect*.lock", ".collect*.lease")
+LEASE_SECONDS = 120.0  # longer than the minute for which a network file system may cache a file's time
+
+
+class ReadOnlyError(MechuqError):
+    """A folder would have to be changed, and cannot be."""
+
+
+@contextmanager
+def holding(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock. Without `wait`, filelock's `Timeout` is raised if another process has it."""
+    try:
+        lock = _acquired(path, wait)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        raise ReadOnlyError(f"{path.parent} is read-only: to add to it, work on a copy that you can write.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquired(path: Path, wait: bool) -> BaseFileLock:
+    lock: BaseFileLock = FileLock(path, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=-1 if wait else 0)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        lock = SoftFileLease(path.with_suffix(".lease"), lease_duration=LEASE_SECONDS)
+        lock.acquire(timeout=-1 if wait else 1.25 * LEASE_SECONDS)
+    return lock
 
 
 @dataclass(frozen=True)
@@ -46,14 +84,13 @@ class Shard:
                 try:
                     held.enter_context(holding(own, wait=False))
                     # Shards of another count would answer some of the same examples.
-                    for other in folder.glob(".collect*.lock"):
+                    for other in {path.with_suffix(".lock") for path in chain(*map(folder.glob, _CLAIMS))}:
                         if other != own and not other.name.endswith(suffix):
                             with holding(other, wait=False):
                                 pass
                 except Timeout as error:
                     raise MechuqError(
                         f"Another process is already filling {folder}: to work side by side, each needs its own shard "
-                        f"I/N, with the same N. If that process was killed, delete {error.lock_file}, or wait "
-                        f"{ABANDONED_AFTER_SECONDS // 60} minutes."
+                        "I/N, with the same N."
                     ) from error
             yield

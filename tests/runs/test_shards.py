@@ -1,5 +1,4 @@
 import errno
-import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.runs import locks
+from mechuq.runs import shards
 from mechuq.runs.shards import Shard
 
 
@@ -61,26 +60,30 @@ def test_a_malformed_shard_is_refused(run_in, text):
         run_in(shard=text, model=lambda: pytest.fail("loaded"))
 
 
-@pytest.mark.filterwarnings("ignore:flock not supported")
-def test_without_flock_a_killed_shards_lock_is_named_and_later_taken_over(tmp_path, monkeypatch):
+@pytest.fixture
+def without_flock(monkeypatch):
     def missing(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", missing)
-    shard, lock = Shard.parse("1/2"), tmp_path / ".collect-1-of-2.lock"
-    with shard.claim(tmp_path):
-        owner = lock.read_text()
-    lock.write_text(owner.replace(socket.gethostname(), "another-node"))
-    with pytest.raises(MechuqError, match=f"delete .*{lock.name}"), shard.claim(tmp_path):
-        pass
-    os.utime(lock, (0, 0))
-    with shard.claim(tmp_path):
-        assert "another-node" not in lock.read_text()
+    monkeypatch.setattr(shards, "LEASE_SECONDS", 2.0)
 
 
-def test_a_lock_that_is_held_is_kept_fresh(tmp_path, monkeypatch):
-    touched = threading.Event()
-    monkeypatch.setattr(locks, "TOUCH_EVERY_SECONDS", 0.01)
-    monkeypatch.setattr(os, "utime", lambda path: path.name == ".collect.lock" and touched.set())
-    with Shard().claim(tmp_path):
-        assert touched.wait(60)
+def test_without_flock_a_killed_shards_lock_is_taken_over(tmp_path, without_flock):
+    shard, lease = Shard.parse("1/2"), tmp_path / ".collect-1-of-2.lease"
+    with shard.claim(tmp_path):
+        owner = lease.read_text()
+    lease.write_text(owner.replace(socket.gethostname(), "another-node"))
+    assert "another-node" in lease.read_text()
+    with shard.claim(tmp_path):
+        assert "another-node" not in lease.read_text()
+
+
+@pytest.mark.parametrize("other", ["1/2", "1/3"])
+def test_without_flock_a_living_shard_keeps_its_lock(tmp_path, without_flock, other):
+    def claim():
+        with Shard.parse(other).claim(tmp_path):
+            pass
+
+    with Shard.parse("1/2").claim(tmp_path), pytest.raises(MechuqError, match="already filling"):
+        ThreadPoolExecutor().submit(claim).result()
