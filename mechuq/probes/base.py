@@ -1,4 +1,4 @@
-"""What the probes share: checks of their input, and the step from log-odds to scikit-learn's predictions."""
+"""What the probes share: checks of their input, z-scores, and the step from log-odds to scikit-learn's predictions."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted
 
 from mechuq.errors import MechuqError
@@ -40,6 +41,13 @@ class Probe(BaseEstimator):
         if features.shape[1:] != tuple(self.example_shape_):
             raise MechuqError(f"The probe was fitted on shape {self.example_shape_}, not {features.shape[1:]}.")
         return features
+
+    def _fit_scaler(self, rows: Float[np.ndarray, "n features"]) -> None:
+        scaler = StandardScaler().fit(rows)
+        self.mean_, self.scale_ = scaler.mean_, scaler.scale_
+
+    def _scaled(self, rows: Float[np.ndarray, "n features"]) -> Float[np.ndarray, "n features"]:
+        return (rows - self.mean_) / self.scale_
 
 
 class LogOddsMixin:

@@ -1,9 +1,4 @@
-"""Logistic regression over blocks of features, which learns how much each block should count.
-
-1. Each block is z-scored and divided by the root of its width. Its weight is the prior variance of its coefficients.
-2. The variances move from where they start toward those that make the labels most likely (MacKay, 1992).
-3. The coefficients are fitted under those variances, on top of the log-odds that other datasets taught.
-"""
+"""Logistic regression over blocks of features, such as a dozen likelihoods beside thousands of hidden units."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -14,9 +9,10 @@ from numpy.typing import ArrayLike
 from scipy.linalg import inv
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, logit
-from sklearn.preprocessing import StandardScaler
+from sklearn.linear_model import LogisticRegression
 
 from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
+from mechuq.probes.linear import MAX_ITERATIONS
 
 Values = Float[np.ndarray, " n"]
 Features = Float[np.ndarray, "n column"]
@@ -26,11 +22,31 @@ _MOST_ROWS = 1000  # to learn the variances from, which takes cubic time
 _INTERCEPT_VARIANCE = 4.0
 
 
-class CombinedProbe(LogOddsMixin, Classifier):
-    """On X, [N, features], whose blocks after the first begin at the columns `starts`.
+class _BlockRegression(LogOddsMixin, Classifier):
+    starts: Sequence[int]
+    coef_: Values
+    intercept_: float
+
+    def _fit_block_scaler(self, features: Features) -> Int[np.ndarray, " block"]:
+        """Z-score each column and divide it by the root of its block's width. Returns the widths."""
+        widths = np.diff([0, *self.starts, features.shape[1]])
+        self._fit_scaler(features)
+        self.scale_ = self.scale_ * np.repeat(np.sqrt(widths), widths)
+        return widths
+
+    def decision_function(self, X: ArrayLike) -> Values:
+        return self._scaled(self._features(X)) @ self.coef_ + self.intercept_
+
+
+class CombinedProbe(_BlockRegression):
+    """Logistic regression on X, [N, features], that learns how much each block of columns should count.
+
+    1. Each block is z-scored and divided by the root of its width. Its weight is its coefficients' prior variance.
+    2. The variances move from where they start toward those that make the labels most likely (MacKay, 1992).
+    3. The coefficients are fitted under those variances, on top of the log-odds that other datasets taught.
 
     Args:
-        starts: By default all columns are one block.
+        starts: The columns at which the blocks after the first begin. By default all columns are one block.
         variances: What each block may add to the variance of the log-odds, before any label is seen. The default is 1.
         has_offset: Whether the first column already is log-odds, which are then added as they are.
         trust: For how many well-determined coefficients the starting variances count. None keeps them as they are.
@@ -53,10 +69,8 @@ class CombinedProbe(LogOddsMixin, Classifier):
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         features = self._features(X, fitting=True)
-        wrong, widths = binary_labels(features, y, groups), np.diff([0, *self.starts, features.shape[1]])
-        scaler = StandardScaler().fit(features)
-        self.mean_, self.scale_ = scaler.mean_, scaler.scale_ * np.repeat(np.sqrt(widths), widths)
-        scaled = ((features - self.mean_) / self.scale_).astype(np.float32)
+        wrong, widths = binary_labels(features, y, groups), self._fit_block_scaler(features)
+        scaled = self._scaled(features).astype(np.float32)
         offset = (features[:, 0] - self.mean_[0]) * self.has_offset
 
         self.variances_ = np.ones(len(widths)) if self.variances is None else np.array(self.variances, dtype=float)
@@ -71,9 +85,6 @@ class CombinedProbe(LogOddsMixin, Classifier):
         self.coef_ = coefficients * deviations
         self.coef_[0] += self.scale_[0] * self.has_offset
         return self
-
-    def decision_function(self, X: ArrayLike) -> Values:
-        return (self._features(X) - self.mean_) / self.scale_ @ self.coef_ + self.intercept_
 
 
 def _likeliest(
@@ -106,3 +117,24 @@ def _regression(features: Features, wrong: Int[np.ndarray, " n"], offset: Values
 
     found = minimize(loss, np.zeros(features.shape[1] + 1), jac=True, method="L-BFGS-B").x
     return found[:-1], float(found[-1])
+
+
+class FusedProbe(_BlockRegression):
+    """L2 logistic regression on z-scored X, whose blocks after the first begin at the columns `starts`.
+
+    Each block may add the same `prior_variance` to the log-odds, whatever its width, so that thousands of hidden
+    units do not drown a dozen likelihoods. Nothing is tuned, since a few hundred labels are too few to tune on.
+    """
+
+    def __init__(self, starts: Sequence[int] = (), prior_variance: float = 0.25, random_state: int | None = 0) -> None:
+        self.starts = starts
+        self.prior_variance = prior_variance
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        features = self._features(X, fitting=True)
+        wrong = binary_labels(features, y, groups)
+        self._fit_block_scaler(features)
+        model = LogisticRegression(C=self.prior_variance, max_iter=MAX_ITERATIONS).fit(self._scaled(features), wrong)
+        self.coef_, self.intercept_ = model.coef_[0], float(model.intercept_[0])
+        return self

@@ -1,19 +1,22 @@
-"""The multi-layer perceptrons of DUD, ICR and SAPLMA: one estimator, with each paper's settings."""
+"""The multi-layer perceptrons of DUD, ICR, SAPLMA and HARP, each with its paper's settings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import ClassVar, Self
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from sklearn.preprocessing import StandardScaler
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from mechuq.probes.base import Classifier, LogOddsMixin, binary_labels
+from mechuq.probes.base import Classifier, LogOddsMixin, Tokens, binary_labels, token_arrays
 from mechuq.probes.splits import Rows
 from mechuq.probes.training import Schedule, as_tensor, restore, train
+
+_HARP_SCHEDULE = Schedule(learning_rate=1e-3, batch_size=64, epochs=50, patience=8, weight_decay=3e-4)
 
 
 class MLPProbe(LogOddsMixin, Classifier):
@@ -35,9 +38,8 @@ class MLPProbe(LogOddsMixin, Classifier):
         wrong = binary_labels(features, y, groups)
         self.mean_, self.scale_ = np.zeros(features.shape[1]), np.ones(features.shape[1])
         if self.z_score:
-            scaler = StandardScaler().fit(features)
-            self.mean_, self.scale_ = scaler.mean_, scaler.scale_
-        inputs, targets = self._scaled(features), wrong.astype(np.float32)[:, None]
+            self._fit_scaler(features)
+        inputs, targets = self._scaled(features).astype(np.float32), wrong.astype(np.float32)[:, None]
 
         def loss(network: nn.Module, rows: Rows) -> Float[Tensor, ""]:
             return binary_cross_entropy_with_logits(network(as_tensor(inputs[rows])), as_tensor(targets[rows]))
@@ -49,9 +51,6 @@ class MLPProbe(LogOddsMixin, Classifier):
     def decision_function(self, X: ArrayLike) -> Float[np.ndarray, " n"]:
         inputs = as_tensor(self._scaled(self._features(X)))
         return restore(self._network, self.weights_)(inputs)[:, 0].double().numpy()
-
-    def _scaled(self, features: Float[np.ndarray, "n features"]) -> Float[np.ndarray, "n features"]:
-        return ((features - self.mean_) / self.scale_).astype(np.float32)
 
     def _network(self) -> nn.Module:
         widths = [*self.example_shape_, *(self.paper_hidden if self.hidden is None else self.hidden)]
@@ -92,3 +91,53 @@ class SaplmaProbe(MLPProbe):
 
     def _after_linear(self, width: int) -> list[nn.Module]:
         return [nn.ReLU()]
+
+
+class RiskiestToken(LogOddsMixin, Classifier):
+    """HARP's probe: an MLP scores each token, and an answer is as risky as its riskiest.
+
+    X is a list of [T, V] arrays. An empty answer counts as one average token.
+    """
+
+    def __init__(self, hidden: int = 256, schedule: Schedule = _HARP_SCHEDULE, random_state: int | None = 0) -> None:
+        self.hidden = hidden
+        self.schedule = schedule
+        self.random_state = random_state
+
+    def fit(self, X: Iterable[ArrayLike], y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        answers = token_arrays(map(np.atleast_2d, X))
+        wrong = binary_labels(answers, y, groups)
+        self._fit_scaler(np.concatenate(answers))
+        self.example_shape_ = answers[0].shape[1:]
+        inputs = self._inputs(answers)
+
+        def loss(network: nn.Module, rows: Rows) -> Float[Tensor, ""]:
+            riskiest = torch.stack([own.max() for own in _by_token(network, [inputs[row] for row in rows])])
+            return binary_cross_entropy_with_logits(riskiest, as_tensor(wrong[rows]))
+
+        self.weights_, self.held_out_losses_ = train(
+            self._network, loss, wrong, groups, self.schedule, self.random_state
+        )
+        return self
+
+    def decision_function(self, X: Iterable[ArrayLike]) -> Float[np.ndarray, " n"]:
+        return np.array([own.max() for own in self._log_odds(X)])
+
+    def token_log_odds(self, X: Sequence[Tokens]) -> list[Float[np.ndarray, " token"]]:
+        """For the answer up to each token."""
+        return [np.maximum.accumulate(own)[: len(answer)] for answer, own in zip(X, self._log_odds(X), strict=True)]
+
+    def _log_odds(self, X: Iterable[ArrayLike]) -> list[Float[np.ndarray, " token"]]:
+        check_is_fitted(self)
+        inputs = self._inputs(token_arrays(map(np.atleast_2d, X), len(self.mean_)))
+        return [own.double().numpy() for own in _by_token(restore(self._network, self.weights_), inputs)]
+
+    def _inputs(self, answers: Sequence[Tokens]) -> list[Float[Tensor, "token variable"]]:
+        return [as_tensor(self._scaled(own if len(own) else self.mean_[None])) for own in answers]
+
+    def _network(self) -> nn.Module:
+        return nn.Sequential(nn.Linear(len(self.mean_), self.hidden), nn.ReLU(), nn.Linear(self.hidden, 1))
+
+
+def _by_token(network: nn.Module, answers: list[Float[Tensor, "token variable"]]) -> Sequence[Float[Tensor, " token"]]:
+    return network(torch.cat(answers))[:, 0].split([len(own) for own in answers])

@@ -1,7 +1,9 @@
-"""What a probe declares of itself, and the table in which ours and users' are registered. Nothing here needs torch."""
+"""The table of probes by name, with what each declares of itself. Nothing here needs torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,6 @@ from jaxtyping import Float
 from mechuq.errors import MechuqError, require_choice
 
 LAYOUTS = ("vector", "layers", "array", "sequence")
-# Programs could give these names to probes of their own before ours took them, and still can.
-_FREE_NAMES = ("combined", "pca_linear", "riskiest_token", "tokens")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,40 @@ class ProbeKind:
         return probe
 
 
-KINDS: dict[str, ProbeKind] = {}
+def _build(place: str) -> Any:
+    return resolve_name(f"mechuq.probes.{place}")()
+
+
+def _built_in(name: str, place: str, state: str, log_odds: bool = True, **declared: Any) -> ProbeKind:
+    """Its class is imported when it is first built, since some need torch."""
+    attributes = ("example_shape_", *state.split())
+    return ProbeKind(name, partial(_build, place), log_odds=log_odds, state=attributes, is_built_in=True, **declared)
+
+
+_LINEAR = "mean_ scale_ coef_ intercept_"
+_NETWORK = "mean_ scale_ weights_ held_out_losses_"
+_TOKENS = "narrow ridge_ token_ sentence_ answer_ threshold_ empty_log_odds_"
+# Saved detectors hold these names, of probes and of attributes, and no class's path.
+_BUILT_IN = [
+    _built_in("mlp", "mlp:DUDProbe", f"hidden {_NETWORK}"),
+    _built_in("icr", "mlp:ICRProbe", f"hidden {_NETWORK}"),
+    _built_in("saplma", "mlp:SaplmaProbe", f"hidden {_NETWORK}"),
+    _built_in("linear", "linear:LinearProbe", f"layer_ C_ {_LINEAR}", reads="layers"),
+    _built_in("sep", "linear:SEPProbe", "layer_ threshold_ coef_ intercept_", reads="layers", target="target"),
+    _built_in("signed_column", "linear:SignedColumn", "column_ sign_ mean_ scale_", log_odds=False, reads="array"),
+    _built_in(
+        "transition", "transition:TransitionModel", f"channels blocks kernels empty_risk_ {_NETWORK}", reads="sequence"
+    ),
+    _built_in("fused", "combined:FusedProbe", f"starts {_LINEAR}", prepared=("starts",)),
+    _built_in(
+        "combined", "combined:CombinedProbe", f"variances_ {_LINEAR}", prepared=("starts", "variances", "has_offset")
+    ),
+    _built_in("tokens", "tokens:TokenProbe", _TOKENS, reads="sequence"),
+    _built_in("riskiest_token", "mlp:RiskiestToken", f"hidden {_NETWORK}", reads="sequence"),
+    _built_in("pca_linear", "linear:PCAProbe", f"layer_ C_ {_LINEAR}"),
+]
+KINDS = {kind.name: kind for kind in _BUILT_IN}
+PROBES = tuple(KINDS)
 
 
 def register_probe(
@@ -107,7 +140,7 @@ def register_probe(
     require_choice("value of reads", reads, LAYOUTS)
     if not isinstance(name, str):
         raise MechuqError('A probe needs a name, as in register_probe("mine").')
-    if name in KINDS and KINDS[name].is_built_in and name not in _FREE_NAMES:
+    if name in PROBES:
         raise MechuqError(f"{name!r} is the name of a built-in probe: choose another.")
     attributes = (state,) if isinstance(state, str) else tuple(state)
 

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from mechuq.errors import MechuqError
 from mechuq.probes import DUDProbe, LinearProbe, SEPProbe, SignedColumn
-from mechuq.probes.sep import entropy_threshold
+from mechuq.probes.linear import entropy_threshold
 from mechuq.probes.splits import inner_splits
 
 WRONG = np.arange(120) % 2
@@ -51,6 +51,11 @@ def test_sep_is_default_logistic_regression_on_high_entropy():
 def test_sep_cross_validates_on_a_continuous_target():
     high = cross_val_predict(SEPProbe(), STATES[:, 1], ENTROPY, cv=2)
     assert ((high > 0.5) == WRONG).mean() > 0.8
+
+
+def test_sep_refuses_the_ranks_that_scikit_learn_puts_in_place_of_entropies():
+    with pytest.raises(MechuqError, match="got ranks"):
+        cross_val_predict(SEPProbe(), STATES[:, 1], ENTROPY, cv=2, method="predict_proba")
 
 
 @pytest.mark.parametrize("entropy", [0.0, 1.3])

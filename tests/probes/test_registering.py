@@ -42,13 +42,6 @@ class LastToken(MassMean):
         return np.array([answer[-1] for answer in X])
 
 
-@pytest.fixture(autouse=True)
-def only_built_in_probes_remain():
-    yield
-    for name in set(KINDS) - set(PROBES):
-        del KINDS[name]
-
-
 def run_with(folder, method, probe, **options):
     run = make_run(folder, [method, "perplexity"], signal=3, **options)
     with run.folder.editing() as manifest:
@@ -142,7 +135,7 @@ def test_without_it_a_run_still_opens_and_the_rest_is_reported(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (("linear", MassMean), {}, "built-in"),
+        *(((name, MassMean), {}, "built-in") for name in PROBES),
         (("mine", RandomForestClassifier), {}, "no decision_function"),
         (("mine", MassMean()), {}, "must be a class"),
         (("mine", MassMean), {"reads": "tokens"}, "choose from vector"),

@@ -5,8 +5,8 @@ from sklearn.metrics import roc_auc_score
 
 from mechuq.errors import MechuqError
 from mechuq.probes import TransitionModel, transition
-from mechuq.probes.tcn import CausalModernTCN
 from mechuq.probes.training import Schedule
+from mechuq.probes.transition import CausalModernTCN
 
 RNG = np.random.default_rng(0)
 ANSWERS = np.array([RNG.normal(size=(row % 20, 3)) for row in range(40)], dtype=object)
