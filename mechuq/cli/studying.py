@@ -24,6 +24,9 @@ def study(
     figures: Annotated[
         Path | None, option("Publish figures and their numbers here. With --only, add those runs.")
     ] = None,
+    replaced: Annotated[
+        str | None, option("Published runs that --figures may drop or replace, with commas between.", "--replace")
+    ] = None,
     formats: Formats = "pdf,svg,png",
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -52,9 +55,9 @@ def study(
         with resumable():
             runs = whole.run(names, shard)
         if not (names or shard):
-            print(whole.report(runs, listed(formats), figures).resolve())
+            print(whole.report(runs, listed(formats), figures, listed(replaced)).resolve())
         elif figures and not shard:
-            whole.publish(runs, figures, ["svg"] if listed(formats) else [])
+            whole.publish(runs, figures, ["svg"] if listed(formats) else [], listed(replaced))
             print((figures.expanduser() / "README.md").resolve())
         else:
             print(_FINISH)

@@ -1,5 +1,6 @@
 """Writing a report: analyse the runs, then write the page, the tables and the figures."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -37,7 +38,7 @@ def write_report(
 
     Args:
         runs: Any number of runs.
-        out: A folder. An earlier report in it is replaced.
+        out: A folder. An earlier report in it is replaced, unless one of its files has been edited.
         formats: Those in which to export the figures. That needs Chrome or Chromium, which the page does not.
         progress: Show progress bars.
         transfer: The runs between which probes are carried. The default is all of one model.
@@ -48,7 +49,7 @@ def write_report(
     for run in found:
         if not len(run):
             raise MechuqError(f"{run.path} holds no answers yet.")
-    files.require_free(folder, ["index.html", "metrics.csv"])
+    files.require_replaceable(folder, "index.html")
     metrics = evaluate(found, progress=progress)
     named = dict(zip(run_names(found), found, strict=True))
     numbers, missing = measure_together(named, transfer, progress)
@@ -76,12 +77,13 @@ def write_report(
         figures |= {
             f"figures/{prefix}{item.name}.{kind}": figure for item, figure in section.figures for kind in formats
         }
-    with files.claim(folder, [*texts, *figures]):
-        (folder / "figures").mkdir(exist_ok=True)
-        for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        if figures:
-            export.write_images({folder / name: figure for name, figure in figures.items()})
+    written = {name: text.encode() for name, text in texts.items()}
+    try:
+        written |= export.images(figures)
+    except export.BrowserError as error:
+        warnings.warn(f"The page is written without files of its figures. {error}", stacklevel=2)
+    files.replace(folder, "index.html", written)
+    (folder / "figures").mkdir(exist_ok=True)
     return folder / "index.html"
 
 

@@ -1,7 +1,6 @@
 """Tables as CSV and LaTeX, and figures as PDF, SVG and PNG. Users' text stays text in all of them."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -62,51 +61,35 @@ def require_formats(formats: Iterable[str]) -> None:
         require_choice("figure format", name, FORMATS)
 
 
-def write_images(figures: Mapping[Path, go.Figure]) -> None:
-    """Draw each figure in the format of its path's suffix. Without a browser, warn and draw none."""
-    if problem := try_images(figures):
-        warnings.warn(f"The page is written, but {problem}", stacklevel=3)
+class BrowserError(MechuqError):
+    """Figures could not be exported as files."""
 
 
 def images(figures: Mapping[str, go.Figure]) -> dict[str, bytes]:
-    """The content of each file, by a name with a format's suffix."""
+    """The content of each figure's file, by a name whose suffix is the format."""
     if not figures:
         return {}
-    with TemporaryDirectory() as scratch:
-        if problem := try_images({Path(scratch, name): figure for name, figure in figures.items()}):
-            raise MechuqError(f"The numbers are stored, but {problem}")
-        return {name: Path(scratch, name).read_bytes() for name in figures}
-
-
-def try_images(figures: Mapping[Path, go.Figure]) -> str | None:
-    """Returns what went wrong, as the end of a sentence."""
     import kaleido
     from kaleido.errors import BrowserFailedError, ChromeNotFoundError
 
-    jobs = [
-        {
-            "fig": figure.to_dict(),
-            "path": path,
-            "opts": {
-                "format": path.suffix[1:],
-                "width": figure.layout.width,
-                "height": figure.layout.height,
-                "scale": 4 if path.suffix == ".png" else 1,
-            },
-        }
-        for path, figure in figures.items()
-    ]
-    try:
-        # MathJax would come from the network, and no figure uses it.
-        kaleido.write_fig_from_object_sync(jobs, kopts={"mathjax": False}, cancel_on_error=True)
-    except (ChromeNotFoundError, BrowserFailedError):
-        return "exporting figures as files needs a browser: install Chrome or Chromium, or run `plotly_get_chrome`."
-    except Exception as error:  # the errors of kaleido and of its browser's driver share no narrower base
-        return f"the browser failed to export every figure: {error!r}"
-    for path in figures:
-        if path.suffix == ".svg":
-            path.write_bytes(_with_fixed_ids(path.read_bytes()))
-    return None
+    with TemporaryDirectory() as scratch:
+        paths = {name: Path(scratch, f"{number}{Path(name).suffix}") for number, name in enumerate(figures)}
+        jobs = [_job(figures[name], path) for name, path in paths.items()]
+        try:
+            # MathJax would come from the network, and no figure uses it.
+            kaleido.write_fig_from_object_sync(jobs, kopts={"mathjax": False}, cancel_on_error=True)
+        except (ChromeNotFoundError, BrowserFailedError) as error:
+            advice = "install Chrome or Chromium, or run `plotly_get_chrome`"
+            raise BrowserError(f"Exporting figures as files needs a browser: {advice}.") from error
+        except Exception as error:  # the errors of kaleido and of its browser's driver share no narrower base
+            raise BrowserError(f"The browser failed to export the figures: {error!r}") from error
+        found = {name: path.read_bytes() for name, path in paths.items()}
+    return {name: _with_fixed_ids(image) if name.endswith(".svg") else image for name, image in found.items()}
+
+
+def _job(figure: go.Figure, path: Path) -> dict[str, object]:
+    size = {"width": figure.layout.width, "height": figure.layout.height, "scale": 4 if path.suffix == ".png" else 1}
+    return {"fig": figure.to_dict(), "path": path, "opts": {"format": path.suffix[1:]} | size}
 
 
 def _with_fixed_ids(svg: bytes) -> bytes:

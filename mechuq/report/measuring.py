@@ -109,7 +109,7 @@ def about(run: Run) -> pd.DataFrame:
     labelled, wrong = labels(run)
     row = {"model": run.model, "dataset": run.dataset, "given_answers": run.given_answers, "label": label_name(run)}
     row |= {"answers": len(run), "labelled": labelled.sum(), "wrong": wrong.sum(), "note": run.unfinished() or ""}
-    return pd.DataFrame([row | {"fingerprint": run.manifest["model"]["fingerprint"]}])
+    return pd.DataFrame([row | {"fingerprint": run.manifest["model"]["fingerprint"], "run_id": run.manifest["run_id"]}])
 
 
 def _stored_labels(run: Run) -> pd.DataFrame:

@@ -3,20 +3,19 @@
 It holds no text of a dataset. Runs can be added to it one at a time, from different machines.
 """
 
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from mechuq.drawing.look import Look, Style, given
-from mechuq.errors import MechuqError
+from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.report import export, files, stored
+from mechuq.report import export, stored
 from mechuq.report.carrying import SHARED_KINDS, measure_together, with_transfer
 from mechuq.report.measuring import measure
 from mechuq.report.numbers import Numbers
-from mechuq.report.redrawing import redraw
+from mechuq.report.redrawing import redraw, require_unedited
 from mechuq.runs import Run, open_run
 
 
@@ -25,14 +24,18 @@ def publish(
     out: str | Path,
     formats: Sequence[str] = ("svg",),
     transfer: Iterable[Run] | None = None,
+    replace: Collection[str] = (),
     **style: Unpack[Style],
 ) -> None:
     """Store the numbers behind every figure and table of the runs' report in `out`, and draw the main ones there.
 
-    Questions, answers and tokens are left out, so the folder can be shared whatever a dataset's licence. What it held
-    before is replaced. `width`, `font` and `names` are those of the plots, and are kept for `redraw`.
+    Questions, answers and tokens are left out, so the folder can be shared whatever a dataset's licence. The runs
+    that it already holds must be among these, or be named in `replace`. `width`, `font` and `names` are those of the
+    plots, and are kept for `redraw`.
     """
     found, folder = as_runs(runs), _checked(out, formats, style)
+    earlier = _published(folder)
+    _require_kept(folder, earlier, set(earlier.table("metrics")["run"]), found, replace)
     numbers, _ = measure_together(dict(zip(run_names(found), found, strict=True)), transfer)
     stored.write(folder, numbers, given(style))
     redraw(folder, formats)
@@ -42,7 +45,7 @@ def _checked(out: str | Path, formats: Sequence[str], style: Style) -> Path:
     """So that a fault shows before the minutes of measuring."""
     export.require_formats(formats)
     Look.of(**style)
-    files.require_free(folder := Path(out).expanduser(), ["README.md"])
+    require_unedited(folder := Path(out).expanduser())
     return folder
 
 
@@ -52,23 +55,24 @@ def publish_some(
     among: Collection[str],
     out: str | Path,
     formats: Sequence[str] = ("svg",),
+    replace: Collection[str] = (),
     **style: Unpack[Style],
 ) -> None:
     """Add runs to those that are published, or replace them there.
 
     Args:
         runs: Those to measure, by name.
-        folders: Where each run that may be published would lie, in order. Published runs that it lacks are dropped.
+        folders: Where each run that may be published would lie, in order.
         among: The names of the runs between which probes are carried.
         out: The published folder.
         formats: Those in which to draw.
+        replace: Published runs that may be lost.
         style: It replaces the folder's.
     """
     folder = _checked(out, formats, style)
-    earlier = Numbers() if set(runs) == set(folders) else _published(folder)
-    if gone := [name for name in earlier.runs if name not in folders]:
-        warnings.warn(f"{', '.join(gone)} is no longer in the study, and is dropped from {folder}.", stacklevel=2)
+    earlier = _published(folder)
     kept = [name for name in earlier.runs if name in folders and name not in runs]
+    _require_kept(folder, earlier, set(earlier.runs) - set(kept), runs.values(), replace)
     parts = [(kind, earlier.table(kind, None if kind in SHARED_KINDS else kept)) for kind in earlier.tables]
     numbers = Numbers.of([*parts, *measure(runs)[0].tables.items()])
     present = {**dict(_as_published(earlier, {name: folders[name] for name in kept if name in among})), **runs}
@@ -81,10 +85,33 @@ def _published(folder: Path) -> Numbers:
     if not stored.exists(folder):
         return Numbers()
     if stored.version(folder) == 1:
-        raise MechuqError(
-            f"{folder} has format version 1, to which no run can be added: publish the whole study, or elsewhere."
-        )
+        raise MechuqError(f"{folder} has format version 1, to which no run can be added: publish in a new folder.")
     return stored.read(folder)[0]
+
+
+def _require_kept(
+    folder: Path, earlier: Numbers, leaving: Collection[str], runs: Collection[Run], replace: Collection[str]
+) -> None:
+    """The folder may hold the only copy of a run's numbers, so they give way only to more of the same run."""
+    for name in replace:
+        require_choice("published run", name, earlier.runs)
+    for about in earlier.table("runs", set(leaving) - set(replace)).itertuples():
+        methods = set(earlier.table("metrics", [about.run]).get("method", []))
+        same = [run for run in runs if _is_same_run(about, run)]
+        if not any(len(run) >= about.answers and methods <= run.methods.keys() for run in same):
+            fate = "be replaced by fewer answers or methods" if same else "be lost"
+            raise MechuqError(
+                f"{folder} holds the run {about.run} ({about.answers} answers), which would {fate}: "
+                "publish in another folder, or name that run in the option replace."
+            )
+
+
+def _is_same_run(about: Any, run: Run) -> bool:
+    """`about` is a row of the table of runs. One that an older version published has no `run_id`."""
+    if isinstance(run_id := getattr(about, "run_id", None), str):
+        return run_id == run.manifest["run_id"]
+    found = run.manifest["model"]["fingerprint"], run.dataset, run.given_answers
+    return found == (about.fingerprint, about.dataset, about.given_answers)
 
 
 def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tuple[str, Run]]:
@@ -93,6 +120,5 @@ def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tup
         with suppress(MechuqError):
             run = open_run(folders[about.run])
             methods = numbers.table("metrics", [about.run]).get("method", [])
-            same = (len(run), run.manifest["model"]["fingerprint"]) == (about.answers, about.fingerprint)
-            if same and set(run.methods) == set(methods):
+            if _is_same_run(about, run) and len(run) == about.answers and set(run.methods) == set(methods):
                 yield about.run, run

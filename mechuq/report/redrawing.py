@@ -37,7 +37,10 @@ def redraw(
     """
     folder, about = Path(folder).expanduser(), None
     export.require_formats(formats)
-    look = Look.of(**style)
+    look, target = Look.of(**style), folder if out is None else Path(out).expanduser()
+    if target.resolve() != folder.resolve() and stored.exists(target):
+        raise MechuqError(f"{target} has published figures of its own, which would be lost: choose another folder.")
+    require_unedited(target)
     if stored.version(folder) == 1:
         sections = stored.sections_of_version_1(folder)
     else:
@@ -58,7 +61,24 @@ def redraw(
                 written[f"tables/{name}.tex"] = export.to_latex(export.displayed(made, look)).encode()
     written["README.md"] = gallery(sections, formats, about, look).encode()
     written |= export.images(figures)  # first, so that a failure leaves the old figures in place
-    files.replace(folder if out is None else Path(out).expanduser(), written)
+    files.replace(target, "README.md", written)
+
+
+def require_unedited(folder: Path) -> None:
+    """An older folder has no digests of its files, so its README must be one that its numbers give."""
+    files.require_replaceable(folder, "README.md")
+    if files.has_digests(folder) or not (folder / "README.md").exists() or not stored.exists(folder):
+        return
+    look, about = Look(), None
+    if stored.version(folder) == 1:
+        sections = stored.sections_of_version_1(folder)
+    else:
+        numbers, own = stored.read(folder)
+        look, about = Look.of(**own), numbers.table("runs")
+        sections = _sections(numbers, look, everything=True)
+    ours = {line for kind in ("svg", "png") for line in gallery(sections, [kind], about, look).splitlines()}
+    if not ours.issuperset((folder / "README.md").read_text(encoding="utf-8").splitlines()):
+        raise files.edited(folder / "README.md")
 
 
 def _made(items: Iterable[Item], look: Look, draws: bool) -> Iterator[tuple[Item, pd.DataFrame | go.Figure]]:

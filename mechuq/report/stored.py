@@ -34,7 +34,7 @@ def write(folder: Path, numbers: Numbers, style: Style) -> None:
     written = {_CONTENTS.name: (json.dumps(listing, indent=1) + "\n").encode()}
     # All are made before any is replaced, since the folder may hold the only copy of some runs' numbers.
     written |= {f"{kind}.parquet": _parquet(table) for kind, table in numbers.tables.items()}
-    files.replace(folder / _CONTENTS.parent, written)
+    files.replace(folder / _CONTENTS.parent, _CONTENTS.name, written)
 
 
 def _parquet(table: pd.DataFrame) -> bytes:
@@ -42,7 +42,7 @@ def _parquet(table: pd.DataFrame) -> bytes:
 
 
 def exists(folder: Path) -> bool:
-    return (folder / _CONTENTS).exists()
+    return (folder / _CONTENTS).exists() or any(folder.glob(f"{_CONTENTS.parent}/runs.parquet"))
 
 
 def version(folder: Path) -> int:
@@ -81,7 +81,7 @@ def _listing(folder: Path) -> Iterator[dict[str, Any]]:
     try:
         yield json.loads((folder / _CONTENTS).read_bytes())
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        advice = f"`mechuq study --figures {folder}` writes it"
+        advice = "`mechuq study --figures` writes it in a new folder"
         raise MechuqError(f"{folder / _CONTENTS} is missing or damaged: {advice}.") from error
 
 

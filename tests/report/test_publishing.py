@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from mechuq.drawing.look import Look
 from mechuq.evaluation.heldout import Task
 from mechuq.report import captions, stored
 from mechuq.report.contents import FIGURES
+from mechuq.report.numbers import Numbers
 from mechuq.report.story import story_figures
 from mechuq.report.views import run_items
 from tests.browser import needs_browser
@@ -39,6 +41,7 @@ def keep_only(folder, name, /, **changes):
     items = json.loads((folder / "numbers/contents.json").read_bytes())["items"]
     kept = [item | changes for item in items if item["name"] == name]
     (folder / "numbers/contents.json").write_text(json.dumps({"format_version": 1, "items": kept}))
+    (folder / "README.md").unlink()  # which tells of the others
 
 
 def test_runs_published_one_by_one_give_the_same_folder(study, runs, published, tmp_path):
@@ -50,7 +53,7 @@ def test_runs_published_one_by_one_give_the_same_folder(study, runs, published, 
 
 def test_without_the_other_folders_a_run_is_replaced_and_the_rest_is_kept(study, runs, published, folder, tmp_path):
     elsewhere = replace(study, out=tmp_path)
-    elsewhere.publish([make_run(tmp_path / "second", ["length"], 20)], folder, [])
+    elsewhere.publish([make_run(tmp_path / "second", ["length"], 20)], folder, [], replace=["second"])
     (before, _), (after, _) = stored.read(published), stored.read(folder)
     assert after.table("metrics", ["second"])["method"].tolist() == ["length"]
     assert after.table("leads", ["second"]).empty and after.table("runs")["answers"].tolist() == [60, 20]
@@ -58,10 +61,11 @@ def test_without_the_other_folders_a_run_is_replaced_and_the_rest_is_kept(study,
         assert after.table(kind, ["first"]).equals(before.table(kind, ["first"])), kind
 
 
-def test_a_run_that_the_study_no_longer_names_is_dropped(study, runs, folder):
+def test_a_run_that_the_study_no_longer_names_is_dropped_only_on_request(study, runs, folder):
     shorter = replace(study, entries=[study.entries[0], replace(study.entries[1], name="third")])
-    with pytest.warns(UserWarning, match="second is no longer"):
+    with pytest.raises(MechuqError, match=r"second \(60 answers\), which would be lost"):
         shorter.publish(runs[:1], folder, [])
+    shorter.publish(runs[:1], folder, [], replace=["second"])
     numbers, _ = stored.read(folder)
     assert not [kind for kind, table in numbers.tables.items() if table.isin(["second"]).any(axis=None)]
     assert "Transfer loses" not in (folder / "tables/claims.csv").read_text()
@@ -186,3 +190,60 @@ def test_a_readme_of_the_users_is_not_replaced(runs, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(MechuqError, match="not written by mechuq"):
         mechuq.publish(runs, tmp_path, [])
+
+
+def test_another_study_does_not_replace_published_runs_of_the_same_name(study, published, folder, tmp_path):
+    other = make_run(tmp_path / "first", mechuq.open_run(study.out / "first").methods, 60, dataset="first")
+    with pytest.raises(MechuqError, match=r"first \(60 answers\), which would be lost"):
+        replace(study, out=tmp_path).publish([other], folder, [])
+    with pytest.raises(MechuqError, match="which would be lost"):
+        mechuq.publish(other, folder, [])
+    with pytest.raises(MechuqError, match="Unknown published run 'frist'"):
+        mechuq.publish(other, folder, [], replace=["frist"])
+    assert contents(folder) == contents(published)
+
+
+@pytest.mark.parametrize(("methods", "count"), [(["length", "perplexity"], 20), (["length"], 30)])
+def test_a_run_of_an_older_folder_gives_way_only_to_more_of_the_same(tmp_path, methods, count):
+    mechuq.publish(make_run(tmp_path / "whole", ["length", "perplexity"], 30), folder := tmp_path / "figures", [])
+    numbers, style = stored.read(folder)
+    stored.write(folder, Numbers({**numbers.tables, "runs": numbers.table("runs").drop(columns="run_id")}), style)
+    with pytest.raises(MechuqError, match="fewer answers or methods"):
+        mechuq.publish(make_run(tmp_path / "trial", methods, count), folder, [])
+    mechuq.publish(make_run(tmp_path / "larger", ["length", "perplexity"], 40), folder, [])
+    assert stored.read(folder)[0].table("runs")["answers"].tolist() == [40]
+
+
+@pytest.mark.parametrize("name", ["README.md", "tables/metrics.tex"])
+def test_an_edited_file_is_not_replaced(study, runs, folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes().replace(b"\n", b"\r\n"))
+    mechuq.redraw(folder, [])  # git's line ends are no edit
+    (folder / name).write_bytes((folder / name).read_bytes() + b"My own words.")
+    before = contents(folder)
+    for write in (lambda: mechuq.redraw(folder, []), lambda: study.publish(runs, folder, [])):
+        with pytest.raises(MechuqError, match=f"{Path(name).name} has been edited"):
+            write()
+    assert contents(folder) == before
+    (folder / name).rename(folder / "mine")
+    mechuq.redraw(folder, [])
+    assert (folder / "mine").read_bytes() == before[name]
+
+
+@pytest.mark.parametrize(("name", "later"), [("README.md", 0), ("tables/metrics.tex", 60)])
+def test_an_edit_is_seen_in_a_folder_from_before_digests(old_folder, name, later):
+    (path := old_folder / name).write_bytes(path.read_bytes() + b"My own words.")
+    os.utime(path, (0, (old_folder / ".mechuq-report.json").stat().st_mtime + later))  # as a clone, or an editor
+    with pytest.raises(MechuqError, match=f"{path.name} has been edited"):
+        mechuq.redraw(old_folder, [])
+
+
+def test_output_of_one_kind_does_not_replace_another(runs, page, published, folder):
+    for write in (
+        lambda: mechuq.write_report(runs, folder, []),
+        lambda: mechuq.write_report(runs, folder / "numbers", []),
+        lambda: mechuq.redraw(VERSION_1, [], out=folder),
+        lambda: mechuq.publish(runs, page.parent, []),
+    ):
+        with pytest.raises(MechuqError, match="would be lost"):
+            write()
+    assert contents(folder) == contents(published)

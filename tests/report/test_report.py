@@ -175,6 +175,9 @@ def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
     (out / "tables" / "mine.csv").write_text("mine")
     mechuq.write_report(second, out, [])
     assert {path.name.partition("-")[0] for path in out.glob("tables/*")} == {"b", "mine.csv"}
+    (out / "metrics.csv").write_text("with my notes")
+    with pytest.raises(MechuqError, match=r"metrics\.csv has been edited"):
+        mechuq.write_report(first, out, [])
     (tmp_path / "index.html").write_text("my site")
     with pytest.raises(MechuqError, match="not written by mechuq"):
         mechuq.write_report(first, tmp_path, [])

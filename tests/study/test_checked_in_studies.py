@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import mechuq
+from mechuq import study
 from mechuq.data.sources import HUB
 from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL, pretrained
-from mechuq.study import study
 from tests import tiny
 
 STUDIES = Path(__file__).parents[2] / "studies"

@@ -1,15 +1,15 @@
 import inspect
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import mechuq
-from mechuq import MechuqError
+from mechuq import MechuqError, study
 from mechuq.cli import running
-from mechuq.study import entry, study
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:5 folds need")
@@ -102,6 +102,64 @@ def test_a_finished_run_does_not_pass_for_retrained_weights(write, tmp_path):
         mechuq.read_study(write()).run(["own"])
 
 
+ONE = 'model = "llama"\ndata = "demo"\nmax_new_tokens = 2\n{}\n[runs.own]'
+METHODS = 'methods = ["length", "loud=dud_answer"]'
+
+
+def test_what_is_deleted_from_the_file_is_refused_and_its_results_stay(write, loads):
+    lines = {
+        "seed = 3": "answers with seed=3, where the study now means 0",
+        "shots = 1": "answers with shots=1",
+        'instruction = "Be brief."': "answers with instruction='Be brief.'",
+        "multiline = true": "answers with multiline=True",
+        "settings.loud.noise = 0.3": "results of loud with noise=0.3",
+        'settings.loud.probe = "linear"': "results of loud with probe='linear'",
+    }
+    text = ONE.format("\n".join([METHODS, "limit = 3", "settings.length.limit = 2", *lines]))
+    [run] = mechuq.read_study(write(text)).run()
+    mechuq.add_scores(run, "theirs", run.table.set_index("id")["confidence"])
+    changes = [(line, "", message) for line, message in lines.items()]
+    changes += [("limit = 3", "limit = 2", "3 answers, of which 1"), ("limit = 2", "limit = 1", "2 results of length")]
+    for old, new, message in changes:
+        with pytest.raises(MechuqError, match=f"Run own: .* holds {message}"):
+            mechuq.read_study(write(text.replace(old, new))).run()
+    with pytest.raises(MechuqError, match="holds results of length, which is not among"):
+        mechuq.read_study(write(text.replace('"length", ', "").replace("settings.length.limit = 2", ""))).run()
+    [again] = mechuq.read_study(write(text)).overridden(limit=1).run()
+    assert again.table.drop(columns="theirs").equals(run.table)
+
+
+def test_a_deleted_label_rule_or_default_changes_what_it_should(write):
+    text = ONE.format('methods = ["length"]\nlimit = 2\n{}')
+    assert mechuq.read_study(write(text.format('label = "f1"\nseed = 0'))).run()[0].label == "f1"
+    assert mechuq.read_study(write(text.format(""))).run()[0].label is None
+
+
+@pytest.mark.parametrize(("option", "is_same"), [('dtype = "bfloat16"', False), ('dtype = "float32"', True)])
+def test_a_deleted_option_of_loading_is_seen_though_a_finished_run_needs_no_model(
+    write, loads, tmp_path, option, is_same
+):
+    text = ONE.format('methods = ["length"]\nlimit = 2\n{}')
+    mechuq.read_study(write(text.format(option))).run()
+    without = mechuq.read_study(write(text.format("")))
+    (tmp_path / "llama").rename(tmp_path / "hub")  # so that it is no folder, as a hub name is not
+    with pytest.raises(MechuqError, match="Cannot load"):
+        without.run()
+    (tmp_path / "hub").rename(tmp_path / "llama")
+    with nullcontext() if is_same else pytest.raises(MechuqError, match="dtype is bfloat16, not float32"):
+        without.run()
+
+
+def test_a_trial_does_not_replace_what_the_whole_study_published(command, write):
+    write(ONE.format('methods = ["length"]\nlimit = 4'))
+    publishing = "study mine.toml --formats none --figures shared"
+    assert command(f"{publishing} --limit 2")[0] == command(publishing)[0] == 0
+    assert "own (4 answers), which would be lost" in command(f"{publishing} --limit 2 --out trial")[0]
+    assert pd.read_parquet("shared/numbers/runs.parquet")["answers"].tolist() == [4]
+    assert command(f"{publishing} --limit 2 --out trial --replace own")[0] == 0
+    assert pd.read_parquet("shared/numbers/runs.parquet")["answers"].tolist() == [2]
+
+
 def test_shards_leave_the_rest_to_a_last_call(command, write):
     write()
     assert [command(f"study mine.toml --shard {index}/2")[0] for index in (1, 2)] == [0, 0]
@@ -165,4 +223,4 @@ def test_a_fault_anywhere_is_refused_before_any_model_loads(write, loads, old, n
 
 def test_a_study_takes_every_option_of_the_run_command():
     of_the_process = {"out", "trust_remote_code", "dry_run", "shard", "slurm", "shards", "sbatch"}
-    assert {*entry.OPTIONS, "model", "data"} == inspect.signature(running.run).parameters.keys() - of_the_process
+    assert {*study.OPTIONS, "model", "data"} == inspect.signature(running.run).parameters.keys() - of_the_process
