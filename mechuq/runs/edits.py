@@ -58,7 +58,9 @@ def require_working(model: Model, edits: Sequence[Edit]) -> None:
     """Try each edit on two tokens, so that a bad one is refused before a folder holds it."""
     for edit in edits:
         seen: dict[str, Tensor] = {}
-        hooks = model.require_editable(edit).hooks() + record(seen, edit.layers, [edit.site])
+        hooks = model.require_editable(edit).placed(model.window).hooks(generating=True) + record(
+            seen, edit.layers, [edit.site]
+        )
         with lenses.without_user_hooks(model.modules):
             lenses.final_states(model.lens, torch.zeros(1, 2, dtype=torch.long, device=model.device), hooks)
         if not seen:
