@@ -118,10 +118,11 @@ class Case:
         Such a text starts as `lens.to_tokens` starts it. The passes keep their activations at `sites`.
         """
         wrapped, example = as_model(model), lone_example(question, context, answer)
-        if isinstance(question, str) and not (wrapped.text.has_chat or example.context or style):
-            example = replace(example, question=question, templated=True)
+        as_it_is = isinstance(question, str) and not (wrapped.text.has_chat or example.context or style)
+        if as_it_is:
+            example = replace(example, question=str(question), templated=True)
             prepend_bos = bool(lens_bos(wrapped.lens, wrapped.text, prepend_bos))
-        prompter = Prompter(wrapped.text, style, prepend_bos=prepend_bos)
+        prompter = Prompter(wrapped.text, style, prepend_bos=prepend_bos, prose=as_it_is)
         return cls(Session(wrapped, prompter, decoding or Decoding(), seed=0, sites=sites, lone=True), example)
 
     def seen_by(self, method: str | None, prepared: Any) -> "Case":

@@ -1,14 +1,14 @@
-"""Chats as lists of messages: reading one, adding a context to it, and its tools as text where a template has none."""
+"""Chats as lists of messages: adding a context to one, and its tools as text where a template has no place for them."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from mechuq.data import Example
-from mechuq.data.chats import read_chat, read_tools, text_of
+from mechuq.data.chats import text_of
 from mechuq.errors import MechuqError
 from mechuq.model.tasks import with_options
 
@@ -19,32 +19,6 @@ Tools = list[dict[str, Any]] | None
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
-
-
-def lone_example(
-    question: str | Sequence[Message] | Mapping[str, Any], context: str | None = None, answer: str | None = None
-) -> Example:
-    """An example from a question, from a chat, or from a request with `messages` and `tools`."""
-    context = (context or "").strip() or None
-    if isinstance(question, str):
-        if not question.strip():
-            raise MechuqError("The question is empty.")
-        return Example("", question.strip(), context, response=answer)
-    request = question if isinstance(question, Mapping) else {"messages": question}
-    try:
-        chat = read_chat(request.get("messages"))
-    except MechuqError as error:
-        raise MechuqError(f"A question is a text, or a list of messages with a role and a content: {error}") from error
-    if chat[-1]["role"] == "assistant":
-        if answer is not None:
-            raise MechuqError("The chat ends with the assistant's answer, so no other answer can be given.")
-        if chat[-1].get("tool_calls"):
-            raise MechuqError("The chat ends with a call of a tool, and not with an answer: add the tool's result.")
-        answer = text_of(chat.pop())
-    if not any(turn["role"] == "user" for turn in chat):
-        raise MechuqError("The chat has no message from a user.")
-    asked = text_of(chat[_last_user_turn(chat)])
-    return Example("", asked, context, messages=chat, response=answer, tools=read_tools(request.get("tools")))
 
 
 def completed(example: Example) -> list[Message]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
+import regex
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -19,6 +20,8 @@ from mechuq.model.tasks import PromptStyle, task_name, worked_answer
 from mechuq.model.tokens import Text
 
 SPANS = ("query", "context", "question", "prompt")
+# The last character of a text and the first of its continuation, between which writing puts a space.
+_SPACED = regex.compile(r"[\w.,:;!?)\]%][^\s.,:;!?)\]}%'’\p{Han}\p{Hiragana}\p{Katakana}，。]")
 _FIRST_WORDS = 64  # characters of a response, which settle how it joins its prompt
 
 
@@ -47,7 +50,10 @@ class Prompt:
 
 
 class Prompter:
-    """Builds prompts for one model. `today` is pinned, since some chat templates write the date."""
+    """Builds prompts for one model. `today` is pinned, since some chat templates write the date.
+
+    With `prose`, a templated prompt is a text that its response continues, and not a prompt in the model's format.
+    """
 
     def __init__(
         self,
@@ -56,6 +62,7 @@ class Prompter:
         shots: Sequence[Example] = (),
         today: date | None = None,
         prepend_bos: bool | None = None,
+        prose: bool = False,
     ) -> None:
         if prepend_bos is not None and text.has_chat:
             raise MechuqError("This model's chat template says how a prompt starts, so prepend_bos cannot be given.")
@@ -63,7 +70,7 @@ class Prompter:
             raise MechuqError("This model's tokenizer has no BOS token to prepend.")
         self._adds_bos = text.adds_bos if prepend_bos is None else prepend_bos
         self.text, self.style, self.shots, self.today = text, style or PromptStyle(), shots, today or date.today()
-        self.template = Template(text, self.today)
+        self.template, self._prose = Template(text, self.today), prose
 
     def prompt(self, example: Example) -> Prompt:
         """The tokens before the answer. With those of a given response, they are the tokens of the whole chat."""
@@ -143,6 +150,9 @@ class Prompter:
 
     def _prompt_and_reply(self, example: Example) -> tuple[str, str]:
         response = self.text.escape(example.response or "")
+        if example.templated and self._prose:
+            gap = " " if _SPACED.match(example.question[-1:] + response) else ""
+            return example.question, gap + response.rstrip()
         if example.templated:
             return self.template.verbatim_with_reply(self._rendered(example, False), response)
         thinking = self.style.thinking or THINK_END in response

@@ -33,6 +33,15 @@ def test_every_result_has_the_text_as_it_is(base, call):
     assert found.ids.tolist() == base.lens.to_tokens(TEXT + " the")[0].tolist() and TEXT in repr(found)
 
 
+@pytest.mark.parametrize(
+    ("text", "answer", "whole"),
+    [("It is", "Rome", "It is Rome"), ("It is ", "Rome", "It is Rome"), ("Well", ", no", "Well, no"),
+     ("Q:", "5", "Q: 5"), ("Rome (", "Italy", "Rome (Italy"), ("Ann", "'s", "Ann's"), ("首都是", "北京", "首都是北京")],
+)  # fmt: skip
+def test_a_given_answer_goes_on_from_the_text_as_in_writing(base, text, answer, whole):
+    assert Case.alone(base, text, answer=answer).ids.tolist() == base.lens.to_tokens(whole)[0].tolist()
+
+
 def test_a_base_model_goes_on_from_the_text(base):
     ids = base.lens.to_tokens(TEXT)
     written = tiny.hf_model().generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=4)

@@ -11,8 +11,8 @@ from mechuq import Decoding, Example, MechuqError
 from mechuq.engine.case import Case
 from mechuq.engine.sampling import draw_samples
 from mechuq.engine.session import Session
-from mechuq.methods.config import requests
-from mechuq.methods.results import answer_row, result_row
+from mechuq.methods.config import configure
+from mechuq.methods.results import answer_row
 from mechuq.model.chats import message
 from mechuq.model.prompts import Prompter
 from tests import tiny
@@ -28,7 +28,7 @@ def case_of(model, example, text=None, decoding=BRIEF, shots=()):
 
 
 def request(name, **settings):
-    return requests([name], {name: settings}, "default")[0]
+    return configure([name], {name: settings}, "default")[0]
 
 
 @torch.no_grad()
@@ -66,14 +66,14 @@ def test_given_samples_are_read_and_none_is_drawn(model):
         assert_close((sample.log_probs, sample.state), expected, atol=1e-3, rtol=0)
     assert_close(empty.log_probs, hugging_face([*case.prompt.ids.tolist(), 1], 1)[0], atol=1e-3, rtol=0)
     expected = -sum(sample.log_probs.mean().item() for sample in written) / 2
-    assert result_row(case, request("ln_entropy", samples=2))["score"] == pytest.approx(expected)
+    assert request("ln_entropy", samples=2).apply(case)["score"] == pytest.approx(expected)
 
 
 def test_the_count_and_the_temperature_are_settings(model):
     case = case_of(model, ASKED)
     assert [sample.text for sample in case.sampled(12, 1e-4)] == [case.answer.text] * 12
     assert len({sample.text for sample in case.samples}) > 5
-    cold = result_row(case, request("ln_entropy", samples=12, temperature=1e-4))["score"]
+    cold = request("ln_entropy", samples=12, temperature=1e-4).apply(case)["score"]
     assert cold == pytest.approx(-case.clean.log_probs.mean().item(), abs=1e-3)
     for name in ("ln_entropy", "semantic_entropy", "semantic_entropy_discrete", "sar", "eigenscore", "p_true", "sep"):
         found = request(name, temperature=0)
