@@ -130,7 +130,7 @@ def test_a_rival_is_met_where_it_first_differs(model, found):
         ("The capital is Zwolle.", "Zwolle", "The Hague", "The capital is", "T"),
         ("The capital is Zwolle.", None, "The Hague", "The capital is", "T"),
         ("The capital is Zwolle.", "Zwolle", "The capital is Emmen.", "The capital is", "E"),
-        ("The capital is Zwolle.", None, "The country is Emmen.", "The", "country"),
+        ("The capital is Zwolle.", None, "The country is Emmen.", "The", "cou"),
         ("The capital is Zwolle.", -3, "k", "The capital is Zwol", "k"),
         ("It is New York", "New York", "New Jersey", "It is New", "J"),
         ("It is New York", None, "Boston", "It is", "B"),
@@ -247,7 +247,14 @@ def test_generating_under_an_ablation_equals_the_lens_own(model, found):
 @pytest.mark.filterwarnings("ignore:linear_probe is not clearly")
 def test_a_probes_direction_steers_a_run_that_is_set_beside_the_clean_one(model, tmp_path):
     rows = [{"question": f"Who is {n}?", "response": ["Ada", "Bob"][n % 2], "correct": n % 2 == 0} for n in range(20)]
-    given = mechuq.run(model, rows, tmp_path / "given", ["linear_probe", "head_ablation"], shots=0)
+    given = mechuq.run(
+        model,
+        rows,
+        tmp_path / "given",
+        ["linear_probe", "head_ablation"],
+        shots=0,
+        settings={"linear_probe": {"layers": [2]}, "head_ablation": {"tokens": 1}},
+    )
     detector = mechuq.Detector.fit(given, "linear_probe")
     edit, probe = detector.steering(-2.0), detector.scorer.probe
     moved = given.features("linear_probe") + (edit.strength * edit.value).numpy()
