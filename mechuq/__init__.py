@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mechuq import dud, evaluation, flue, hooks, labels, plots, probes
+    from mechuq import dud, evaluation, flue, hooks, labels, metrics, plots, probes
     from mechuq.data import Example, read_examples
     from mechuq.detector import Detector, Verdict
     from mechuq.detector.checking import Checker, check
@@ -27,13 +27,13 @@ if TYPE_CHECKING:
     from mechuq.model.loading import load
     from mechuq.model.model import Model
     from mechuq.model.tasks import PromptStyle
-    from mechuq.patching import Marked, Patch, metrics, patch
+    from mechuq.patching import Marked, Patch, patch
     from mechuq.report import publish, redraw, write_report
     from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label
     from mechuq.runs.start import dry_run, run
     from mechuq.study import Study, read_study
 
-_PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "plots", "probes")
+_PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "metrics", "plots", "probes")
 # The imports above say where each name lives.
 _HOMES = {
     name.name: node.module

@@ -1,17 +1,25 @@
 """The result of tracing one answer, and DUD's scores."""
 
 import json
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Unpack
 
 import pandas as pd
-from jaxtyping import Float
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mechuq.drawing.look import Look, Style
+from mechuq.dud.figure import draw_heads, draw_positions, draw_trace
+from mechuq.dud.paper import SMALLEST_EFFECT, mean_over_tokens, token_scores, total_effect
+from mechuq.errors import MechuqError
+from mechuq.hooks import MODULES
+from mechuq.patching.figure import SITE_NAMES
+from mechuq.patching.result import Patch, quoted
 
-SMALLEST_EFFECT = 0.01
+_ESTIMATES = "First-order estimates, not exact"
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,8 +36,9 @@ class Trace:
         noise_ratio: The noise's standard deviation, as a multiple of the embeddings' own.
         answer: The answer's text. Traces of bare ids have none.
         tokens: The text of each answer token.
-        prompt_tokens: The text of each prompt token, where `position_effects` needs it.
+        prompt_tokens: The text of each prompt token.
         by_draw: With several draws of noise, the `profile` that each gives alone.
+        ids: The prompt's tokens, and then the answer's.
     """
 
     p_clean: Float[Tensor, " token"]
@@ -43,11 +52,17 @@ class Trace:
     tokens: list[str] = field(default_factory=list)
     prompt_tokens: list[str] = field(default_factory=list)
     by_draw: Float[Tensor, "draw 2 layer"] | None = None
+    ids: Int[Tensor, " pos"] = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+
+    @property
+    def prompt(self) -> str:
+        """The text before the answer as the model read it, with any BOS, instruction or chat template."""
+        return "".join(self.prompt_tokens)
 
     @property
     def total_effect(self) -> Float[Tensor, ""]:
         """The mean probability that the noise takes from an answer token."""
-        return _mean_over_tokens(self.p_clean - self.p_corrupt)
+        return total_effect(self.p_clean, self.p_corrupt)
 
     @property
     def flagged(self) -> bool:
@@ -57,16 +72,13 @@ class Trace:
     @property
     def token_scores(self) -> Float[Tensor, "2 layer token"] | None:
         """The probability given back, over the total effect, which keeps its sign and is at least 0.01 in size."""
-        if self.p_restored is None:
-            return None
-        return (self.p_restored - self.p_corrupt) / self.total_effect.abs().clamp_min(SMALLEST_EFFECT).copysign(
-            self.total_effect
-        )
+        return None if self.p_restored is None else token_scores(self.p_clean, self.p_corrupt, self.p_restored)
 
     @property
     def scores(self) -> Float[Tensor, "2 layer"] | None:
-        token_scores = self.token_scores
-        return None if token_scores is None else _mean_over_tokens(token_scores)
+        """DUD's restoration scores: the mean of `token_scores`."""
+        by_token = self.token_scores
+        return None if by_token is None else mean_over_tokens(by_token)
 
     @property
     def profile(self) -> Float[Tensor, "2 layer"]:
@@ -93,11 +105,21 @@ class Trace:
         values = {name: column.flatten().numpy() for name, column in columns.items() if column is not None}
         return pd.DataFrame(values, index).rename_axis(["module", "layer"]).reset_index()
 
-    def plot(self, **style: Any) -> "Figure":
+    def plot(self, **style: Unpack[Style]) -> go.Figure:
         """The two curves, over a map for each module. It takes `width`, `font` and `names`."""
-        from mechuq.plots import trace_figure
+        look, is_estimate = Look.of(**style), self.scores is None
+        maps = self.position_effects if is_estimate else self.token_scores
+        cells = torch.zeros(*self.profile.shape, 0) if maps is None else maps
+        texts = self.prompt_tokens + self.tokens if is_estimate else self.tokens
+        spread = None if self.spread is None else self.spread.numpy()
+        figure = draw_trace(self.profile.numpy(), spread, cells.numpy(), texts, is_estimate, look)
 
-        return trace_figure(self, **style)
+        notes = [f"Prompt: {quoted(self.prompt)}"] if self.prompt else []
+        flag = ", too small for the scores to mean much" if self.flagged else ""
+        noise = f"The noise is {self.noise_ratio:.2g} times the embeddings' spread."
+        notes.append(f"Total effect {self.total_effect:.2f}{flag}. {noise}")
+        notes.append(f"{self.stability} {_ESTIMATES}." if is_estimate else self.stability)
+        return look.headed(figure, self.answer, *notes)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}
@@ -108,8 +130,40 @@ class Trace:
 
     def __repr__(self) -> str:
         flag = " (near or below zero)" if self.flagged else ""
-        return f"<Trace of {self.answer!r}: {len(self.p_clean)} tokens, total effect {self.total_effect:.3f}{flag}>"
+        after = f" after {quoted(self.prompt)}" if self.prompt else ""
+        size = f"{len(self.p_clean)} tokens, total effect {self.total_effect:.3f}{flag}"
+        return f"<Trace of {self.answer!r}{after}: {size}>"
 
 
-def _mean_over_tokens(values: Float[Tensor, "... token"]) -> Float[Tensor, "..."]:
-    return values.sum(-1) / max(1, values.shape[-1])  # zero for an empty answer
+def trace_figure(trace: Trace, **style: Unpack[Style]) -> go.Figure:
+    """The two curves, over a layer-by-token map for each module. The gradient method's maps are by position."""
+    return trace.plot(**style)
+
+
+def position_map(result: Trace | Patch, tokens: Sequence[str] | None = None, **style: Unpack[Style]) -> go.Figure:
+    """The effect of restoring each site at one position. `tokens` names the positions in place of the result's own."""
+    if isinstance(result, Patch) and "position" in result.axes:
+        return replace(result, tokens=tokens or result.tokens).plot(**style)
+    cells, look = _of_the_gradient(result.position_effects, "position").numpy(), Look.of(**style)
+    if isinstance(result, Patch):
+        sites, own = result.sites, result.tokens
+    else:
+        sites, own = MODULES, result.prompt_tokens + result.tokens
+    texts = own if tokens is None else tokens
+    if texts and len(texts) < cells.shape[-1]:
+        raise MechuqError(f"There are {cells.shape[-1]} positions, and only {len(texts)} tokens to name them.")
+    return look.headed(draw_positions(cells, [SITE_NAMES[site] for site in sites], texts, look), _ESTIMATES)
+
+
+def head_map(result: Trace | Patch, **style: Unpack[Style]) -> go.Figure:
+    """The effect of restoring each attention head."""
+    if isinstance(result, Patch) and "head" in result.axes:
+        return result.plot(**style)
+    look = Look.of(**style)
+    return look.headed(draw_heads(_of_the_gradient(result.head_effects, "head").numpy(), look), _ESTIMATES)
+
+
+def _of_the_gradient(effects: Tensor | None, kind: str) -> Tensor:
+    if effects is None:
+        raise MechuqError(f'This result has no effects by {kind}: by="{kind}" or method="gradient" gives them.')
+    return effects

@@ -1,40 +1,44 @@
-"""DUD's causal tracing, as a call of the patching engine.
+"""DUD's causal tracing at speed: the runs of `paper.py`, as a sweep of the patcher over attention and MLP outputs.
 
-1. Teacher-force the answer after the clean prompt, and after the prompt with noise on its embeddings.
-2. Repeat the noisy pass 2L times, each with one layer's attention or MLP output set back to its clean value.
-3. Keep every answer token's probability in every pass; `Trace` turns them into scores.
+Each draw of noise on each answer is a trial. The passes that generated an answer serve as its clean run, and the tokens
+before the first noised one are read once for all trials.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechuq.data import lone_example
-from mechuq.data.segmenting import token_offsets
+from mechuq.dud.paper import three_runs
 from mechuq.dud.result import Trace
-from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading
-from mechuq.engine.lone import answer_alone
-from mechuq.engine.memory import in_groups
+from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading, Row
+from mechuq.engine.case import Case
+from mechuq.engine.memory import in_groups, tokens_per_pass
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
 from mechuq.model.chats import Message
 from mechuq.model.decoding import Decoding
-from mechuq.model.lens import Lens
+from mechuq.model.lens import Lens, without_dropout
 from mechuq.model.model import Model, as_model
-from mechuq.model.prompts import Prompt, Prompter
+from mechuq.model.prompts import Prompt
 from mechuq.model.tasks import PromptStyle
-from mechuq.patching import CleanPass, Experiment, Noise, Patch, run_experiments
+from mechuq.patching.corruption import Noise, noise_edits
+from mechuq.patching.estimates import gradient_effects, gradient_sites, gradient_tokens, mean_splits
+from mechuq.patching.exact import exact_effects
+from mechuq.patching.grid import Grid
 from mechuq.patching.prompts import Tokens, one_sequence
-from mechuq.patching.whole_layers import METHODS, tokens_at_once
+from mechuq.patching.trials import Batch, Outcome, SourcePass, Trial, same_tokens, tokens_held, weights_laid_out
 
-RESTORE = ("all", "answer")
+METHODS, RESTORE = ("exact", "reference", "gradient"), ("all", "answer")
 # What each method needs of the clean pass, where that of generation can serve.
 CLEAN_SITES = {"exact": MODULES, "gradient": (*MODULES, "z")}
+# The rows of a pass join it at about the same layer if there are several passes. More only delay the first result.
+_CPU_PASSES, _GPU_PASSES = 8, 16
 
 
 class Subject(NamedTuple):
@@ -43,7 +47,7 @@ class Subject(NamedTuple):
     prompt: Int[Tensor, " pos"]
     answer: Int[Tensor, " token"]
     draws: Float[Tensor, "draw pos d_model"]
-    clean: CleanPass | None = None
+    clean: SourcePass | None = None
     past: Past = NO_PAST
 
 
@@ -51,7 +55,7 @@ class Subject(NamedTuple):
 def trace(
     model: Model | Lens,
     question: str | Sequence[Message],
-    context: str | None = None,
+    context: Any = None,
     answer: str | None = None,
     *,
     noise: Noise | float | None = None,
@@ -60,14 +64,16 @@ def trace(
     preset: str = "default",
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
+    prepend_bos: bool | None = None,
     memory: int | None = None,
 ) -> Trace:
     """Trace the model's answer to a question, or a given answer.
 
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
-        question: A text, or a list of chat messages to use verbatim.
-        context: A passage to answer from.
+        question: A text, or a list of chat messages to use verbatim. A base model reads a text as it is, unless a
+            `context` or a `style` is given.
+        context: A passage to answer from, or a list of them.
         answer: Trace this in place of the model's own answer.
         noise: A `Noise`, or just its level.
         restore: At "all" positions, or only at those that predict an "answer" token.
@@ -75,35 +81,28 @@ def trace(
         preset: "paper" puts the noise on the whole prompt, unless `noise` is a `Noise`.
         style: The words around the question.
         decoding: Where the answer ends.
+        prepend_bos: Whether a base model's prompt starts with BOS. For a bare text the default is `lens.to_tokens`'s.
         memory: A budget in bytes for the branches, as in `mechuq.patch`.
     """
     wrapped = as_model(model)
     require_choice("preset", preset, ("default", "paper"))
     if not isinstance(noise, Noise):
         noise = Noise(Noise.level if noise is None else noise, "prompt" if preset == "paper" else Noise.span)
-    prompter, example = Prompter(wrapped.text, style), lone_example(question, context, answer)
-    prompt = prompter.prompt(example)
-    wrapped.require_fit(len(prompt.ids))
-    drawn = noise.draw(wrapped, _noised(wrapped, prompt, noise))
     # Generation does not record the words before the query, so it cannot serve noise on the whole prompt.
     sites = [site for site in CLEAN_SITES.get(method, ()) if wrapped.has_site(site) and noise.span != "prompt"]
-    start, found, reading = answer_alone(wrapped, prompter, example, prompt, decoding or Decoding(), sites)
-    subject = Subject(prompt.ids, found.ids, drawn, clean_pass(wrapped, start, reading), start.past)
-    [result] = trace_batch(wrapped, [subject], restore, method, memory)
-    prompt_tokens = wrapped.text.pieces(prompt.ids.tolist()) if method == "gradient" else []
-    return replace(
-        result, answer=found.text, tokens=wrapped.text.pieces(found.ids.tolist()), prompt_tokens=prompt_tokens
+    case = Case.alone(
+        wrapped, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos, sites=sites
     )
+    wrapped.require_fit(len(case.prompt.ids))
+    drawn = _drawn(wrapped, case.prompt, noise)
+    clean = clean_pass(wrapped, case.prefill, case.clean)
+    subject = Subject(case.prompt.ids, case.answer.ids, drawn, clean, case.prefill.past)
+    [found] = trace_batch(wrapped, [subject], restore, method, memory)
+    tokens = wrapped.text.pieces(case.answer.ids.tolist())
+    return replace(found, answer=case.answer.text, tokens=tokens, prompt_tokens=case.prompt_tokens)
 
 
-def _noised(model: Model, prompt: Prompt, noise: Noise) -> Bool[Tensor, " pos"]:
-    if noise.on is None:
-        return prompt.mask(noise.span)
-    pieces = model.text.pieces(prompt.ids.tolist())
-    return Tokens(prompt.ids, {}, "".join(pieces), token_offsets(pieces, "".join(pieces)).tolist()).mask(noise.on)
-
-
-def clean_pass(model: Model, start: Prefill, reading: Reading) -> CleanPass | None:
+def clean_pass(model: Model, start: Prefill, reading: Reading) -> SourcePass | None:
     """The passes that generated an answer, joined into one. A user's hook may act otherwise on a sequence in parts."""
     if model.has_user_hooks:
         return None
@@ -112,7 +111,7 @@ def clean_pass(model: Model, start: Prefill, reading: Reading) -> CleanPass | No
         for site, prompt in start.by_site.items()
         if site in CLEAN_SITES["gradient"]  # other methods of a run may have kept other sites
     }
-    return CleanPass(reading.log_probs, joined, start.skipped)
+    return SourcePass(reading.log_probs, joined, start.skipped)
 
 
 @torch.inference_mode(False)  # in which the gradient method could not work
@@ -126,7 +125,7 @@ def trace_ids(
     *,
     memory: int | None = None,
     prefix: PrefixCache | None = None,
-    clean: CleanPass | None = None,
+    clean: SourcePass | None = None,
 ) -> Trace:
     """As `trace`, on token ids.
 
@@ -136,7 +135,7 @@ def trace_ids(
     """
     wrapped = as_model(model)
     prompt, answer = one_sequence(wrapped, prompt_ids, "prompt_ids"), one_sequence(wrapped, answer_ids, "answer_ids")
-    draws = _draws(wrapped, len(prompt), Noise() if noise is None else noise)
+    draws = _draws(wrapped, prompt, Noise() if noise is None else noise)
     return trace_batch(wrapped, [Subject(prompt, answer, draws, clean)], restore, method, memory, prefix)[0]
 
 
@@ -149,57 +148,100 @@ def trace_batch(
     memory: int | None = None,
     prefix: PrefixCache | None = None,
 ) -> list[Trace]:
-    """A trace of each subject. Every draw of noise is an experiment, and as many as fit share their passes."""
+    """A trace of each subject. As many as fit share their passes."""
     require_choice("restore", restore, RESTORE)
     require_choice("tracing method", method, METHODS)
-    prefix, by_subject = prefix or PrefixCache(model), [_experiments(model, one, restore) for one in subjects]
-    every = (experiment for own in by_subject for experiment in own)
-    groups = in_groups(every, lambda one: len(one.clean_ids) - one.shared, tokens_at_once(model, method))
-    patches = (patch for group in groups for patch in run_experiments(group, method, prefix, memory))
+    draws = [(subject, draw) for subject in subjects if len(subject.answer) for draw in subject.draws]
+    if method == "reference":
+        outcomes = (_by_the_paper(model, subject, draw, restore) for subject, draw in draws)
+    else:
+        prefix = prefix or PrefixCache(model)
+        outcomes = _by_the_patcher(model, (_trial(model, *one, restore, prefix) for one in draws), method, memory)
     return [
-        _trace(model, subject, [next(patches) for _ in own], method != "gradient")
-        for subject, own in zip(subjects, by_subject, strict=True)
+        _trace(model, subject, [next(outcomes) for _ in subject.draws if len(subject.answer)], method != "gradient")
+        for subject in subjects
     ]
 
 
-def _experiments(model: Model, subject: Subject, restore: str) -> list[Experiment]:
-    prompt, answer, draws, clean, past = subject
-    ids, measure = torch.cat([prompt, answer[:-1]]), partial(model.log_probs, tokens=answer)
-    whole = Experiment(model, ids, ids, measure, len(answer), only_last=restore == "answer", clean=clean, past=past)
-    return [replace(whole, noise=draw) for draw in draws] if len(answer) else []
+def tokens_at_once(model: Model, method: str) -> int:
+    """How many tokens, after their shared prefixes, the answers that are traced together should have in all."""
+    if not model.is_fast:  # TransformerLens takes only rows of one shape together
+        return 0
+    if method == "gradient":
+        return gradient_tokens(model)
+    passes = _CPU_PASSES if model.device.type == "cpu" else _GPU_PASSES
+    enough = passes * tokens_per_pass(model, is_fast=True, longest=0) // (2 * model.n_layers)
+    return min(enough, tokens_held(model, MODULES))
 
 
-def _trace(model: Model, subject: Subject, patches: Sequence[Patch], exact: bool) -> Trace:
-    if not patches:
+def _by_the_paper(model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str) -> Outcome:
+    prompt, answer = subject.prompt.to(model.device), subject.answer.to(model.device)
+    model.require_fit(len(prompt) + len(answer) - 1, "The prompt with its answer")
+    standing = [hook for edit in model.edits for hook in edit.placed(len(prompt)).hooks(generating=True)]
+    with model.lens.hooks(fwd_hooks=standing), without_dropout(model.modules):
+        runs = three_runs(model.lens, prompt, answer, noise, slice(-len(answer) if restore == "answer" else None, None))
+    return Outcome(runs.corrupt, runs.clean, runs.restored - runs.corrupt)
+
+
+def _by_the_patcher(model: Model, trials: Iterator[Trial], method: str, budget: int | None) -> Iterator[Outcome]:
+    grid = Grid(model, MODULES, range(model.n_layers))
+    sites, effects = (gradient_sites(grid), gradient_effects) if method == "gradient" else (MODULES, exact_effects)
+    for some in in_groups(trials, lambda one: one.base.count - one.past.length, tokens_at_once(model, method)):
+        with weights_laid_out(grid, some, method):
+            outcomes = effects(Batch(grid, some, sites, budget))
+        yield from outcomes
+
+
+def _trial(
+    model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str, prefix: PrefixCache
+) -> Trial:
+    ids, last_of_prompt = torch.cat([subject.prompt, subject.answer[:-1]]), len(subject.prompt) - 1
+    clean = Row(ids, last=len(subject.answer))
+    corrupt = replace(clean, edits=noise_edits(noise, model.device))
+    same = same_tokens(model, clean, corrupt)
+    shared = min(same, last_of_prompt)
+    past = subject.past.first(shared) if subject.past.length >= shared else prefix.past(ids[:shared])
+    columns = np.where(np.arange(len(ids)) >= (last_of_prompt if restore == "answer" else 0), 0, -1)
+    return Trial(corrupt, clean, partial(model.log_probs, tokens=subject.answer), columns, same, past, subject.clean)
+
+
+def _trace(model: Model, subject: Subject, outcomes: Sequence[Outcome], exact: bool) -> Trace:
+    """From the outcome of each draw."""
+    ids = torch.cat([subject.prompt, subject.answer])
+    if not outcomes:
         nothing = torch.zeros(2, model.n_layers, 0)
-        return Trace(nothing[0, 0], nothing[0, 0], nothing if exact else None, nothing.sum(-1))
-
-    def stacked(name: str) -> Tensor:
-        return torch.stack([getattr(found, name) for found in patches])
-
-    clean, corrupt, effects = patches[0].clean, stacked("corrupt"), stacked("effects")
+        return Trace(nothing[0, 0], nothing[0, 0], nothing if exact else None, nothing.sum(-1), ids=ids)
+    clean, corrupt = outcomes[0].source, torch.stack([one.base for one in outcomes])
+    effects = torch.stack([one.effects for one in outcomes])
     if not torch.cat([clean, corrupt.flatten(), effects.flatten()]).isfinite().all():
         raise MechuqError(f"The trace has values that are not finite in {model.dtype}: try a wider dtype.")
-    by_draw = [_trace(model, subject, [one], exact) for one in patches] if len(patches) > 1 else []
+    by_draw = [_trace(model, subject, [one], exact).profile for one in outcomes] if len(outcomes) > 1 else []
+    position_effects, head_effects = mean_splits(outcomes)
     return Trace(
-        by_draw=torch.stack([one.profile for one in by_draw]) if by_draw else None,
         p_clean=clean.exp(),
         p_corrupt=corrupt.exp().mean(0),
-        p_restored=stacked("restored").exp().mean(0) if exact else None,
+        p_restored=(corrupt[:, None, None] + effects).exp().mean(0) if exact else None,
         log_effects=effects.mean((0, -1) if exact else 0),
-        position_effects=None if exact else stacked("position_effects").mean(0),
-        head_effects=None if patches[0].head_effects is None else stacked("head_effects").mean(0),
+        position_effects=position_effects,
+        head_effects=head_effects,
         noise_ratio=_size(subject.draws) / model.embedding_spread,
+        by_draw=torch.stack(by_draw) if by_draw else None,
+        ids=ids,
     )
 
 
-def _draws(model: Model, positions: int, noise: Noise | Tensor) -> Float[Tensor, "draw pos d_model"]:
-    if not positions:
+def _drawn(model: Model, prompt: Prompt, noise: Noise) -> Float[Tensor, "draw pos d_model"]:
+    """Only noise on words needs the prompt's text."""
+    return noise.draw(model, prompt.mask(noise.span) if noise.on is None else noise.mask(Tokens.of(model, prompt)))
+
+
+def _draws(model: Model, prompt: Int[Tensor, " pos"], noise: Noise | Tensor) -> Float[Tensor, "draw pos d_model"]:
+    if not (positions := len(prompt)):
         raise MechuqError("The prompt has no tokens.")
     if isinstance(noise, Noise):
         if noise.span in ("context", "question"):
             raise MechuqError(f"Token ids do not show where the {noise.span} is: pass a noise tensor, or use `trace`.")
-        return noise.draw(model, Tokens(torch.zeros(positions)).mask(noise.on))
+        return _drawn(model, Prompt(prompt, question=range(positions)), noise)
     if not isinstance(noise, Tensor) or noise.ndim > 3 or noise.shape[-2:] != (positions, model.d_model):
         raise MechuqError(f"The noise must be a Noise, or a tensor of shape [{positions}, {model.d_model}].")
     return noise.detach().reshape(-1, positions, model.d_model)

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from mechuq.dud import Noise, Trace
-from mechuq.dud.tracer import CLEAN_SITES, Subject, clean_pass, trace_batch
+from mechuq.dud.tracer import CLEAN_SITES, Subject, clean_pass, tokens_at_once, trace_batch
 from mechuq.engine.case import Case
 from mechuq.engine.session import Session
 from mechuq.methods.batch import Need
 from mechuq.methods.registry import Signals, built_in
-from mechuq.patching.whole_layers import tokens_at_once
 
 # A draw of noise has a row for each token of the shared prefix too. So many of those count as one noised token.
 _SHARED_TOKENS_PER_NOISED = 32

@@ -1,19 +1,16 @@
-"""Activation patching.
+"""Activation patching: copy activations from one pass into another, and measure what that changes.
 
-sweep         `patch`, over the cells of a `grid`, for `trials` made of `prompts` that `alignment` lines up
-cells         their exact effects, as `branches` of a recorded pass, and by the plain loop
-estimates     their effects by gradients; `screening` chooses which to compute exactly, and `filling` does both
-whole_layers  DUD's `experiment`, for many answers at once: `exact`, by the `gradient`, or by the `reference` loop
+sweep       `patch`, which turns its arguments into a `grid` of cells and a trial for each prompt and draw
+prompts     texts, chats and padded batches as tokens; `corruption` gives their noised or ablated counterparts
+trials      the pass that is patched and the source of its patches, read once for a batch of trials
+exact       each cell's effect, by `branches` of the recorded pass, and by the plain loop that defines it
+estimates   all cells' effects by gradients; `screening` chooses which of them to compute exactly
+result      `Patch`, with its `figure`
 """
 
-from mechuq.patching import metrics
-from mechuq.patching.experiment import CleanPass, Experiment
-from mechuq.patching.noise import Noise
+from mechuq.patching.corruption import Noise
 from mechuq.patching.prompts import Marked
 from mechuq.patching.result import Patch
 from mechuq.patching.sweep import patch
-from mechuq.patching.whole_layers import run_experiment, run_experiments
 
-__all__ = [
-    "CleanPass", "Experiment", "Marked", "Noise", "Patch", "metrics", "patch", "run_experiment", "run_experiments",
-]  # fmt: skip
+__all__ = ["Marked", "Noise", "Patch", "patch"]

@@ -1,93 +1,133 @@
-"""Exact patching, with no pass that repeats another's work.
+"""The exact effect of each cell of a sweep: by the plain loop that defines it, and by branches that equal that loop.
 
-1. The prefix that all passes share is read once, and the clean pass is that of generation where there is one.
-2. If only the last positions are restored, all branches also share the corrupted pass before them.
-3. The corrupted pass is recorded.
-4. Each restoration is a branch, which equals the corrupted pass below its layer, and so joins the batch there.
+A patched pass equals the unpatched one below its layer and before its first position. So each cell is a branch of the
+recorded pass, which starts at that position and joins a batch of other branches at that layer.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby, tee
 
+import numpy as np
 import torch
-from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
 
-from mechuq.engine import Entry, Output, Past, Record, Row, forward, memory
-from mechuq.engine.cache import copied
-from mechuq.engine.prefix import shares_prefixes
-from mechuq.engine.projection import fixed_weights
-from mechuq.hooks import Edit
+from mechuq import hooks
+from mechuq.engine import Entry, Row
+from mechuq.hooks.sites import for_a_hook
+from mechuq.metrics import Measure
 from mechuq.model.model import Model
-from mechuq.patching.experiment import CleanPass, Experiment, clean_passes
-from mechuq.patching.result import Patch
+from mechuq.patching.branches import Trunk, final_states
+from mechuq.patching.grid import Cell, Grid, Index
+from mechuq.patching.trials import Batch, Outcome, SourcePass, Trial
 
-_RECORDED = ("resid_pre", "attn_out", "resid_post")
-_HELD_SITES = 7  # those, the clean pass's two, and the entries of branches with their copy in a pass
-# The rows of a pass join it at about the same layer if there are several passes. More only delay the first result.
-_CPU_PASSES, _GPU_PASSES = 8, 16
-_PASSES_WORTH_A_LAYOUT = 2
-
-
-def tokens_at_once(model: Model) -> int:
-    passes = _CPU_PASSES if model.device.type == "cpu" else _GPU_PASSES
-    enough = passes * memory.tokens_per_pass(model, is_fast=True, longest=0) // (2 * model.n_layers)
-    return min(enough, memory.budget(model) // 2 // (_HELD_SITES * memory.site_bytes(model)))
+_MEASURED_AT_ONCE = 512  # positions
 
 
 @torch.no_grad()
-def patch_exactly(experiments: Sequence[Experiment], pasts: Sequence[Past], budget: int | None = None) -> list[Patch]:
-    model, sites = experiments[0].model, experiments[0].sites
-    cleans = clean_passes(experiments, pasts, sites)
-    pasts = _up_to_the_restored(experiments, pasts)
-    rows = [experiment.corrupted(past) for experiment, past in zip(experiments, pasts, strict=True)]
-    corrupted = forward(model, rows, Record(sites=_RECORDED), budget)
-    branches = [row for parts in zip(experiments, pasts, cleans, corrupted, strict=True) for row in _branches(*parts)]
-    is_long = sum(row.count for row in branches) > _PASSES_WORTH_A_LAYOUT * memory.tokens_per_pass(model, True, 0)
-    with fixed_weights() if is_long and not experiments[0].hooks else nullcontext():  # a hook may edit a weight
-        finals = [output.final for output in forward(model, branches, memory=budget)]
+def plain_effects(batch: Batch) -> list[Outcome]:
+    """A whole pass through TransformerLens for each cell, with nothing skipped."""
+    return [_plain_outcome(batch.grid, trial) for trial in batch.trials]
 
-    count = len(sites) * model.n_layers
-    measured = [
-        experiment.measure(torch.stack([own.final, *finals[index * count : (index + 1) * count]]))
-        for index, (experiment, own) in enumerate(zip(experiments, corrupted, strict=True))
-    ]
-    return [
-        Patch.from_passes(
-            clean.metric, found[0], rearrange(found[1:], "(site layer) ... -> site layer ...", site=len(sites))
+
+def _plain_outcome(grid: Grid, trial: Trial) -> Outcome:
+    def run(row: Row, more: Iterable[hooks.Hook]) -> Tensor:
+        return trial.measure(_plain_states(grid.model, row, more))[0].float().cpu()
+
+    if isinstance(trial.source, Row):
+        seen: dict[str, Tensor] = {}
+        layers = range(grid.model.n_layers)
+        metric = run(trial.source, hooks.record(seen, layers, grid.sites))
+        names = {site: [hooks.hook_name(site, layer) for layer in layers] for site in grid.sites}
+        device = grid.model.device
+        source = SourcePass(
+            metric, {site: torch.cat([seen[one].to(device) for one in own]) for site, own in names.items()}
         )
-        for clean, found in zip(cleans, measured, strict=True)
-    ]
+    else:
+        source = SourcePass(torch.tensor(torch.nan), {site: trial.source(site) for site in grid.sites})
+    base, positions, effects = run(trial.base, []), np.flatnonzero(trial.columns >= 0).tolist(), []
+    for index in np.ndindex(grid.shape):
+        edits = [grid.edit(cell, source.at(*cell[:3])) for cell in grid.cells(index, trial.columns, positions)]
+        patched = [run(trial.base, edit.hooks()) for edit in edits]
+        effects.append(torch.stack(patched).mean(0) - base if patched else torch.full_like(base, torch.nan))
+    return Outcome(base, source.metric, torch.stack(effects).unflatten(0, grid.shape))
 
 
-def _up_to_the_restored(experiments: Sequence[Experiment], pasts: Sequence[Past]) -> Sequence[Past]:
-    """Each past, extended by the corrupted pass over the tokens that are never restored."""
-    model = experiments[0].model
-    gaps = [0 if one.hooks else one.first_restored - past.length for one, past in zip(experiments, pasts, strict=True)]
-    if not (any(gaps) and shares_prefixes(model)):
-        return pasts
-    cache, pasts = copied(pasts, sum(gaps))  # theirs may have been made in inference mode, and be read-only
-    afters = [cache.extend(past, gap) for past, gap in zip(pasts, gaps, strict=True)]
-    rows = [
-        Row(one.corrupt_ids[past.length : after.length], past, after, one.noise_edits)
-        for one, past, after in zip(experiments, pasts, afters, strict=True)
-        if after.length > past.length
-    ]
-    forward(model, rows)
-    return afters
+def _plain_states(model: Model, row: Row, more: Iterable[hooks.Hook]) -> Float[Tensor, "1 last d_model"]:
+    own = [(name, _on_a_copy(name, function)) for name, function in row.hooks]
+    edits = [hook for edit in row.edits for hook in edit.hooks()]
+    return model.plain_states(row.ids, [*own, *edits, *more])[:, -row.last :]
 
 
-def _branches(experiment: Experiment, past: Past, clean: CleanPass, corrupted: Output) -> Iterator[Row]:
-    """By site, and then by layer."""
-    model, first, plain = experiment.model, experiment.first_restored, experiment.corrupted(past)
-    below = corrupted.by_site["resid_post"].unbind()
-    is_undisturbed = not (experiment.hooks or model.edits or model.has_user_hooks)
-    for site in experiment.sites:
-        values = clean.since(first, site)
-        # With its MLP restored everywhere, a layer's output is known, and the branch can join above it.
-        known = None
-        if site == "mlp_out" and first == past.length and is_undisturbed:
-            known = (corrupted.by_site["resid_pre"] + corrupted.by_site["attn_out"]).add_(values).unbind()
-        for layer, value in enumerate(values):
-            entry = Entry(layer + 1, known[layer]) if known else Entry(layer, below[layer - 1]) if layer else None
-            yield replace(plain, edits=[*plain.edits, Edit.restore(site, layer, value, first)], entry=entry)
+def _on_a_copy(name: str, function: Callable[..., Tensor | None]) -> Callable[..., Tensor]:
+    def call(activation: Tensor, hook: object) -> Tensor:
+        own = for_a_hook(name, activation)
+        return own if (result := function(own, hook=hook)) is None else result
+
+    return call
+
+
+@torch.no_grad()
+def exact_effects(batch: Batch, wanted: Sequence[Index] | None = None) -> list[Outcome]:
+    """Of the whole grid, or as a list of the `wanted` cells. NaN where a prompt has no token in a cell."""
+    grid, indices = batch.grid, list(np.ndindex(batch.grid.shape)) if wanted is None else wanted
+    tallies = [_Tally(one.measure, trunk.output.final) for one, trunk in zip(batch.trials, batch.trunks, strict=True)]
+    to_patch, to_measure = tee(_layer_by_layer(batch, indices))
+    finals = final_states(grid.model, (_branch(batch, number, cell) for number, _, cell in to_patch), batch.budget)
+    for (number, place, _), final in zip(to_measure, finals, strict=True):
+        tallies[number].add(place, final)
+
+    outcomes, chosen = [], tuple(torch.tensor(indices).T)
+    for trial, source, tally in zip(batch.trials, batch.sources, tallies, strict=True):
+        base, sums = tally.sums(len(indices))
+        effects = sums / grid.passes(trial.columns)[chosen].view(-1, *[1] * base.ndim)
+        effects = effects.unflatten(0, grid.shape) if wanted is None else effects
+        outcomes.append(Outcome(base, source.metric.float().cpu(), effects))
+    return outcomes
+
+
+def _layer_by_layer(batch: Batch, indices: Sequence[Index]) -> Iterator[tuple[int, int, Cell]]:
+    """Each patched pass with the number of its trial and its place among `indices`, so that neighbours start alike."""
+    for _, alike in groupby(sorted(enumerate(indices), key=lambda pair: pair[1][1]), lambda pair: pair[1][1]):
+        places = list(alike)
+        for number, trial in enumerate(batch.trials):
+            for place, index in places:
+                yield from ((number, place, cell) for cell in batch.grid.cells(index, trial.columns, trial.positions))
+
+
+def _branch(batch: Batch, number: int, cell: Cell) -> tuple[Trunk, Row]:
+    trunk, value = batch.trunks[number], batch.sources[number].at(cell.site, cell.layers, cell.positions)
+    row = trunk.branch([batch.grid.edit(cell, value)])
+    if cell.site == "mlp_out" and batch.skips_patched_mlps and len(cell.positions) == row.count:
+        # The layer's output is known, so the branch joins above it.
+        layer, recorded = cell.layers.start, trunk.output.by_site
+        resid = recorded["resid_pre"][layer, -row.count :] + recorded["attn_out"][layer, -row.count :]
+        row = replace(row, entry=Entry(layer + 1, resid.add_(value[0].to(resid.dtype))))
+    return trunk, row
+
+
+class _Tally:
+    """The metric of one trial's passes. They are measured many at a time, since each call reads the unembedding."""
+
+    def __init__(self, measure: Measure, unpatched: Float[Tensor, "last d_model"]) -> None:
+        self._measure, self._waiting = measure, [unpatched]
+        self._places: list[int] = []
+        self._measured: list[Tensor] = []
+
+    def add(self, place: int, final: Float[Tensor, "last d_model"]) -> None:
+        if len(self._waiting) * len(final) >= _MEASURED_AT_ONCE:
+            self._measure_waiting()
+        self._places.append(place)
+        self._waiting.append(final)
+
+    def sums(self, places: int) -> tuple[Tensor, Float[Tensor, "place ..."]]:
+        """The unpatched metric, and at each place the sum of its passes' effects."""
+        self._measure_waiting()
+        values = torch.cat([one.float().cpu() for one in self._measured])
+        base, index = values[0].clone(), torch.tensor(self._places, dtype=torch.long)
+        return base, torch.zeros(places, *base.shape).index_add_(0, index, values[1:] - base)
+
+    def _measure_waiting(self) -> None:
+        self._measured.append(self._measure(torch.stack(self._waiting)))
+        self._waiting = []

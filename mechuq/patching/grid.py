@@ -1,13 +1,15 @@
-"""The cells of a sweep: which sites, layers, heads, neurons and positions, and the edit that each cell stands for."""
+"""The cells of a sweep: its sites, layers, heads and neurons, and the columns by which prompts' tokens line up."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.engine.memory import mlp_width
@@ -15,10 +17,72 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.model.model import Model
-from mechuq.patching.alignment import Alignment, Columns
+from mechuq.patching.prompts import Tokens
 
 SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
 AXES = ("position", "head", "neuron")
+LAST = "last token"
+_PARTS = (", first", ", middle", ", last")
+Columns = Int[np.ndarray, " pos"]
+Index = tuple[int, ...]  # a place in a grid
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The `labels` of the columns, and for each prompt the column of every token: -1 where it has none."""
+
+    labels: list[Any]
+    columns: list[Columns]
+
+    @classmethod
+    def of(cls, prompts: Sequence[Tokens]) -> "Alignment":
+        """Prompts with spans go by those. Others go by position, from the end if their lengths differ."""
+        if len(prompts) > 1 and any(prompt.spans for prompt in prompts):
+            return cls._by_spans(prompts)
+        longest = max(len(prompt.ids) for prompt in prompts)
+        first = 0 if all(len(prompt.ids) == longest for prompt in prompts) else -longest
+        return cls(list(range(first, first + longest)), [np.arange(longest - len(one.ids), longest) for one in prompts])
+
+    def narrowed(self, prompts: Sequence[Tokens], wanted: Any) -> "Alignment":
+        """With only the tokens at some positions, in some spans, or in some columns."""
+        if wanted is None:
+            return self
+        wanted = _listed(wanted)
+        columns = [np.full(len(prompt.ids), -1) for prompt in prompts]
+        for prompt, every, kept in zip(prompts, self.columns, columns, strict=True):
+            for item in wanted:
+                positions = self._positions(prompt, every, item)
+                kept[positions] = every[positions]
+        used = np.unique(np.concatenate(columns))
+        if not len(used := used[used >= 0]):
+            raise MechuqError(f"No token lies at the positions {wanted!r:.60}.")
+        return Alignment(
+            [self.labels[i] for i in used], [np.where(one < 0, -1, used.searchsorted(one)) for one in columns]
+        )
+
+    def _positions(self, prompt: Tokens, columns: Columns, item: Any) -> Any:
+        if isinstance(item, slice):
+            return item
+        if isinstance(item, Integral):
+            if not -len(columns) <= int(item) < len(columns):
+                raise MechuqError(f"A prompt has {len(columns)} tokens, so no position {item}.")
+            return item
+        if item == LAST:
+            return -1
+        return columns == self.labels.index(item) if item in self.labels else list(prompt.positions(item))
+
+    @classmethod
+    def _by_spans(cls, prompts: Sequence[Tokens]) -> "Alignment":
+        """As in ROME's figures: a span's first, middle and last tokens, those after it, and the prompt's last."""
+        if any(prompt.spans.keys() != prompts[0].spans.keys() for prompt in prompts):
+            raise MechuqError("To align prompts, give each of them spans of the same names.")
+        names = sorted(prompts[0].spans, key=lambda name: sum(prompt.spans[name].start for prompt in prompts))
+        long = {name for name in names if any(len(prompt.spans[name]) > 1 for prompt in prompts)}
+        by_token = [list(_labels(prompt, long)) for prompt in prompts]
+        order = [f"{end}{name}{part}" for name in names for end, part in _ends()]
+        used = {label for labels in by_token for label in labels}
+        labels = [label for label in ("start", *order, LAST) if label in used]
+        return cls(labels, [np.array([labels.index(label) for label in own]) for own in by_token])
 
 
 class Cell(NamedTuple):
@@ -32,19 +96,31 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """`units` are the heads or neurons that are patched: one at a time if `by` has their axis, and else together."""
+    """All the cells of a sweep.
+
+    `units` are the heads or neurons that are patched: one at a time if `by` has their axis, and else together.
+    `labels` name the columns of tokens.
+    """
 
     model: Model
     sites: Sequence[str]
     layers: Sequence[int]
-    window: int
-    by: Sequence[str]
-    units: Sequence[int] | None
-    alignment: Alignment
+    window: int = 1
+    by: Sequence[str] = ()
+    units: Sequence[int] | None = None
+    labels: Sequence[Any] = (0,)
 
     @classmethod
     def of(
-        cls, model: Model, alignment: Alignment, by: Any, sites: Any, layers: Any, window: int, heads: Any, neurons: Any
+        cls,
+        model: Model,
+        labels: Sequence[Any],
+        by: Any,
+        sites: Any,
+        layers: Any,
+        window: int,
+        heads: Any,
+        neurons: Any,
     ) -> "Grid":
         axes = [axis for axis in (by.replace("_", " ").split() if isinstance(by, str) else by) if axis != "layer"]
         for axis in axes:
@@ -67,16 +143,23 @@ class Grid:
         widest = max(width(model, site) for site in sites)
         units = _among("heads" if by_head else "neurons", heads if by_head else neurons, widest)
         layers = _among("layers", layers, model.n_layers)
-        return cls(model, sites, layers, window, axes, units if by_head or by_neuron else None, alignment)
+        return cls(model, sites, layers, window, axes, units if by_head or by_neuron else None, labels)
 
     @cached_property
     def axes(self) -> dict[str, list[Any]]:
-        chosen = {axis: list(self.alignment.labels if axis == "position" else self.units or ()) for axis in self.by}
+        chosen = {axis: list(self.labels if axis == "position" else self.units or ()) for axis in self.by}
         return {"site": list(self.sites), "layer": list(self.layers), **chosen}
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes.values()))
+
+    @property
+    def is_by_layer(self) -> bool:
+        """Whether each cell is all of one site in one layer, and every layer has its cells."""
+        return (
+            not self.by and self.units is None and self.window == 1 and [*self.layers] == [*range(self.model.n_layers)]
+        )
 
     @cached_property
     def unit_axis(self) -> str | None:
@@ -90,7 +173,7 @@ class Grid:
 
     def passes(self, columns: Columns) -> Float[Tensor, "site layer ..."]:
         """How many patched passes of one prompt each cell is the mean of."""
-        tokens = np.bincount(columns[columns >= 0], minlength=len(self.alignment.labels))
+        tokens = np.bincount(columns[columns >= 0], minlength=len(self.labels))
         return torch.tensor(
             self.exists * (self.along("position", tokens) if "position" in self.by else tokens.any())
         ).float()
@@ -101,25 +184,22 @@ class Grid:
 
     def span(self, layer: int) -> range:
         """The window around a layer, as in ROME."""
-        return range(max(0, layer - self.window // 2), min(self.model.n_layers, layer - (-self.window // 2)))
+        return range(max(0, layer - self.window // 2), min(self.model.n_layers, layer + math.ceil(self.window / 2)))
 
-    def cells(self, index: tuple[int, ...], columns: Columns) -> list[Cell]:
-        """The passes of one prompt at a place in the grid. A column of several tokens has one for each."""
+    def cells(self, index: Index, columns: Columns, positions: Sequence[int]) -> list[Cell]:
+        """The passes that patch one prompt's `positions` at a place in the grid. A column has one for each token."""
+        if not positions or not self.exists[index]:
+            return []
         at = dict(zip(self.axes, index, strict=True))
         site, layers = self.sites[at["site"]], self.span(self.layers[at["layer"]])
         unit = self.axes[self.unit_axis][at[self.unit_axis]] if self.unit_axis else None
-        if not self.exists[index]:
-            return []
-        if "position" in at:
-            return [Cell(site, layers, [one], unit) for one in np.flatnonzero(columns == at["position"]).tolist()]
-        positions = np.flatnonzero(columns >= 0).tolist()
-        return [Cell(site, layers, positions, unit)] if positions else []
+        if "position" not in at:
+            return [Cell(site, layers, positions, unit)]
+        tokens = np.flatnonzero(columns == at["position"]).tolist()
+        return [Cell(site, layers, range(one, one + 1), unit) for one in tokens if one in positions]
 
-    def edit(self, cell: Cell, donor: Float[Tensor, "layer pos ..."]) -> Edit:
+    def edit(self, cell: Cell, value: Float[Tensor, "layer pos ..."]) -> Edit:
         """Units are picked by a mask, so that the engine can apply the edits of all cells as one."""
-        first, last = cell.positions[0], cell.positions[-1]
-        where = slice(first, last + 1) if last - first + 1 == len(cell.positions) else list(cell.positions)
-        value = donor[cell.layers.start : cell.layers.stop, where]
         return Edit(cell.site, cell.layers, "set", value, cell.positions, strength=self.mask(cell.site, cell.unit))
 
     def mask(self, site: str, unit: int | None = None) -> Tensor | float:
@@ -148,3 +228,32 @@ def _among(name: str, given: Any, count: int) -> Sequence[int]:
     if not chosen or len({*chosen}) < len(chosen) or not all(type(one) is int and 0 <= one < count for one in chosen):
         raise MechuqError(f"The {name} are distinct numbers from 0 to {count - 1}, so not {given!r:.60}.")
     return chosen
+
+
+def _listed(positions: Any) -> list[Any]:
+    """A mask stands for the positions at which it is true, and ("words", 1) for one span."""
+    positions = positions.tolist() if hasattr(positions, "tolist") else positions
+    match positions:
+        case str() | int() | slice() | tuple((str(), int())):
+            return [positions]
+        case [bool(), *_]:
+            return np.flatnonzero(positions).tolist()
+    return list(positions)
+
+
+def _ends() -> list[tuple[str, str]]:
+    return [("", ""), *(("", part) for part in _PARTS), ("after ", "")]
+
+
+def _labels(prompt: Tokens, long: set[str]) -> Iterable[str]:
+    outside = "start"
+    for position in range(len(prompt.ids)):
+        inside = [name for name, span in prompt.spans.items() if position in span]
+        if len(inside) > 1:
+            raise MechuqError(f"The spans {inside[0]} and {inside[1]} share a token in {prompt.text!r:.80}.")
+        if not inside:
+            yield LAST if position == len(prompt.ids) - 1 else outside
+            continue
+        name, outside = inside[0], f"after {inside[0]}"
+        part = 2 if position == prompt.spans[name][-1] else int(position > prompt.spans[name][0])
+        yield name + (_PARTS[part] if name in long else "")

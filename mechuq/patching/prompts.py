@@ -1,20 +1,27 @@
-"""The prompts of a sweep, as text or token ids, and their named spans."""
+"""The prompts of a sweep, as texts, chats, token ids or a padded batch, and their named spans."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
+from mechuq.data import lone_example
+from mechuq.data.segmenting import token_offsets
 from mechuq.errors import MechuqError
 from mechuq.model.checks import require_in_vocabulary
 from mechuq.model.model import Model
+from mechuq.model.prompts import Prompt, Prompter
+from mechuq.model.tokens import encode_raw, lens_bos
 
 Words = str | tuple[str, int] | Sequence[int] | slice | int
+Ids = Int[Tensor, " pos"]
 
 
 class Marked:
@@ -24,21 +31,26 @@ class Marked:
     or the positions of tokens: `Marked("The Eiffel Tower is in", subject="The Eiffel Tower")`.
     """
 
-    def __init__(self, prompt: str | Int[Tensor, " pos"], /, **spans: Words) -> None:
+    def __init__(self, prompt: Any, /, **spans: Words) -> None:
         self.prompt, self.spans = prompt, spans
 
     def __repr__(self) -> str:
         return f"Marked({self.prompt!r}{''.join(f', {name}={words!r}' for name, words in self.spans.items())})"
 
 
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    """A prompt as the model reads it. One that was given as text knows the `offsets` of its tokens in it."""
+@dataclass(frozen=True)
+class Tokens(Prompt):
+    """A prompt with its `text`, the characters that each token covers, and the positions of its named `spans`."""
 
-    ids: Int[Tensor, " pos"]
-    spans: dict[str, range] = field(default_factory=dict)
     text: str = ""
-    offsets: Sequence[tuple[int, int]] = ()
+    offsets: Sequence[Sequence[int]] = ()
+    spans: dict[str, range] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Model, prompt: Prompt) -> "Tokens":
+        """With the text that its ids spell, if the model has a tokenizer."""
+        pieces = token_texts(model, prompt.ids)
+        return cls(**vars(prompt), text="".join(pieces), offsets=token_offsets(pieces, "".join(pieces)).tolist())
 
     def positions(self, words: Words) -> range:
         if not isinstance(words, str) and not (isinstance(words, tuple) and isinstance(words[0], str)):
@@ -53,41 +65,33 @@ class Tokens:
         inside = [index for index, (first, last) in enumerate(self.offsets) if first < end and last > start]
         return range(inside[0], inside[-1] + 1)
 
-    def mask(self, words: Words | None) -> Bool[Tensor, " pos"]:
-        """True in the span, or everywhere."""
-        mask = torch.zeros(len(self.ids), dtype=torch.bool)
-        mask[list(range(len(mask)) if words is None else self.positions(words))] = True
-        return mask
+
+def token_texts(model: Model, ids: Ids) -> list[str]:
+    """The text of each token, or nothing if the model has no tokenizer."""
+    with suppress(MechuqError):
+        return model.text.pieces(ids.tolist())
+    return []
 
 
-def are_several(given: Any) -> bool:
-    """Whether it is a list or a batch of prompts, and not the token ids of one."""
-    if hasattr(given, "ndim"):
-        return given.ndim == 2
-    return isinstance(given, list | tuple) and bool(given) and not _is_id(given[0])
+def tokenised(model: Model, given: Any, name: str, prepend_bos: bool | None = None) -> list[Tokens]:
+    """One prompt or many, in any form that `mechuq.patch` takes, each as if it had come alone."""
+    marked = [one if isinstance(one, Marked) else Marked(one) for one in _listed(given, name)]
+    prompts = [_tokens(model, one.prompt, name, prepend_bos) for one in marked]
+    # Only bare ids of one length can hold pads that no mask points out.
+    if all(_is_ids(one.prompt) for one in marked) and len({len(prompt.ids) for prompt in prompts}) == 1:
+        rows = _without_pads(model, torch.stack([prompt.ids for prompt in prompts]), name, prepend_bos)
+        prompts = [
+            one if len(one.ids) == len(ids) else _of_ids(model, ids) for one, ids in zip(prompts, rows, strict=True)
+        ]
+    if not prompts or not all(len(prompt.ids) for prompt in prompts):
+        raise MechuqError(f"{name} has a prompt with no tokens, or no prompt at all.")
+    return [
+        replace(prompt, spans={span: prompt.positions(words) for span, words in one.spans.items()})
+        for one, prompt in zip(marked, prompts, strict=True)
+    ]
 
 
-def _is_id(item: Any) -> bool:
-    return isinstance(item, Integral | float) or getattr(item, "ndim", None) == 0
-
-
-def tokenised(model: Model, given: Any, name: str) -> list[Tokens]:
-    return [_tokens(model, one, name) for one in (given if are_several(given) else [given])]
-
-
-def _tokens(model: Model, given: Any, name: str) -> Tokens:
-    prompt, spans = (given.prompt, given.spans) if isinstance(given, Marked) else (given, {})
-    if isinstance(prompt, str):
-        ids, offsets = model.text.encode(prompt)
-        if model.text.adds_bos and ids[:1] != [model.tokenizer.bos_token_id]:
-            ids, offsets = [model.tokenizer.bos_token_id, *ids], [(0, 0), *offsets]
-        plain = Tokens(torch.tensor(ids, dtype=torch.long), {}, prompt, offsets)
-    else:
-        plain = Tokens(one_sequence(model, prompt, name))
-    return Tokens(plain.ids, {key: plain.positions(words) for key, words in spans.items()}, plain.text, plain.offsets)
-
-
-def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:
+def one_sequence(model: Model, ids: object, name: str) -> Ids:
     """Token ids as a 1-D tensor on the CPU. A batch of one is accepted too."""
     try:
         found = torch.as_tensor(ids).cpu()
@@ -98,6 +102,95 @@ def one_sequence(model: Model, ids: object, name: str) -> Int[Tensor, " pos"]:
         raise MechuqError(f"{name} must be one sequence of token ids, not {found.dtype} of shape {tuple(found.shape)}.")
     require_in_vocabulary(model.lens, found.tolist(), name)
     return found.long().clone()
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    """The prompts in a list, a table's column, a batch of ids or a tokenizer's output. One prompt is a list of one."""
+    if isinstance(given, pd.DataFrame):
+        raise MechuqError(f"{name} is a whole table: give the column that holds the prompts.")
+    if isinstance(given, Mapping) and len(given.get("input_ids", ())) and not _is_ids(given["input_ids"], batch=False):
+        columns = [key for key in ("input_ids", "attention_mask") if key in given]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*(given[key] for key in columns), strict=True)]
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        return [given]
+    items = list(given)
+    return [items] if _is_ids(items, batch=False) or _is_chat(items) else items
+
+
+def _first(prompt: Any) -> Any:
+    return next(iter(prompt), None) if isinstance(prompt, Iterable) and getattr(prompt, "ndim", 1) else None
+
+
+def _is_ids(prompt: Any, batch: bool = True) -> bool:
+    """Whether it is a sequence of numbers, or a `batch` of those."""
+    first = _first(prompt)
+    return (
+        isinstance(first, Number) or (isinstance(first, Tensor) and not first.ndim) or (batch and _is_ids(first, False))
+    )
+
+
+def _is_chat(prompt: Any) -> bool:
+    """A list of messages, or a request that holds one."""
+    if isinstance(prompt, Mapping):
+        return "messages" in prompt
+    return isinstance(first := _first(prompt), Mapping) and "role" in first
+
+
+def _tokens(model: Model, prompt: Any, name: str, prepend_bos: bool | None) -> Tokens:
+    if isinstance(prompt, str):
+        ids, offsets = encode_raw(model.lens, model.text, prompt, prepend_bos)
+        return Tokens(
+            torch.tensor(ids, dtype=torch.long), question=_after_bos(model, ids), text=prompt, offsets=offsets
+        )
+    if isinstance(prompt, Mapping) and "input_ids" in prompt:
+        row = one_sequence(model, prompt["input_ids"], name)
+        if "attention_mask" in prompt:
+            return _of_ids(model, row[torch.as_tensor(prompt["attention_mask"]).cpu().bool().flatten()])
+        return _of_ids(model, _without_pads(model, row[None], name, prepend_bos)[0])
+    if _is_chat(prompt):
+        example = lone_example(prompt if isinstance(prompt, Mapping) else list(prompt))
+        prompter = Prompter(model.text, prepend_bos=prepend_bos)
+        asked = prompter.prompt(example)
+        return Tokens.of(model, replace(asked, ids=torch.cat([asked.ids, prompter.answer(example).ids])))
+    if not _is_ids(prompt):
+        raise MechuqError(f"A prompt is a text, a chat or token ids, but {name} has {prompt!r:.60}.")
+    return _of_ids(model, one_sequence(model, prompt, name))
+
+
+def _of_ids(model: Model, ids: Ids) -> Tokens:
+    return Tokens.of(model, Prompt(ids, question=_after_bos(model, ids.tolist())))
+
+
+def _after_bos(model: Model, ids: Sequence[int]) -> range:
+    return range(int(len(ids) > 1 and ids[0] in _special_ids(model, "bos")), len(ids))
+
+
+def _special_ids(model: Model, kind: str) -> set[int]:
+    """The "bos", "eos" or "pad" token of the lens's tokenizer, and of the user's own, which may differ."""
+    tokenizers = [model.lens.tokenizer]
+    with suppress(MechuqError):  # it has none
+        tokenizers.append(model.tokenizer)
+    return {getattr(tokenizer, f"{kind}_token_id", None) for tokenizer in tokenizers} - {None}  # type: ignore[return-value]
+
+
+def _without_pads(model: Model, batch: Int[Tensor, "row pos"], name: str, prepend_bos: bool | None) -> list[Ids]:
+    """The rows of a batch that has no attention mask. Its pad token may be BOS and EOS too, as GPT-2's is."""
+    pads, bos, eos = (_special_ids(model, kind) for kind in ("pad", "bos", "eos"))
+    is_pad = torch.isin(batch, torch.tensor([*pads], dtype=torch.long))
+    is_pad[:, 0] &= ~is_pad.all(1)  # a prompt of BOS alone
+    leading, trailing = is_pad.cumprod(1).sum(1), is_pad.flip(1).cumprod(1).sum(1)
+    if trailing.any():
+        if trailing.min() == 1 and pads & eos:
+            raise MechuqError(
+                f"Every prompt of {name} ends with a token that may be a pad or an EOS: say which, as in "
+                "{'input_ids': ids, 'attention_mask': mask}."
+            )
+        return [row[: len(row) - count] for row, count in zip(batch, trailing.tolist(), strict=True)]
+    # The longest row has no pad, so it shows whether the last of another row's leading pads is its BOS.
+    has_bos = bool(leading.min()) and batch[0, leading[0] - 1].item() in bos | eos
+    if has_bos and leading.min() > 1:  # all rows are padded
+        has_bos = lens_bos(model.lens, model.text, prepend_bos) == [batch[0, leading[0] - 1].item()]
+    return [row[count - has_bos :] for row, count in zip(batch, leading.tolist(), strict=True)]
 
 
 def _place(text: str, words: Any) -> tuple[int, int]:

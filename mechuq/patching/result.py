@@ -2,26 +2,27 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 import pandas as pd
+import plotly.graph_objects as go
 import safetensors.torch
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mechuq.drawing.look import Look, Style
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks import MODULES
+from mechuq.patching.figure import draw_sweep
 from mechuq.patching.screening import Screening
 from mechuq.storing import require_format, write_whole
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "mechuq_patch"
+_ACTIONS = {"restore": "restoring", "corrupt": "corrupting", "zero": "zero-ablating", "mean": "mean-ablating"}
+_HEAD, _TAIL = 30, 70  # the characters that are shown of a long prompt
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,15 +34,16 @@ class Patch:
         corrupt: That of the corrupted pass. NaN under ablation.
         restored: That of each patched pass, along `axes` and then in the metric's shape. The gradient method has none.
         effects: Patched minus unpatched. Estimates are of the metric's mean. NaN where no prompt has the cell.
-        position_effects: For one prompt by layer, the gradient method's effects, split by the position restored.
-        head_effects: Likewise its effects of attention, split by head.
-        sites: The names along the first axis.
         axes: The labels along each: `site`, `layer`, and those that the sweep went by.
         exact: Which cells are computed exactly. The others are estimates.
         each: The effects for every prompt and draw.
         gaps: The other pass's metric minus the unpatched one's, over the prompts that have each cell.
+        position_effects: For one prompt by layer, the gradient method's effects, split by the position restored.
+        head_effects: Likewise its effects of attention, split by head.
         direction: "restore" patches the corrupted pass. "corrupt", "zero" and "mean" patch the clean one.
         metric: Its name.
+        prompt: The clean prompt as the model read it, with any BOS or chat template. A list, if there are several.
+        ids: Its tokens, without pads. A list, if there are several.
         tokens: For one prompt, the text of the token at each position.
         screening: For a screened sweep, how far off its estimates were.
     """
@@ -50,40 +52,32 @@ class Patch:
     corrupt: Float[Tensor, "..."]
     restored: Float[Tensor, "site layer ..."] | None
     effects: Float[Tensor, "site layer ..."]
+    axes: dict[str, list[Any]]
+    exact: Bool[Tensor, "site layer ..."]
+    each: Float[Tensor, "prompt draw site layer ..."]
+    gaps: Float[Tensor, "site layer ..."]
     position_effects: Float[Tensor, "site layer pos"] | None = None
     head_effects: Float[Tensor, "layer head"] | None = None
-    sites: Sequence[str] = MODULES
-    axes: dict[str, list[Any]] = field(default_factory=dict)
-    exact: Bool[Tensor, "site layer ..."] | None = None
-    each: Float[Tensor, "prompt draw site layer ..."] | None = None
-    gaps: Float[Tensor, "site layer ..."] | None = None
     direction: str = "restore"
     metric: str = "Metric"
+    prompt: str | list[str] = ""
+    ids: Int[Tensor, " pos"] | list[Int[Tensor, " pos"]] | None = None
     tokens: Sequence[str] = ()
     screening: Screening | None = None
 
-    def __post_init__(self) -> None:
-        axes = self.axes or {"site": [], "layer": list(range(self.effects.shape[1]))}
-        exact = torch.full(self.effects.shape[:2], self.restored is not None) if self.exact is None else self.exact
-        object.__setattr__(self, "axes", axes | {"site": list(self.sites)})
-        object.__setattr__(self, "exact", exact)
-        object.__setattr__(self, "each", self.effects[None, None] if self.each is None else self.each)
-
-    @classmethod
-    def from_passes(cls, clean: Tensor, corrupt: Tensor, restored: Float[Tensor, "site layer ..."]) -> "Patch":
-        clean, corrupt, restored = (value.float().cpu() for value in (clean, corrupt, restored))
-        return cls(clean, corrupt, restored, restored - corrupt)
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The names along the first axis."""
+        return tuple(self.axes["site"])
 
     @property
     def normalised(self) -> Float[Tensor, "site layer ..."]:
         """0 is no change, and 1 all the way to the other pass. Under ablation, 1 is all the way to a metric of 0."""
-        gap = self.clean - self.corrupt if self.gaps is None else self.gaps
-        return self.effects / (gap.mean() if self.gaps is None and self.restored is None else gap)
+        return self.effects / self.gaps
 
     def spread(self, over: str = "both") -> Float[Tensor, "site layer ..."]:
         """The standard deviation of the effects over "prompts", over "draws" of noise, or "both". NaN for only one."""
         require_choice("kind of spread", over, ("prompts", "draws", "both"))
-        assert self.each is not None
         if over == "draws":
             return _variance(self.each.transpose(0, 1)).nanmean(0).sqrt()
         return _variance(self.each.nanmean(1) if over == "prompts" else self.each.flatten(0, 1)).sqrt()
@@ -93,7 +87,6 @@ class Patch:
         index = pd.MultiIndex.from_product(list(self.axes.values()), names=list(self.axes))
         columns = {"effect": self.effects, "normalised": self.normalised, "spread": self.spread()}
         values = {name: column.reshape(len(index), -1).mean(1).numpy() for name, column in columns.items()}
-        assert self.exact is not None
         table = pd.DataFrame(values, index).assign(exact=self.exact.flatten().numpy()).reset_index()
         if self.tokens and "position" in table:
             table.insert(len(self.axes), "token", [self.tokens[position] for position in table["position"]])
@@ -103,17 +96,35 @@ class Patch:
         """The rows of `to_frame` with the largest effects, of either sign."""
         return self.to_frame().sort_values("effect", key=abs, ascending=False, kind="stable").head(count)
 
-    def plot(self, normalised: bool = False, **style: Any) -> "Figure":
+    def plot(self, normalised: bool = False, **style: Unpack[Style]) -> go.Figure:
         """Curves by layer, or a map for each site. Estimates are marked. It takes `width`, `font` and `names`."""
-        from mechuq.plots import patch_figure
+        look = Look.of(**style)
+        figure = draw_sweep(self.to_frame(), list(self.axes)[2:], normalised, look)
+        return look.headed(figure, f"{self.metric}, on {_ACTIONS[self.direction]}", *self._caption())
 
-        return patch_figure(self, normalised, **style)
+    def _caption(self) -> list[str]:
+        has_cells, (prompts, draws) = len(self.axes) > 2, self.each.shape[:2]
+        notes = [f"Prompt: {shown}"] if (shown := self._shown_prompt()) else []
+        if counts := [f"{count} {name}" for count, name in ((prompts, "prompts"), (draws, "draws")) if count > 1]:
+            notes.append(f"Mean of {' and '.join(counts)}{'' if has_cells else ', and standard deviation'}.")
+        if self.exact.all():
+            return [*notes, "Exact."]
+        if not self.exact.any():
+            return [*notes, "First-order estimates, not exact."]
+        return [*notes, f"{'Dots and hatching' if has_cells else 'Hollow points'} mark estimates."]
+
+    def _shown_prompt(self) -> str:
+        if isinstance(self.prompt, str):
+            return self.prompt and quoted(self.prompt)
+        return self.prompt[0] and f"{quoted(self.prompt[0])} and {len(self.prompt) - 1} more"
 
     def save(self, path: str | Path) -> None:
         """As one safetensors file."""
         values = {one.name: getattr(self, one.name) for one in fields(self)}
         tensors = {name: value.contiguous().clone() for name, value in values.items() if isinstance(value, Tensor)}
         plain = {name: value for name, value in values.items() if name not in tensors}
+        if isinstance(self.ids, list):
+            plain["ids"] = [ids.tolist() for ids in self.ids]
         description = json.dumps({"format_version": FORMAT_VERSION, **plain}, default=asdict)
         if (path := Path(path).expanduser()).exists():
             _description(path, "so it is not replaced")
@@ -122,22 +133,44 @@ class Patch:
 
     @classmethod
     def load(cls, path: str | Path) -> "Patch":
-        plain = _description(path := Path(path).expanduser(), "or is damaged")
-        require_format(path, plain.pop("format_version"), FORMAT_VERSION)
-        plain |= {"sites": tuple(plain["sites"]), "screening": plain["screening"] and Screening(**plain["screening"])}
-        plain |= safetensors.torch.load(path.read_bytes())
-        return cls(**plain)
+        """A result that `save` wrote."""
+        values = _description(path := Path(path).expanduser(), "or is damaged")
+        values |= safetensors.torch.load(path.read_bytes())
+        values = _upgraded(values) if values["format_version"] == 1 else values
+        require_format(path, values.pop("format_version"), FORMAT_VERSION)
+        if isinstance(values["ids"], list):
+            values["ids"] = [torch.tensor(ids) for ids in values["ids"]]
+        return cls(**values | {"screening": values["screening"] and Screening(**values["screening"])})
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}
 
     def __repr__(self) -> str:
-        assert self.exact is not None
         shape = " x ".join(
             f"{len(labels)} {axis}{'s' if len(labels) > 1 else ''}" for axis, labels in self.axes.items()
         )
         estimates = "" if self.exact.all() else f", {(~self.exact).sum():,} of them estimates"
-        return f"<Patch of {shape}{estimates}>" + (f" {self.screening}" if self.screening else "")
+        on = f", on {shown}" if (shown := self._shown_prompt()) else ""
+        return f"<Patch of {shape}{estimates}{on}>" + (f" {self.screening}" if self.screening else "")
+
+
+def patch_figure(found: Patch, normalised: bool = False, **style: Unpack[Style]) -> go.Figure:
+    """The figure of a sweep. Of neurons, and of heads by position, only those with the largest effects are drawn."""
+    return found.plot(normalised, **style)
+
+
+def quoted(prompt: str) -> str:
+    """A prompt for a title or a repr, without the middle of a long one."""
+    return repr(prompt if len(prompt) <= _HEAD + _TAIL else f"{prompt[:_HEAD]} … {prompt[-_TAIL:]}")
+
+
+def _upgraded(values: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has no ids, lists its sites twice, and has no gaps for one prompt by layer."""
+    gap = values["clean"] - values["corrupt"]
+    own = (gap.mean() if values["restored"] is None else gap).expand_as(values["effects"])
+    new = {"format_version": 2, "prompt": "".join(values["tokens"]), "ids": None}
+    new["gaps"] = own if values["gaps"] is None else values["gaps"]
+    return {name: value for name, value in values.items() if name != "sites"} | new
 
 
 def _variance(values: Tensor) -> Tensor:

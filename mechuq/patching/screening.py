@@ -6,19 +6,25 @@
 4. Compute both exactly. The sample shows how far off the estimates are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from jaxtyping import Float, Int
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
+from mechuq.patching.estimates import gradient_effects, integrated_effects
+from mechuq.patching.exact import exact_effects
 from mechuq.patching.grid import Grid
-from mechuq.patching.trials import Trial
+from mechuq.patching.trials import Batch, Outcome, Trial
 
 SAMPLE = 20
 _MOST_STEPS = 8
 _FORWARD_AND_BACK = 3  # in forward passes: the way back is slower on a CPU, though no weight gets a gradient
 Places = Int[np.ndarray, " cell"]
+Method = Callable[[Batch], list[Outcome]]
 
 
 @dataclass(frozen=True)
@@ -60,9 +66,9 @@ class Budget:
     @classmethod
     def of(cls, grid: Grid, trials: Sequence[Trial], share: float) -> "Budget":
         depths = np.array([grid.model.n_layers - grid.span(layer).start for layer in grid.layers])
-        by_column, whole = np.zeros(len(grid.alignment.labels)), 0
+        by_column, whole = np.zeros(len(grid.labels)), 0
         for trial in trials:
-            positions = np.flatnonzero((trial.columns >= 0) & (np.arange(trial.base.count) >= trial.same))
+            positions = np.array(trial.positions, dtype=int)
             np.add.at(by_column, trial.columns[positions], trial.base.count - positions)
             whole += trial.base.count - positions[0] if len(positions) else 0
         tokens = grid.along("position", by_column) if "position" in grid.by else whole
@@ -81,3 +87,26 @@ class Budget:
         left = self.left - SAMPLE * costs[order].sum() / max(1, len(order))
         largest, others = np.split(order, [max(SAMPLE, np.searchsorted(costs[order].cumsum(), left, side="right"))])
         return largest, np.random.default_rng(0).permutation(others)[:SAMPLE]
+
+
+def screened_effects(
+    over_trials: Callable[[Method], list[Outcome]], budget: Budget
+) -> tuple[list[Outcome], Bool[Tensor, "site layer ..."], Screening]:
+    """Each trial's effects, which cells are exact, and how far off the others are. All are of the metric's mean."""
+    outcomes = over_trials(partial(integrated_effects, steps=budget.steps))
+    estimates, slopes = _mean(outcomes), _mean(over_trials(gradient_effects))
+    largest, sampled = budget.chosen(torch.maximum(estimates.abs(), slopes.abs()).numpy())
+    places, exact = np.concatenate([largest, sampled]), torch.as_tensor(budget.costs == 0)
+    if len(places):
+        wanted = [tuple(index) for index in np.transpose(np.unravel_index(places, exact.shape)).tolist()]
+        for outcome, found in zip(outcomes, over_trials(partial(exact_effects, wanted=wanted)), strict=True):
+            outcome.effects.view(-1)[places] = found.effects.reshape(len(places), -1).mean(-1)
+        exact.view(-1)[places] = True
+    true = _mean(outcomes)[sampled]
+    errors = (estimates[sampled] - true).abs()
+    sizes = [float(errors.mean()), float(errors.max()), float(true.abs().max())] if len(sampled) else [0.0] * 3
+    return outcomes, exact, Screening(budget.steps, len(largest), len(sampled), *sizes)
+
+
+def _mean(outcomes: Sequence[Outcome]) -> Float[Tensor, " cell"]:
+    return torch.stack([outcome.effects for outcome in outcomes]).nanmean(0).flatten()

@@ -1,41 +1,39 @@
-"""`patch`: from its arguments to trials and a grid, and from their effects to a result."""
+"""`patch`: from its arguments to a grid and trials, and from their outcomes to a result."""
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from mechuq.engine import Row
-from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks import MODULES
+from mechuq.hooks.sites import BY_HEAD
+from mechuq.metrics import Metric, measures
 from mechuq.model.lens import Lens
 from mechuq.model.model import Model, as_model
-from mechuq.patching import whole_layers
-from mechuq.patching.alignment import Alignment
-from mechuq.patching.experiment import Experiment
-from mechuq.patching.filling import fill
-from mechuq.patching.grid import Grid
-from mechuq.patching.metrics import Metric
-from mechuq.patching.prompts import Tokens, tokenised
+from mechuq.patching.corruption import corrupted, mean_activations, mean_columns
+from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
+from mechuq.patching.exact import exact_effects, plain_effects
+from mechuq.patching.grid import Alignment, Columns, Grid, width
+from mechuq.patching.prompts import token_texts, tokenised
 from mechuq.patching.result import Patch
-from mechuq.patching.trials import Trial, corrupted, mean_activations, mean_columns, measures, same_tokens
+from mechuq.patching.screening import Budget, Method, screened_effects
+from mechuq.patching.trials import Batch, Outcome, Trial, batches, same_tokens, weights_laid_out
 
-METHODS = (*whole_layers.METHODS, "screened")
+METHODS: dict[str, Method] = {"exact": exact_effects, "reference": plain_effects, "gradient": gradient_effects}
 MOST_VALUES = 100_000_000
-_LONG_SWEEP = 20_000  # cells times tokens
-_LAYER_SITES = {*MODULES, "resid_pre", "resid_post"}
 
 
 @torch.inference_mode(False)  # in which gradients could not be taken
 def patch(
     model: Model | Lens,
-    clean_ids: Any,
+    clean: Any,
     corrupt: Any,
     metric: Any,
     *,
@@ -52,13 +50,15 @@ def patch(
     share: float = 0.15,
     last: int | None = None,
     restore: str = "all",
+    prepend_bos: bool | None = None,
     memory: int | None = None,
 ) -> Patch:
     """Patch the activations of one pass into another, a cell at a time, and measure the logits.
 
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
-        clean_ids: A prompt, or a list of them. Each is a text, token ids, or `Marked` with named spans.
+        clean: A prompt, or a list or a table's column of them. Each is a text, a chat, token ids, or `Marked` with
+            named spans. A padded batch of ids or a tokenizer's output will do too.
         corrupt: Prompts of the same lengths, a `Noise`, or hooks, which must not be random. None will do for ablation.
         metric: One of `mechuq.metrics`; or a function of one pass's logits, `[1, pos, vocab]`, or one for each prompt.
         sites: Any of `resid_pre`, `q`, `k`, `v`, `z`, `attn_out`, `resid_mid`, `post`, `mlp_out` and `resid_post`.
@@ -76,43 +76,55 @@ def patch(
         share: What "screened" may spend, as a share of the exact sweep's arithmetic.
         last: Give a function only this many last positions. This is much faster than all of them.
         restore: "last" patches only those positions.
+        prepend_bos: Whether a text starts with BOS. The default is that of `lens.to_tokens`.
         memory: A budget in bytes for one pass. The default is 1 GiB on a CPU, and an eighth of a GPU's free memory.
     """
     wrapped = as_model(model)
     direction = _direction(direction, ablate, corrupt)
-    require_choice("tracing method", method, METHODS)
+    require_choice("tracing method", method, (*METHODS, "screened"))
     require_choice("restore", restore, ("all", "last"))
     if not 0 < share <= 1:
         raise MechuqError(f"The share must lie above 0 and at most at 1, not {share}.")
     if method == "gradient" and direction != "restore" and isinstance(metric, Metric) and metric.reads_clean:
         raise MechuqError('KL has no slope at the clean pass, so one gradient gives zeros: take method="screened".')
-    prompts = tokenised(wrapped, clean_ids, "clean_ids")
+
+    prompts = tokenised(wrapped, clean, "clean", prepend_bos)
     last = 1 if last is None and isinstance(metric, Metric) else last
     cleans = [_measured(Row(prompt.ids), last) for prompt in prompts]
-    others = [[] for _ in prompts] if corrupt is None else corrupted(wrapped, prompts, corrupt)
+    others = [[] for _ in prompts] if corrupt is None else corrupted(wrapped, prompts, corrupt, prepend_bos)
     others = [[_measured(row, last) for row in rows] for rows in others]
     whole = Alignment.of(prompts)
     wanted = slice(-last if last else None, None) if restore == "last" and positions is None else positions
-    grid = Grid.of(wrapped, whole.narrowed(prompts, wanted), by, sites, layers, window, heads, neurons)
-    trials = _trials(grid, whole, cleans, others, metric, direction)
+    chosen = whole.narrowed(prompts, wanted)
+    grid = Grid.of(wrapped, chosen.labels, by, sites, layers, window, heads, neurons)
+    if ablate is None:
+        trials = _patchings(wrapped, chosen.columns, cleans, others, metric, direction)
+    else:
+        trials = _ablations(grid, whole, chosen.columns, cleans, others, metric, ablate)
     if (size := len(trials) * math.prod(grid.shape)) > MOST_VALUES:
         raise MechuqError(f"This sweep has {size:,} values, and the limit is {MOST_VALUES:,}: choose fewer cells.")
 
-    is_narrowed = window != 1 or any(choice is not None for choice in (layers, positions, neurons))
-    is_by_layer = not (grid.by or is_narrowed) and {*grid.sites} <= _LAYER_SITES
-    if (
-        is_by_layer
-        and len(trials) == 1
-        and direction == "restore"
-        and method != "screened"
-        and not trials[0].base.edits
-    ):
-        found = _of_whole_layers(grid, trials[0], restore == "last", method, memory)
-    else:
-        with fixed_weights() if _is_worth_a_layout(grid, trials) else nullcontext():
-            found = fill(grid, trials, method, direction, share, memory)
-    name = metric.name if isinstance(metric, Metric) else Patch.metric
-    return replace(found, metric=name, tokens=_texts(wrapped, prompts))
+    over_trials = _OverTrials(grid, trials, gradient_sites(grid) if method == "gradient" else grid.sites, memory)
+    with weights_laid_out(grid, trials, method):
+        if method == "screened":
+            outcomes, exact, screening = screened_effects(over_trials, Budget.of(grid, trials, share))
+        else:
+            outcomes, exact, screening = (
+                over_trials(METHODS[method]),
+                torch.full(grid.shape, method != "gradient"),
+                None,
+            )
+    found = _averaged(grid, trials, outcomes, exact, len(prompts), direction, method)
+    texts = [token_texts(wrapped, prompt.ids) for prompt in prompts]
+    is_lone = len(prompts) == 1
+    return replace(
+        found,
+        metric=metric.name if isinstance(metric, Metric) else Patch.metric,
+        prompt="".join(texts[0]) if is_lone else ["".join(own) for own in texts],
+        ids=prompts[0].ids if is_lone else [prompt.ids for prompt in prompts],
+        tokens=texts[0] if is_lone else [],
+        screening=screening,
+    )
 
 
 def _direction(direction: str, ablate: str | None, corrupt: Any) -> str:
@@ -130,49 +142,103 @@ def _measured(row: Row, last: int | None) -> Row:
     return replace(row, last=last)
 
 
-def _trials(
-    grid: Grid, whole: Alignment, cleans: Sequence[Row], others: Sequence[Sequence[Row]], metric: Any, direction: str
+def _patchings(
+    model: Model,
+    columns: Sequence[Columns],
+    cleans: Sequence[Row],
+    others: Sequence[Sequence[Row]],
+    metric: Any,
+    direction: str,
 ) -> list[Trial]:
     """Prompt by prompt, and then draw by draw."""
-    model, trials = grid.model, []
-    averaged = [row for rows in others for row in rows] or cleans
-    shared = mean_columns(whole)
-    means = mean_activations(model, averaged, shared, grid.sites) if direction == "mean" else None
-    for index, (clean, measure) in enumerate(zip(cleans, measures(model, metric, cleans), strict=True)):
-        columns = grid.alignment.columns[index]
-        if direction in ("zero", "mean"):
-            fixed = partial(_at_columns, means, shared[index].tolist()) if means else None
-            trials.append(Trial(clean, None, measure, columns, fixed=fixed))
-            continue
-        for other in others[index]:
-            base, donor = (other, clean) if direction == "restore" else (clean, other)
-            trials.append(Trial(base, donor, measure, columns, same_tokens(model, clean, other)))
+    trials = []
+    for clean, draws, measure, own in zip(cleans, others, measures(model, metric, cleans), columns, strict=True):
+        for other in draws:
+            base, source = (other, clean) if direction == "restore" else (clean, other)
+            trials.append(Trial(base, source, measure, own, same_tokens(model, clean, other)))
     return trials
 
 
-def _is_worth_a_layout(grid: Grid, trials: Sequence[Trial]) -> bool:
-    """Laying the weights out takes as long as a few passes, and a hook may edit one."""
-    has_hooks = grid.model.has_user_hooks or any(row and row.hooks for one in trials for row in (one.base, one.donor))
-    return (
-        not has_hooks and math.prod(grid.shape) * sum(trial.base.count - trial.same for trial in trials) > _LONG_SWEEP
+def _ablations(
+    grid: Grid,
+    whole: Alignment,
+    columns: Sequence[Columns],
+    cleans: Sequence[Row],
+    others: Sequence[Sequence[Row]],
+    metric: Any,
+    ablate: str,
+) -> list[Trial]:
+    model, shared = grid.model, mean_columns(whole)
+    if ablate == "mean":
+        values = mean_activations(model, [row for rows in others for row in rows] or cleans, shared, grid.sites)
+    else:
+        units = {site: (width(model, site), 1) if site in BY_HEAD else (1,) for site in grid.sites}
+        leading = (model.n_layers, 1 + max(own.max() for own in shared))
+        values = {site: torch.zeros(*leading, *unit, device=model.device) for site, unit in units.items()}
+
+    def at_tokens(own: Columns, site: str) -> Float[Tensor, "layer pos ..."]:
+        return values[site][:, own.tolist()]
+
+    parts = zip(cleans, shared, measures(model, metric, cleans), columns, strict=True)
+    return [Trial(clean, partial(at_tokens, own), measure, chosen) for clean, own, measure, chosen in parts]
+
+
+class _OverTrials:
+    """Applies a method to all trials, a batch at a time. If one batch holds all, its passes serve every method."""
+
+    def __init__(self, grid: Grid, trials: Sequence[Trial], sites: Sequence[str], memory: int | None) -> None:
+        self._batches, self._count = partial(batches, grid, trials, sites, memory), len(trials)
+        self._only: Batch | None = None
+
+    def __call__(self, method: Method) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        with tqdm(desc="Patching", total=self._count, unit="trial", delay=10, leave=False) as progress:
+            for batch in [self._only] if self._only else self._batches():
+                self._only = batch if len(batch.trials) == self._count else None
+                _require_one_shape([source.metric for source in batch.sources])  # before the work, if it shows
+                outcomes += method(batch)
+                _require_one_shape([outcome.base for outcome in outcomes])
+                progress.update(len(batch.trials))
+        return outcomes
+
+
+def _require_one_shape(metrics: Sequence[Tensor]) -> None:
+    if len({metric.shape for metric in metrics}) > 1:
+        raise MechuqError("The metric has another shape for each prompt: make it one number, or give `last`.")
+
+
+def _averaged(
+    grid: Grid,
+    trials: Sequence[Trial],
+    outcomes: Sequence[Outcome],
+    exact: Bool[Tensor, "site layer ..."],
+    prompts: int,
+    direction: str,
+    method: str,
+) -> Patch:
+    bases, each = torch.stack([one.base for one in outcomes]), torch.stack([one.effects for one in outcomes])
+    sources = torch.stack([one.source.expand_as(one.base) for one in outcomes])
+    is_there = torch.stack([grid.passes(trial.columns) > 0 for trial in trials])
+    if not bases.isfinite().all() or not each[is_there].isfinite().all():
+        raise MechuqError(f"The metric is not finite in {grid.model.dtype}: try a wider dtype, or another metric.")
+
+    def by_cell(values: Float[Tensor, "trial ..."]) -> Float[Tensor, "site layer ..."]:
+        """The mean over the trials that have each cell."""
+        values = values if each.ndim > is_there.ndim else values.reshape(len(values), -1).mean(1)
+        return torch.tensordot(is_there.float() / is_there.sum(0), values, dims=([0], [0]))
+
+    base, source, effects = bases.mean(0), sources.mean(0), each.nanmean(0)
+    position_effects, head_effects = mean_splits(outcomes) if prompts == 1 else (None, None)
+    return Patch(
+        clean=source if direction == "restore" else base,
+        corrupt=base if direction == "restore" else source,
+        restored=None if method == "gradient" else effects + by_cell(bases),
+        effects=effects,
+        axes=grid.axes,
+        exact=exact,
+        each=each.unflatten(0, (prompts, -1)),
+        gaps=by_cell(sources.nan_to_num() - bases),
+        position_effects=position_effects,
+        head_effects=head_effects,
+        direction=direction,
     )
-
-
-def _at_columns(means: dict[str, Tensor], columns: list[int], site: str) -> Tensor:
-    return means[site][:, columns]
-
-
-def _of_whole_layers(grid: Grid, trial: Trial, only_last: bool, method: str, memory: int | None) -> Patch:
-    """DUD's experiment, which has shortcuts of its own."""
-    base, clean = trial.base, trial.donor
-    assert clean is not None
-    asked = Experiment(
-        grid.model, clean.ids, base.ids, trial.measure, base.last, None, base.hooks, grid.sites, only_last
-    )
-    return whole_layers.run_experiment(asked, method, memory=memory)
-
-
-def _texts(model: Model, prompts: Sequence[Tokens]) -> list[str]:
-    with suppress(MechuqError):  # it has no tokenizer
-        return model.text.pieces(prompts[0].ids.tolist()) if len(prompts) == 1 else []
-    return []

@@ -1,171 +1,205 @@
-"""A trial is one prompt under one draw of noise: the pass that is patched, and where the patches come from."""
+"""A trial is one prompt under one draw of noise: the pass that is patched, and the source of its patches.
 
+A batch of trials reads nothing twice:
+1. The tokens before the first patched one are read once, and every later pass starts from their keys and values.
+2. The source pass shares those tokens as far as they are its own, and is not made at all if the trial brings it.
+3. The unpatched pass is recorded only for the methods that branch from it.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechuq.data import seed_for
-from mechuq.engine import Record, Row, forward, memory
-from mechuq.engine.cache import common_length
+from mechuq.engine import NO_PAST, Past, Record, Row, forward, memory
+from mechuq.engine.cache import common_length, copied, with_room
 from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.projection import fixed_weights
 from mechuq.engine.rows import BySite
-from mechuq.errors import MechuqError
-from mechuq.hooks import Edit
+from mechuq.metrics import Measure
 from mechuq.model.model import Model
-from mechuq.patching.alignment import Alignment, Columns
 from mechuq.patching.branches import Trunk, trunks
-from mechuq.patching.experiment import Measure
-from mechuq.patching.metrics import Metric
-from mechuq.patching.noise import Noise
-from mechuq.patching.prompts import Tokens, tokenised
+from mechuq.patching.grid import Columns, Grid
 
-_HELD = 3  # of each site: the trunk's, the donor's, and their copies in passes
+_HELD = 3  # copies of each site: the source's, the unpatched pass's or its branches', and those inside a pass
+_PASSES_WORTH_A_LAYOUT = 2
+
+
+@dataclass(frozen=True)
+class SourcePass:
+    """The pass that patches are taken from: its metric, and its activations after the first `skipped` tokens."""
+
+    metric: Float[Tensor, "..."]
+    by_site: BySite
+    skipped: int = 0
+
+    def at(self, site: str, layers: range, positions: Sequence[int]) -> Float[Tensor, "layer pos ..."]:
+        values = self.by_site[site][layers.start : layers.stop]
+        if isinstance(positions, range):  # a view, and not a copy
+            return values[:, positions.start - self.skipped : positions.stop - self.skipped]
+        return values[:, [at - self.skipped for at in positions]]
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """`base` is patched with the activations of `donor`, or with `fixed` ones. Their first `same` tokens agree."""
+    """A pass to patch.
+
+    Attributes:
+        base: The whole sequence that is patched.
+        source: The one whose activations are patched in. For an ablation, a function from a site to its values.
+        measure: The metric, as a function of final states.
+        columns: Each token's column in the grid, or -1 if it is not patched.
+        same: How many leading tokens are the same in both passes.
+        past: The keys and values of some of those, if they are at hand.
+        known: The source pass, if it is at hand. It is used if it holds all that is needed.
+    """
 
     base: Row
-    donor: Row | None
+    source: Row | Callable[[str], Float[Tensor, "layer pos ..."]]
     measure: Measure
     columns: Columns
     same: int = 0
-    fixed: Callable[[str], Float[Tensor, "layer pos ..."]] | None = None
+    past: Past = NO_PAST
+    known: SourcePass | None = None
+
+    @cached_property
+    def positions(self) -> Sequence[int]:
+        """Those to patch, without the tokens at which that would change nothing."""
+        listed = (self.same + np.flatnonzero(self.columns[self.same :] >= 0)).tolist()
+        return range(listed[0], listed[-1] + 1) if listed and listed[-1] - listed[0] < len(listed) else listed
+
+    @property
+    def first_patched(self) -> int:
+        return self.positions[0] if self.positions else self.base.count
+
+
+class Outcome(NamedTuple):
+    """One trial's metric in its two passes, and each cell's patched metric minus `base`, all on the CPU.
+
+    In a sweep by layer, the gradient method also splits the effects by position, and those of attention by head.
+    """
+
+    base: Float[Tensor, "..."]
+    source: Float[Tensor, "..."]
+    effects: Float[Tensor, "site layer ..."]
+    position_effects: Float[Tensor, "site layer pos"] | None = None
+    head_effects: Float[Tensor, "layer head"] | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Started:
-    """A trial whose two passes have been made. `other` is the donor's metric."""
+class Batch:
+    """Trials that share their passes, each of which is made when a method first asks for it.
 
-    trial: Trial
-    trunk: Trunk
-    donor: BySite
-    metric: Tensor
-    other: Tensor
+    `sites` are recorded of the source passes, and `budget` is in bytes for one pass.
+    """
+
+    grid: Grid
+    trials: Sequence[Trial]
+    sites: Sequence[str]
+    budget: int | None = None
+
+    @cached_property
+    @torch.no_grad()
+    def rows(self) -> list[Row]:
+        """Each unpatched pass from its first patched or measured token on, after the keys and values of the rest."""
+        model, shares = self.grid.model, shares_prefixes(self.grid.model)
+        # A hook may count positions, so it sees the whole sequence.
+        starts = [
+            min(one.first_patched, one.base.count - one.base.last) if shares and not one.base.hooks else 0
+            for one in self.trials
+        ]
+        known = [one.past.first(min(one.same, start)) for one, start in zip(self.trials, starts, strict=True)]
+        pasts = _read_on(model, [one.base for one in self.trials], known, starts, self.budget)
+        return [_after(one.base, past) for one, past in zip(self.trials, pasts, strict=True)]
+
+    @cached_property
+    @torch.no_grad()
+    def sources(self) -> list[SourcePass]:
+        found = {one: one.known for one in self.trials if one.known and self._suffices(one.known, one)}
+        unread = {}
+        for one, row in zip(self.trials, self.rows, strict=True):
+            if not isinstance(one.source, Row):
+                found[one] = SourcePass(torch.tensor(torch.nan), {site: one.source(site) for site in self.sites})
+            elif one not in found:
+                unread[one] = _after(one.source, row.past.first(one.same))
+        outputs = forward(self.grid.model, list(unread.values()), Record(sites=self.sites), self.budget)
+        for (one, row), output in zip(unread.items(), outputs, strict=True):
+            found[one] = SourcePass(one.measure(output.final[None])[0], output.by_site, row.past.length)
+        return [found[one] for one in self.trials]
+
+    @cached_property
+    def trunks(self) -> list[Trunk]:
+        """The unpatched passes, recorded for their branches."""
+        starts_later = any(one.first_patched > row.past.length for one, row in zip(self.trials, self.rows, strict=True))
+        sites = ("resid_pre", "attn_out") if self.skips_patched_mlps else ()
+        return trunks(self.grid.model, self.rows, sites, self.budget, keep=starts_later or "position" in self.grid.by)
+
+    @cached_property
+    def skips_patched_mlps(self) -> bool:
+        """Whether a layer's output is its recorded input and attention plus the patch, once its MLP is patched."""
+        grid, bases = self.grid, [one.base for one in self.trials]
+        patches_whole_mlps = "mlp_out" in grid.sites and grid.window == 1 and not grid.by and grid.units is None
+        has_hooks = grid.model.has_user_hooks or any(base.hooks for base in bases)
+        has_edits = grid.model.edits or any(edit.site != "embed" for base in bases for edit in base.edits)
+        return patches_whole_mlps and not has_hooks and not has_edits
+
+    def _suffices(self, known: SourcePass, trial: Trial) -> bool:
+        return known.skipped <= trial.first_patched and {*self.sites} <= known.by_site.keys()
 
 
-def is_hooks(corrupt: Any) -> bool:
-    return isinstance(corrupt, list | tuple) and all(isinstance(one, tuple) and callable(one[-1]) for one in corrupt)
+def batches(grid: Grid, trials: Sequence[Trial], sites: Sequence[str], budget: int | None) -> Iterator[Batch]:
+    """As many trials at a time as memory holds."""
+    for some in memory.in_groups(trials, lambda trial: trial.base.count, tokens_held(grid.model, sites)):
+        yield Batch(grid, some, sites, budget)
 
 
-def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any) -> list[list[Row]]:
-    """For each prompt, its corrupted pass under each draw."""
-    if isinstance(corrupt, Noise):
-        return [list(_noised(model, prompt, corrupt, index)) for index, prompt in enumerate(prompts)]
-    if is_hooks(corrupt):
-        if late := [name for name, _ in corrupt if str(name).startswith(("ln_final", "unembed", "hook_unembed"))]:
-            raise MechuqError(f"{late[0]} comes after every layer, so no restoration could undo a hook there.")
-        return [[Row(prompt.ids, hooks=corrupt)] for prompt in prompts]
-    others = tokenised(model, corrupt, "corrupt")
-    if len(others) != len(prompts):
-        raise MechuqError(
-            f"There are {len(prompts)} clean prompts and {len(others)} corrupted ones: they must pair up."
-        )
-    for number, (prompt, other) in enumerate(zip(prompts, others, strict=True), 1):
-        if len(other.ids) != len(prompt.ids):
-            which = f" of pair {number}" if len(prompts) > 1 else ""
-            raise MechuqError(
-                f"The corrupted sequence{which} has {len(other.ids)} tokens and the clean one {len(prompt.ids)}: "
-                "they must match."
-            )
-    return [[Row(other.ids)] for other in others]
-
-
-def _noised(model: Model, prompt: Tokens, noise: Noise, index: int) -> Iterator[Row]:
-    if noise.on is None and noise.span in ("context", "question"):
-        raise MechuqError(f"These prompts have no {noise.span}: say where the noise goes, as in Noise(on='subject').")
-    mask = prompt.mask(noise.on)
-    first, last = mask.nonzero()[[0, -1], 0].tolist()
-    for draw in replace(noise, seed=seed_for(noise.seed, str(index)) if index else noise.seed).draw(model, mask):
-        yield Row(prompt.ids, edits=[Edit.noise(draw[first : last + 1].clone(), first)])
+def tokens_held(model: Model, sites: Sequence[str]) -> int:
+    """How many tokens a batch may have, if these sites are recorded."""
+    recorded = sum(memory.site_bytes(model, site) for site in [*sites, "resid_post"])
+    return memory.budget(model) // 2 // (_HELD * recorded + memory.cache_bytes(model))
 
 
 def same_tokens(model: Model, clean: Row, corrupt: Row) -> int:
+    """How many leading tokens the corruption leaves as they are. A hook might change them all."""
     if corrupt.hooks or not shares_prefixes(model):
         return 0
     return min([common_length(clean.ids, corrupt.ids), *(edit.positions[0] for edit in corrupt.edits)])  # type: ignore[index]
 
 
-def measures(model: Model, metric: Any, cleans: Sequence[Row]) -> list[Measure]:
-    """For each prompt, the metric as a function of final states."""
-    if isinstance(metric, Metric):
-        with torch.no_grad():
-            finals = [output.final for output in forward(model, cleans)] if metric.reads_clean else [None] * len(cleans)
-        return [_ready(model, metric, metric.ids(model, index, len(cleans)), own) for index, own in enumerate(finals)]
-    functions = metric if isinstance(metric, list | tuple) else [metric] * len(cleans)
-    if len(functions) != len(cleans) or not all(map(callable, functions)):
-        raise MechuqError("The metric must be one of mechuq.metrics, a function of logits, or one for each prompt.")
-    return [_of_each_pass(model, function) for function in functions]
+def weights_laid_out(grid: Grid, trials: Sequence[Trial], method: str) -> AbstractContextManager[None]:
+    """`fixed_weights`, if the trials take enough passes to pay for it, and have no hook that might edit a weight."""
+    rows = 1 if method == "gradient" else math.prod(grid.shape)
+    tokens = rows * sum(trial.base.count - trial.first_patched for trial in trials)
+    tokens //= 2 if "position" in grid.by else 1  # whose branches start halfway, on average
+    has_hooks = any(isinstance(row, Row) and row.hooks for trial in trials for row in (trial.base, trial.source))
+    is_long = tokens > _PASSES_WORTH_A_LAYOUT * memory.tokens_per_pass(grid.model, True, 0)
+    return fixed_weights() if is_long and not has_hooks else nullcontext()
 
 
-def _ready(model: Model, metric: Metric, ids: Sequence[int], clean: Tensor | None) -> Measure:
-    def measure(states: Float[Tensor, "row last d_model"]) -> Float[Tensor, " row"]:
-        target = None if clean is None else model.readout(clean[None, -1:])[0].detach()
-        chunks = states[None, :, -1].split(model.readout_chunk, dim=1)
-        return torch.cat([metric.formula(model.readout(chunk)[0], target, *ids) for chunk in chunks])
-
-    return measure
+def _after(whole: Row, past: Past) -> Row:
+    return replace(whole, ids=whole.ids[past.length :], past=past)
 
 
-def _of_each_pass(model: Model, metric: Callable[[Tensor], Tensor]) -> Measure:
-    def measure(states: Float[Tensor, "row last d_model"]) -> Float[Tensor, "row ..."]:
-        chunks = states.split(max(1, model.readout_chunk // states.shape[1]))
-        # Cloned, since a metric that only indexes would keep all the logits alive.
-        return torch.stack([torch.as_tensor(metric(row[None])).clone() for c in chunks for row in model.readout(c)])
-
-    return measure
-
-
-def mean_columns(alignment: Alignment) -> list[Columns]:
-    """The tokens that share a mean: a column's, or all of a lone prompt's. First tokens are huge, and stay apart."""
-    alike = alignment.columns if len(alignment.columns) > 1 else [np.zeros_like(alignment.columns[0])]
-    return [np.append(0, 1 + columns[1:]) for columns in alike]
-
-
-@torch.no_grad()
-def mean_activations(
-    model: Model, rows: Sequence[Row], columns: Sequence[Columns], sites: Sequence[str]
-) -> dict[str, Float[Tensor, "layer column ..."]]:
-    """`rows` go prompt by prompt, and `columns` are each prompt's."""
-    by_row = [own for own in columns for _ in range(len(rows) // len(columns))]
-    sizes, means = torch.as_tensor(np.bincount(np.concatenate(by_row))), dict[str, Tensor]()
-    pairs = zip(rows, map(torch.as_tensor, by_row), strict=True)
-    for some in memory.in_groups(pairs, lambda pair: pair[0].count, _tokens_at_once(model, sites)):
-        for (_, own), output in zip(some, forward(model, [row for row, _ in some], Record(sites=sites)), strict=True):
-            for site, values in output.by_site.items():
-                shares = values.float() / sizes[own].to(values.device).view(-1, *[1] * (values.ndim - 2))
-                total = means.setdefault(site, shares.new_zeros(len(values), len(sizes), *values.shape[2:]))
-                total.index_add_(1, own.to(values.device), shares)
-    return means
-
-
-def started(model: Model, trials: Sequence[Trial], sites: Sequence[str], budget: int | None) -> Iterator[list[Started]]:
-    """As many trials at a time as memory holds."""
-    for some in memory.in_groups(trials, lambda trial: trial.base.count, _tokens_at_once(model, sites)):
-        with torch.no_grad():
-            bases = trunks(model, [trial.base for trial in some], sites, budget)
-            donors = forward(model, [trial.donor for trial in some if trial.donor], Record(sites=sites), budget)
-            group = []
-            for index, (trial, trunk) in enumerate(zip(some, bases, strict=True)):
-                metric = trial.measure(trunk.output.final[None])[0].float().cpu()
-                if donors:
-                    donor, other = donors[index].by_site, trial.measure(donors[index].final[None])[0].float().cpu()
-                else:
-                    own = trunk.output.by_site
-                    donor = {site: trial.fixed(site) if trial.fixed else torch.zeros_like(own[site]) for site in sites}
-                    other = torch.full_like(metric, torch.nan)
-                group.append(Started(trial, trunk, donor, metric, other))
-        yield group
-
-
-def _tokens_at_once(model: Model, sites: Sequence[str]) -> int:
-    per_token = _HELD * sum(memory.site_bytes(model, site) for site in [*sites, "resid_post"]) + memory.cache_bytes(
-        model
-    )
-    return memory.budget(model) // 2 // per_token
+def _read_on(
+    model: Model, wholes: Sequence[Row], pasts: Sequence[Past], ends: Sequence[int], budget: int | None
+) -> list[Past]:
+    """Each past, extended by its sequence up to an end, and all in one cache."""
+    gaps = [end - past.length for end, past in zip(ends, pasts, strict=True)]
+    if not any(gaps):
+        return with_room(pasts, 0)[1]
+    cache, pasts = copied(pasts, sum(gaps))  # theirs may have been made in inference mode, and be read-only
+    afters = [cache.extend(past, gap) if gap else past for past, gap in zip(pasts, gaps, strict=True)]
+    rows = [
+        replace(whole, ids=whole.ids[past.length : after.length], past=past, after=after, last=1)
+        for whole, past, after in zip(wholes, pasts, afters, strict=True)
+        if after is not past
+    ]
+    forward(model, rows, memory=budget)
+    return afters

@@ -10,27 +10,26 @@ from mechuq.drawing.look import Style
 from mechuq.drawing.marked import marked_answers
 from mechuq.drawing.pages import coloured_answer, write_page
 from mechuq.drawing.style import MODULE_COLOURS
+from mechuq.dud.result import head_map, position_map, trace_figure
 from mechuq.explaining.view import explanation_html
 from mechuq.flue.figure import similarity_figure
+from mechuq.patching.result import patch_figure
 from mechuq.plots.ablation import ablations
 from mechuq.plots.agreement import token_correlation
 from mechuq.plots.calibration import reliability
 from mechuq.plots.cases import token_cases
 from mechuq.plots.claim import claims
 from mechuq.plots.cost import cost_against_auroc
-from mechuq.plots.effects import head_map, position_map
 from mechuq.plots.gain import added_value, leads
 from mechuq.plots.layers import layer_auroc
 from mechuq.plots.learning import learning_curves
 from mechuq.plots.noise import noise_trial
-from mechuq.plots.patching import patch_figure
 from mechuq.plots.quadrant import quadrants
 from mechuq.plots.ranking import method_ranking
 from mechuq.plots.rejection import rejection_curves
 from mechuq.plots.restoration import restoration_curves
 from mechuq.plots.similarity import cosine_map
 from mechuq.plots.sweep import sweeps
-from mechuq.plots.trace import trace_figure
 from mechuq.plots.transfer_grid import transfer_maps
 
 __all__ = [

@@ -72,7 +72,7 @@ def test_the_gradient_is_the_exact_effect_to_first_order(model_of, name, restore
 def test_only_a_row_too_long_for_a_batch_is_run_again_on_the_way_back(model):
     def traced(batch_tokens):
         with (
-            mock.patch("mechuq.patching.gradient.tokens_at_once", return_value=batch_tokens),
+            mock.patch("mechuq.patching.estimates.gradient_tokens", return_value=batch_tokens),
             mock.patch.object(blocks, "checkpoint", wraps=blocks.checkpoint) as checkpoint,
         ):
             return trace_ids(model, PROMPT, ANSWER, noise_on(8, 14), method="gradient"), checkpoint.called

@@ -13,12 +13,11 @@ import torch
 import transformers
 
 import mechuq
-from mechuq import study
+from mechuq import metrics, study
 from mechuq.data import sources
 from mechuq.detector import checking
 from mechuq.labels.llm import Reply
 from mechuq.methods import registry
-from mechuq.patching import metrics
 from mechuq.runs import labelling
 
 ROWS = 20

@@ -129,7 +129,7 @@ def test_a_branch_computes_nothing_before_its_layer_or_position(model, monkeypat
 
     monkeypatch.setattr(passes, "one_pass", counting)
     found = mechuq.patch(model, CLEAN, CORRUPT, DIFFERENCE, sites=["resid_pre"], by="position")
-    assert sum(work) == 2 * N_LAYERS * 7 + (4 + 3 + 2 + 1) * (5 + 4 + 3 + 2 + 1)
+    assert sum(work) == N_LAYERS * (2 + 2 * 5) + (4 + 3 + 2 + 1) * (5 + 4 + 3 + 2 + 1)
     assert not found.effects[..., :2].any()
 
 
@@ -208,17 +208,17 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
         ({"metric": metrics.kl(), "direction": "corrupt", "method": "gradient"}, "no slope"),
         ({"metric": lambda logits: logits[0, -1, 3].item(), "method": "screened"}, "needs the metric's gradient"),
         ({"corrupt": None}, "how to ablate"),
-        ({"clean_ids": [CLEAN, CLEAN]}, "pair up"),
+        ({"clean": [CLEAN, CLEAN]}, "pair up"),
         ({"metric": metrics.log_probability("zebra")}, "a metric takes one"),
         ({"metric": metrics.log_probability([1, 2])}, "2 tokens for 1 prompts"),
-        ({"clean_ids": Marked("a b a", name="a")}, "occurs 2 times"),
-        ({"clean_ids": [FACTS[0], "Other"], "corrupt": Noise()}, "the same names"),
-        ({"clean_ids": [CLEAN, CLEAN[1:]], "corrupt": Noise(), "metric": lambda x: x[0, :, 0]}, "another shape"),
+        ({"clean": Marked("a b a", name="a")}, "occurs 2 times"),
+        ({"clean": [FACTS[0], "Other"], "corrupt": Noise()}, "the same names"),
+        ({"clean": [CLEAN, CLEAN[1:]], "corrupt": Noise(), "metric": lambda x: x[0, :, 0]}, "another shape"),
     ],
 )
 def test_bad_input_is_named(model, options, message):
     with pytest.raises(MechuqError, match=message):
-        mechuq.patch(model, **{"clean_ids": CLEAN, "corrupt": CORRUPT, "metric": DIFFERENCE} | options)
+        mechuq.patch(model, **{"clean": CLEAN, "corrupt": CORRUPT, "metric": DIFFERENCE} | options)
 
 
 def test_positions_and_layers_come_in_any_usual_form(model):

@@ -1,13 +1,14 @@
-"""A sweep of `mechuq.patch`: curves by layer, or a map for each site."""
+"""The figure of a patching sweep, from its table: curves by layer, bars of neurons, or a map for each site."""
 
-from typing import TYPE_CHECKING, Any, Unpack
+import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechuq.drawing.look import Look, Style
+from mechuq.drawing.look import Look
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import (
     INK,
@@ -21,48 +22,25 @@ from mechuq.drawing.style import (
     signed_colours,
 )
 
-if TYPE_CHECKING:
-    from mechuq.patching import Patch
-
 SITE_NAMES = {
     "resid_pre": "Residual stream", "resid_mid": "Residual after attention", "resid_post": "Residual after the MLP",
     "attn_out": "Attention", "mlp_out": "MLP", "z": "Head output", "q": "Query", "k": "Key", "v": "Value",
     "post": "Neurons",
 }  # fmt: skip
 _COLOURS = {"attn_out": MODULE_COLOURS["attention"], "mlp_out": MODULE_COLOURS["mlp"]}
-_ACTIONS = {"restore": "restoring", "corrupt": "corrupting", "zero": "zero-ablating", "mean": "mean-ablating"}
 _MOST_ROWS, _MOST_TICKS, _MOST_PANELS = 24, 40, 3
 _BESIDE_MAPS = 170  # pixels, for the names of the rows and the colour bar
 
 
-def patch_figure(found: "Patch", normalised: bool = False, **style: Unpack[Style]) -> go.Figure:
-    """Of neurons, and of heads by position, only those with the largest effects are drawn."""
-    table, look = found.to_frame(), Look.of(**style)
+def draw_sweep(table: pd.DataFrame, by: list[str], normalised: bool, look: Look) -> go.Figure:
+    """`table` is that of `Patch.to_frame`, and `by` its axes after site and layer."""
     if normalised:
         scale = (table["normalised"] / table["effect"]).abs()
         table = table.assign(effect=table["normalised"], spread=table["spread"] * scale)
-    by = list(found.axes)[2:]
     unit = "Normalised effect" if normalised else "Effect"
     if not by:
-        figure = _curves(table, unit, look)
-    elif by == ["neuron"]:
-        figure = _bars(table, unit, look)
-    else:
-        figure = _maps(table, by, unit, look)
-    return look.headed(figure, f"{found.metric}, on {_ACTIONS[found.direction]}", *_caption(found, bool(by)))
-
-
-def _caption(found: "Patch", has_cells: bool) -> list[str]:
-    assert found.each is not None and found.exact is not None
-    prompts, draws = found.each.shape[:2]
-    counts = [f"{count} {name}" for count, name in ((prompts, "prompts"), (draws, "draws")) if count > 1]
-    spread = "" if has_cells else ", and standard deviation"
-    over = [f"Mean of {' and '.join(counts)}{spread}."] if counts else []
-    if found.exact.all():
-        return [*over, "Exact."]
-    if not found.exact.any():
-        return [*over, "First-order estimates, not exact."]
-    return [*over, f"{'Dots and hatching' if has_cells else 'Hollow points'} mark estimates."]
+        return _curves(table, unit, look)
+    return _bars(table, unit, look) if by == ["neuron"] else _maps(table, by, unit, look)
 
 
 def _curves(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
@@ -105,7 +83,7 @@ def _maps(table: pd.DataFrame, by: list[str], unit: str, look: Look) -> go.Figur
         table = table[table[across].isin(largest)]
     sites, xs, ys = (table[name].unique().tolist() for name in ("site", across, down))
     columns = 1 if len(by) == 2 else min(len(sites), _MOST_PANELS)
-    rows = -(-len(sites) // columns)
+    rows = math.ceil(len(sites) / columns)
     titles = [SITE_NAMES[site] for site in sites]
     is_wide, of_map = len(sites) > 1 or len(by) == 2, max(120, LINE * min(len(ys), _MOST_TICKS))
     between = 90 if len(by) == 2 else 64

@@ -1,0 +1,131 @@
+"""What takes the place of a clean prompt: Gaussian noise on it, other prompts, hooks, or mean activations."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechuq.data import seed_for
+from mechuq.engine import Record, Row, forward, memory
+from mechuq.errors import MechuqError, require_choice
+from mechuq.hooks import Edit
+from mechuq.model.devices import send
+from mechuq.model.model import Model
+from mechuq.model.prompts import SPANS
+from mechuq.patching.grid import Alignment, Columns
+from mechuq.patching.prompts import Tokens, Words, tokenised
+from mechuq.patching.trials import tokens_held
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How to corrupt a prompt.
+
+    Attributes:
+        level: The standard deviation, at `hook_embed`.
+        span: "query" (the context and the question), "context", "question", or the whole "prompt". A text that
+            is read as it is counts as the question, without its BOS token.
+        relative: Take `level` as a multiple of the embeddings' own spread.
+        draws: How many draws to average over.
+        seed: Fixes the draws.
+        on: In place of `span`: words of the prompt, or the name of a span that it is `Marked` with.
+    """
+
+    level: float = 0.15
+    span: str = "query"
+    relative: bool = False
+    draws: int = 1
+    seed: int = 0
+    on: Words | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("noise span", self.span, SPANS)
+        if not 0 <= self.level < math.inf or self.draws < 1:
+            raise MechuqError(
+                f"Noise needs a level of 0 or more and at least one draw, not {self.level} and {self.draws}."
+            )
+
+    def mask(self, prompt: Tokens) -> Bool[Tensor, " pos"]:
+        """True at the tokens that get noise."""
+        if self.on is None:
+            return prompt.mask(self.span)
+        return torch.isin(torch.arange(len(prompt.ids)), torch.tensor(prompt.positions(self.on)))
+
+    def deviation(self, model: Model) -> float:
+        """The standard deviation for this model."""
+        return self.level * (model.embedding_spread if self.relative else 1)
+
+    def draw(self, model: Model, noised: Bool[Tensor, " pos"]) -> Float[Tensor, "draw pos d_model"]:
+        """Drawn on the CPU, so that every device gets the same noise."""
+        generator = torch.Generator().manual_seed(self.seed)
+        noise = torch.zeros(self.draws, len(noised), model.d_model)
+        for draw in noise:
+            draw[noised] = self.deviation(model) * torch.randn(int(noised.sum()), model.d_model, generator=generator)
+        return noise
+
+
+def noise_edits(draw: Float[Tensor, "pos d_model"], device: torch.device) -> list[Edit]:
+    """The edit that adds one draw, from its first noised token to its last. A draw of zeros needs none."""
+    noised = draw.any(dim=1).nonzero()[:, 0].tolist()
+    return [Edit.noise(send(draw[noised[0] : noised[-1] + 1].clone(), device), noised[0])] if noised else []
+
+
+def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any, prepend_bos: bool | None) -> list[list[Row]]:
+    """For each prompt, its corrupted pass under each draw."""
+    if isinstance(corrupt, Noise):
+        return [list(_noised(model, prompt, corrupt, index)) for index, prompt in enumerate(prompts)]
+    if _is_hooks(corrupt):
+        if late := [name for name, _ in corrupt if str(name).startswith(("ln_final", "unembed", "hook_unembed"))]:
+            raise MechuqError(f"{late[0]} comes after every layer, so no restoration could undo a hook there.")
+        return [[Row(prompt.ids, hooks=corrupt)] for prompt in prompts]
+    others = tokenised(model, corrupt, "corrupt", prepend_bos)
+    if len(others) != len(prompts):
+        raise MechuqError(
+            f"There are {len(prompts)} clean prompts and {len(others)} corrupted ones: they must pair up."
+        )
+    for number, (prompt, other) in enumerate(zip(prompts, others, strict=True), 1):
+        if len(other.ids) != len(prompt.ids):
+            which = f" of pair {number}" if len(prompts) > 1 else ""
+            raise MechuqError(
+                f"The corrupted sequence{which} has {len(other.ids)} tokens and the clean one {len(prompt.ids)}: "
+                "they must match."
+            )
+    return [[Row(other.ids)] for other in others]
+
+
+def _is_hooks(corrupt: Any) -> bool:
+    return isinstance(corrupt, list | tuple) and all(isinstance(one, tuple) and callable(one[-1]) for one in corrupt)
+
+
+def _noised(model: Model, prompt: Tokens, noise: Noise, index: int) -> Iterator[Row]:
+    own = replace(noise, seed=seed_for(noise.seed, str(index))) if index else noise
+    for draw in own.draw(model, noise.mask(prompt)):
+        yield Row(prompt.ids, edits=noise_edits(draw, torch.device("cpu")))
+
+
+def mean_columns(alignment: Alignment) -> list[Columns]:
+    """The tokens that share a mean: a column's, or all of a lone prompt's. First tokens are huge, and stay apart."""
+    alike = alignment.columns if len(alignment.columns) > 1 else [np.zeros_like(alignment.columns[0])]
+    return [np.append(0, 1 + columns[1:]) for columns in alike]
+
+
+@torch.no_grad()
+def mean_activations(
+    model: Model, rows: Sequence[Row], columns: Sequence[Columns], sites: Sequence[str]
+) -> dict[str, Float[Tensor, "layer column ..."]]:
+    """`rows` go prompt by prompt, and `columns` are each prompt's."""
+    by_row = [own for own in columns for _ in range(len(rows) // len(columns))]
+    sizes, means = torch.as_tensor(np.bincount(np.concatenate(by_row))), dict[str, Tensor]()
+    pairs = zip(rows, map(torch.as_tensor, by_row), strict=True)
+    for some in memory.in_groups(pairs, lambda pair: pair[0].count, tokens_held(model, sites)):
+        for (_, own), output in zip(some, forward(model, [row for row, _ in some], Record(sites=sites)), strict=True):
+            for site, values in output.by_site.items():
+                shares = values.float() / sizes[own].to(values.device).view(-1, *[1] * (values.ndim - 2))
+                total = means.setdefault(site, shares.new_zeros(len(values), len(sizes), *values.shape[2:]))
+                total.index_add_(1, own.to(values.device), shares)
+    return means
