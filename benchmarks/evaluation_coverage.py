@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import typer
 
-from mechuq.evaluation.calibration_gaps import Gaps
-from mechuq.evaluation.intervals import interval
+from mechuq.evaluation.intervals import Gaps, interval
 from mechuq.evaluation.metrics import bin_gaps
 from tests.evaluation.simulated import CHANCES, SPREADS, answers, true_error
 

@@ -7,7 +7,7 @@ from scipy.ndimage import uniform_filter1d
 
 from mechuq.data import Example, seed_for
 from mechuq.detector.checking import ungrounded
-from mechuq.evaluation.span_metrics import Labelled
+from mechuq.evaluation.heldout import Labelled
 from mechuq.methods import token_probe
 from mechuq.methods.source import Source
 from mechuq.methods.token_probe import token_features

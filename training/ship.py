@@ -7,7 +7,7 @@ import mechuq
 from mechuq.detector.checking import SHIPPED
 from mechuq.detector.scorer import Scorer
 from mechuq.detector.typical import Lengths
-from mechuq.evaluation.calibration import Calibration
+from mechuq.evaluation.heldout import Calibration
 from mechuq.methods.token_probe import default_layers
 from mechuq.probes import probe_kind
 from mechuq.runs.describing import describe_model

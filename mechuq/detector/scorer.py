@@ -13,10 +13,9 @@ from scipy.special import logit
 from mechuq.detector import storage
 from mechuq.detector.verdict import LEAST_RISK
 from mechuq.errors import MechuqError
-from mechuq.evaluation.bootstrap import Bootstrap
-from mechuq.evaluation.calibration import Calibration
-from mechuq.evaluation.comparison import CONTROLS, compare, compared_rows
+from mechuq.evaluation.comparison import CONTROLS, Bootstrap, compare, compared_rows
 from mechuq.evaluation.heldout import (
+    Calibration,
     Mask,
     Task,
     Values,

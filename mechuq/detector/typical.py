@@ -10,8 +10,8 @@ from scipy.stats import iqr
 
 from mechuq.data import Example
 from mechuq.data.chats import text_of
+from mechuq.evaluation.dud import DUD_KINDS, QUADRANTS, by_site, quadrant_layer, quadrant_limits, quadrant_numbers
 from mechuq.evaluation.heldout import labels, usable
-from mechuq.evaluation.profiles import DUD_KINDS, QUADRANTS, by_site, quadrant_layer, quadrant_limits, quadrant_numbers
 from mechuq.runs import Run
 
 

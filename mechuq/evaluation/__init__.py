@@ -1,25 +1,24 @@
 """Analyses of runs. Each takes runs and returns a DataFrame, and none needs the language model."""
 
-from mechuq.evaluation.calibration_gaps import ece_interval
 from mechuq.evaluation.comparison import across_models, compare, evaluate
-from mechuq.evaluation.examples import example_table, score_table, token_values
-from mechuq.evaluation.gains import added_value, leads
-from mechuq.evaluation.heldout import fold_numbers, held_out
-from mechuq.evaluation.interventions import changes, telling_heads
-from mechuq.evaluation.learning import learning_curves
-from mechuq.evaluation.noise import noise_trial
-from mechuq.evaluation.paper_claims import claims
-from mechuq.evaluation.profiles import (
+from mechuq.evaluation.dud import (
     ablations,
     layer_auroc,
+    noise_trial,
     peak_layers,
     quadrant_summary,
     quadrants,
     restoration_curves,
 )
+from mechuq.evaluation.examples import example_table, score_table, token_values
+from mechuq.evaluation.flue import sweeps, token_agreement, token_pairs
+from mechuq.evaluation.gains import added_value, leads, learning_curves
+from mechuq.evaluation.heldout import fold_numbers, held_out
+from mechuq.evaluation.intervals import ece_interval
+from mechuq.evaluation.interventions import changes, telling_heads
+from mechuq.evaluation.paper_claims import claims
 from mechuq.evaluation.robustness import label_rules, transfer
-from mechuq.evaluation.span_comparison import spans
-from mechuq.evaluation.tokens import sweeps, token_agreement, token_pairs
+from mechuq.evaluation.span_metrics import spans
 
 __all__ = [
     "ablations",

@@ -2,18 +2,26 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
-from mechuq.evaluation.bootstrap import METRICS, Bootstrap
-from mechuq.evaluation.heldout import Mask, held_out, labels, raw_scores, registered_probe, usable
+from mechuq.evaluation.heldout import Mask, Values, held_out, labels, raw_scores, registered_probe, usable
+from mechuq.evaluation.intervals import Gaps, interval, resample
+from mechuq.evaluation.metrics import auroc, bin_gaps, prr
+from mechuq.model.fingerprint import same_weights
 from mechuq.runs import Run
 from mechuq.runs.results import is_nearly_all
 
+METRICS = ("auroc", "ece", "prr")
+# Fewer groups have so few distinct resamples that an interval would mislead.
+FEWEST_GROUPS = 5
+_NO_INTERVAL = (np.nan, np.nan)
 CONTROLS = ("length", "question_only")
 COLUMNS = [
     *("model", "dataset", "method", "n"),
@@ -29,10 +37,26 @@ def as_runs(runs: Run | Iterable[Run]) -> list[Run]:
     return found
 
 
-def by_model(runs: Iterable[Run]) -> list[list[Run]]:
+def model_numbers(models: Iterable[Mapping[str, Any]]) -> list[int]:
+    """The same number for descriptions of the same weights, counted from 0.
+
+    An older description may match two models that newer ones tell apart, so each must match all of its group.
+    """
+    groups: list[list[Mapping[str, Any]]] = []
+    numbers = []
+    for model in models:
+        matching = (number for number, group in enumerate(groups) if all(same_weights(model, one) for one in group))
+        numbers.append(next(matching, len(groups)))
+        if numbers[-1] == len(groups):
+            groups.append([])
+        groups[numbers[-1]].append(model)
+    return numbers
+
+
+def by_model(runs: Sequence[Run]) -> list[list[Run]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[run.manifest["model"]["fingerprint"]].append(run)
+    for run, number in zip(runs, model_numbers(run.manifest["model"] for run in runs), strict=True):
+        groups[number].append(run)
     return list(groups.values())
 
 
@@ -109,6 +133,51 @@ def _measure(run: Run, method: str, rows: Mask, resamples: int) -> dict[str, Any
     return {"note": found.note} | found.named()
 
 
+class Bootstrap(NamedTuple):
+    """The three metrics, and their values on resamples of the groups. The same rows get the same resamples.
+
+    ECE's intervals come from its `gaps`, since its own draws are biased.
+    """
+
+    values: Values
+    draws: Float[np.ndarray, "resample 3"]
+    note: str = ""
+    gaps: Gaps | None = None
+
+    @classmethod
+    def of(cls, run: Run, rows: Mask, score: Values, risk: Values | None, resamples: int = 1000) -> "Bootstrap":
+        wrong, groups, score = labels(run).wrong[rows], run.table["group"].to_numpy()[rows], score[rows]
+        risk = None if risk is None else risk[rows]
+
+        def metrics_and_gaps(chosen: np.ndarray) -> Values:
+            truth = wrong[chosen]
+            gaps = np.array([np.nan]) if risk is None else bin_gaps(truth, risk[chosen])
+            return np.array([auroc(truth, score[chosen]), np.abs(gaps).sum(), prr(truth, score[chosen]), *gaps])
+
+        values, gaps = np.split(metrics_and_gaps(np.arange(len(wrong))), [len(METRICS)])
+        if (n_groups := len(np.unique(groups))) < FEWEST_GROUPS:
+            return cls(values, np.full((1, len(METRICS)), np.nan))
+        draws, gap_draws = np.split(resample(metrics_and_gaps, groups, run.seed, resamples), [len(METRICS)], axis=1)
+        return cls(values, draws, gaps=None if risk is None else Gaps.of(gaps, gap_draws, n_groups))
+
+    def named(self) -> dict[str, float]:
+        intervals = _intervals(self.draws, self.gaps.interval() if self.gaps else _NO_INTERVAL)
+        return {
+            f"{metric}{end}": float(number)
+            for metric, value, ends in zip(METRICS, self.values, intervals, strict=True)
+            for end, number in zip(("", "_low", "_high"), (value, *ends), strict=True)
+        }
+
+    def intervals_minus(self, other: "Bootstrap") -> list[tuple[float, float]]:
+        """Of each metric's paired difference from another method's, on the same rows."""
+        of_ece = self.gaps.interval_minus(other.gaps) if self.gaps and other.gaps else _NO_INTERVAL
+        return _intervals(self.draws - other.draws, of_ece)
+
+
+def _intervals(draws: Float[np.ndarray, "resample 3"], of_ece: tuple[float, float]) -> list[tuple[float, float]]:
+    return [of_ece if metric == "ece" else interval(values) for metric, values in zip(METRICS, draws.T, strict=True)]
+
+
 def bootstrap(run: Run, method: str, rows: Mask, resamples: int = 1000) -> Bootstrap:
     def work() -> Bootstrap:
         if not rows.any():
@@ -133,6 +202,24 @@ def compare(run: Run, method: str, other: str, resamples: int = 1000) -> pd.Data
     low, high = zip(*first.intervals_minus(second), strict=True)
     about = {"method": method, "other": other, "metric": METRICS, "n": rows.sum()}
     return pd.DataFrame(about | {"difference": first.values - second.values, "low": low, "high": high})
+
+
+def paired_aurocs(run: Run, rows: Mask, scores: Sequence[Values], resamples: int = 1000) -> pd.DataFrame:
+    """A row per score: its `auroc`, and its `difference` from the first score's, each with a 95% interval."""
+    wrong, groups = labels(run).wrong[rows], run.table["group"].to_numpy()[rows]
+    judged = [score[rows] for score in scores]
+
+    def aurocs(chosen: np.ndarray) -> Values:
+        return np.array([auroc(wrong[chosen], score[chosen]) for score in judged])
+
+    values, draws = aurocs(np.arange(len(wrong))), np.full((1, len(scores)), np.nan)
+    if len(np.unique(groups)) >= FEWEST_GROUPS:
+        draws = resample(aurocs, groups, run.seed, resamples)
+    table = pd.DataFrame({"n": len(wrong), "auroc": values})
+    table[["auroc_low", "auroc_high"]] = [interval(own) for own in draws.T]
+    table["difference"] = values - values[0]
+    table[["low", "high"]] = [interval(own - draws[:, 0]) for own in draws.T]
+    return table
 
 
 def across_models(runs: Iterable[Run], metric: str = "auroc") -> pd.DataFrame:

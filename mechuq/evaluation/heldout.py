@@ -2,43 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import QuantileTransformer
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from mechuq.data.segmenting import Offsets, sentence_spans, token_offsets
 from mechuq.errors import MechuqError
-from mechuq.evaluation.calibration import Calibration, Values
-from mechuq.evaluation.span_metrics import Labelled
 from mechuq.probes import folds, probe_kind
 from mechuq.probes.registry import KINDS, ProbeKind
+from mechuq.probes.tokens import Marks
 from mechuq.runs import Run
 
+Values = Float[np.ndarray, " n"]
 Mask = Bool[np.ndarray, " n"]
-
 # With fewer examples and feature values than these, starting worker processes takes longer than the fits.
 _MANY_EXAMPLES, _MANY_VALUES = 2000, 500_000
-
-
-class Marks(NamedTuple):
-    """The risks of one answer, its sentences and its tokens, and the risk from which a token is marked."""
-
-    answer: float
-    sentences: Values
-    tokens: Values
-    threshold: float
-
-    @classmethod
-    def of(cls, probe: Any, features: np.ndarray) -> "Marks":
-        tokens, sentences, answer = probe.marking(features)
-        return cls(float(expit(answer)), expit(sentences), expit(tokens), float(expit(probe.threshold_)))
-
-
-def marks_tokens(probe: Any) -> bool:
-    return hasattr(probe, "marking")
 
 
 @dataclass(frozen=True)
@@ -68,6 +53,39 @@ class Labels(NamedTuple):
 def labels(run: Run) -> Labels:
     correct = run.table["correct"].to_numpy(dtype=float, na_value=np.nan)
     return Labels(~np.isnan(correct), correct == 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """A response with its tokens, and the spans that are wrong in it."""
+
+    response: str
+    tokens: Sequence[str]
+    spans: Sequence[Sequence[int]]
+    group: str = ""
+
+    @cached_property
+    def offsets(self) -> Offsets:
+        return token_offsets(self.tokens, self.response)
+
+    @cached_property
+    def sentences(self) -> list[slice]:
+        return sentence_spans(self.tokens)
+
+    @cached_property
+    def wrong_characters(self) -> Bool[np.ndarray, " character"]:
+        return self.characters(self.spans)
+
+    @cached_property
+    def wrong_tokens(self) -> Bool[np.ndarray, " token"]:
+        """By each one's last character, so that a space before it does not count."""
+        return np.append(self.wrong_characters, False)[self.offsets[:, 1] - 1]
+
+    def characters(self, spans: Sequence[Sequence[Any]]) -> Bool[np.ndarray, " character"]:
+        inside = np.zeros(len(self.response), dtype=bool)
+        for start, end, *_ in spans:
+            inside[start:end] = True
+        return inside
 
 
 def labelled_spans(run: Run) -> dict[int, Labelled]:
@@ -106,6 +124,14 @@ def splits(run: Run, rows: Mask) -> list[tuple[Mask, Mask]]:
     return found
 
 
+def out_of_fold(run: Run, rows: Mask, predict: Callable[[Mask, Mask], Values]) -> Values:
+    """The scores that `predict(train, test)` gives on each of the run's folds, with NaN outside `rows`."""
+    score = np.full(len(run), np.nan)
+    for train, test in splits(run, rows):
+        score[test] = predict(train, test)
+    return score
+
+
 def held_out(run: Run, method: str, columns: Sequence[int] | None = None) -> HeldOut:
     """A method's scores and risks on the run's folds. `columns` keeps only some of its features."""
 
@@ -128,6 +154,31 @@ def raw_scores(run: Run, method: str) -> Values:
     if run.has_array(method):
         return held_out(run, method).score
     return np.where(usable(run, method), run.results(method)["score"], np.nan)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Logistic regression on a score, or on its rank among the `knots`. It is plain numbers, for saving."""
+
+    slope: float
+    intercept: float
+    knots: Float[np.ndarray, " knot"] | None = None
+    ranks: Float[np.ndarray, " knot"] | None = None
+
+    @classmethod
+    def fit(cls, score: Values, wrong: Bool[np.ndarray, " n"], by_rank: bool = True) -> "Calibration":
+        """Ranks suit any score but log-odds: a few huge perplexities would otherwise flatten the curve."""
+        inputs, knots, ranks = score[:, None], None, None
+        if by_rank:
+            ranking = QuantileTransformer(n_quantiles=min(len(score), 1000), subsample=None).fit(inputs)
+            knots = np.unique(ranking.quantiles_)
+            inputs, ranks = ranking.transform(inputs), ranking.transform(knots[:, None])[:, 0]
+        model = LogisticRegression(C=10).fit(inputs, wrong)
+        return cls(float(model.coef_[0, 0]), float(model.intercept_[0]), knots, ranks)
+
+    def __call__(self, score: Values) -> Values:
+        inputs = score if self.knots is None or self.ranks is None else np.interp(score, self.knots, self.ranks)
+        return expit(self.slope * inputs + self.intercept)
 
 
 def calibrated(run: Run, score: Values, fit: Callable[[Values, Mask], Calibration] = Calibration.fit) -> Values:
@@ -176,12 +227,6 @@ class Task:
         probe.fit(self.features[rows], self.target[rows], **more)
         return probe
 
-    def to_chance(self, probe: Any, train: Mask) -> Callable[[Values], Values]:
-        """What turns the output of a probe that was fitted on these rows into a probability."""
-        if self.kind.log_odds:
-            return expit
-        return Calibration.fit(probe.decision_function(self.features[train]), self.wrong[train])
-
 
 def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> HeldOut:
     task, parts = Task.of(run, method, columns), splits(run, usable(run, method))
@@ -196,12 +241,13 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
     score, risk = np.full((2, len(run)), np.nan)
     token_risk: list[np.ndarray | None] = [None] * len(run)
     marks: dict[int, Marks] = {}
-    for probe, (train, test) in zip(probes, parts, strict=True):
-        to_chance, rows = task.to_chance(probe, train), np.flatnonzero(test).tolist()
+    for probe, (_, test) in zip(probes, parts, strict=True):
         score[test] = probe.decision_function(task.features[test])
+    for probe, (train, test) in zip(probes, parts, strict=True):
+        to_chance, rows = _to_chance(task, probe, train, score), np.flatnonzero(test).tolist()
         risk[test] = to_chance(score[test])
-        if marks_tokens(probe):
-            marks |= {row: Marks.of(probe, task.features[row]) for row in rows}
+        if hasattr(probe, "marks"):
+            marks |= {row: probe.marks(task.features[row]) for row in rows}
         if by_token is not None:
             for row, scores in zip(rows, task.kind.token_scores(probe, [by_token[row] for row in rows]), strict=True):
                 token_risk[row] = to_chance(scores)
@@ -209,3 +255,12 @@ def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> Hel
         # It predicts its target and not error. It never sees a label, so its out-of-fold scores leak none.
         risk = calibrated(run, score)
     return HeldOut(score, risk, None if by_token is None else token_risk, marks or None)
+
+
+def _to_chance(task: Task, probe: Any, train: Mask, out_of_fold: Values) -> Callable[[Values], Values]:
+    """What turns the output of a probe that was fitted on these rows into a probability."""
+    if task.kind.log_odds:
+        return expit
+    # Ours only picks a column. Any other may overfit, and be too sure on its own training answers.
+    seen = probe.decision_function(task.features[train]) if task.kind.is_built_in else out_of_fold[train]
+    return Calibration.fit(seen, task.wrong[train])

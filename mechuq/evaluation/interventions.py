@@ -61,7 +61,7 @@ def telling_heads(run: Run, method: str | None = None, resamples: int = 1000) ->
 
     Above 0.5, the effect is larger in wrong answers. `low` and `high` hold for all heads at once, with 95% confidence,
     so a head is `clear` of chance even though it is the best of many. The effects are the `exact` ones of
-    `head_ablation`, or else the estimates of `dud_gradient`.
+    `head_ablation`, ablated minus clean as in `patch`, or else `dud_gradient`'s estimates of restoring the head.
     """
     method = run.first_of_kind(["head_ablation", "dud_gradient"], method)
     stored = run.arrays(method, "head_effects")
@@ -70,7 +70,8 @@ def telling_heads(run: Run, method: str | None = None, resamples: int = 1000) ->
     if min(wrong.sum(), (~wrong).sum()) < _LEAST_OF_A_CLASS:
         raise MechuqError(f"{(~wrong).sum()} right and {wrong.sum()} wrong answers are too few to compare heads.")
     effects = np.stack([stored[row] for row in rows])  # type: ignore[misc]
-    flat = effects.reshape(len(rows), -1)
+    is_exact = run.methods[method].kind == "head_ablation"
+    flat = effects.reshape(len(rows), -1) * (-1 if is_exact else 1)  # it stores the drop: clean minus ablated
 
     def aurocs(chosen: np.ndarray) -> np.ndarray:
         is_wrong, count = wrong[chosen], wrong[chosen].sum()
@@ -88,6 +89,6 @@ def telling_heads(run: Run, method: str | None = None, resamples: int = 1000) ->
         clear=np.abs(auroc - 0.5) > reach,
         effect_right=flat[~wrong].mean(0),
         effect_wrong=flat[wrong].mean(0),
-        exact=run.methods[method].kind == "head_ablation",
+        exact=is_exact,
     )
     return table.sort_values("auroc", key=lambda values: -(values - 0.5).abs(), ignore_index=True)

@@ -10,12 +10,20 @@ import numpy as np
 import pandas as pd
 
 from mechuq.errors import MechuqError
-from mechuq.evaluation.comparison import as_runs, bootstrap, by_model, compare, compared_rows, label_name, run_names
+from mechuq.evaluation.comparison import (
+    as_runs,
+    bootstrap,
+    by_model,
+    compare,
+    compared_rows,
+    label_name,
+    paired_aurocs,
+    run_names,
+)
+from mechuq.evaluation.dud import QUADRANTS, module_columns, quadrants
 from mechuq.evaluation.heldout import held_out, labels, raw_scores
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
-from mechuq.evaluation.paired import paired_aurocs
-from mechuq.evaluation.profiles import QUADRANTS, module_columns, quadrants
 from mechuq.evaluation.robustness import transferred_scores
 from mechuq.runs import Run
 

@@ -1,66 +1,77 @@
 """How well token scores find labelled spans: by response, sentence, token and character."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+import pandas as pd
+from jaxtyping import Int
+from scipy.ndimage import uniform_filter1d
 
-from mechuq.data.segmenting import Offsets, marked_spans, sentence_spans, token_offsets
+from mechuq.data.segmenting import marked_spans
+from mechuq.errors import MechuqError
+from mechuq.evaluation.examples import token_values
+from mechuq.evaluation.heldout import Labelled, fold_numbers, held_out, labelled_spans, raw_scores, usable
 from mechuq.evaluation.intervals import interval, resample
+from mechuq.probes.tokens import Marks, best_threshold
+from mechuq.runs import Run
 
-Values = Float[np.ndarray, " n"]
 Weights = Int[np.ndarray, " answer"]
 METRICS = ("response_auroc", "sentence_auroc", "token_auroc", "token_f1", "character_f1")
+_WINDOW = 9  # tokens
 
 
-@dataclass(frozen=True, eq=False)
-class Labelled:
-    """A response with its tokens, and the spans that are wrong in it."""
+def spans(run: Run, methods: Sequence[str] | None = None, resamples: int = 1000) -> pd.DataFrame:
+    """A row per method: AUROC by response, sentence and token, and F1 by token and character, with 95% intervals.
 
-    response: str
-    tokens: Sequence[str]
-    spans: Sequence[Sequence[int]]
-    group: str = ""
-
-    @cached_property
-    def offsets(self) -> Offsets:
-        return token_offsets(self.tokens, self.response)
-
-    @cached_property
-    def sentences(self) -> list[slice]:
-        return sentence_spans(self.tokens)
-
-    @cached_property
-    def wrong_characters(self) -> Bool[np.ndarray, " character"]:
-        return self.characters(self.spans)
-
-    @cached_property
-    def wrong_tokens(self) -> Bool[np.ndarray, " token"]:
-        """By each one's last character, so that a space before it does not count."""
-        return np.append(self.wrong_characters, False)[self.offsets[:, 1] - 1]
-
-    def characters(self, spans: Sequence[Sequence[Any]]) -> Bool[np.ndarray, " character"]:
-        inside = np.zeros(len(self.response), dtype=bool)
-        for start, end, *_ in spans:
-            inside[start:end] = True
-        return inside
+    Folds and intervals go by source. A fold's threshold is the best for the other folds. A method that is not trained
+    on tokens has its values averaged over nine, and a sentence takes their largest.
+    """
+    answers = labelled_spans(run)
+    has_spans = np.isin(np.arange(len(run)), list(answers))
+    if not any(answer.spans for answer in answers.values()):
+        raise MechuqError(f"{run.path} has no labelled span: name their column with the columns option.")
+    table = []
+    for method in run.methods if methods is None else methods:
+        # Unless it was asked for, a method with no token values or too few labels is left out.
+        with suppress(MechuqError) if methods is None else nullcontext():
+            rows = np.flatnonzero(has_spans & usable(run, method) & (fold_numbers(run) >= 0))
+            found = span_metrics(
+                [answers[row] for row in rows.tolist()], list(_predictions(run, method, rows)), run.seed, resamples
+            )
+            table.append({"method": method, "n": len(rows), **found})
+    if not table:
+        raise MechuqError(f"No method of {run.path} has token values that can be set against its spans.")
+    return pd.DataFrame(table).sort_values("token_auroc", ascending=False, ignore_index=True)
 
 
-@dataclass(frozen=True, eq=False)
-class Prediction:
-    """Scores that rise with the risk, and the `threshold` from which tokens are marked."""
+def _predictions(run: Run, method: str, rows: np.ndarray) -> Iterator[Marks]:
+    answers, folds, scores = labelled_spans(run), fold_numbers(run), raw_scores(run, method)
+    values: list[Any] = token_values(run, method)[1]
+    marks = held_out(run, method).marks if run.has_array(method) else None
+    if marks is not None:
+        yield from (Marks(scores[row], marks[row].sentences, values[row], marks[row].threshold) for row in rows)
+        return
+    if any(values[row] is None or len(values[row]) != len(answers[row].tokens) for row in rows):
+        raise MechuqError(f"{method} does not have a value for each token.")
+    smooth = {row: uniform_filter1d(np.asarray(values[row], float), _WINDOW, mode="nearest") for row in rows}
 
-    response: float
-    sentences: Values
-    tokens: Values
-    threshold: float
+    def threshold(train: np.ndarray) -> float:
+        if not any(answers[row].wrong_tokens.any() for row in train):
+            raise MechuqError(f"The spans of the answers that {method} scored lie in too few sources.")
+        return best_threshold(
+            np.concatenate([answers[row].wrong_tokens for row in train]), np.concatenate([smooth[row] for row in train])
+        )
+
+    thresholds = {fold: threshold(rows[folds[rows] != fold]) for fold in np.unique(folds[rows])}
+    for row in rows:
+        sentences = np.array([smooth[row][span].max() for span in answers[row].sentences])
+        yield Marks(scores[row], sentences, smooth[row], thresholds[folds[row]])
 
 
 def span_metrics(
-    answers: Sequence[Labelled], predictions: Sequence[Prediction], seed: int = 0, resamples: int = 1000
+    answers: Sequence[Labelled], predictions: Sequence[Marks], seed: int = 0, resamples: int = 1000
 ) -> dict[str, float]:
     """Each of `METRICS`, with its 95% interval over groups as `_low` and `_high`. F1 pools all answers."""
     pairs = list(zip(answers, predictions, strict=True))
@@ -69,7 +80,7 @@ def span_metrics(
         for answer, found in pairs
     ]
     measures = [
-        _auroc([[bool(answer.spans)] for answer in answers], [[found.response] for found in predictions]),
+        _auroc([[bool(answer.spans)] for answer in answers], [[found.answer] for found in predictions]),
         _auroc(
             [[one.wrong_tokens[span].any() for span in one.sentences] for one in answers],
             [one.sentences for one in predictions],

@@ -11,7 +11,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import SERIES
 from mechuq.errors import MechuqError
-from mechuq.evaluation.tokens import LENGTH_NORMALISED, correlations
+from mechuq.evaluation.flue import LENGTH_NORMALISED, correlations
 from mechuq.plots.style import by_run, of_runs
 from mechuq.runs import Run
 

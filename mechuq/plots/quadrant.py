@@ -9,7 +9,7 @@ from mechuq import evaluation
 from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import GREY, LINE, RIGHT, SMALL, WRONG
-from mechuq.evaluation.profiles import by_quadrant
+from mechuq.evaluation.dud import by_quadrant
 from mechuq.runs import Run
 
 

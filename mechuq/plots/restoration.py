@@ -11,7 +11,7 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels, padded
 from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band, layer_axis
 from mechuq.errors import require_choice
-from mechuq.evaluation.profiles import dud_method
+from mechuq.evaluation.dud import dud_method
 from mechuq.plots.style import by_run, of_runs
 from mechuq.runs import Run
 

@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq.drawing.look import DEFAULT, Look, Style
-from mechuq.evaluation.tokens import flue_method
+from mechuq.evaluation.flue import flue_method
 from mechuq.flue.figure import similarity_map
 from mechuq.runs import Run
 

@@ -6,8 +6,8 @@ from mechuq.drawing.look import DEFAULT, Look
 from mechuq.errors import MechuqError
 from mechuq.evaluation import compare
 from mechuq.evaluation.comparison import CONTROLS, label_name, on_the_same_examples
+from mechuq.evaluation.dud import DUD_KINDS
 from mechuq.evaluation.heldout import labels
-from mechuq.evaluation.profiles import DUD_KINDS
 from mechuq.runs import Run
 
 FEW_EXAMPLES = 200

@@ -11,15 +11,13 @@ from tqdm.auto import tqdm
 from mechuq import evaluation
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
+from mechuq.evaluation.dud import DUD_KINDS, noise_methods
 from mechuq.evaluation.examples import score_rows
-from mechuq.evaluation.gains import LEADING_KINDS, added_methods
+from mechuq.evaluation.flue import FLUE_KINDS, LENGTH_NORMALISED
+from mechuq.evaluation.gains import LEADING_KINDS, added_methods, curve_methods
 from mechuq.evaluation.heldout import labels
-from mechuq.evaluation.learning import curve_methods
-from mechuq.evaluation.noise import noise_methods
 from mechuq.evaluation.paper_claims import Claim, all_claims, tested
-from mechuq.evaluation.profiles import DUD_KINDS
 from mechuq.evaluation.robustness import PAPERS_LABEL, suitable_labels
-from mechuq.evaluation.tokens import FLUE_KINDS, LENGTH_NORMALISED
 from mechuq.plots import agreement, calibration, rejection, restoration, similarity
 from mechuq.report.numbers import Numbers
 from mechuq.runs import Run

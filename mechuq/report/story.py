@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from mechuq.drawing.look import Look
-from mechuq.evaluation.profiles import DUD_KINDS
+from mechuq.evaluation.dud import DUD_KINDS
 from mechuq.report import captions
 from mechuq.report.contents import INTERVALS, MEANINGS, MOST_PANELS, Item, claim_table, transfers
 from mechuq.report.numbers import Numbers

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechuq.evaluation import span_metrics
 from mechuq.evaluation.comparison import by_method
-from mechuq.evaluation.profiles import by_quadrant, peaks
+from mechuq.evaluation.dud import by_quadrant, peaks
 from mechuq.report.contents import Item
 from mechuq.report.numbers import Numbers
 

@@ -14,7 +14,7 @@ from mechuq import Detector, MechuqError
 from mechuq.data.segmenting import sentence_spans
 from mechuq.detector.abstention import choose_threshold
 from mechuq.detector.typical import Lengths
-from mechuq.evaluation.calibration import Calibration
+from mechuq.evaluation.heldout import Calibration
 from mechuq.evaluation.metrics import auroc, ece
 from tests.synthetic import PLAIN, make_run
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig, 
 import mechuq
 from mechuq import Decoding, MechuqError
 from mechuq.engine import reading
-from mechuq.evaluation.calibration import Calibration
+from mechuq.evaluation.heldout import Calibration
 from tests import tiny
 
 METHODS = ["sequence_probability", "token_entropy", "linear_probe", "flue", "rauq", "combined"]

@@ -3,8 +3,7 @@ import pytest
 
 import mechuq
 from mechuq.evaluation import ece_interval, held_out
-from mechuq.evaluation.calibration_gaps import Gaps
-from mechuq.evaluation.intervals import resample
+from mechuq.evaluation.intervals import Gaps, resample
 from mechuq.evaluation.metrics import bin_gaps, ece
 from tests.evaluation.simulated import CHANCES, SPREADS, answers, true_error
 from tests.synthetic import make_run

@@ -1,7 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+from sklearn.svm import SVC
 from tqdm import tqdm
 
 import mechuq
@@ -118,3 +121,17 @@ def test_evaluating_shows_progress_if_asked(tmp_path, capsys, monkeypatch, progr
     monkeypatch.setattr(comparison, "tqdm", lambda *given, delay, **options: tqdm(*given, **options))
     mechuq.evaluate(make_run(tmp_path, ["perplexity", "length"], count=20), resamples=10, progress=progress)
     assert ("Evaluating: 100%" in capsys.readouterr().err) == progress
+
+
+def test_a_probe_that_overfits_is_not_taken_at_its_word(tmp_path):
+    mechuq.probes.register_probe("sharp", partial(SVC, C=1e4, gamma=1))
+    with make_run(tmp_path, ["saplma"], count=200, signal=0).folder.editing() as manifest:
+        manifest["methods"]["saplma"]["probe"] = "sharp"
+    run = mechuq.open_run(tmp_path)
+    assert mechuq.evaluate(run, resamples=2)["ece"].item() < 0.1
+
+
+def test_old_and_new_runs_of_one_model_group_and_other_weights_do_not():
+    old = {"fingerprint": "sampled"}
+    new, edited = (old | {"weights": {"exact": exact, "dtypes": {"float32": 1}}} for exact in ("a", "b"))
+    assert comparison.model_numbers([old, new, edited, {"fingerprint": "other"}, new, old]) == [0, 0, 1, 2, 0, 0]

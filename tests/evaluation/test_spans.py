@@ -5,8 +5,10 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score, roc_auc_score
 
-from mechuq.evaluation.span_metrics import Labelled, Prediction, span_metrics
+from mechuq.evaluation.heldout import Labelled
+from mechuq.evaluation.span_metrics import span_metrics
 from mechuq.probes import TokenProbe, tokens
+from mechuq.probes.tokens import Marks
 
 
 def planted(count, seed):
@@ -46,7 +48,7 @@ def test_the_first_scores_are_scikit_learns_ridge_without_the_answers_own_part()
 def test_the_metrics_equal_scikit_learns():
     random, words = np.random.default_rng(0), ["One", " two", ".", " Three", " four", "."]
     answers = [Labelled("".join(words), words, [[9, 14]] * (n % 3 == 0), str(n // 2)) for n in range(30)]
-    found = [Prediction(random.random(), random.random(2), random.random(6).round(1), 0.6) for _ in answers]
+    found = [Marks(random.random(), random.random(2), random.random(6).round(1), 0.6) for _ in answers]
     metrics = span_metrics(answers, found, resamples=50)
     wrong = np.array([[0, 0, 0, bool(one.spans), 0, 0] for one in answers])
     scores = np.array([one.tokens for one in found])
@@ -57,5 +59,5 @@ def test_the_metrics_equal_scikit_learns():
     )
     assert metrics["response_auroc"] == pytest.approx(roc_auc_score(wrong.any(1), [one.response for one in found]))
     assert metrics["token_auroc_low"] < metrics["token_auroc"] < metrics["token_auroc_high"]
-    marking = [Prediction(0, np.zeros(2), np.array([0, 0, 0, 1, 1, 0]), 0.5)] * 30  # "Three four", for "Three"
+    marking = [Marks(0, np.zeros(2), np.array([0, 0, 0, 1, 1, 0]), 0.5)] * 30  # "Three four", for "Three"
     assert span_metrics(answers, marking, resamples=2)["character_f1"] == pytest.approx(2 * 50 / (50 + 300))

@@ -1,12 +1,10 @@
 """A made-up noise trial, in which the total effect knows the label and DUD's division by it hides that."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 
 from mechuq import open_run
-from mechuq.runs.results import StoredMethod
 
 
 def with_noise_trial(run, ratios):
@@ -15,9 +13,10 @@ def with_noise_trial(run, ratios):
     Its probe is a regression, which is quick to train.
     """
     rng, results = np.random.default_rng([run.seed, 1]), []
+    entry = {"kind": "dud", "settings": {}, "probe": "fused", "probability": False}
     for name, ratio in ratios.items():
         with run.folder.editing() as manifest:
-            manifest["methods"][name] = asdict(StoredMethod("dud", {}, {"noise_ratio": ratio}, "fused"))
+            manifest["methods"][name] = entry | {"prepared": {"noise_ratio": ratio}}
         for row in run.table.itertuples():
             effect = 0.1 + 0.2 * rng.random() + 0.4 * (row.correct and ratio >= 3)
             scores = 0.5 + 0.1 * rng.standard_normal((2, run.n_layers, 1), dtype=np.float32)
