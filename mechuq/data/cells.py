@@ -16,6 +16,7 @@ from mechuq.errors import MechuqError
 
 _OPENS_A_LIST = re.compile(r"""\[\s*((["'{]|np\.str_\().*)?\]|\{\s*["']text["'].*\}""", re.DOTALL)
 _MAY_BE_A_LIST = re.compile(r"""\[(\s*(-?\d|\[|None|nan|null|np\.)).*\]|\(["'][^,]*,.*\)|\{\s*["'].*\}""", re.DOTALL)
+_SEQUENCE = (list, tuple)
 _NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d*)?"
 _NUMBERS = re.compile(rf"\[\s*{_NUMBER}(?:(?:,\s*|\s+){_NUMBER})*\s*\]")
 _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")""", re.DOTALL)
@@ -29,6 +30,7 @@ _BOOKKEEPING = re.compile(
     r"((relevance|similarity|retrieval|rerank)_)?score|rank|distance|similarity|embedding|has_?answer"
 )
 _LEAST_PASSAGE_WORDS = 10
+LOOKED_AT = 100  # cells, to tell what a column holds
 _FINAL_NUMBER = re.compile(r"(?<!#)####\s*(\$?-?\$?\.?\d[\d,./]*%?)\Z")
 _PAIRS = re.compile(r"\s*\[(\s*[(\[]-?\d+,\s*-?\d+[)\]]\s*,)*\s*[(\[]-?\d+,\s*-?\d+[)\]]\s*\]\s*")
 _SPAN_FORMS = 'a list such as [{"start": 0, "end": 5}], [[0, 5]] or ["the words"]'
@@ -58,7 +60,7 @@ def plain(value: Any) -> Any:
 
 def is_list(value: Any) -> bool:
     """A list, a tuple, or the array that pandas makes of one."""
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, _SEQUENCE) or getattr(value, "ndim", 0) > 0
 
 
 def unpacked(value: Any, strict: bool = True) -> Any:
@@ -96,11 +98,11 @@ def _as_python(cell: str) -> str:
 
 def text(value: Any) -> str:
     """A single value as text with no white space around it. A missing value is empty."""
-    if isinstance(value, str):
-        return value.strip()
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
     if is_list(value) or isinstance(value, Mapping | bytes):
         raise MechuqError(f"expected text but found {value!r:.60}")
-    if value is None or value != value:
+    if value != value:
         return ""
     if isinstance(value, float) and value.is_integer():  # pandas makes floats of whole numbers beside a gap
         return str(int(value))
@@ -109,9 +111,8 @@ def text(value: Any) -> str:
 
 def is_blank(value: Any) -> bool:
     """Whether a cell holds nothing, or an empty list."""
-    if is_list(value) or isinstance(value, Mapping | bytes):
-        return len(value) == 0
-    return not text(value)
+    is_single = value is None or isinstance(value, str) or not (is_list(value) or isinstance(value, Mapping | bytes))
+    return not text(value) if is_single else len(value) == 0
 
 
 def filled(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,12 +127,14 @@ def texts(values: Iterable[Any]) -> list[str]:
 
 def passage(value: Any) -> str:
     """A context as text, from a text, a list of passages, a retriever's records, or any other data."""
-    if isinstance(value, str) and not _spells_passages(value):
-        return value.strip()
+    if value is None or (isinstance(value, str) and not _spells_passages(value)):
+        return text(value)
     kept: dict[str | int, str] = {}
     for place, part in enumerate(_passages(unpacked(value, strict=False))):
         # A passage may be retrieved twice, while a short value that repeats is data.
-        is_prose = not part.startswith(("{", "[")) and len(part.split()) >= _LEAST_PASSAGE_WORDS
+        is_prose = (
+            not part.startswith(("{", "[")) and len(part.split(maxsplit=_LEAST_PASSAGE_WORDS)) >= _LEAST_PASSAGE_WORDS
+        )
         kept[part if is_prose else place] = part
     return "\n".join(filter(None, kept.values()))
 

@@ -1,7 +1,7 @@
 """Chats as logs keep them, in the form that Hugging Face's templates take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -36,7 +36,7 @@ def read_chat(turns: Any) -> list[Turn]:
     turns = unpacked(turns)
     if not is_list(turns) or not len(turns) or not all(isinstance(turn, Mapping) and _speaker(turn) for turn in turns):
         raise MechuqError("expected a list of messages, each with a role and its content")
-    return [_turn(step) for turn in turns for step in (_steps(turn) if "role" in filled(turn) else _item(turn))]
+    return [_turn(step) for turn in turns for step in (_steps(turn) if turn.get("role") else _item(turn))]
 
 
 def chat_of(request: Mapping[str, Any]) -> Any:
@@ -50,9 +50,9 @@ def chat_of(request: Mapping[str, Any]) -> Any:
     return turns if cells.is_blank(system) or not is_list(turns) else [{"role": "system", "content": system}, *turns]
 
 
-def documents_in(turns: Any) -> list[str]:
+def documents_in(turns: Iterable[Mapping[str, Any]]) -> list[str]:
     """The texts of the documents that are attached to the user's turns of a chat."""
-    parts = [part for turn in unpacked(turns) if _speaker(turn) == "user" for part in _parts(turn)]
+    parts = [part for turn in turns if _speaker(turn) == "user" for part in _parts(turn)]
     return [_document(part) for part in parts if _kind(part) in _DOCUMENTS]
 
 
@@ -138,6 +138,8 @@ def _item(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def _steps(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Anthropic's API keeps calls, their results and documents among the parts of a turn."""
+    if not _parts(turn):
+        return [turn]
     parts = _without_web_searches(_parts(turn))
     calls, results, rest, later = [], [], [], []
     for place, part in enumerate(parts):

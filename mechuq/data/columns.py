@@ -128,10 +128,14 @@ def assign_roles(found: Collection[str], named: Mapping[str, str], roles: Iterab
     return chosen
 
 
+def no_column(fault: str, found: Iterable[str]) -> MechuqError:
+    """The error for a table in which a role's column cannot be told."""
+    return MechuqError(f"{fault}, so name one with the columns option: {listing(found)}.")
+
+
 def ambiguous(role: str, candidates: Iterable[str], found: Iterable[str]) -> MechuqError:
     """The error for several columns that could play one role."""
-    either = " or ".join(map(repr, candidates))
-    return MechuqError(f"The {role} could be in {either}, so name one with the columns option: {listing(found)}.")
+    return no_column(f"The {role} could be in {' or '.join(map(repr, candidates))}", found)
 
 
 def refuse_repeats(names: Iterable[object]) -> None:

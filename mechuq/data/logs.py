@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mechuq.data import cells
-from mechuq.data.cells import filled, is_list, unpacked
+from mechuq.data.cells import LOOKED_AT, filled, is_list, unpacked
 from mechuq.data.chats import chat_of, is_chat, read_reply
 from mechuq.data.choices import Place, read_options
 from mechuq.data.columns import KNOWN, Record, fold_keys
 from mechuq.data.example import MOST_OPTIONS, option_letter
-from mechuq.data.roles import LOOKED_AT, Layout
+from mechuq.data.roles import Layout
 from mechuq.errors import MechuqError
 
 REQUEST_KEYS = ["request", "body", "requestbody"]

@@ -3,28 +3,22 @@
 import os
 import reprlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from mechuq.data import benchmarks, cells, logs
 from mechuq.data.chats import is_chat
-from mechuq.data.columns import Record, fold_keys, listing, role_of
+from mechuq.data.columns import Record, fold_keys, no_column, role_of
 from mechuq.data.example import BadRecord, Example, Examples, blaming, report_errors, require_shallow, require_usable
-from mechuq.data.roles import (
-    LOOKED_AT,
-    Layout,
-    Roles,
-    find_layout,
-    find_roles,
-    response_column,
-    source_column,
-    warn_of_ignored,
-)
+from mechuq.data.roles import Layout, Roles, find_layout, find_roles, response_column, source_column, warn_of_ignored
 from mechuq.data.rows import habits_of, to_example, with_unique_ids
 from mechuq.data.sources import HUB, read_records
 from mechuq.errors import MechuqError
 
+T = TypeVar("T")
+_RowsOf = Callable[[Roles, Record], list[Record]]
 LAYOUTS = [*logs.LAYOUTS, *benchmarks.LAYOUTS]
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxdict = 200, 20
@@ -80,46 +74,36 @@ def _read(
 ) -> Examples:
     try:
         named = {role_of(role): name for role, name in (columns or {}).items()}
-        names = [name for name in named.values() if name]
-        name, records = read_records(source, split, encoding, names)
-        if requests is not None:
-            records = [*records, *_requests(requests, encoding, names)]
-        records = logs.join_batch(records, must_join=requests is not None)
-        records = _question_records(benchmarks.one_for_each_response(records))
+        name, records = _records(source, split, encoding, [name for name in named.values() if name], requests)
         whole = [record for record in records if not isinstance(record, BadRecord)]
-        if 2 * len(whole) < len(records):
-            raise MechuqError(next(record.error for record in records if isinstance(record, BadRecord)))
-
         layout = find_layout(LAYOUTS, whole, named)
         if pairs and layout.name != "halueval":
             raise MechuqError("Only HaluEval has pairs of written answers: leave out the pairs option.")
-        roles = find_roles(whole, layout, _columns_to_check(whole, layout, named, pairs) if to_check else named)
-        if roles.used().keys().isdisjoint({"question", "messages", *["context"] * to_check}):
-            raise MechuqError(
-                f"There is no question column, so name it with the columns option: {listing(roles.found)}."
-            )
+        rows_of = partial(_rows, pairs=pairs, templated=templated, may_be_summary=to_check)
+        roles = find_roles(whole, layout, _columns_to_check(whole, layout, named, rows_of) if to_check else named)
+        used = roles.used()
+        if not ("question" in used or "messages" in used or (to_check and "context" in used)):
+            raise no_column("There is no question column", roles.found)
 
         is_hub_name = isinstance(source, str) and source.lower() in HUB and name.startswith(layout.name)
-        dataset = name if is_hub_name else layout.name or name
-        examples = _checked(_examples(records, roles, dataset, pairs, templated, to_check), roles, context)
+        examples = _examples(records, roles, name if is_hub_name else layout.name or name, rows_of)
+        examples = _checked(with_unique_ids(examples), roles, context)
         if to_check and all(example.response is None for example in examples):
-            raise MechuqError(
-                f"There are no responses to check, so name them with the columns option: {listing(roles.found)}."
-            )
-        warn_of_ignored(roles, whole)
+            raise no_column("The data has no responses to check in any usual column", roles.found)
     except MechuqError as error:
         if isinstance(source, str | os.PathLike):
             raise MechuqError(f"{source}: {error}") from error
         raise
+    warn_of_ignored(roles, whole)
     return examples
 
 
 def _columns_to_check(
-    records: Sequence[Record], layout: Layout, named: Mapping[str, str], pairs: bool
+    records: Sequence[Record], layout: Layout, named: Mapping[str, str], rows_of: _RowsOf
 ) -> dict[str, str]:
     """The user's columns, and those of the responses and the sources where their names are not the usual ones."""
     roles = find_roles(records, layout, {"answer": "", **named})
-    first = _examples(records[:LOOKED_AT], replace(roles, dropped=[*roles.dropped, "id"]), "", pairs, False, True)
+    first = _examples(records[: cells.LOOKED_AT], roles, "", rows_of)
     found = {}
     if "response" not in {*roles.used(), *named} and all(example.response is None for example in first):
         found |= response_column(roles, records)
@@ -128,25 +112,22 @@ def _columns_to_check(
     return {**found, **named}
 
 
-def _requests(source: Any, encoding: str, named: Sequence[str]) -> list[Any]:
-    try:
-        return read_records(source, None, encoding, named)[1]
-    except MechuqError as error:
-        raise MechuqError(f"Its requests, {source!s:.200}: {error}") from error
-
-
-def _question_records(records: Sequence[Any]) -> list[Record | BadRecord]:
-    """One record for each question: SQuAD's articles opened up, and empty rows dropped."""
-    questions: list[Record | BadRecord] = []
-    for number, record in enumerate(records, 1):
+def _records(
+    source: Any, split: str | None, encoding: str, named: Sequence[str], requests: Any
+) -> tuple[str, list[Record | BadRecord]]:
+    """The data's name, and one record for each question: batches joined, articles opened up, and empty rows dropped."""
+    name, given = read_records(source, split, encoding, named)
+    if requests is not None:
         try:
-            with blaming(f"Record {number}"):
-                questions += [record] if isinstance(record, BadRecord) else _questions_in(record)
+            given = [*given, *read_records(requests, None, encoding, named)[1]]
         except MechuqError as error:
-            questions.append(_bad(error, record))
-    if not questions:
-        raise MechuqError("The data has no questions.")
-    return questions
+            raise MechuqError(f"Its requests, {requests!s:.200}: {error}") from error
+    given = benchmarks.one_for_each_response(logs.join_batch(given, must_join=requests is not None))
+    records = [one for number, record in enumerate(given, 1) for one in _tried(_questions_in, record, number, record)]
+    errors = [record.error for record in records if isinstance(record, BadRecord)]
+    if not records or 2 * len(errors) > len(records):
+        raise MechuqError(errors[0] if errors else "The data has no questions.")
+    return name, records
 
 
 def _questions_in(record: Any) -> list[Record]:
@@ -164,45 +145,45 @@ def _questions_in(record: Any) -> list[Record]:
     return [] if is_empty else [record]
 
 
-def _examples(
-    records: Sequence[Record | BadRecord], roles: Roles, dataset: str, pairs: bool, templated: bool, to_check: bool
-) -> list[Example]:
-    layout = roles.layout
-    rows: list[tuple[int, Record | BadRecord]] = []
-    for number, record in enumerate(records, 1):
-        if isinstance(record, BadRecord):
-            rows.append((number, record))
-            continue
-        try:
-            with blaming(f"Record {number}"):
-                row = roles.row(record) | ({"templated": True} if templated else {})
-                if to_check and cells.is_blank(row.get("question")) and not cells.is_blank(row.get("context")):
-                    row["question"] = benchmarks.SUMMARISE
-                answers = benchmarks.halueval_pair(fold_keys(record)) if pairs else [{}]
-                rows += [(number, {**row, **added}) for added in answers]
-        except MechuqError as error:
-            rows.append((number, _bad(error, record, roles)))
+def _rows(roles: Roles, record: Record, pairs: bool, templated: bool, may_be_summary: bool) -> list[Record]:
+    row = roles.row(record) | ({"templated": True} if templated else {})
+    if may_be_summary and cells.is_blank(row.get("question")) and not cells.is_blank(row.get("context")):
+        row["question"] = benchmarks.SUMMARISE
+    return [{**row, **answer} for answer in benchmarks.halueval_pair(fold_keys(record))] if pairs else [row]
 
+
+def _examples(records: Sequence[Record | BadRecord], roles: Roles, dataset: str, rows_of: _RowsOf) -> list[Example]:
+    layout, id_columns = roles.layout, roles.used().get("id", [])
+    rows = [
+        (number, row)
+        for number, record in enumerate(records, 1)
+        for row in _tried(partial(rows_of, roles), record, number, record, id_columns)
+    ]
     habits = habits_of(row for _, row in rows if not isinstance(row, BadRecord))
-    examples = []
-    for number, read in rows:
-        if not isinstance(read, BadRecord):
-            try:
-                with blaming(f"Record {number}"):
-                    examples.append(to_example(read, dataset, layout, habits))
-                continue
-            except MechuqError as error:
-                read = _bad(error, records[number - 1], roles)
-        examples.append(read.as_example(dataset, layout.label_rule))
+    examples = [
+        read.as_example(dataset, layout.label_rule) if isinstance(read, BadRecord) else read
+        for number, row in rows
+        for read in _tried(
+            lambda row: [to_example(row, dataset, layout, habits)], row, number, records[number - 1], id_columns
+        )
+    ]
     if layout.repeats:
-        examples = list({(example.id, example.group, example.response): example for example in examples}.values())
-    return with_unique_ids(examples)
+        return list({(example.id, example.group, example.response): example for example in examples}.values())
+    return examples
 
 
-def _bad(error: MechuqError, record: Any, roles: Roles | None = None) -> BadRecord:
-    ids = [record.get(column) for column in roles.used().get("id", [])] if roles else []
-    given = next((str(value).strip() for value in ids if isinstance(value, str | int)), "")
-    return BadRecord(str(error), _BRIEF.repr(record), given)
+def _tried(
+    step: Callable[[Any], list[T]], value: Any, number: int, record: Any, id_columns: Sequence[str] = ()
+) -> Sequence[T | BadRecord]:
+    """What a step makes of a value from a record, or else that record as a bad one, which later steps pass on."""
+    if isinstance(value, BadRecord):
+        return [value]
+    try:
+        with blaming(f"Record {number}"):
+            return step(value)
+    except MechuqError as error:
+        ids = [record[column] for column in id_columns if isinstance(record.get(column), str | int)]
+        return [BadRecord(str(error), _BRIEF.repr(record), str(ids[0]).strip() if ids else "")]
 
 
 def _checked(examples: list[Example], roles: Roles, context: bool | None) -> Examples:

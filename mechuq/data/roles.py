@@ -10,31 +10,16 @@ from numbers import Number
 from typing import Any
 
 from mechuq.data import cells
+from mechuq.data import columns as names
 from mechuq.data.cells import are_spans, is_list, unpacked
 from mechuq.data.choices import are_options, find_option_columns, is_by_letter
-from mechuq.data.columns import (
-    ANY_TEXT_NAMES,
-    DOCUMENT_NAMES,
-    KNOWN,
-    RESPONSE_NAMES,
-    SOURCE_NAMES,
-    USUAL_NAMES,
-    Record,
-    ambiguous,
-    assign_roles,
-    fold_keys,
-    folded,
-    listing,
-    spellings_of,
-    value_of,
-)
+from mechuq.data.columns import KNOWN, Record, ambiguous, fold_keys, folded, listing, no_column, spellings_of, value_of
 from mechuq.data.example import blaming
 from mechuq.errors import MechuqError
 
 # Columns that a user may add to a public dataset's records.
 ADDED_ROLES = ["response", "correct", "group", "choices", "samples", "templated", "spans"]
 RIGHT_OPTION_NAMES = ["answer_idx", "answer_index", "answer_letter", "correct_option", "correct_choice", "label"]
-LOOKED_AT = 100  # records
 _MOST_WORDS_OF_A_NAME = 3
 _FILE_OR_ADDRESS = re.compile(
     r"\w+://\S+|[^\n]{1,100}\.(pdf|txt|md|docx?|html?|csv|jsonl?|xlsx|pptx)(#\S*)?", re.IGNORECASE
@@ -164,11 +149,13 @@ def find_roles(records: Sequence[Record], layout: Layout, named: Mapping[str, st
     free = [
         column for column in found if folded(column) in asked or (column not in taken and _may_play(column, records))
     ]
-    open_roles = [role for role in (USUAL_NAMES if layout.is_open else ADDED_ROLES) if role not in [*given, *dropped]]
+    open_roles = [
+        role for role in (names.USUAL_NAMES if layout.is_open else ADDED_ROLES) if role not in [*given, *dropped]
+    ]
     for name in named.values():
         if not spellings_of(found, [name]):
             raise MechuqError(f"There is no column {name!r}: {listing(found)}.")
-    picked = assign_roles(free, named, open_roles)
+    picked = names.assign_roles(free, named, open_roles)
     if "messages" not in picked and "system" not in named:  # a lone question gets the run's instruction
         picked.pop("system", None)
 
@@ -195,9 +182,9 @@ def response_column(roles: Roles, records: Sequence[Record]) -> dict[str, str]:
         column
         for column in roles.unread()
         if (values := _cells(column, records))
-        and (folded(column) in RESPONSE_NAMES or (_may_be_a_response(column) and any(map(_has_words, values))))
+        and (folded(column) in names.RESPONSE_NAMES or (_may_be_a_response(column) and any(map(_has_words, values))))
     ]
-    if not any(folded(column) in RESPONSE_NAMES for column in candidates):
+    if not any(folded(column) in names.RESPONSE_NAMES for column in candidates):
         return {}
     if len(candidates) > 1:
         raise ambiguous("response", candidates, roles.found)
@@ -213,16 +200,14 @@ def source_column(roles: Roles, records: Sequence[Record], are_chats: bool) -> d
             raise ambiguous("context", [*taken, *rivals], roles.found)
         return {}
     # Beside a chat, `text` is that chat in a model's format, with its answer.
-    names = {*SOURCE_NAMES, *map(folded, DOCUMENT_NAMES)} - {*(ANY_TEXT_NAMES if are_chats else ())}
-    candidates = [column for column in unread if folded(column) in names]
+    wanted = {*names.SOURCE_NAMES, *map(folded, names.DOCUMENT_NAMES)} - {*(names.ANY_TEXT_NAMES if are_chats else ())}
+    candidates = [column for column in unread if folded(column) in wanted]
     texts = [column for column in candidates if not _holds_names(column, records, _MOST_WORDS_OF_A_NAME)]
-    if len(texts) > 1 or (len(candidates) > 1 and any(folded(column) in ANY_TEXT_NAMES for column in texts)):
+    if len(texts) > 1 or (len(candidates) > 1 and any(folded(column) in names.ANY_TEXT_NAMES for column in texts)):
         raise ambiguous("context", candidates, roles.found)
     if candidates and not texts and not are_chats:
-        raise MechuqError(
-            f"The column {candidates[0]!r} holds names such as {_cells(candidates[0], records)[0]!r:.60}, and not "
-            f"a source's text, so name the context with the columns option: {listing(roles.found)}."
-        )
+        fault = f"The column {candidates[0]!r} holds names such as {_cells(candidates[0], records)[0]!r:.60}"
+        raise no_column(f"{fault}, and no usual column holds the context", roles.found)
     return {"context": texts[0]} if texts else {}
 
 
@@ -283,7 +268,7 @@ def _may_play(column: str, records: Sequence[Record]) -> bool:
             return False
         if role == "system":  # which may also say who wrote the answer
             return not _holds_names(column, records, _MOST_WORDS_OF_A_NAME)
-        return folded(column) not in map(folded, DOCUMENT_NAMES) or not _holds_names(column, records, 1)
+        return folded(column) not in map(folded, names.DOCUMENT_NAMES) or not _holds_names(column, records, 1)
     if role in ("samples", "tools"):
         return any(map(is_list, values))
     return role != "choices" or not any(isinstance(value, Mapping) and not is_by_letter(value) for value in values)
@@ -297,7 +282,7 @@ def _may_be_a_response(column: str) -> bool:
 
 def _cells(column: str, records: Sequence[Record]) -> list[Any]:
     """The first cells of a column that are not blank."""
-    return list(islice(filterfalse(cells.is_blank, (record.get(column) for record in records)), LOOKED_AT))
+    return list(islice(filterfalse(cells.is_blank, (record.get(column) for record in records)), cells.LOOKED_AT))
 
 
 def _has_words(cell: Any) -> bool:

@@ -108,7 +108,7 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
     spans = _cell(row, "spans", partial(read_spans, response=given[0])) if given else None
     context = _cell(row, "context", partial(_context, documents=documents))
     answerable = _cell(row, "answerable", cells.truth) is not False
-    example = Example(
+    return Example(
         id=_cell(row, "id", cells.text),
         question=str(row["question"]) if templated else question,  # a template's last line break is part of it
         context=context,
@@ -118,8 +118,6 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
         correct=correct if correct is not None or spans is None else not spans,
         answerable=answerable,
         dataset=dataset,
-        label_rule=layout.label_rule,
-        task=layout.task,
         wrong_references=_cell(row, "wrong_answers", cells.answers),
         tools=_cell(row, "tools", read_tools),
         templated=templated,
@@ -127,8 +125,8 @@ def to_example(row: Row, dataset: str, layout: Layout, habits: Habits) -> Exampl
         spans=spans,
         writer=_cell(row, "writer", cells.text) or None,
         response_lead=given[0].removesuffix(given[0].lstrip()) if any(responses[:1]) else "",
+        **_task_fields(row if answerable else {**row, "answer": None}, layout, habits),
     )
-    return replace(example, **_task_fields(row if answerable else {**row, "answer": None}, layout, habits))
 
 
 def with_unique_ids(examples: Sequence[Example]) -> list[Example]:
@@ -141,7 +139,8 @@ def with_unique_ids(examples: Sequence[Example]) -> list[Example]:
         seen[key] += 1
         if example.id and seen[key] > 1 and not example.error:
             raise MechuqError(f"The id {key!r} is used more than once: make the ids unique, or remove their column.")
-        identified[place] = replace(example, id=key if seen[key] == 1 else f"{key}-{seen[key]}")
+        if not example.id or seen[key] > 1:
+            identified[place] = replace(example, id=key if seen[key] == 1 else f"{key}-{seen[key]}")
     return identified
 
 
@@ -154,11 +153,12 @@ def _cell(row: Row, role: str, read: Callable[[Any], T]) -> T:
 
 def _chat(turns: Any) -> tuple[list[Turn], list[str]]:
     """A chat's turns, and the documents that are attached to them."""
-    return ([], []) if cells.is_blank(unpacked(turns)) else (read_chat(turns), documents_in(turns))
+    turns = unpacked(turns)
+    return ([], []) if cells.is_blank(turns) else (read_chat(turns), documents_in(turns))
 
 
 def _context(value: Any, documents: Sequence[str]) -> str | None:
-    return "\n".join(cells.texts([cells.passage(value), cells.passage(documents)])) or None
+    return "\n".join(cells.texts([cells.passage(value), *documents])) or None
 
 
 def _samples(value: Any) -> list[str]:
@@ -219,7 +219,7 @@ def _task_fields(row: Row, layout: Layout, habits: Habits) -> dict[str, Any]:
     if layout.is_open:  # among other texts, 2.0 may be a version, while 1969.0 is not
         whole = r"-?\d+\.0" if habits.are_floats else r"-?\d{3,}\.0"
         references = cells.texts(text[:-2] if re.fullmatch(whole, text) else text for text in references)
-    return {"references": references}
+    return {"references": references, "task": layout.task, "label_rule": layout.label_rule}
 
 
 def _content_key(example: Example) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import dropwhile, islice, zip_longest
 from typing import IO, Any, NamedTuple
 
-from mechuq.data.columns import KNOWN, RESPONSE_NAMES, ROLES, SOURCE_NAMES, folded, listing, refuse_repeats
+from mechuq.data.columns import KNOWN, RESPONSE_NAMES, ROLES, SOURCE_NAMES, folded, no_column, refuse_repeats
 from mechuq.data.example import BadRecord
 from mechuq.errors import MechuqError
 
@@ -207,9 +207,7 @@ def _find_header(rows: Sequence[Row], named: Collection[str]) -> Header:
 
 def _require_header(header: Header, first_row: Iterable[str]) -> None:
     if not any(header.known):
-        raise MechuqError(
-            f"No header names a question column, so add one or name it with the columns option: {listing(first_row)}."
-        )
+        raise no_column("No header names a question column", first_row)
     refuse_repeats(header.names)
 
 
