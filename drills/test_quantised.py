@@ -61,7 +61,7 @@ def test_a_saved_checkpoint(tmp_path, kind):
     model = mechuq.load(folder := saved(tmp_path, kind))
     assert_works(model, logits_of(folder), tmp_path / "run")
     other = mechuq.load(saved(tmp_path / "other", kind, seed=1))
-    assert mechuq.load(folder).fingerprints == model.fingerprints != other.fingerprints
+    assert mechuq.load(folder).fingerprint == model.fingerprint != other.fingerprint
 
 
 @pytest.mark.parametrize("kind", ["bitsandbytes", "torchao", "quanto"])

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mechuq.detector.checking import Checker, check
     from mechuq.dud import Noise, Trace, trace
     from mechuq.engine.case import Case
+    from mechuq.engine.model import Model, load
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
     from mechuq.explaining.explainer import explain, generate
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
     from mechuq.model.decoding import Decoding
-    from mechuq.model.loading import load
-    from mechuq.model.model import Model
     from mechuq.model.tasks import PromptStyle
     from mechuq.patching import Marked, Patch, patch
     from mechuq.report import publish, redraw, write_report

@@ -14,10 +14,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.engine import Row, forward
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError
 from mechuq.hooks import mixing
 from mechuq.model.checks import require_in_vocabulary
-from mechuq.model.model import Model
 
 __all__ = ["Metric", "entropy", "kl", "log_probability", "logit_difference", "probability"]
 Logits = Float[Tensor, "row vocab"]

@@ -20,13 +20,12 @@ from tqdm.auto import tqdm
 from mechuq.data import Example, read_examples
 from mechuq.data.sources import NAMES
 from mechuq.drawing.look import Look, Style
+from mechuq.engine.model import Model, load
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hub import is_checkpoint, require_model
 from mechuq.labels import check_rule
 from mechuq.labels.rules import helper_of
 from mechuq.methods.registry import require_name
-from mechuq.model.loading import load
-from mechuq.model.model import Model
 from mechuq.options import ALL, LOADING, READING, among, run_arguments
 from mechuq.report import write_report
 from mechuq.report.export import FORMATS

@@ -10,15 +10,15 @@ import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
 from mechuq.dud import trace_ids
 from mechuq.engine import greedy, prefill
-from mechuq.engine.sampling import draw_samples
-from mechuq.methods.config import requests
+from mechuq.engine.generation import draw_samples
+from mechuq.methods.config import configure
 from mechuq.model.prompts import Prompt
 from tests import tiny
 from tests.pretend_gpu import PretendGPU, move
 
 PROMPT, ANSWER = tiny.random_ids(14), tiny.random_ids(3, seed=1)
 TRACERS = [{}, {"restore": "answer"}, {"method": "gradient"}]
-WITHOUT_HELPERS = [request.name for request in requests("all", {}, "default") if not request.helper_models]
+WITHOUT_HELPERS = [request.name for request in configure("all", {}, "default") if not request.helper_models]
 TWO_GPUS = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
 TWO_GPUS |= {f"model.layers.{layer}": layer // 2 for layer in range(tiny.N_LAYERS)}
 

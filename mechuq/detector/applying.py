@@ -16,6 +16,7 @@ from mechuq.data import Example, lone_example
 from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
 from mechuq.engine.case import Case
 from mechuq.engine.generation import greedy_generation
+from mechuq.engine.model import Model, as_model
 from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
@@ -26,7 +27,6 @@ from mechuq.methods.registry import NoScore
 from mechuq.methods.results import reason, result_row
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model, as_model
 from mechuq.model.prompts import Prompter
 from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import Text

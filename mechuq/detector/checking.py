@@ -23,6 +23,7 @@ from mechuq.detector.detector import Detector
 from mechuq.detector.score_files import CHECK_COLUMNS, Journal
 from mechuq.detector.verdict import Evidence, Verdict, marked
 from mechuq.engine import memory
+from mechuq.engine.model import Model, as_model
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
 from mechuq.methods.contrast import LIKELIHOODS, Contrast, contrast, response_ids
@@ -30,7 +31,6 @@ from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
 from mechuq.methods.token_probe import token_features
 from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model, as_model
 from mechuq.probes.tokens import Marks, Values
 from mechuq.runs.describing import describe_model
 from mechuq.runs.schema import other_model

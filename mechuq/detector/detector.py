@@ -29,11 +29,11 @@ from mechuq.storing import Row, digest
 if TYPE_CHECKING:
     from mechuq.detector.applying import Applied, Applier
     from mechuq.detector.watching import OnToken, Watch
+    from mechuq.engine.model import Model
     from mechuq.hooks import Edit
     from mechuq.model.chats import Message
     from mechuq.model.decoding import Decoding
     from mechuq.model.lens import Lens
-    from mechuq.model.model import Model
 
 
 class Step(NamedTuple):

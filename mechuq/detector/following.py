@@ -19,9 +19,9 @@ from transformers import StoppingCriteriaList
 
 from mechuq.detector.inputs import case_of_ids, without_trailing
 from mechuq.engine import Past, Prefill, Reading, Record, Row, forward, memory
-from mechuq.engine.adopting import adopt, can_adopt
 from mechuq.engine.case import Case
-from mechuq.engine.readout import likelihoods
+from mechuq.engine.hf_cache import adopt, can_adopt
+from mechuq.engine.reading import likelihoods
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.model import lens as lenses

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from mechuq.data import Example, lone_example
 from mechuq.engine.case import Case
+from mechuq.engine.model import Model
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.model.checks import require_in_vocabulary
 from mechuq.model.decoding import Draft
-from mechuq.model.model import Model
 from mechuq.model.prompts import Prompt
 
 

@@ -16,8 +16,8 @@ from mechuq.detector.verdict import Verdict
 from mechuq.engine.case import Case
 from mechuq.errors import MechuqError
 from mechuq.methods.results import reason
+from mechuq.model.bridging import is_compiled, language_model, leaving_random_state
 from mechuq.model.decoding import Answer, Decoding
-from mechuq.model.plain import is_compiled, language_model, leaving_random_state
 
 OnToken = Callable[[int, str, float], object]
 # It is given the `generate` to call, and then that call's arguments.

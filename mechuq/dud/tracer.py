@@ -19,12 +19,12 @@ from mechuq.dud.result import Trace
 from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading, Row
 from mechuq.engine.case import Case
 from mechuq.engine.memory import in_groups, tokens_per_pass
+from mechuq.engine.model import Model, as_model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
 from mechuq.model.chats import Message
 from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens, without_dropout
-from mechuq.model.model import Model, as_model
 from mechuq.model.prompts import Prompt
 from mechuq.model.tasks import PromptStyle
 from mechuq.patching.corruption import Noise, noise_edits

@@ -7,17 +7,13 @@ taps         the rows' edits, and what is recorded; `tapping` reaches them from 
 reading      prompts and given answers; `generation` generates answers
 """
 
-from mechuq.engine.blocks import Blocks
 from mechuq.engine.cache import NO_PAST, Past
 from mechuq.engine.generation import Generation, greedy
-from mechuq.engine.passes import forward, run_sequences
-from mechuq.engine.prefix import PrefixCache
-from mechuq.engine.reading import Prefill, Reading, prefill, read
-from mechuq.engine.readout import log_probs
+from mechuq.engine.passes import forward
+from mechuq.engine.reading import Prefill, PrefixCache, Reading, prefill, read
 from mechuq.engine.rows import Entry, Output, Record, Row
-from mechuq.engine.trial import Shortcuts, find_shortcuts
 
 __all__ = [
-    "NO_PAST", "Blocks", "Entry", "Generation", "Output", "Past", "Prefill", "PrefixCache", "Reading", "Record", "Row",
-    "Shortcuts", "find_shortcuts", "forward", "greedy", "log_probs", "prefill", "read", "run_sequences",
+    "NO_PAST", "Entry", "Generation", "Output", "Past", "Prefill", "PrefixCache", "Reading", "Record", "Row",
+    "forward", "greedy", "prefill", "read",
 ]  # fmt: skip

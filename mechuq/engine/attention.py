@@ -15,7 +15,7 @@ from mechuq.engine import tiles
 from mechuq.engine.cache import Entries, KVCache
 from mechuq.engine.projection import MKL_IS_SLOW
 from mechuq.engine.rows import Pattern, Row
-from mechuq.model.devices import send
+from mechuq.model.device import send
 
 Heads = Float[Tensor, "token head d_head"]
 Tiled = Float[Tensor, "tile key_head item d_head"]

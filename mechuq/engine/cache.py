@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechuq.model.devices import send
+from mechuq.model.device import send
 
 Slots = Int[np.ndarray, "*row pos"]
 # A token's key and value lie side by side, so that one lookup fetches both.

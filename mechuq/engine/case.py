@@ -16,12 +16,12 @@ from mechuq import engine
 from mechuq.data import Example, lone_example, seed_for
 from mechuq.engine import NO_PAST, Prefill, Reading, memory
 from mechuq.engine.cache import common_length
-from mechuq.engine.sampling import Sample, draw_samples, read_samples
+from mechuq.engine.generation import Sample, draw_samples, read_samples
+from mechuq.engine.model import Model, as_model
 from mechuq.engine.session import Session, TimedCache
 from mechuq.model.chats import Message
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model, as_model
 from mechuq.model.prompts import Prompt, Prompter
 from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import lens_bos

@@ -14,15 +14,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechuq.engine.cache import NO_PAST, Past, with_room
-from mechuq.engine.choosing import Chooser, Greedy
+from mechuq.engine.cache import Past, common_length, with_room
 from mechuq.engine.passes import forward
-from mechuq.engine.reading import Prefill, Reading, last_tokens, read
-from mechuq.engine.readout import likelihoods
+from mechuq.engine.reading import Prefill, Reading, last_tokens, likelihoods, prefill, read
 from mechuq.engine.rows import Output, Record, Row
+from mechuq.engine.samplers import Chooser, Greedy, Sampler
 from mechuq.errors import MechuqError
 from mechuq.model.decoding import Answer, Decoding, Draft
-from mechuq.model.model import Model
+from mechuq.model.device import stack_on_cpu
+from mechuq.model.network import Network
+from mechuq.model.prompts import Prompt
 
 # A GPU runs on while the CPU queues the next steps, so a few steps past a row's end cost less than a wait for each.
 STEPS_PER_WAIT = 4
@@ -60,7 +61,7 @@ class Generation:
     """Answers that are being generated. `record` says what to keep of the passes over their tokens."""
 
     def __init__(
-        self, model: Model, starts: Sequence[Prefill], decoding: Decoding, choose: Chooser, record: Record
+        self, model: Network, starts: Sequence[Prefill], decoding: Decoding, choose: Chooser, record: Record
     ) -> None:
         self.model, self.choose, self.record = model, choose, record
         limits = [min(decoding.max_new_tokens, model.window - len(start.ids)) for start in starts]
@@ -138,19 +139,87 @@ class Generation:
     def _next_row(self, row: Writing, token: Int[Tensor, " 1"]) -> Row:
         if row.unread is not None:
             row.unread = torch.cat([row.unread, token.to(row.unread.device)])
-            return Row(row.unread, NO_PAST)
+            return Row(row.unread, prompt_length=len(row.start.ids))
         past, row.past = row.past, self.cache.extend(row.past, 1)
-        return Row(token, past, row.past)
+        return Row(token, past, row.past, prompt_length=len(row.start.ids))
 
 
-def greedy_generation(model: Model, starts: Sequence[Prefill], decoding: Decoding) -> Generation:
+def greedy_generation(model: Network, starts: Sequence[Prefill], decoding: Decoding) -> Generation:
     """As Hugging Face's greedy `generate`, keeping what the prompts' own passes kept."""
     choose = Greedy.of_checkpoint(model, [start.ids for start in starts])
     return Generation(model, starts, decoding, choose, Record(range(model.n_layers), list(starts[0].by_site)))
 
 
-def greedy(model: Model, starts: Sequence[Prefill], decoding: Decoding) -> list[tuple[Answer, Reading]]:
+def greedy(model: Network, starts: Sequence[Prefill], decoding: Decoding) -> list[tuple[Answer, Reading]]:
     """The likeliest answer to each prompt, with its clean pass."""
     generation = greedy_generation(model, starts, decoding)
     generation.finish()
     return generation.answers()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sampled answer.
+
+    Attributes:
+        text: The answer.
+        ids: Its tokens, without the stop token.
+        log_probs: Theirs, from the raw logits. For an empty answer, those of the choices that made it empty.
+        state: The middle layer's `resid_post` at its last token before the stop or line end. Zero if there is none.
+    """
+
+    text: str
+    ids: Int[Tensor, " token"]
+    log_probs: Float[Tensor, " token"]
+    state: Float[Tensor, " d_model"]
+
+
+def draw_samples(
+    model: Network,
+    starts: Sequence[Prefill],
+    decoding: Decoding,
+    seeds: Sequence[int],
+    count: int = 10,
+    temperature: float = 1.0,
+) -> list[list[Sample]]:
+    """`count` samples for each prompt, from the whole vocabulary. They share its keys and values."""
+    choose, repeated = (
+        Sampler(model, decoding, seeds, count, temperature),
+        [one for one in starts for _ in range(count)],
+    )
+    rows = Generation(model, repeated, decoding, choose, Record([_middle_layer(model)])).finish()
+    answers, nothing = [row.draft.answer() for row in rows], torch.zeros(model.d_model, device=model.device)
+    places = [_last_token(row, answer) for row, answer in zip(rows, answers, strict=True)]
+    states = stack_on_cpu(
+        row.outputs[place].states[0, 0] if place >= 0 else nothing for row, place in zip(rows, places, strict=True)
+    )
+    samples = [
+        Sample(answer.text, answer.ids, torch.tensor(row.draft.log_probs[: len(answer.ids) or None]), state)
+        for row, answer, state in zip(rows, answers, states, strict=True)
+    ]
+    return [samples[first : first + count] for first in range(0, len(samples), count)]
+
+
+def _last_token(row: Writing, answer: Answer) -> int:
+    """The place of a sample's last token that did not also end it."""
+    before_the_end = len(row.draft.log_probs) - row.draft.ended
+    return min(len(answer.ids) or before_the_end, before_the_end) - 1
+
+
+@torch.no_grad()
+def read_samples(model: Network, start: Prefill, given: Sequence[tuple[Prompt, Answer]]) -> list[Sample]:
+    """Teacher-forced, each after its own prompt. An empty one has the chance that the model stops at once."""
+    prompts, answers = zip(*given, strict=True)
+    known = start.past.first(min(common_length(start.ids, prompt.ids) for prompt in prompts))
+    readings = read(model, prefill(model, prompts, known), [answer.ids for answer in answers])
+    stopping = model.readout(start.state)[0, 0].log_softmax(-1)[sorted(model.stop_ids)].logsumexp(0, keepdim=True)
+    return [
+        Sample(answer.text, answer.ids, reading.log_probs, reading.states[-1, _middle_layer(model)].float().cpu())
+        if len(answer.ids)
+        else Sample(answer.text, answer.ids, stopping.cpu(), torch.zeros(model.d_model))
+        for answer, reading in zip(answers, readings, strict=True)
+    ]
+
+
+def _middle_layer(model: Network) -> int:
+    return (model.n_layers - 1) // 2

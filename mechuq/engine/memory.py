@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from mechuq.hooks import hook_name
-from mechuq.model.devices import free_memory
-from mechuq.model.model import Model
+from mechuq.model.device import free_memory
+from mechuq.model.network import Network
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,52 +20,52 @@ _GPU_MOST_TOKENS = 2**15
 _CPU_MOST_ROWS, _GPU_MOST_ROWS = 256, 1024
 
 
-def budget(model: Model) -> int:
+def budget(model: Network) -> int:
     """The bytes that a batch may hold. On a CPU they do not depend on what else runs, so that batches repeat."""
     if model.device.type == "cuda":
         return free_memory(model.device) // 2
     return min(_CPU_BUDGET, psutil.virtual_memory().total // 4)
 
 
-def working_bytes(model: Model) -> int:
+def working_bytes(model: Network) -> int:
     """About what one layer holds for a token."""
     return (8 * model.d_model + 3 * mlp_width(model)) * model.dtype.itemsize
 
 
-def site_bytes(model: Model, site: str = "resid_post") -> int:
+def site_bytes(model: Network, site: str = "resid_post") -> int:
     """What one site's activations take for a token, in all layers."""
     width = mlp_width(model) if ".mlp." in hook_name(site) else model.d_model
     return model.n_layers * width * model.dtype.itemsize
 
 
-def mlp_width(model: Model) -> int:
+def mlp_width(model: Network) -> int:
     return model.lens.cfg.d_mlp or 4 * model.d_model
 
 
-def cache_bytes(model: Model) -> int:
+def cache_bytes(model: Network) -> int:
     """What a token's keys and values take, in all layers."""
     cfg = model.lens.cfg
     return 2 * model.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * model.dtype.itemsize
 
 
-def logits_bytes(model: Model) -> int:
+def logits_bytes(model: Network) -> int:
     """What choosing one row's next token takes: its logits, and a few tensors of their size."""
     return 4 * model.lens.cfg.d_vocab * torch.float32.itemsize
 
 
-def most_rows(model: Model) -> int:
+def most_rows(model: Network) -> int:
     """Beyond so many rows, a step gets no faster for each."""
     return _CPU_MOST_ROWS if model.device.type == "cpu" else _GPU_MOST_ROWS
 
 
-def answers_at_once(model: Model, tokens: int) -> int:
+def answers_at_once(model: Network, tokens: int) -> int:
     """How many answers of so many tokens can be generated beside a batch of prompts."""
     return min(
         most_rows(model), budget(model) // 2 // (min(tokens, model.window) * cache_bytes(model) + logits_bytes(model))
     )
 
 
-def tokens_per_pass(model: Model, is_fast: bool, longest: int, memory: int | None = None) -> int:
+def tokens_per_pass(model: Network, is_fast: bool, longest: int, memory: int | None = None) -> int:
     """For rows of up to `longest` tokens with their pasts."""
     per_token = working_bytes(model)
     if not is_fast:  # eager attention holds scores, masked scores and the pattern

@@ -11,6 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechuq.engine import through_lens
+from mechuq.engine.blocks import blocks_of
 from mechuq.engine.cache import NO_PAST, KVCache, Past, copied, with_room
 from mechuq.engine.memory import halving, in_groups, tokens_per_pass
 from mechuq.engine.rows import NOTHING, Output, Record, Row
@@ -18,11 +19,11 @@ from mechuq.engine.taps import Taps
 from mechuq.hooks import Hook
 from mechuq.model import lens as lenses
 from mechuq.model.lens import Resid
-from mechuq.model.model import Model
+from mechuq.model.network import Network
 
 
 def forward(
-    model: Model, rows: Sequence[Row], record: Record = NOTHING, memory: int | None = None, recompute: bool = False
+    model: Network, rows: Sequence[Row], record: Record = NOTHING, memory: int | None = None, recompute: bool = False
 ) -> list[Output]:
     """Read each row after its own past, with its own edits.
 
@@ -36,7 +37,7 @@ def forward(
     if not rows:
         return []
     longest = max(row.past.length + row.count for row in rows)
-    model.require_fit(longest, "The prompt with its answer")
+    model.begin_pass(longest)
     is_fast = takes_fast_path(model, rows, record)
     if not (is_fast or model.shortcuts.fork):
         rows = [replace(row, entry=None) for row in rows]
@@ -50,20 +51,22 @@ def forward(
 
 
 def one_pass(
-    model: Model, rows: Sequence[Row], record: Record, cache: KVCache, is_fast: bool, recompute: bool = False
+    model: Network, rows: Sequence[Row], record: Record, cache: KVCache, is_fast: bool, recompute: bool = False
 ) -> list[Output]:
     taps, device = Taps(rows, record, model.edits), model.device
-    final = model.blocks.run(rows, taps, cache, device, recompute) if is_fast else through_lens.run(model, rows, taps)
+    final = (
+        blocks_of(model).run(rows, taps, cache, device, recompute) if is_fast else through_lens.run(model, rows, taps)
+    )
     return taps.outputs(final, device)
 
 
-def takes_fast_path(model: Model, rows: Sequence[Row], record: Record = NOTHING) -> bool:
+def takes_fast_path(model: Network, rows: Sequence[Row], record: Record = NOTHING) -> bool:
     """Whether the model's own blocks have every site that these rows touch."""
     if not model.is_fast:
         return False
     sites = {*record.sites, *(edit.site for edit in model.edits), *(edit.site for row in rows for edit in row.edits)}
     names = {name for row in rows for name, _ in row.hooks}
-    return sites <= {*model.blocks.sites} and names <= model.blocks.hook_names
+    return sites <= {*blocks_of(model).sites} and names <= blocks_of(model).hook_names
 
 
 def _in_one_cache(rows: Sequence[Row]) -> tuple[KVCache, Sequence[Row]]:
@@ -80,10 +83,16 @@ def _passes(rows: Sequence[Row], tokens: int, is_fast: bool) -> Iterator[list[Ro
 
 
 def run_sequences(
-    model: Model, ids: Int[Tensor, "*batch pos"], hooks: Sequence[Hook], past: Past | None, last: int | None, keep: bool
+    model: Network,
+    ids: Int[Tensor, "*batch pos"],
+    hooks: Sequence[Hook],
+    past: Past | None,
+    last: int | None,
+    prompt_length: int | None,
+    keep: bool,
 ) -> tuple[Resid, Past]:
     """`Model.states` and `Model.advance`. Hooks go through TransformerLens, where they see the batch as a whole."""
-    model.require_fit(ids.shape[-1], "The prompt with its answer")
+    model.begin_pass(ids.shape[-1])
     past = past or NO_PAST
     new = torch.atleast_2d(ids)[:, past.length :].long()
     count, last = new.shape[1], min(last or new.shape[1], new.shape[1])
@@ -91,7 +100,8 @@ def run_sequences(
     # Kept keys and values get a cache of their own: the past's may be a batch's, with its room promised to answers.
     cache, pasts = copied(pasts, new.numel()) if keep else with_room(pasts, 0)
     afters = [cache.extend(own, count) if keep else None for own in pasts]
-    rows = [Row(own, before, after, last=last) for own, before, after in zip(new, pasts, afters, strict=True)]
+    row = partial(Row, last=last, prompt_length=prompt_length or ids.shape[-1])
+    rows = [row(own, before, after) for own, before, after in zip(new, pasts, afters, strict=True)]
     if hooks:
         with lenses.without_dropout(model.modules):
             every_hook = through_lens.with_taps(model, Taps(rows, NOTHING, model.edits), hooks)

@@ -1,4 +1,4 @@
-"""Reading a batch of prompts, and answers that are given.
+"""Reading a batch of prompts, and answers that are given, with the probabilities of their tokens.
 
 Prompts are sorted, so that those with a common prefix are neighbours. Each reads only what it adds to the one before.
 """
@@ -12,12 +12,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine.cache import NO_PAST, Past, common_length, with_room
-from mechuq.engine.passes import forward
-from mechuq.engine.prefix import shares_prefixes
-from mechuq.engine.readout import read_likelihoods
+from mechuq.engine.passes import forward, run_sequences
+from mechuq.engine.projection import wants_weight_gradients
 from mechuq.engine.rows import BySite, Output, Record, Row, by_hook_name
-from mechuq.model.model import Model
+from mechuq.hooks.mixing import entropy
+from mechuq.model.device import send
+from mechuq.model.lens import Resid
+from mechuq.model.network import Network
 from mechuq.model.prompts import Prompt
+
+States = Float[Tensor, "token d_model"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +77,7 @@ class Reading:
 
 @torch.no_grad()
 def prefill(
-    model: Model, prompts: Sequence[Prompt], known: Past = NO_PAST, sites: Sequence[str] = (), room: int = 0
+    model: Network, prompts: Sequence[Prompt], known: Past = NO_PAST, sites: Sequence[str] = (), room: int = 0
 ) -> list[Prefill]:
     """Read prompts, keeping the activations at `sites` from where each one's query starts.
 
@@ -99,7 +103,7 @@ def prefill(
     rows = []
     for own, start in zip(ids, starts, strict=True):
         after = cache.extend(past.first(start), len(own) - start) if model.shortcuts.cache else None
-        rows.append(Row(own[start:], past.first(start), after))
+        rows.append(Row(own[start:], past.first(start), after, prompt_length=len(own)))
         past = after or NO_PAST
 
     found: list[Prefill] = []
@@ -127,12 +131,16 @@ def last_tokens(output: Output, count: int) -> Output:
 
 
 @torch.no_grad()
-def read(model: Model, starts: Sequence[Prefill], answers: Sequence[Int[Tensor, " token"]]) -> list[Reading]:
+def read(model: Network, starts: Sequence[Prefill], answers: Sequence[Int[Tensor, " token"]]) -> list[Reading]:
     """The teacher-forced pass over an answer to each prompt."""
     pairs = zip(starts, answers, strict=True)
     if not shares_prefixes(model):
         return [_read_whole(model, start, answer) for start, answer in pairs]
-    rows = [Row(answer, start.past, last=len(answer)) for start, answer in pairs if len(answer)]
+    rows = [
+        Row(answer, start.past, last=len(answer), prompt_length=len(start.ids))
+        for start, answer in pairs
+        if len(answer)
+    ]
     outputs = iter(forward(model, rows, Record(range(model.n_layers), list(starts[0].by_site))))
     own = [[next(outputs)] if len(answer) else [] for answer in answers]
     before = [
@@ -146,10 +154,67 @@ def read(model: Model, starts: Sequence[Prefill], answers: Sequence[Int[Tensor, 
     return [Reading.of(*parts) for parts in zip(starts, by_answer, own, strict=True)]
 
 
-def _read_whole(model: Model, start: Prefill, answer: Int[Tensor, " token"]) -> Reading:
+def _read_whole(model: Network, start: Prefill, answer: Int[Tensor, " token"]) -> Reading:
     """In one pass with its prompt, for a model that cannot cache, or has hooks that may count positions."""
-    row = Row(torch.cat([start.ids, answer]), last=len(answer) + 1)
+    row = Row(torch.cat([start.ids, answer]), last=len(answer) + 1, prompt_length=len(start.ids))
     [output] = forward(model, [row], Record(range(model.n_layers), list(start.by_site)))
     scores = read_likelihoods(model, output.final[:-1], answer).cpu() if len(answer) else torch.zeros(2, 0)
     by_site = {site: own.clone() for site, own in last_tokens(output, row.last).by_site.items()}
     return Reading(scores[0], scores[1], output.states, by_site)
+
+
+class PrefixCache:
+    """Remembers the last prefix that it was asked for, and computes only what the next one adds."""
+
+    def __init__(self, model: Network) -> None:
+        self.model = model
+        self._ids, self._past, self._edits = torch.zeros(0, dtype=torch.long), NO_PAST, model.edits
+
+    @torch.no_grad()
+    def past(self, ids: Int[Tensor, " pos"]) -> Past:
+        if not shares_prefixes(self.model):
+            return NO_PAST
+        ids = ids.cpu()
+        known = common_length(self._ids, ids) if self._edits == self.model.edits else 0
+        if known < len(ids):
+            self._past = run_sequences(self.model, ids, (), self._past.first(known), 1, None, keep=True)[1]
+            self._ids, self._edits = ids, self.model.edits
+        return self._past.first(len(ids))
+
+
+def shares_prefixes(model: Network) -> bool:
+    """A user's hook may count positions from the start, so it must see whole prompts."""
+    depends_on_length = any(edit.counts_from_end for edit in model.edits)
+    return model.shortcuts.cache and not model.has_user_hooks and not depends_on_length
+
+
+def likelihoods(logits: Float[Tensor, "token vocab"], tokens: Int[Tensor, " token"]) -> Float[Tensor, "2 token"]:
+    """Each token's log-probability, and the entropy of its distribution."""
+    every = logits.log_softmax(-1)
+    return torch.stack([every.gather(-1, send(tokens, every.device)[:, None])[:, 0], entropy(every)])
+
+
+def read_likelihoods(model: Network, states: States, tokens: Int[Tensor, " token"]) -> Float[Tensor, "2 token"]:
+    chunks = zip(states.split(model.readout_chunk), tokens.split(model.readout_chunk), strict=True)
+    return torch.cat([likelihoods(model.readout(some[None])[0], ids) for some, ids in chunks], dim=1)
+
+
+def log_probs(model: Network, resid: Resid, tokens: Int[Tensor, " pos"]) -> Float[Tensor, "batch pos"]:
+    flat, wanted = resid.flatten(0, 1), send(tokens.long(), resid.device).repeat(len(resid))
+    chunks = zip(flat.split(model.readout_chunk), wanted.split(model.readout_chunk), strict=True)
+    return torch.cat([_chunk(model, states, ids) for states, ids in chunks]).view(resid.shape[:2])
+
+
+def _chunk(model: Network, states: States, tokens: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
+    """Each value depends on its own state alone. So its gradient is taken at once, and no logits are kept for it."""
+    if wants_weight_gradients() or not (states.requires_grad and torch.is_grad_enabled()):
+        return _log_probs(model, states, tokens)
+    fixed = states.detach().requires_grad_()
+    found = _log_probs(model, fixed, tokens)
+    [slope] = torch.autograd.grad(found.sum(), [fixed])
+    return found.detach() + ((states - states.detach()) * slope).sum(-1).to(found.device)
+
+
+def _log_probs(model: Network, states: States, tokens: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
+    every = model.readout(states[None])[0].log_softmax(-1)
+    return every.gather(-1, tokens[:, None].to(every.device))[:, 0]

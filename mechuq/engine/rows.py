@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechuq.engine.cache import NO_PAST, Past
 from mechuq.hooks import Edit, Hook, hook_name
-from mechuq.model.devices import stack_on_cpu
+from mechuq.model.device import stack_on_cpu
 
 Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
 BySite = Mapping[str, Float[Tensor, "layer pos ..."]]
@@ -38,6 +38,8 @@ class Row:
         last: How many last positions to give the states of, at least one.
         entry: A promise of what the lower layers would give, so that they may be skipped.
         summary: What to keep of the attention patterns of the `last` positions, which are too large to keep whole.
+        prompt_length: How many tokens of the sequence, with its past, are the prompt. Negative positions of edits
+            count back from there. Without it, the row's own count from its end, and the model's are refused.
     """
 
     ids: Int[Tensor, " pos"]
@@ -48,10 +50,15 @@ class Row:
     last: int = 1
     entry: Entry | None = None
     summary: Summary | None = None
+    prompt_length: int | None = None
 
     @property
     def count(self) -> int:
         return self.ids.shape[0]
+
+    @property
+    def placed_edits(self) -> list[Edit]:
+        return [edit.placed(self.prompt_length or self.past.length + self.count) for edit in self.edits]
 
     @property
     def first_layer(self) -> int:

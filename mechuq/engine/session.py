@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mechuq.data import Example
-from mechuq.engine.prefix import PrefixCache
+from mechuq.engine.model import Model
 from mechuq.engine.projection import use_projections
+from mechuq.engine.reading import PrefixCache
 from mechuq.labels import CrossEncoder
 from mechuq.model.decoding import Decoding
-from mechuq.model.devices import wait_for
-from mechuq.model.model import Model
+from mechuq.model.device import wait_for
 from mechuq.model.prompts import Prompter
 
 T = TypeVar("T")

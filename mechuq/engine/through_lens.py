@@ -12,21 +12,20 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine.cache import Past
-from mechuq.engine.edits import Place
 from mechuq.engine.rows import Packed, Row
-from mechuq.engine.taps import Taps
+from mechuq.engine.taps import Place, Taps
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
 from mechuq.hooks.sites import for_a_hook, positions_first, written
 from mechuq.model import lens as lenses
-from mechuq.model.devices import send
+from mechuq.model.device import send
 from mechuq.model.lens import KeysValues, Resid
-from mechuq.model.model import Model
+from mechuq.model.network import Network
 
 Tap = Callable[[str, int, Packed], Packed]
 
 
-def run(model: Model, rows: Sequence[Row], taps: Taps) -> Packed:
+def run(model: Network, rows: Sequence[Row], taps: Taps) -> Packed:
     """The final `resid_post`. Either all rows have an entry, and come in the order of those, or none has."""
     names = dict.fromkeys(name for row in rows for name, _ in row.hooks)
     hooks = with_taps(model, taps, [(name, partial(_row_by_row, rows=rows, name=name)) for name in names])
@@ -39,7 +38,7 @@ def run(model: Model, rows: Sequence[Row], taps: Taps) -> Packed:
     return states(model, ids, hooks, [row.past for row in rows], afters).flatten(0, 1)
 
 
-def with_taps(model: Model, taps: Taps, hooks: Sequence[Hook]) -> list[Hook]:
+def with_taps(model: Network, taps: Taps, hooks: Sequence[Hook]) -> list[Hook]:
     """The hooks between the two halves of `taps`, so that the order holds under any of a hook point's names."""
 
     def at(places: Iterable[Place], half: Tap) -> list[Hook]:
@@ -48,14 +47,17 @@ def with_taps(model: Model, taps: Taps, hooks: Sequence[Hook]) -> list[Hook]:
             for site, layer in dict.fromkeys(places)
         ]
 
+    for site in taps.record.sites:
+        model.require_site(site)
     after = [*taps.own.pieces, *(("resid_post", layer) for layer in taps.record.layers)]
     after += [(site, 0 if site == "embed" else layer) for site in taps.record.sites for layer in range(model.n_layers)]
     return [*at(taps.standing.pieces, taps.before_hooks), *hooks, *at(after, taps.after_hooks)]
 
 
 def states(
-    model: Model, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], pasts: Sequence[Past], afters: Sequence[Past]
+    model: Network, ids: Int[Tensor, "batch pos"], hooks: Sequence[Hook], pasts: Sequence[Past], afters: Sequence[Past]
 ) -> Resid:
+    model.sites.require(name for name, _ in hooks)
     continuation = _Continuation(pasts, afters) if pasts[0].length or afters else None
     return lenses.final_states(model.lens, send(ids, model.device), hooks, continuation)
 

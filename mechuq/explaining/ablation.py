@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mechuq.data.segmenting import WORD, sentence_spans
 from mechuq.engine import Row
+from mechuq.engine.model import Model
 from mechuq.hooks import MODULES, Edit
-from mechuq.model.model import Model
 from mechuq.patching.branches import final_states, trunks
 
 MOST_WORDS, MOST_SENTENCES, OPENED = 60, 40, 2

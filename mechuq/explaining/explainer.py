@@ -18,6 +18,7 @@ from torch import Tensor
 from mechuq.data.chats import text_of
 from mechuq.data.segmenting import token_offsets
 from mechuq.engine.case import Case
+from mechuq.engine.model import Model
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
 from mechuq.explaining.ablation import Ablator, Stretch, stretches
@@ -28,7 +29,6 @@ from mechuq.hooks import Edit
 from mechuq.model.chats import Message, holds
 from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model
 from mechuq.model.tasks import PromptStyle
 
 MOST_TOKENS = 24

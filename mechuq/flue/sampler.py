@@ -12,13 +12,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.engine.case import Case
+from mechuq.engine.model import Model
 from mechuq.flue.layers import LayerBlock, States, choose_block, cosines
 from mechuq.flue.result import LayerSample
 from mechuq.hooks.mixing import MEASURES, Mixer, entropy
 from mechuq.model.chats import Message
 from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model
 from mechuq.model.tasks import PromptStyle
 
 _SWEPT_SIZES = (1, 2, 4, 8, 16)

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from mechuq.engine import Prefill, Row, forward
 from mechuq.engine.case import Case
-from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.model import Model
+from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, require_choice
 from mechuq.explaining.ablation import Ablator
@@ -14,7 +15,6 @@ from mechuq.hooks import MEASURES, Edit
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, built_in
-from mechuq.model.model import Model
 
 SPANS = ("answer", "query", "prompt")
 

@@ -11,14 +11,14 @@ from mechuq.data import Example
 from mechuq.engine import Generation, Prefill, PrefixCache, Record, prefill
 from mechuq.engine.cache import common_length
 from mechuq.engine.case import Case
-from mechuq.engine.choosing import Greedy
+from mechuq.engine.model import Model
+from mechuq.engine.samplers import Greedy
 from mechuq.engine.session import Session
 from mechuq.labels import judge
 from mechuq.methods.registry import NoScore, Signals, built_in
 from mechuq.methods.sampling import SAMPLES, check_sampling, sample_texts
 from mechuq.model.chats import Message, message
 from mechuq.model.decoding import Decoding
-from mechuq.model.model import Model
 from mechuq.model.prompts import Prompt, Prompter
 from mechuq.model.tasks import spelled_out, with_options
 

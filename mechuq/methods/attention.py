@@ -18,7 +18,8 @@ from torch.nn.functional import pad
 from mechuq.engine import NO_PAST, Past, Record, Row, forward
 from mechuq.engine.cache import copied
 from mechuq.engine.case import Case
-from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.model import Model
+from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.rows import Pattern
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
@@ -26,8 +27,7 @@ from mechuq.methods.batch import Need
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.sampling import log_volume
-from mechuq.model.devices import send, stack_on_cpu
-from mechuq.model.model import Model
+from mechuq.model.device import send, stack_on_cpu
 
 # The slow path holds a score for each head, query and key. So queries go in blocks.
 _BLOCK = 512

@@ -16,10 +16,10 @@ from mechuq.engine import memory
 from mechuq.engine.cache import common_length
 from mechuq.engine.case import Case, Need
 from mechuq.engine.memory import in_groups, is_out_of_memory
+from mechuq.engine.model import Model
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.methods.config import MethodConfig
-from mechuq.model.model import Model
 
 # An interruption loses the batch that is being answered.
 _CPU_OPERATIONS, _LEAST_ROWS = 4e12, 8

@@ -24,13 +24,13 @@ from mechuq import engine
 from mechuq.data.segmenting import Offsets, owners, sentence_spans, token_offsets
 from mechuq.engine import Output, Record, Row
 from mechuq.engine.cache import NO_PAST, KVCache
-from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.model import Model
+from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.rows import Pattern
 from mechuq.errors import MechuqError
 from mechuq.methods.source import Source
 from mechuq.model.chats import MARK, message
-from mechuq.model.devices import send
-from mechuq.model.model import Model
+from mechuq.model.device import send
 from mechuq.model.prompts import Prompter
 
 LIKELIHOODS = ("log_prob", "entropy", "top_log_prob", "bare_log_prob", "bare_entropy", "bare_top_log_prob", "kl")

@@ -8,13 +8,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.engine.case import Case
+from mechuq.engine.model import Model
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
 from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.sampling import SAMPLES, check_sampling, clusters, discrete_entropy
-from mechuq.model.model import Model
 
 _CANDIDATE_LAYERS = 8
 _TOKENS_AT_ONCE = 4096

@@ -15,7 +15,7 @@ from scipy.stats import entropy
 from torch import Tensor
 
 from mechuq.engine.case import Case
-from mechuq.engine.sampling import Sample
+from mechuq.engine.generation import Sample
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.labels import NLI_MODEL, SIMILARITY_MODEL

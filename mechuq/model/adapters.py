@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from mechuq.errors import MechuqError
 from mechuq.hub import Source
+from mechuq.model.architectures import bare, is_adapted, joint_projections, layouts
 from mechuq.model.checks import is_close
 from mechuq.model.lens import Lens, all_modules, hugging_face_model
-from mechuq.model.unwrapping import bare, is_adapted, joint_projections, layouts
 from mechuq.storing import digest
 
 _MERGE = "merge the adapter with merge_and_unload() before making the bridge"

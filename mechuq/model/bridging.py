@@ -1,14 +1,32 @@
-"""Putting a Hugging Face model into a TransformerBridge, which changes the model."""
+"""Putting a Hugging Face model into a TransformerBridge.
+
+That changes the model. A user's own must stay as it is, so the bridge goes around a twin that shares its weights.
+"""
 
 import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoTokenizer, PreTrainedModel
 
-from mechuq.model.adapters import reconnect_adapters
-from mechuq.model.lens import Lens
-from mechuq.model.quantised import blaming_quantisation
+from mechuq.errors import MechuqError
+from mechuq.hub import Source, blaming, require_vocabulary
+from mechuq.model import lens as lenses
+from mechuq.model.adapters import adapter_strengths, reconnect_adapters, require_plain_adapter
+from mechuq.model.architectures import is_adapted, split_projections
+from mechuq.model.checks import require_finite, require_unchanged, trial_logits
+from mechuq.model.device import gpus_in_use
+from mechuq.model.lens import HOOK_TABLES, Lens
+from mechuq.model.quantised import blaming_quantisation, keep_four_bits_unpacked
+from mechuq.model.sites import split_value_heads
+from mechuq.model.weights import checksums, named_weights
+
+_FOR_GENERATING = ("generate", "_cache", "_compiled_call")
 
 
 def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Lens:
@@ -24,6 +42,7 @@ def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = Fals
             **options,
         )
     reconnect_adapters(lens)
+    split_value_heads(lens)
     return lens.eval()
 
 
@@ -42,3 +61,112 @@ def _keep_the_bridge_from_running_code(inner: Any, trust_remote_code: bool) -> N
         vars(inner.config).pop("original_architecture", None)
     if hasattr(inner.config, "vision_config") and not find_spec("torchvision"):
         raise ValueError("it reads images too, so install the torchvision that suits your torch")
+
+
+def language_model(candidate: object) -> Any:
+    """The causal language model inside peft's wrapper or `torch.compile`'s, or None if this is no such model."""
+    if lenses.is_lens(candidate):
+        return None
+    candidate = getattr(candidate, "_orig_mod", candidate)
+    if hasattr(type(candidate), "get_base_model"):
+        with blaming("mechuq cannot use this model", Source("")):
+            require_plain_adapter(candidate.active_peft_config)  # type: ignore[attr-defined]
+        candidate = candidate.get_base_model()  # type: ignore[attr-defined]
+    is_causal = isinstance(candidate, PreTrainedModel) and candidate.can_generate()
+    return candidate if is_causal and not candidate.config.is_encoder_decoder else None  # type: ignore[attr-defined]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None
+
+
+def name_of(inner: Any) -> str:
+    return inner.name_or_path or type(inner).__name__
+
+
+def saved_tokenizer(inner: Any) -> Any:
+    """The one that was saved with a model, if it is on this machine."""
+    try:
+        return require_vocabulary(AutoTokenizer.from_pretrained(inner.name_or_path, local_files_only=True))
+    except (OSError, ValueError, MechuqError) as error:
+        raise MechuqError(
+            f"This {type(inner).__name__} has no saved tokenizer: give the model as the pair (model, tokenizer)."
+        ) from error
+
+
+def bridged_twin(inner: Any, tokenizer: Any) -> Lens:
+    if any(hasattr(module, "original_component") for module in inner.modules()):
+        raise MechuqError("This model is already inside a TransformerBridge: give the bridge in its place.")
+    with leaving_random_state(), torch.inference_mode(False):
+        twin = _twin(inner)
+        with blaming(f"mechuq cannot use {name_of(inner)}", Source("")), _hooked_calls(twin) as names:
+            twin.set_attn_implementation("eager")
+            require_finite(before := trial_logits(twin))
+            hooked, lens = {*names}, bridge(twin, tokenizer, name_of(inner))
+            names.clear()
+            require_unchanged(twin, before)
+    if skipped := hooked - names:
+        raise MechuqError(f"TransformerLens would skip your hook on {min(skipped)}: put it on the layer, or remove it.")
+    return lens
+
+
+@contextmanager
+def _hooked_calls(twin: Any) -> Iterator[set[str]]:
+    """The user's hooks are off, and the names of the modules that have them are noted when those are called."""
+    names: set[str] = set()
+    hooked = {module: name for name, module in twin.named_modules() if lenses.user_hooks([module])}
+    with lenses.without_user_hooks([*hooked]):
+        for module in hooked:
+            module.register_forward_pre_hook(lambda called, inputs: names.add(hooked[called]))
+        yield names
+
+
+def leaving_random_state() -> AbstractContextManager[None]:
+    """Building a module draws random numbers, which would change what the user samples next."""
+    return torch.random.fork_rng(gpus_in_use())
+
+
+def state_of(inner: Any) -> list[object]:
+    """Changes when a twin would no longer compute what the model does."""
+    modules = list(inner.modules())
+    weights = [(id(w), w.device, w.dtype, 0 if w.is_inference() else w._version) for w in inner.parameters()]
+    adapters = [(module.merged, *adapter_strengths(module)) for module in modules if is_adapted(module)]
+    settings = [inner.config.to_dict(), inner.generation_config.to_dict()]
+    return [[*map(id, modules)], weights, adapters, lenses.user_hooks(modules), settings]
+
+
+def unshared_weights(inner: Any, twin: Lens) -> list[object]:
+    """A checksum of the weights that the twin has copied, where a write through `.data` would not reach it."""
+    shared = {weight.untyped_storage().data_ptr() for _, weight in named_weights(twin, fetch=False)}
+    shared -= {joint.weight.untyped_storage().data_ptr() for joint, _ in split_projections(twin)}
+    plain = [weight for weight in inner.parameters() if type(weight) is nn.Parameter and not weight.is_meta]
+    return checksums(weight for weight in plain if weight.untyped_storage().data_ptr() not in shared)
+
+
+def _twin(inner: Any) -> Any:
+    """Hooks are shared too, so that the twin is steered as the model is."""
+    shared: dict[int, Any] = {id(weight): _alias(weight) for weight in inner.parameters()}
+    for module in inner.modules():
+        hooks = [hook for table in HOOK_TABLES for hook in getattr(module, table).values()]
+        kept = [*module.buffers(recurse=False), *hooks, *map(vars(module).get, ("_hf_hook", *_FOR_GENERATING))]
+        shared |= {id(part): part for part in kept}
+    twin = copy.deepcopy(inner, shared)
+    for module in twin.modules():
+        calling_the_original = (*_FOR_GENERATING, "forward") if is_compiled(module) else _FOR_GENERATING
+        for name in calling_the_original:
+            vars(module).pop(name, None)
+        for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, lenses.Observer)]:
+            del module._forward_hooks[key]
+    keep_four_bits_unpacked(twin)
+    return twin.eval()
+
+
+def _alias(weight: Tensor) -> Tensor:
+    """The same memory in another parameter, so that the bridge can cast or freeze it."""
+    if type(weight) is nn.Parameter:
+        return nn.Parameter(weight.detach(), weight.requires_grad)
+    if not hasattr(weight, "quant_state"):
+        return weight
+    alias: Any = copy.copy(weight)
+    alias.quant_state = copy.copy(alias.quant_state)  # bitsandbytes rewrites it on some CPUs
+    return alias

@@ -1,7 +1,6 @@
 """Refusing an architecture that breaks an assumption of the methods, by trying it once on a few tokens."""
 
 from collections.abc import Iterable
-from weakref import WeakSet
 
 import torch
 from jaxtyping import Float, Int
@@ -14,7 +13,6 @@ from mechuq.model import lens as lenses
 from mechuq.model.lens import Lens
 
 _TOKENS = 8
-_accepted: WeakSet[Lens] = WeakSet()
 
 
 def require_in_vocabulary(lens: Lens, ids: Iterable[int], name: str) -> None:
@@ -25,12 +23,9 @@ def require_in_vocabulary(lens: Lens, ids: Iterable[int], name: str) -> None:
 
 @torch.no_grad()
 def require_supported(lens: Lens, device: torch.device) -> None:
-    if lens not in _accepted:
-        modules, ids = lenses.all_modules(lens), trial_ids(lens).to(device)[None]
-        with lenses.without_user_hooks(modules), lenses.without_dropout(modules):
-            _require_additive_stream(lens, ids)
-            _require_plain_readout(lens, ids)
-        _accepted.add(lens)
+    ids = trial_ids(lens).to(device)[None]
+    _require_additive_stream(lens, ids)
+    _require_plain_readout(lens, ids)
 
 
 def trial_ids(lens: Lens) -> Int[Tensor, " pos"]:

@@ -72,7 +72,7 @@ def generation_config(lens: Lens) -> Any:
 def warn_of_ignored_settings(lens: Lens) -> None:
     if names := [name for name in _IGNORED if getattr(generation_config(lens), name, None)]:
         message = f"mechuq ignores this checkpoint's {', '.join(names)}, so answers may differ from Hugging Face's."
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
 
 
 def _config(lens: Lens) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -15,37 +15,27 @@ from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.fingerprint import Description
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model
+from mechuq.model.network import Network
 from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.model.weights import describe_weights
 from mechuq.placing import chosen_device
 
 Place = str | dict[str, int | str]
+Wrapper = TypeVar("Wrapper", bound=Network)
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
-def load(
+def load_checkpoint(
+    wrap: type[Wrapper],
     name: str | Path,
-    device: str | torch.device | dict[str, int | str] | None = None,
-    dtype: str | torch.dtype | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    chat: bool = True,
-    chat_template: str | Path | None = None,
-) -> Model:
-    """Load a causal language model by its hub name or from a folder.
-
-    Args:
-        name: Such as "HuggingFaceTB/SmolLM2-360M-Instruct". An adapter, such as a LoRA, is loaded with its base.
-        device: CUDA where there is one, and otherwise the CPU. "auto" spreads the model over all GPUs,
-            and a dict is a `device_map` of Hugging Face's.
-            Apple's MPS has given silently wrong results, so it is used only when named.
-        dtype: The checkpoint's own on CUDA, and otherwise float32.
-        revision: A branch, tag or commit on the hub.
-        trust_remote_code: Whether to run code that comes with the checkpoint.
-        chat: False gives plain-text prompts to a base model that ships a chat template, as Qwen's do.
-        chat_template: A Jinja template, or a file with one, for a chat model that ships none.
-    """
+    device: str | torch.device | dict[str, int | str] | None,
+    dtype: str | torch.dtype | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    chat: bool,
+    chat_template: str | Path | None,
+) -> Wrapper:
+    """The work of `mechuq.load`, which describes the arguments."""
     name = os.path.expanduser(name)  # noqa: PTH111 (a Path would turn the slash of a hub name on Windows)
     place = device if isinstance(device, dict) else chosen_device(device)
     _require_no_offloading_from_gpu(place)
@@ -61,7 +51,7 @@ def load(
     with blaming_model(checkpoint.source):
         unbridged = trial_logits(inner)
     require_finite(unbridged)
-    model = Model(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
+    model = wrap(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
     require_unchanged(inner, unbridged)
     model.saved_as, model.given_template = saved_as, checkpoint.tokenizer.chat_template if chat_template else None
     return model

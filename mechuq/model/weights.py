@@ -17,9 +17,9 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from mechuq.model.adapters import active_adapters, describe_adapters
+from mechuq.model.architectures import bare, is_adapted, joint_projections, layouts
 from mechuq.model.fingerprint import Description, hash_all, hash_samples
 from mechuq.model.lens import Lens, hugging_face_model
-from mechuq.model.unwrapping import bare, is_adapted, joint_projections, layouts
 
 Named = Iterator[tuple[str, Tensor]]
 _WORDS_AT_ONCE = 2**22

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mechuq.engine import Entry, Output, Past, Record, Row, forward, memory
 from mechuq.engine.cache import copied
-from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.model import Model
+from mechuq.engine.reading import shares_prefixes
 from mechuq.hooks import Edit
-from mechuq.model.model import Model
 
 _PASSES_AT_ONCE = 4
 

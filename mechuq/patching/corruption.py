@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mechuq.data import seed_for
 from mechuq.engine import Record, Row, forward, memory
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import Edit
-from mechuq.model.devices import send
-from mechuq.model.model import Model
+from mechuq.model.device import send
 from mechuq.model.prompts import SPANS
 from mechuq.patching.grid import Alignment, Columns
 from mechuq.patching.prompts import Tokens, Words, tokenised

@@ -16,11 +16,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechuq.engine import Row, forward, memory
+from mechuq.engine.model import Model
 from mechuq.engine.projection import no_weight_gradients
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit
 from mechuq.hooks.sites import BY_HEAD
-from mechuq.model.model import Model
 from mechuq.patching.grid import Grid, width
 from mechuq.patching.trials import Batch, Outcome, Trial
 

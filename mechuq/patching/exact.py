@@ -15,9 +15,9 @@ from torch import Tensor
 
 from mechuq import hooks
 from mechuq.engine import Entry, Row
+from mechuq.engine.model import Model
 from mechuq.hooks.sites import for_a_hook
 from mechuq.metrics import Measure
-from mechuq.model.model import Model
 from mechuq.patching.branches import Trunk, final_states
 from mechuq.patching.grid import Cell, Grid, Index
 from mechuq.patching.trials import Batch, Outcome, SourcePass, Trial

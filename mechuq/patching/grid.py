@@ -13,10 +13,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.engine.memory import mlp_width
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit
 from mechuq.hooks.sites import BY_HEAD
-from mechuq.model.model import Model
 from mechuq.patching.prompts import Tokens
 
 SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mechuq.data import lone_example
 from mechuq.data.segmenting import token_offsets
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError
 from mechuq.model.checks import require_in_vocabulary
-from mechuq.model.model import Model
 from mechuq.model.prompts import Prompt, Prompter
 from mechuq.model.tokens import encode_raw, lens_bos
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from mechuq.engine import Row
+from mechuq.engine.model import Model, as_model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.metrics import Metric, measures
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model, as_model
 from mechuq.patching.corruption import corrupted, mean_activations, mean_columns
 from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
 from mechuq.patching.exact import exact_effects, plain_effects

@@ -20,11 +20,11 @@ from torch import Tensor
 
 from mechuq.engine import NO_PAST, Past, Record, Row, forward, memory
 from mechuq.engine.cache import common_length, copied, with_room
-from mechuq.engine.prefix import shares_prefixes
+from mechuq.engine.model import Model
 from mechuq.engine.projection import fixed_weights
+from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.rows import BySite
 from mechuq.metrics import Measure
-from mechuq.model.model import Model
 from mechuq.patching.branches import Trunk, trunks
 from mechuq.patching.grid import Columns, Grid
 

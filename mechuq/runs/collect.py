@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from mechuq.data import Example
 from mechuq.engine.case import Case
+from mechuq.engine.model import Model
 from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
@@ -21,7 +22,6 @@ from mechuq.labels import judge
 from mechuq.methods.batch import batched_cases, cases_of, sites_for
 from mechuq.methods.registry import NoScore
 from mechuq.methods.results import answer_row, reason, result_row
-from mechuq.model.model import Model
 from mechuq.model.prompts import Prompter
 from mechuq.runs.edits import edited, require_working
 from mechuq.runs.folder import Row

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mechuq.data import Example
+from mechuq.engine.model import Model
 from mechuq.model import configuration
-from mechuq.model.model import Model
 from mechuq.runs.edits import describe_edit
 from mechuq.runs.schema import example_to_json
 from mechuq.storing import digest

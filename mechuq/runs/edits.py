@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit, hook_name, record
 from mechuq.model import lens as lenses
-from mechuq.model.model import Model
 from mechuq.storing import digest
 
 _INDICES, _NUMBERS = ("layers", "positions", "heads", "neurons"), ("value", "strength")

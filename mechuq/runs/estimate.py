@@ -17,10 +17,10 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import cases_of
-from mechuq.model.devices import gpus_in_use
-from mechuq.model.model import Model
+from mechuq.model.device import gpus_in_use
 from mechuq.runs.collect import Collector, open_session, running
 from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan

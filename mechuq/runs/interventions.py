@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from mechuq.engine.model import Model
 from mechuq.model import lens as lenses
-from mechuq.model.devices import gpus_in_use
-from mechuq.model.model import Model
-from mechuq.model.plain import leaving_random_state
+from mechuq.model.bridging import leaving_random_state
+from mechuq.model.device import gpus_in_use
 from mechuq.runs.code import Code, describe_code, is_same_code, without_state
 from mechuq.runs.edits import describe_edit
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack, get_args
 
 from mechuq.data import Example
+from mechuq.engine.model import Model, as_model
 from mechuq.model.lens import Lens, is_lens
-from mechuq.model.model import Model, as_model
 from mechuq.options import RUN_OPTIONS, RunOptions
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from mechuq import Decoding, Example
 from mechuq.engine import PrefixCache, prefill
-from mechuq.engine.sampling import draw_samples
+from mechuq.engine.generation import draw_samples
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods import asking, attention
 from mechuq.methods.ablation import dropout_measures

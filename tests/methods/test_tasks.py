@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Decoding, Example, MechuqError
 from mechuq.engine.case import Case
-from mechuq.engine.sampling import draw_samples
+from mechuq.engine.generation import draw_samples
 from mechuq.engine.session import Session
 from mechuq.methods.config import configure
 from mechuq.methods.results import answer_row

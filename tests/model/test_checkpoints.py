@@ -95,7 +95,7 @@ def test_a_checkpoints_code_does_not_run(tmp_path, claim):
     folder = Path(tiny.save(tmp_path))
     (folder / "modeling_minicpm.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     edit(folder / "config.json", **claim)
-    assert mechuq.load(folder).fused and not (folder / "ran").exists()
+    assert mechuq.load(folder).fast and not (folder / "ran").exists()
 
 
 def test_missing_or_damaged_weights_are_refused(tmp_path):

@@ -11,9 +11,9 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM
 
 import mechuq
+from mechuq.engine.model import as_model
 from mechuq.model import weights
 from mechuq.model.fingerprint import same_weights
-from mechuq.model.model import as_model
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -54,10 +54,11 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_loading_is_seen(folder_of, change):
     model = mechuq.load(folder_of("llama"))
-    before = model.describe_weights()
+    before, name = model.describe_weights(), model.fingerprint
     assert same_weights(before, json.loads(json.dumps(model.describe_weights())))
     CHANGES[change](model.lens.original_model)
     assert not same_weights(before, model.describe_weights())
+    assert model.fingerprint != name or change == "one value nudged"
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "phi3", "mixtral", *["gpt2-hooked"] * tiny.LENS_3])

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 import mechuq
 from mechuq import MechuqError
 from mechuq.dud import trace_ids
+from mechuq.engine.model import as_model
 from mechuq.model.lens import all_modules
-from mechuq.model.model import as_model
 from tests import tiny
 
 PROMPT, ANSWER = tiny.random_ids(12), tiny.random_ids(3, seed=1)
@@ -18,7 +18,7 @@ PROMPT, ANSWER = tiny.random_ids(12), tiny.random_ids(3, seed=1)
 @torch.no_grad()
 def test_logits_equal_hugging_faces_with_and_without_a_past(model_of, name):
     model, expected = model_of(name), tiny.hf_model(name)(PROMPT[None]).logits
-    assert model.fused == model.fast == (name in tiny.SUPPORTED)
+    assert model.fast == (name in tiny.SUPPORTED)
     assert_close(model.readout(model.states(PROMPT)), expected, atol=1e-3, rtol=0)
     past = model.advance(PROMPT[:10])[1].first(8)
     for _ in range(2):  # using a past must not change it
@@ -28,7 +28,7 @@ def test_logits_equal_hugging_faces_with_and_without_a_past(model_of, name):
 def test_a_model_without_shortcuts_gives_the_same_results(model, monkeypatch):
     expected = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
     monkeypatch.setattr(model, "shortcuts", type(model.shortcuts)(cache=False, fork=False, fast=False))
-    monkeypatch.setattr(model, "fused", False)
+    monkeypatch.setattr(model, "fast", False)
     found = mechuq.trace(model, "Who?", decoding=mechuq.Decoding(3))
     assert found.tokens == expected.tokens
     assert_close(found.p_restored, expected.p_restored, atol=1e-5, rtol=1e-3)
@@ -40,7 +40,7 @@ def test_a_changed_block_is_not_fast(folder_of):
     forward = mlp.hook_out.forward
     mlp.hook_out.forward = lambda x: forward(2 * x)
     with pytest.warns(UserWarning, match="fast=False"):
-        assert not as_model(lens).fused
+        assert not as_model(lens).fast
 
 
 @pytest.fixture(params=["bridge", *["hooked"] * tiny.LENS_3])
@@ -109,9 +109,9 @@ def test_the_fast_path_bypasses_no_kind_of_hook(model, kind):
         mlp.register_full_backward_hook if kind == "backward" else torch.nn.modules.module.register_module_forward_hook
     )
     with add(lambda module, *others: seen.append(module)):
-        assert not model.takes_fused_path()
+        assert not model.is_fast
         trace_ids(model, PROMPT, ANSWER, method="gradient")
-    assert seen and model.takes_fused_path()
+    assert seen and model.is_fast
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])

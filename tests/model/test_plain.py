@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.model.model import as_model
+from mechuq.engine.model import as_model
 from tests import tiny
 
 IDS = tiny.random_ids(12)

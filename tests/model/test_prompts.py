@@ -6,7 +6,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from mechuq import Example, MechuqError, PromptStyle
 from mechuq.data import lone_example
-from mechuq.model.model import as_model
+from mechuq.engine.model import as_model
 from mechuq.model.prompts import Prompter
 from mechuq.model.tokens import Text
 from tests import tiny

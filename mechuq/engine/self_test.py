@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mechuq import hooks
+from mechuq.engine.blocks import blocks_of
 from mechuq.engine.cache import NO_PAST, KVCache
 from mechuq.engine.passes import one_pass
 from mechuq.engine.rows import NOTHING, Entry, Record, Row
@@ -17,43 +18,28 @@ from mechuq.model import lens as lenses
 from mechuq.model.architectures import architecture_of
 from mechuq.model.checks import is_close, trial_ids
 from mechuq.model.lens import Lens
-from mechuq.model.model import Model
-
-
-@dataclass(frozen=True)
-class Shortcuts:
-    """Whether a pass can continue from cached keys and values, let rows join it midway, and take the fast path."""
-
-    cache: bool
-    fork: bool
-    fast: bool
-
-    @property
-    def fused(self) -> bool:
-        """Another name for `fast`."""
-        return self.fast
-
+from mechuq.model.network import Network, Shortcuts
 
 _tried: WeakKeyDictionary[Lens, Shortcuts] = WeakKeyDictionary()
 
 
 @torch.no_grad()
-def find_shortcuts(model: Model) -> Shortcuts:
+def find_shortcuts(model: Network) -> Shortcuts:
     if model.lens not in _tried:
         is_known = architecture_of(model.lens) is not None
-        with lenses.without_user_hooks(model.modules), lenses.without_dropout(model.modules):
-            trial = _Trial(model)
-            can_cache = _holds(partial(trial.caches, is_fast=False))
-            can_fork = _holds(partial(trial.forks, can_cache))
-            found = Shortcuts(can_cache, can_fork, is_known and can_cache and _holds(trial.is_fast))
+        with model.undisturbed():
+            test = _SelfTest(model)
+            can_cache = _holds(partial(test.caches, is_fast=False))
+            can_fork = _holds(partial(test.forks, can_cache))
+            found = Shortcuts(can_cache, can_fork, is_known and can_cache and _holds(test.is_fast))
         if found != Shortcuts(True, True, is_known):
-            warnings.warn(f"This model failed the trial of a shortcut, so it will run slower: {found}.", stacklevel=2)
+            warnings.warn(f"This model failed the test of a shortcut, so it will run slower: {found}.", stacklevel=3)
         _tried[model.lens] = found
     return _tried[model.lens]
 
 
-class _Trial:
-    def __init__(self, model: Model) -> None:
+class _SelfTest:
+    def __init__(self, model: Network) -> None:
         self.model, self.ids = model, trial_ids(model.lens)
         self.seen: dict[str, Tensor] = {}
         self.plain = self._plain(["resid_post"])
@@ -69,7 +55,7 @@ class _Trial:
 
     def is_fast(self) -> bool:
         """Its sites must hold what the bridge's of the same names do."""
-        model, sites = self.model, [site for site in self.model.blocks.sites if self.model.has_site(site)]
+        model, sites = self.model, [site for site in blocks_of(self.model).sites if self.model.has_site(site)]
         self._plain(sites)
         [found] = one_pass(model, [Row(self.ids)], Record(sites=sites), KVCache(0), is_fast=True)
         pairs = [
@@ -79,7 +65,7 @@ class _Trial:
         ]
         return (
             all(is_close(*compared) for compared in pairs)
-            and is_close(model.blocks.readout(self.plain[None]), lenses.readout(model.lens, self.plain[None]))
+            and is_close(blocks_of(model).readout(self.plain[None]), lenses.readout(model.lens, self.plain[None]))
             and self.caches(is_fast=True)
         )
 
@@ -97,9 +83,9 @@ class _Trial:
         return all(is_close(output.final, self.plain[-rows[0].count :], self.model.n_layers) for output in outputs)
 
 
-def _holds(trial: Callable[[], bool]) -> bool:
+def _holds(test: Callable[[], bool]) -> bool:
     try:
-        return trial()
+        return test()
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError):

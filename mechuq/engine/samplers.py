@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.model.decoding import Decoding
-from mechuq.model.devices import send
-from mechuq.model.model import Model
+from mechuq.model.device import send
+from mechuq.model.network import Network
 from mechuq.model.tokens import Text
 
 Logits = Float[Tensor, "open vocab"]
@@ -40,7 +40,7 @@ class Greedy:
         self._seen: Bool[Tensor, "row vocab"] | None = None
 
     @classmethod
-    def of_checkpoint(cls, model: Model, prompts: Sequence[Int[Tensor, " pos"]]) -> "Greedy":
+    def of_checkpoint(cls, model: Network, prompts: Sequence[Int[Tensor, " pos"]]) -> "Greedy":
         return cls(prompts, float(getattr(model.generation_config, "repetition_penalty", 1) or 1))
 
     def __call__(self, rows: Sequence[int], logits: Logits) -> Tokens:
@@ -65,7 +65,9 @@ class Sampler:
     same on every device and in any batch.
     """
 
-    def __init__(self, model: Model, decoding: Decoding, seeds: Sequence[int], count: int, temperature: float) -> None:
+    def __init__(
+        self, model: Network, decoding: Decoding, seeds: Sequence[int], count: int, temperature: float
+    ) -> None:
         self.model, self.decoding, self.count, self.temperature = model, decoding, count, temperature
         # A row takes a number only while it is open, so a GPU has to see for itself which tokens end one.
         self.may_lag = model.device.type != "cpu" and not (decoding.answer_after or decoding.stop_at)
