@@ -10,13 +10,9 @@ from typing import Annotated
 import typer
 
 from mechuq.cli.detecting import check, fit, score
-from mechuq.cli.help import GroupedCommand
-from mechuq.cli.labelling import label
-from mechuq.cli.listing import methods
-from mechuq.cli.options import option
-from mechuq.cli.results import join, redraw, report, sample
-from mechuq.cli.running import run
-from mechuq.cli.studying import study
+from mechuq.cli.flags import GroupedCommand, option
+from mechuq.cli.results import join, label, redraw, report, sample
+from mechuq.cli.running import methods, run, study
 from mechuq.errors import MechuqError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)

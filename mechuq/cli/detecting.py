@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import mechuq
-from mechuq.cli.options import (
+from mechuq.cli.flags import (
     Label,
     LabelDevice,
     RunFolder,

@@ -1,22 +1,40 @@
-"""What commands share."""
+"""Flags that several commands have: how they are declared, read, and grouped in `--help`."""
 
 import inspect
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 import mechuq
 from mechuq.errors import MechuqError
-from mechuq.options import LOADING, READING, Option, among
+from mechuq.options import DECODING, LOADING, READING, STYLE, Option, among
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ASSIGNING = {"settings": ("--set", "NAME.KEY=VALUE"), "columns": ("--columns", "ROLE=NAME")}
+_MAIN = "Options"
+_HEADINGS: dict[str, Collection[str]] = {
+    "Methods and labels": ("methods", "settings", "preset", "label", "recompute", "harmless"),
+    "Which examples": ("only", "limit", "seed", "unanswerable"),
+    "Reading the data": READING,
+    "The prompt": ("shots", "first_shots", *STYLE),
+    "Where an answer ends": DECODING,
+    "Your own file": ("file", "column", "threshold", "encoding"),
+    "A language model as judge": (
+        "judge", "replies", "base_url", "key_variable", "instruction", "max_tokens", "temperature", "at_once",
+        "retries",
+    ),
+    "Abstaining": ("max_error", "confidence", "hold_out"),
+    "Figures": ("figures", "formats", "everything", "width", "font", "names"),
+    "Loading the model": (*LOADING, "trust_remote_code"),
+    "Long runs and many machines": ("dry_run", "batch_size", "shard", "slurm", "shards", "sbatch"),
+}  # fmt: skip
 
 
 def option(text: str, *names: str, **details: Any) -> Any:
@@ -25,14 +43,10 @@ def option(text: str, *names: str, **details: Any) -> Any:
 
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Label = Annotated[str | None, option("What makes an answer right, such as match, rouge_l:0.3 or a stored label.")]
-Column = Annotated[str | None, option("The column of --file to read. [default: NAME]")]
-Encoding = Annotated[str, option("The encoding of a text file.")]
-Device = Annotated[str | None, option(LOADING["device"].help)]
 LabelDevice = Annotated[
     str | None, option("Where a label rule's model or a local judge runs. [default: CUDA if there is one]")
 ]
 TrustRemoteCode = Annotated[bool, option("Run code that comes with the model.", "--trust-remote-code")]
-DryRun = Annotated[bool, option("Only print the time, memory and disk that it needs.", "--dry-run")]
 Formats = Annotated[str, option("The file formats of exported figures, or none.")]
 
 
@@ -67,7 +81,7 @@ def parsed(flags: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, dict[str, Any]] = {}
     for target, value in assignments("--set", flags.get("settings")).items():
         name, _, key = target.partition(".")
-        settings.setdefault(name, {})[key] = literal(value)
+        settings.setdefault(name, {})[key] = _literal(value)
     return {**flags, "settings": settings, "columns": assignments("--columns", flags.get("columns"))}
 
 
@@ -109,9 +123,32 @@ def listed(names: str | None) -> list[str]:
     return [] if names in (None, "none") else [name.strip() for name in str(names).split(",")]
 
 
-def literal(value: str) -> Any:
+def _literal(value: str) -> Any:
     """A number, true, false or a list where the text is one in JSON, and otherwise the text."""
     try:
         return json.loads(value.lower() if value in ("True", "False") else value)
     except ValueError:
         return value
+
+
+class GroupedCommand(TyperCommand):
+    """A command whose `--help` has its options under headings, which go by the options' names."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters = self.get_params(ctx)
+        optional = {str(one.name) for one in parameters if not one.required}
+        sections: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Arguments", _MAIN, *_HEADINGS)}
+        for one in parameters:
+            if row := one.get_help_record(ctx):
+                is_argument = one.param_type_name == "argument"
+                sections["Arguments" if is_argument else _heading(str(one.name), optional)].append(row)
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+def _heading(name: str, optional: set[str]) -> str:
+    """Of the headings that list an option, the one with most of the command's others. None is made for one alone."""
+    sizes = {heading: len(optional & {*names}) for heading, names in _HEADINGS.items() if name in optional & {*names}}
+    return max((heading for heading in sizes if sizes[heading] > 1), key=sizes.__getitem__, default=_MAIN)
