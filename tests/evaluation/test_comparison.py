@@ -124,7 +124,7 @@ def test_evaluating_shows_progress_if_asked(tmp_path, capsys, monkeypatch, progr
 
 
 def test_a_probe_that_overfits_is_not_taken_at_its_word(tmp_path):
-    mechuq.probes.register_probe("sharp", partial(SVC, C=1e4, gamma=1))
+    mechuq.probes.register_probe("sharp", partial(SVC, C=1e4, gamma=0.05))
     with make_run(tmp_path, ["saplma"], count=200, signal=0).folder.editing() as manifest:
         manifest["methods"]["saplma"]["probe"] = "sharp"
     run = mechuq.open_run(tmp_path)

@@ -29,7 +29,7 @@ def test_the_probe_finds_planted_spans_even_from_answer_labels_alone(with_spans,
     probe = TokenProbe(narrow=3).fit(train, [own.any() for own in known], spans=known if with_spans else None)
     assert roc_auc_score(np.concatenate(hidden), np.concatenate(probe.token_log_odds(test))) > least
     assert roc_auc_score([own.any() for own in hidden], probe.decision_function(test)) > 0.8
-    assert len(probe.marking(test[0]).sentences) == 4
+    assert len(probe.marks(test[0]).sentences) == 4
 
 
 def test_the_first_scores_are_scikit_learns_ridge_without_the_answers_own_part():
