@@ -45,7 +45,7 @@ class Section:
 
 
 def render(overall: Section, runs: Sequence[Section], claims: Section, look: Look) -> str:
-    environment = Environment(loader=PackageLoader("mechuq.report"), autoescape=True, trim_blocks=True)
+    environment = Environment(loader=PackageLoader("mechuq.plots"), autoescape=True, trim_blocks=True)
     environment.filters |= {"cell": cell_text, "figure": lambda figure: json.loads(figure.to_json())}
     environment.filters["displayed"] = partial(displayed, look=look)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
