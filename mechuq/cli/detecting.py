@@ -54,7 +54,7 @@ def check(
     if shown:
         require_replaceable(shown)
     values = parsed(flags)
-    examples = _with_responses(data, out, values)
+    examples = _with_responses(data, values)
     checker = mechuq.Checker(model, detector, trust_remote_code=trust_remote_code, **among(LOADING, values))
     with resumable():
         records = checker.check_file(examples, scores.journal)
@@ -70,14 +70,15 @@ def check(
     _print_failures(records, scores)
 
 
-def _with_responses(data: str, out: Path, values: dict[str, Any]) -> list["mechuq.Example"]:
-    from mechuq.checking.inputs import to_check
+def _with_responses(data: str, values: dict[str, Any]) -> list["mechuq.Example"]:
+    from mechuq.data import read_responses
 
     if is_run_folder(data):
         return mechuq.open_run(data).examples()
-    examples, notes = to_check(lambda columns: read_data(data, out, values | {"columns": columns}), values["columns"])
-    for note in notes:
-        print(note)
+    examples = read_responses(data, **among(READING, values))
+    used = examples.columns_used
+    if "response" in used and "context" in used:
+        print(f"Checking the column {used['response']!r} against {used['context']!r}.")
     return examples
 
 

@@ -1,9 +1,10 @@
 """Applying a recipe to new questions: one, one as it is written, or a file of them."""
 
+import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import partial
@@ -21,24 +22,25 @@ from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import batched, sites_for
-from mechuq.methods.config import requests
-from mechuq.methods.fused import with_parts
 from mechuq.methods.registry import NoScore
-from mechuq.methods.results import reason, result_row
+from mechuq.methods.results import reason
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
 from mechuq.model.prompts import Prompter
 from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import Text
-from mechuq.runs.code import describe_code, warn_if_edited
-from mechuq.runs.describing import describe_interventions, describe_model
-from mechuq.runs.edits import edit_from_json, edited
+from mechuq.runs.code import describe_code
+from mechuq.runs.describing import describe_model
+from mechuq.runs.edits import describe_edit, edit_from_json, edited
+from mechuq.runs.interventions import watching
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.planning import as_examples
-from mechuq.runs.recipe import Recipe
+from mechuq.runs.recipe import Recipe, warn_of_interventions
 from mechuq.runs.setup import from_settings
 from mechuq.runs.start import loaded
 from mechuq.storing import Row
+
+_watching = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -61,22 +63,18 @@ class Applier:
     """Keeps the last model that it was given, with its cached shots and helper models."""
 
     def __init__(self, recipe: Recipe, needs_features: bool) -> None:
-        self.needs_features = needs_features
-        self.recipe, name, kind = recipe, recipe.name, recipe.method["kind"]
-        if kind == EXTERNAL:
-            raise MechuqError(f"{name} came from another tool, so this detector can score only a run that holds it.")
-        try:
-            [self.request] = requests([f"{name}={kind}"], {name: recipe.method["settings"]}, "default")
-        except MechuqError as error:
-            raise MechuqError(f"{error} If {kind} is your own method, define it before scoring.") from error
-        warn_if_edited(recipe, self.request.method)
-        if self.request.fuses:
-            self.request = replace(self.request, method=with_parts(self.request.method, recipe.method["prepared"]))
+        self.recipe, self.config, self.needs_features = recipe, recipe.config, needs_features
+        if self.config.kind == EXTERNAL:
+            raise MechuqError(f"{recipe.name} came from another tool, so its detector scores only a run that holds it.")
+        method = self.config.method  # refuses one that is not defined
+        if recipe.code:
+            recipe.require_code(describe_code(method.function, method.prepare))
         self.style = from_settings(PromptStyle, recipe.settings)
         self.decoding = from_settings(Decoding, recipe.settings)
         self.shots = [Example(**shot) for shot in recipe.shots]
         self.edits = [edit_from_json(edit) for edit in recipe.edits]
         self._session: Session | None = None
+        self._weights: Any = None
 
     @torch.no_grad()
     def apply(
@@ -85,13 +83,13 @@ class Applier:
         session = self.session(model, decoding)
         require_unpadded(session.model, question)
         batch = each_asked(question, context, answer)
-        if any(asked.is_ids for asked in batch) and not (self.request.method.streams or self.recipe.templated):
+        if any(asked.is_ids for asked in batch) and not (self.config.streams or self.recipe.templated):
             raise MechuqError(
                 f"Token ids do not say where the question lies, which {self.recipe.name} was fitted to know: give the "
                 "question as a text or a chat."
             )
         cases = (_require_fit(case_of(session, asked)) for asked in batch)
-        with edited(session.model, self.edits):
+        with self.as_fitted(session.model):
             found = list(self.each_applied(session, cases))
         return found if is_batch(question) else found[0]
 
@@ -108,7 +106,7 @@ class Applier:
         return self._edited_steps(case)
 
     def require_streaming(self, use: str) -> None:
-        if not self.request.method.streams:
+        if not self.config.streams:
             raise MechuqError(
                 f"{self.recipe.name} needs passes beyond the answer's own, so it cannot {use}: use score."
             )
@@ -116,12 +114,12 @@ class Applier:
     def _edited_steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
         """Between two steps the model is the caller's, without the edits."""
         steps = self._steps(case)
-        while True:
+        with self.as_fitted(case.model):
+            step = next(steps, None)
+        while step:
+            yield step
             with edited(case.model, self.edits):
                 step = next(steps, None)
-            if step is None:
-                return
-            yield step
 
     @torch.no_grad()
     def _steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
@@ -148,14 +146,18 @@ class Applier:
         """All but the detector that decides a risk, and a function from examples to each one's index and result."""
         if batch_size is not None and batch_size < 1:
             raise MechuqError(f"The batch size must be at least 1, not {batch_size}.")
-        session, method = replace(self.session(loaded(model), decoding), batch_size=batch_size), self.request.method
-        setup = [describe_model(session.model), asdict(session.decoding)]
+        session, method = replace(self.session(loaded(model), decoding), batch_size=batch_size), self.config.method
+        setup: list[Any] = [
+            describe_model(session.model),
+            asdict(session.decoding),
+            *map(describe_edit, session.model.edits),
+        ]
         if not method.is_built_in:
             setup.append(describe_code(method.function, method.prepare))
         if session.model.has_user_hooks:  # what they do is unknown, so no earlier work stands
             setup.append({"call": uuid.uuid4().hex})
         weights = fixed_weights() if method.is_built_in else nullcontext()  # a user's method may edit them
-        with torch.no_grad(), weights, edited(session.model, self.edits):
+        with torch.no_grad(), weights, self.as_fitted(session.model):
             yield setup, partial(self._each_result, session)
 
     def _each_result(self, session: Session, examples: Sequence[Example]) -> Iterator[tuple[int, Applied | Row]]:
@@ -183,17 +185,28 @@ class Applier:
         return self.prompter(Text.of_tokenizer(tokenizer)).prompt(lone_example(question, context)).ids.tolist()
 
     def session(self, model: Model | Lens, decoding: Decoding | None) -> Session:
-        is_known = self._session is not None and model is self._session.model.lens
-        if not is_known and (wrapped := as_model(model)) is not getattr(self._session, "model", None):
+        """It is made anew for another model, and after an edit of the weights, which the cached shots would hide."""
+        session = self._session
+        wrapped = session.model if session and model is session.model.lens else as_model(model)
+        weights = wrapped.describe_weights()
+        if session is None or wrapped is not session.model or weights != self._weights:
             self.recipe.require_model(describe_model(wrapped))
-            seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.request])
-            self._session = Session(
-                wrapped, self.prompter(wrapped.text), self.decoding, seed, sites=sites, scoring=True
-            )
-        assert self._session is not None
-        with edited(self._session.model, self.edits):
-            self.recipe.warn_of_interventions(describe_interventions(self._session.model))
-        return replace(self._session, decoding=decoding or self.decoding)
+            seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.config])
+            session = Session(wrapped, self.prompter(wrapped.text), self.decoding, seed, sites=sites, scoring=True)
+            self._session, self._weights = session, weights
+        return replace(session, decoding=decoding or self.decoding)
+
+    @contextmanager
+    def as_fitted(self, model: Model) -> Iterator[None]:
+        """Put the run's edits on the model, and afterwards warn if anything else acted on it."""
+        with edited(model, self.edits), ExitStack() as stack:
+            acting = None
+            if _watching.acquire(blocking=False):  # two threads would restore each other's stand-in hooks
+                stack.callback(_watching.release)
+                acting = stack.enter_context(watching(model))
+            yield
+            if acting and (difference := acting.difference(self.recipe.model)):
+                warn_of_interventions(*difference)
 
     def each_applied(self, session: Session, cases: Iterable[Case]) -> Iterator[Applied]:
         """In shared passes."""
@@ -206,7 +219,7 @@ class Applier:
 
     def applied(self, case: Case) -> Applied:
         try:
-            row = result_row(case.seen_by(self.recipe.name, self.recipe.method["prepared"]), self.request)
+            row = self.config.apply(case)
             if (row["arrays"].get("features") if self.needs_features else row["score"]) is None:
                 raise NoScore
         except NoScore as error:

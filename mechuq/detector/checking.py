@@ -14,8 +14,7 @@ import regex
 from scipy.ndimage import uniform_filter1d
 
 import mechuq
-from mechuq.data import Example, read_examples
-from mechuq.data import lone_response as one_example
+from mechuq.data import Example, lone_response, read_responses
 from mechuq.data.example import require_usable
 from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
 from mechuq.detector.applying import failure
@@ -111,6 +110,8 @@ class Checker:
     ) -> None:
         self.detector = detector if isinstance(detector, Detector) else Detector.load(detector or SHIPPED)
         recipe = self.detector.recipe
+        if recipe.model["interventions"]:
+            raise MechuqError("This detector was fitted with edits or hooks, which check does not apply: use score.")
         if not self.detector.scorer.marks_tokens or recipe.method["kind"] != "token_probe":
             raise MechuqError(f"check takes a detector of token_probe, not of {recipe.name}: use score for that.")
         self._is_shipped, self._load = not detector, load_reader
@@ -130,7 +131,7 @@ class Checker:
         self, question: str | Sequence[Message] | Mapping[str, Any], answer: str | None = None, context: Any = None
     ) -> Verdict:
         """As `mechuq.check`."""
-        example = one_example(question, answer, context)
+        example = lone_response(question, answer, context)
         source, answer = Source.of(example), _answer_of(example)
         if not source.has_facts(answer):
             return Verdict(answer, None, None, [], warnings=[_NO_SOURCE])
@@ -139,12 +140,12 @@ class Checker:
     def check_file(self, examples: Any, work: str | Path | Journal | None = None, progress: bool = True) -> list[Row]:
         """A record for each example, as `mechuq check` writes them. With a `work` file, it resumes."""
         if not (isinstance(examples, list) and all(isinstance(one, Example) for one in examples)):
-            examples = read_examples(examples)
+            examples = read_responses(examples)
         if all(example.response is None for example in examples):
             raise MechuqError("The data has no responses to check: name their column with the columns option.")
         journal, description = Journal.at(work), self._description()
         setup, scoring = [description, self.detector._digest], partial(self._scoring, self._is_trained(description))
-        if self.model.has_user_hooks:  # what they do is unknown, so no earlier work stands
+        if self.model.has_user_hooks or self.model.edits:  # what they do is unknown, so no earlier work stands
             setup.append(uuid.uuid4().hex)
         with fixed_weights():
             return journal.fill(examples, setup, scoring, progress)
@@ -163,7 +164,7 @@ class Checker:
 
     def _description(self) -> dict[str, Any]:
         """The weights are looked at anew, since they may have been edited."""
-        return self._reader[1] | self.model.describe_weights() | {"interventions": []}
+        return self._reader[1] | self.model.describe_weights()
 
     def _is_trained(self, description: dict[str, Any]) -> bool:
         difference = other_model(self.detector.recipe.model, description, any_dtype=True)

@@ -21,7 +21,7 @@ from mechuq.detector.verdict import Verdict, marked
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import held_out, labels, usable
-from mechuq.methods.fusion import FUSED, describe
+from mechuq.methods.fused import describe_parts
 from mechuq.runs import Run, open_run
 from mechuq.runs.recipe import Recipe
 from mechuq.storing import Row, digest
@@ -82,7 +82,7 @@ class Detector:
             compare: Warn if another of the run is clearly better than a named method. That trains their probes too.
         """
         run = run if isinstance(run, Run) else open_run(run)
-        run = run.with_fused() if method == FUSED and method not in run.methods else run
+        run = run.with_fused() if method == "fused" and method not in run.methods else run
         for name, share in {"max_error": max_error, "confidence": confidence, "hold_out": hold_out}.items():
             if share is not None and not 0 < share < 1:
                 raise MechuqError(f"{name} must lie between 0 and 1, as in 0.1, not {share}.")
@@ -236,7 +236,7 @@ class Detector:
         stored = storage.read(Path(folder).expanduser())
         try:
             return cls(
-                Recipe(**stored["recipe"]),
+                Recipe.from_json(stored["recipe"]),
                 Scorer.from_dict(stored["scorer"]),
                 {key: np.nan if value is None else value for key, value in stored["metrics"].items()},
                 Lengths(**stored["lengths"]),
@@ -254,8 +254,11 @@ class Detector:
             "on {n} answers to {dataset}, {n_wrong} of them wrong. "
             "Out of fold, AUROC is {auroc:.2f} ({auroc_low:.2f} to {auroc_high:.2f}) and ECE is {ece:.2f}."
         )
-        parts = describe(self.method, self.recipe.method["prepared"]) if self.recipe.fuses else None
-        lines = [f"Fitted {self.method} {facts.format(**self.metrics)}", parts, self.abstention]
+        lines = [
+            f"Fitted {self.method} {facts.format(**self.metrics)}",
+            *describe_parts([self.recipe.config]),
+            self.abstention,
+        ]
         return "\n".join(str(line) for line in lines if line)
 
     @cached_property

@@ -93,7 +93,7 @@ class Watch:
         try:
             call = GenerateCall(self._inner, arguments, options)
             follower = Follower(self._session(), call, live.report_step if live else None)
-            with follower.hooked(self._inner):
+            with self._applier.as_fitted(follower.model), follower.hooked(self._inner):
                 written = generate(**call.followed_by(follower))
         except BaseException as error:
             seen.verdicts.set_exception(MechuqError(f"generate failed, so there are no verdicts: {error!r}"))

@@ -110,8 +110,6 @@ def method(
 
     def register(function: Function) -> Function:
         key = name if isinstance(name, str) else function.__name__
-        if function.__module__ == "mechuq.methods.token_probe":
-            return built_in(probe=probe, prepare=prepare)(function)
         require_name(key)
         if key in built_in_names():
             raise MechuqError(f"{key!r} is the name of a built-in method: choose another.")

@@ -14,7 +14,7 @@ from mechuq.engine.session import Session
 from mechuq.flue.layers import parse_layers
 from mechuq.methods.batch import Need
 from mechuq.methods.contrast import Contrast, contrast
-from mechuq.methods.registry import Signals, method
+from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
 
 _TOKENS_AT_ONCE = 4096
@@ -41,7 +41,7 @@ def _features(cases: Sequence[Case], layers: Sequence[int]) -> list[np.ndarray]:
     return [found[index] for index in range(len(cases))]
 
 
-@method(probe="tokens", prepare=_layers)
+@built_in(probe="tokens", prepare=_layers)
 def token_probe(case: Case, layers: Any = None) -> Signals:
     """A probe on what changes at each token without the source. It reads the answer twice more.
 

@@ -16,7 +16,6 @@ import re
 import sys
 import sysconfig
 import textwrap
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -82,12 +81,6 @@ def without_state(stored: Code, before: Code, after: Code) -> Code:
         first, second = (code["parts"].get(form, {}) for code in (before, after))
         parts[form] = {path: value for path, value in hashes.items() if first.get(path) == second.get(path)}
     return stored | {"parts": parts}
-
-
-def warn_if_edited(recipe: Any, method: Any) -> None:
-    if recipe.code and not is_same_code(recipe.code, describe_code(method.function, method.prepare)):
-        message = f"The code of {recipe.name} has changed since this detector was fitted, so its risks may be off."
-        warnings.warn(message, stacklevel=2)
 
 
 class Named(list[tuple[str, Any]]):

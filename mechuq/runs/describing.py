@@ -6,7 +6,6 @@ from typing import Any
 from mechuq.data import Example
 from mechuq.engine.model import Model
 from mechuq.model import configuration
-from mechuq.runs.edits import describe_edit
 from mechuq.runs.schema import example_to_json
 from mechuq.storing import digest
 
@@ -25,11 +24,6 @@ def describe_model(model: Model) -> dict[str, Any]:
         "configuration": configuration.adjustable(model.lens),
         "settings": configuration.all_settings(model.lens),
     }
-
-
-def describe_interventions(model: Model) -> list[str]:
-    """A short text for each hook or edit that acts on the model."""
-    return [describe_edit(edit) for edit in model.edits]
 
 
 def describe_data(examples: Sequence[Example]) -> dict[str, Any]:

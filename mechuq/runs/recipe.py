@@ -1,18 +1,23 @@
-"""How a run applied a method: all that it takes to apply it in the same way to other examples."""
+"""How a run applied a method: all that a detector needs to apply it in the same way to other examples.
+
+Detectors that earlier releases saved differ only in their recipes, so all that handles them is here: the defaults of
+`Recipe`'s later fields, `Recipe.from_json`, `require_code` and `_FIRST_SAMPLES`.
+"""
 
 import warnings
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from mechuq.errors import MechuqError
-from mechuq.methods.fusion import is_fusion
+from mechuq.methods.config import MethodConfig
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
 from mechuq.runs.schema import other_model
+from mechuq.runs.upgrade import upgrade_model
 
 # What serves a method's figures, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps")
-_UNTOUCHED: dict[str, Any] = {"interventions": []}
 _PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
 _ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after", "stop_at")
 
@@ -38,50 +43,53 @@ class Recipe:
     @classmethod
     def of(cls, run: Run, name: str) -> "Recipe":
         model, settings, shots, created = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
-        code = run.manifest.get("code", {}).get(name)
-        edits, templated = run.manifest.get("edits", []), all(one.templated for one in run.examples() if not one.error)
-        return cls(name, asdict(run.methods[name]), model, settings, shots, created, code, edits, templated)
+        code = run.manifest["code"].get(name)
+        edits, templated = run.manifest["edits"], all(one.templated for one in run.examples() if not one.error)
+        return cls(name, _entry(run, name), model, settings, shots, created, code, edits, templated)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Recipe":
+        return cls(**stored | {"model": upgrade_model(stored["model"])})
 
     @property
     def loading(self) -> dict[str, Any]:
         """The arguments of `mechuq.load` with which the run's model was loaded."""
         return {key: self.model[key] for key in ("dtype", "chat", "chat_template") if self.model.get(key) is not None}
 
-    @property
-    def fuses(self) -> bool:
-        return is_fusion(self.method["kind"], self.method["probe"])
+    @cached_property
+    def config(self) -> MethodConfig:
+        return MethodConfig.from_json(self.name, self.method)
 
     def require_model(self, description: dict[str, Any]) -> None:
-        if difference := other_model(self.model | _UNTOUCHED, description | _UNTOUCHED, any_dtype=True):
+        if difference := other_model(self.model, description, any_dtype=True):
             raise MechuqError(f"This detector was fitted for {difference}, and not for {description['name']}.")
         if (then := self.model.get("dtype")) != (now := description.get("dtype")):
             warnings.warn(f"This detector was fitted in {then}, so its risks may be off in {now}.", stacklevel=4)
 
-    def warn_of_interventions(self, now: list[str]) -> None:
-        """Trying a detector on a model that is ablated or steered is an experiment, and no mistake."""
-        if (then := self.model.get("interventions", [])) != now:
-            fitted, used = (", ".join(names) or "nothing" for names in (then, now))
-            message = (
-                f"This detector was fitted with {fitted} acting on the model, so its risks may be off with {used}."
-            )
-            warnings.warn(message, stacklevel=4)
+    def require_code(self, now: Any) -> None:
+        """Refuse a user's method whose code has changed. An older digest may differ without that, so it only warns."""
+        from mechuq.runs.code import is_same_code  # which needs torch
+
+        if not is_same_code(self.code, now):  # type: ignore[arg-type]
+            message = f"The code of {self.name} has changed since this detector was fitted"
+            if "parts" in (self.code or {}) and "parts" in now:
+                raise MechuqError(f"{message}: fit it again.")
+            warnings.warn(f"{message}, so its risks may be off.", stacklevel=2)
 
     def find_in(self, run: Run) -> tuple[Run, str]:
         """The run, with `fused` put together if need be, and its name for this method with these settings."""
         self.require_model(run.manifest["model"])
-        self.warn_of_interventions(run.manifest["model"].get("interventions", []))
-        if self.fuses and not self.is_like(run.manifest["methods"].get(self.name)):
+        if (then := self.model["interventions"]) != (now := run.manifest["model"]["interventions"]):
+            warn_of_interventions(", ".join(then) or "nothing", ", ".join(now) or "nothing")
+        if self.config.is_fused:
             parts = [replace(self, name=part["name"], method=part) for part in self.method["prepared"]["parts"]]
             name = "_fused"  # which no stored method can be named
             run = run.with_fused([part._name_in(run) for part in parts], name)
         else:
             name = self._name_in(run)
-        from mechuq.runs.code import is_same_code
-
-        changed = [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]
-        if self.code and not is_same_code(self.code, run.manifest.get("code", {}).get(name, self.code)):
-            changed.append(f"the code of {name}")
-        if changed:
+        if self.code and name in run.manifest["code"]:
+            self.require_code(run.manifest["code"][name])
+        if changed := [key for key in _ANSWERING if run.manifest["settings"].get(key) != self.settings.get(key)]:
             warnings.warn(f"{run.path} differs from training in {changed[0]}, so risks may be off.", stacklevel=3)
         return run, name
 
@@ -89,20 +97,26 @@ class Recipe:
         names = sorted(run.of_kind(self.method["kind"]), key=lambda name: name != self.name)
         if self.method["kind"] == EXTERNAL:  # only their names tell other tools' scores apart
             names = [run.first_of_kind([EXTERNAL], self.name)]
-        differences = {name: self._difference(asdict(run.methods[name])) for name in names}
+        differences = {name: self._difference(_entry(run, name)) for name in names}
         if all(differences.values()):
             has = f"its {names[0]} with {differences[names[0]]}" if names else f"no {self.method['kind']}"
             raise MechuqError(f"{run.path} has {has}: score the file of questions in its place.")
         return next(name for name in names if not differences[name])
 
-    def is_like(self, method: dict[str, Any] | None) -> bool:
-        """Whether a manifest's entry is this recipe's own, as in the folder of an unfinished file."""
-        return method is not None and all(method[key] == self.method[key] for key in ("kind", "settings", "prepared"))
-
     def _difference(self, method: dict[str, Any]) -> str | None:
         ours, theirs = _decisive(self.method), _decisive(method)
         keys = [key for key in ours if key in theirs and ours[key] != theirs[key]]
         return f"{keys[0]}={theirs[keys[0]]!r:.60}, not {ours[keys[0]]!r:.60}" if keys else None
+
+
+def warn_of_interventions(then: str, now: str) -> None:
+    """Trying a detector on a model that is ablated or steered is an experiment, and no mistake."""
+    message = f"This detector was fitted with {then} acting on the model, so its risks may be off with {now}."
+    warnings.warn(message, stacklevel=2)
+
+
+def _entry(run: Run, name: str) -> dict[str, Any]:
+    return {key: getattr(run.methods[name], key) for key in ("kind", "settings", "prepared", "probe", "probability")}
 
 
 def _decisive(method: dict[str, Any]) -> dict[str, Any]:

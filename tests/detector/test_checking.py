@@ -248,7 +248,7 @@ def test_no_file_of_the_users_is_replaced_and_an_answer_column_is_checked(comman
     ):
         assert message in command(f"{log} {flags}")[0]
     pd.DataFrame([{"question": "What?", "documents": CONTEXT, "Answer": "Bread."}]).to_csv("rag.csv", index=False)
-    assert "'documents' as the source.\nChecked 1 of 1" in command(f"{log} --data rag.csv --out rag.jsonl")[1]
+    assert "'Answer' against 'documents'.\nChecked 1 of 1" in command(f"{log} --data rag.csv --out rag.jsonl")[1]
     pd.DataFrame([{"article": CONTEXT, "response": "Bread."}]).to_csv("summaries.csv", index=False)
     assert command(f"{log} --data summaries.csv --out summaries.jsonl")[0] == 0
     assert json.loads(Path("summaries.jsonl").read_text())["sentences"][0]["evidence"]["text"] in CONTEXT

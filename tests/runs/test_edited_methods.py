@@ -194,13 +194,3 @@ def test_an_older_run_takes_the_code_that_it_next_meets(run_in):
     assert len(run_in(methods=giving(2.0), limit=3)) == 3
     with pytest.raises(MechuqError, match="has changed"):
         run_in(methods=giving(3.0))
-
-
-@pytest.mark.filterwarnings("ignore:.* is not clearly better")
-def test_a_detector_warns_of_an_edit(run_in, model):
-    run = run_in(methods=giving(1.0), limit=14)
-    run = mechuq.add_label(run, "half", {key: index % 2 for index, key in enumerate(run.table["id"])})
-    detector = mechuq.Detector.fit(run, "mine")
-    giving(2.0)
-    with pytest.warns(UserWarning, match="code of mine has changed"):
-        detector.score(model, "Who?")

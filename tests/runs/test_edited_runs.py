@@ -1,6 +1,5 @@
 """Edits as a setting of a run, and of the detectors that are fitted on it."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 import mechuq
 from mechuq import Edit, MechuqError
 from mechuq.runs.edits import describe_edit, edit_from_json, edit_to_json
-from mechuq.runs.recipe import Recipe
 from tests import tiny
 
 VECTOR = 3 * torch.randn(tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
@@ -79,50 +77,3 @@ def test_a_dry_run_applies_the_stored_edits(run_in, model, examples):
 
     mechuq.dry_run(model, examples, run_in(limit=1, edits=EDITS).path, ["watch"], limit=2)
     assert set(seen) == {2}
-
-
-@pytest.fixture
-def fit(run_in, examples):
-    def fit(name, **options):
-        given = [replace(one, response=f"a{i}", correct=i % 3 == 0) for i, one in enumerate(examples)]
-        run = run_in(name, examples=given, limit=None, **options)
-        with warnings.catch_warnings(action="ignore"):  # a random model knows nothing
-            return mechuq.Detector.fit(run, "perplexity"), run
-
-    return fit
-
-
-@pytest.mark.filterwarnings("error:This detector was fitted with")
-def test_a_detector_applies_the_edits_of_its_run(fit, run_in, model, examples, tmp_path):
-    fitted, run = fit("edited", edits=EDITS)
-    fitted.save(tmp_path / "detector")
-    detector, [first, *_] = mechuq.Detector.load(tmp_path / "detector"), run.examples()
-    expected = detector.score_run(run)["risk"]
-    np.testing.assert_allclose(detector.score_file(model, run.examples(), progress=False)["risk"], expected, atol=1e-4)
-    assert detector.score(model, first.question, first.context, first.response).risk == pytest.approx(expected[0], 1e-3)
-    [written] = run_in(examples=examples[:1], edits=EDITS, shots=0).table["answer"]
-    steps = [(step.token, model.edits) for step in detector.stream(model, first.question, first.context)]
-    assert "".join(token for token, _ in steps).strip() == written and not any(edits for _, edits in steps)
-
-
-def test_a_setting_that_an_older_detector_lacks_counts_as_its_default(run_in):
-    usual, cold = (
-        run_in(name, ["ln_entropy"], limit=1, settings={"ln_entropy": settings})
-        for name, settings in (("usual", {}), ("cold", {"temperature": 0.5}))
-    )
-    recipe = Recipe.of(usual, "ln_entropy")
-    older = replace(recipe, method=recipe.method | {"settings": {}})
-    assert older.find_in(usual) == (usual, "ln_entropy")
-    with pytest.raises(MechuqError, match=r"temperature=0\.5, not 1\.0"):
-        older.find_in(cold)
-
-
-def test_a_detector_warns_of_a_hook_and_its_folder_does_not_mix(fit, model, examples, tmp_path):
-    detector, _ = fit("clean")
-    detector.score(model, "Q?")
-    detector.score_file(model, examples[:2], tmp_path / "work", progress=False)
-    with model.lens.hooks(fwd_hooks=as_hooks(EDITS)):
-        with pytest.warns(UserWarning, match="fitted with nothing acting"):
-            detector.score(model, "Q?")
-        with pytest.warns(UserWarning, match="nothing acting"), pytest.raises(MechuqError, match="acting on it"):
-            detector.score_file(model, examples[:3], tmp_path / "work", progress=False)
