@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from mechuq.flue.sampler import sample_layers
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
+    from mechuq.methods.registry import NoScore, Signals, method
     from mechuq.model.decoding import Decoding
     from mechuq.model.tasks import PromptStyle
     from mechuq.patching import Marked, Patch, patch
     from mechuq.report import publish, redraw, write_report
-    from mechuq.runs import NoScore, Run, Signals, add_label, add_scores, method, open_run, rows_to_label
+    from mechuq.runs import Run, open_run
+    from mechuq.runs.joining import add_label, add_scores, rows_to_label
     from mechuq.runs.start import dry_run, run
     from mechuq.study import Study, read_study
 

@@ -30,9 +30,9 @@ from mechuq.options import ALL, LOADING, READING, among, run_arguments
 from mechuq.report import write_report
 from mechuq.report.export import FORMATS
 from mechuq.report.publishing import publish_some
-from mechuq.runs import Run, add_label, open_run
+from mechuq.runs import Run, open_run
 from mechuq.runs.estimate import Estimate, estimate
-from mechuq.runs.joining import EXTERNAL, has_label
+from mechuq.runs.joining import EXTERNAL, add_label, has_label
 from mechuq.runs.plan import Plan
 from mechuq.runs.shards import ReadOnlyError, Shard
 from mechuq.runs.start import carry_out, plan_run

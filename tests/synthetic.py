@@ -1,13 +1,13 @@
 """A run folder of made-up results, with the shapes and probes of the real methods. It needs no model."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
 from mechuq import Example, open_run
+from mechuq.methods.config import MethodConfig
 from mechuq.runs.folder import Folder
-from mechuq.runs.results import StoredMethod
 from mechuq.runs.schema import example_to_row
 
 MARKUP = '<img src=x onerror="window.attacked=1"></script> & $x$'
@@ -35,7 +35,9 @@ def make_run(
     prepared = {"noise_ratio": 1.0, "layers": [layers - 2, layers - 1], "sweep_sizes": [1, 2]}
     prepared["similarity"] = (1 - np.abs(np.subtract.outer(range(layers), range(layers))) / layers).tolist()
     stored = {
-        name: asdict(StoredMethod(name, {}, prepared, TRAINED.get(name, "linear"), name in ("p_true", "verbalized")))
+        name: MethodConfig(
+            name, name, {}, TRAINED.get(name, "linear"), prepared, name in ("p_true", "verbalized")
+        ).to_json()
         for name in methods
     }
     if "fused" in stored:  # it stores nothing of its own

@@ -10,7 +10,7 @@ from mechuq.detector.typical import Lengths
 from mechuq.evaluation.heldout import Calibration
 from mechuq.methods.token_probe import default_layers
 from mechuq.probes import probe_kind
-from mechuq.runs.describing import describe_model
+from mechuq.runs.manifest import describe_model
 from mechuq.runs.recipe import Recipe
 from training.folds import fit, load
 from training.readings import READER

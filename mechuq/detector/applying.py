@@ -20,23 +20,22 @@ from mechuq.engine.generation import greedy_generation
 from mechuq.engine.model import Model, as_model
 from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
-from mechuq.errors import MechuqError
+from mechuq.errors import MechuqError, reason
 from mechuq.methods.batch import batched, sites_for
 from mechuq.methods.registry import NoScore
-from mechuq.methods.results import reason
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
 from mechuq.model.prompts import Prompter
 from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import Text
 from mechuq.runs.code import describe_code
-from mechuq.runs.describing import describe_model
+from mechuq.runs.config import from_settings
 from mechuq.runs.edits import describe_edit, edit_from_json, edited
 from mechuq.runs.interventions import watching
 from mechuq.runs.joining import EXTERNAL
-from mechuq.runs.planning import as_examples
+from mechuq.runs.manifest import describe_model
+from mechuq.runs.plan import as_examples
 from mechuq.runs.recipe import Recipe, warn_of_interventions
-from mechuq.runs.setup import from_settings
 from mechuq.runs.start import loaded
 from mechuq.storing import Row
 

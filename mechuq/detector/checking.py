@@ -31,7 +31,7 @@ from mechuq.methods.token_probe import token_features
 from mechuq.model.chats import Message
 from mechuq.model.lens import Lens
 from mechuq.probes.tokens import Marks, Values
-from mechuq.runs.describing import describe_model
+from mechuq.runs.manifest import describe_model
 from mechuq.runs.schema import other_model
 from mechuq.storing import Row
 

@@ -14,8 +14,7 @@ from mechuq.detector.applying import Applied, Applier
 from mechuq.detector.following import Follower, GenerateCall
 from mechuq.detector.verdict import Verdict
 from mechuq.engine.case import Case
-from mechuq.errors import MechuqError
-from mechuq.methods.results import reason
+from mechuq.errors import MechuqError, reason
 from mechuq.model.bridging import is_compiled, language_model, leaving_random_state
 from mechuq.model.decoding import Answer, Decoding
 

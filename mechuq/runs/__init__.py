@@ -1,7 +1,5 @@
-"""Making a run: its options, its plan, collecting, and shards."""
+"""Runs: planning and collecting one, its folder, and `Run`, which reads one without torch or a model."""
 
-from mechuq.methods.registry import NoScore, Signals, method
-from mechuq.runs.joining import add_label, add_scores, rows_to_label
 from mechuq.runs.run import Run, open_run
 
-__all__ = ["NoScore", "Run", "Signals", "add_label", "add_scores", "method", "open_run", "rows_to_label"]
+__all__ = ["Run", "open_run"]

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import date
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -17,12 +16,12 @@ from mechuq.engine.case import Case
 from mechuq.engine.model import Model
 from mechuq.engine.projection import fixed_weights
 from mechuq.engine.session import Session
-from mechuq.errors import MechuqError
+from mechuq.errors import MechuqError, reason
 from mechuq.labels import judge
 from mechuq.methods.batch import batched_cases, cases_of, sites_for
+from mechuq.methods.config import MethodConfig, require_finite
+from mechuq.methods.likelihood import choice_probs
 from mechuq.methods.registry import NoScore
-from mechuq.methods.results import answer_row, reason, result_row
-from mechuq.model.prompts import Prompter
 from mechuq.runs.edits import edited, require_working
 from mechuq.runs.folder import Row
 from mechuq.runs.interventions import Interventions, watching
@@ -60,8 +59,9 @@ def collect(model: Model, plan: Plan, progress: bool = True) -> None:
 @contextmanager
 def running(model: Model, plan: Plan) -> Iterator[Interventions]:
     """The plan's edits are on, and the user's hooks are watched. Those that are new to the folder answer once first."""
-    require_working(model, plan.edits)
-    with edited(model, plan.edits), watching(model) as acting:
+    require_working(model, plan.config.edits)
+    # This process may read only short prompts, so `measure_prompts` judges whether the edits reach any.
+    with edited(model, plan.config.edits, generating=True), watching(model) as acting:
         if plan.folder.exists and acting.has_unlisted_hooks(plan.folder.manifest()["model"]):
             session = replace(open_session(model, plan), answers={})
             answered = _stored_answers(plan)
@@ -72,10 +72,10 @@ def running(model: Model, plan: Plan) -> Iterator[Interventions]:
 
 def open_session(model: Model, plan: Plan) -> Session:
     """With its helper models loaded, so that a missing one stops the run before the first example."""
-    setup, pool = plan.setup, [example for example in plan.pool if not example.error]
-    prompter, scoring = Prompter(model.text, setup.style, setup.shots, plan.created), plan.recipe is not None
-    answers, sites = _stored_answers(plan), sites_for(model, plan.requests)
-    session = Session(model, prompter, setup.decoding, setup.seed, pool, answers, sites, plan.batch_size, scoring)
+    config, pool = plan.config, [example for example in plan.pool if not example.error]
+    answers, sites = _stored_answers(plan), sites_for(model, plan.methods)
+    prompter = config.prompter(model.text)
+    session = Session(model, prompter, config.decoding, config.seed, pool, answers, sites, plan.batch_size)
     for name in plan.helper_models:
         session.helper(name)
     if plan.label:
@@ -88,26 +88,44 @@ def _stored_answers(plan: Plan) -> dict[str, Row]:
     return {key: row for key, row in stored.items() if not row["error"]}
 
 
-def _register(plan: Plan, session: Session, acting: Interventions) -> dict[str, Any]:
-    """Enter the run and its methods in the manifest, and return what each method has prepared."""
+def _register(plan: Plan, session: Session, acting: Interventions) -> dict[str, MethodConfig]:
+    """Enter the run and its methods in the manifest, and return each method with what it has prepared."""
     with plan.folder.editing(lambda: new_manifest(plan, acting)) as manifest:
         update_manifest(manifest, plan, acting)
         if (created := date.fromisoformat(manifest["created"])) != session.prompter.today:  # by a shard, at midnight
-            session.prompter = Prompter(session.model.text, plan.setup.style, plan.setup.shots, created)
-        for request in plan.requests:
-            if request.name not in manifest["methods"]:
-                prepare = request.method.prepare
-                prepared = json.loads(json.dumps(prepare(session, **request.settings))) if prepare else None
-                entry = {"kind": request.kind, "settings": request.settings, "prepared": prepared}
-                manifest["methods"][request.name] = entry
-            manifest["methods"][request.name] |= {"probe": request.probe, "probability": request.method.probability}
-    return {name: entry["prepared"] for name, entry in manifest["methods"].items()}
+            session.prompter = replace(plan.config, created=created).prompter(session.model.text)
+        stored = manifest["methods"]
+        for config in plan.methods:
+            if config.name in stored:
+                stored[config.name] |= {"probe": config.probe, "probability": config.method.probability}
+            else:
+                prepare = config.method.prepare
+                prepared = json.loads(json.dumps(prepare(session, **config.settings))) if prepare else None
+                stored[config.name] = replace(config, prepared=prepared).to_json()
+    return {config.name: replace(config, prepared=stored[config.name]["prepared"]) for config in plan.methods}
+
+
+def answer_row(case: Case) -> Row:
+    answer, clean = case.answer, case.clean
+    require_finite("log-probabilities", clean.log_probs.numpy())
+    return {
+        "answer": answer.text,
+        "answer_ids": answer.ids.tolist(),
+        "tokens": case.model.text.pieces(answer.ids.tolist()),
+        "log_probs": clean.log_probs.tolist(),
+        "entropy": clean.entropy.tolist(),
+        "choice_probs": choice_probs(case),
+        "truncated": answer.truncated,
+        "shortened": case.prompt.shortened,
+        "prompt_seconds": case.ledger.cost("prefill"),
+        "answer_seconds": case.ledger.seconds["answer"],
+    }
 
 
 class Collector:
     def __init__(self, plan: Plan, session: Session, acting: Interventions) -> None:
         self.plan, self.session, self.acting = plan, session, acting
-        self.prepared = _register(plan, session, acting)
+        self.methods = _register(plan, session, acting)
         self.positions = {example.id: position for position, example in enumerate(plan.examples)}
         self.turns = {example.id: turn for turn, example in enumerate(by_passage(plan.shard.of(plan.sample)))}
         self.answers: list[Row] = []
@@ -123,8 +141,8 @@ class Collector:
 
     def fill(self, jobs: Sequence[Job], progress: bool) -> None:
         jobs = sorted(jobs, key=lambda job: self.turns[job.example.id])
-        cases = batched_cases(self.session, ((job.example, [r.name for r in job.requests]) for job in jobs))
-        all_ours = all(request.method.is_built_in for request in self.plan.requests)
+        cases = batched_cases(self.session, ((job.example, job.methods) for job in jobs))
+        all_ours = all(config.method.is_built_in for config in self.plan.methods)
         weights = fixed_weights() if all_ours else nullcontext()  # a method of the user's may edit them
         try:
             with weights, tqdm(jobs, unit="answer", smoothing=0.05, disable=not (progress and jobs)) as bar:
@@ -160,17 +178,17 @@ class Collector:
                 self.answers.append(known | {"error": reason(error)})
                 self._count_failure("answer", self.turns[case.example.id], error)
                 return
-        for request in job.requests:
+        for name in job.methods:
             self._save_if_due()  # one example's methods can take minutes together
-            row: Row = {"id": case.example.id, "method": request.name, "arrays": {}, "final": True}
+            row: Row = {"id": case.example.id, "method": name, "arrays": {}, "final": True}
             try:
-                self.results.append(row | result_row(case.seen_by(request.name, self.prepared[request.name]), request))
+                self.results.append(row | self.methods[name].apply(case))
             except NoScore as error:
                 self.results.append(row | {"error": str(error) or "No score."})
-                self.failures[request.name] += 1
+                self.failures[name] += 1
             except Exception as error:
                 self.results.append(row | {"error": reason(error), "final": False})
-                self._count_failure(request.name, self.turns[case.example.id], error)
+                self._count_failure(name, self.turns[case.example.id], error)
 
     def _count_failure(self, name: str, turn: int, error: Exception) -> None:
         """A streak is by turns in the whole sample, so that scattered failures, tried again, do not make one."""

@@ -46,10 +46,11 @@ def describe_edit(edit: Edit) -> str:
 
 
 @contextmanager
-def edited(model: Model, edits: Sequence[Edit]) -> Iterator[None]:
+def edited(model: Model, edits: Sequence[Edit], generating: bool = False) -> Iterator[None]:
     """`model.edited`, without applying twice an edit that the model has already."""
     standing = {describe_edit(edit) for edit in model.edits} if edits else set()
-    with model.edited([edit for edit in edits if not standing or describe_edit(edit) not in standing]):
+    new = [edit for edit in edits if not standing or describe_edit(edit) not in standing]
+    with model.edited(new, generating=generating):
         yield
 
 
@@ -58,9 +59,8 @@ def require_working(model: Model, edits: Sequence[Edit]) -> None:
     """Try each edit on two tokens, so that a bad one is refused before a folder holds it."""
     for edit in edits:
         seen: dict[str, Tensor] = {}
-        hooks = model.require_editable(edit).placed(model.window).hooks(generating=True) + record(
-            seen, edit.layers, [edit.site]
-        )
+        hooks = model.require_editable(edit).placed(model.window).hooks(generating=True)
+        hooks += record(seen, edit.layers, [edit.site])
         with lenses.without_user_hooks(model.modules):
             lenses.final_states(model.lens, torch.zeros(1, 2, dtype=torch.long, device=model.device), hooks)
         if not seen:

@@ -91,7 +91,7 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
         # Examples differ in what they lack, after a method's own limit or an earlier run.
         kinds = defaultdict(list)
         for job in by_length:
-            kinds[job.example.id in session.answers, *(request.name for request in job.requests)].append(job)
+            kinds[job.example.id in session.answers, *job.methods].append(job)
         total, timed = np.zeros(2), 0
         for members in kinds.values():
             # The peak of memory comes while a batch of the longest prompts waits for its methods.

@@ -1,7 +1,7 @@
 """Adding labels, and other tools' scores, to a finished run. The run's language model is not needed."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,12 +12,12 @@ from mechuq.data.example import option_lines
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.labels.llm import Judge
+from mechuq.methods.config import MethodConfig
 from mechuq.methods.registry import require_name
 from mechuq.runs.folder import Row
 from mechuq.runs.judging import judge_answers
 from mechuq.runs.labelling import by_rule, store_labels, stored_by_id
 from mechuq.runs.matching import ById, matched
-from mechuq.runs.results import StoredMethod
 from mechuq.runs.run import Run
 
 EXTERNAL = "external"
@@ -74,7 +74,7 @@ def add_label(
 def _store_rule(run: Run, rule: str, model: str | None, device: str | None) -> str:
     check_rule(rule)
     name, answers = _stored_name(rule), list(run.folder.answers().values())
-    if run.folder.manifest().get("labels", {}).get(name, "").startswith(_GIVEN):
+    if run.folder.manifest()["labels"].get(name, "").startswith(_GIVEN):
         raise MechuqError(f"{run.path} holds labels of your own named {name}, which would be replaced.")
     labels = zip(answers, by_rule(answers, rule, model, device), strict=True)
     rows = [{"id": answer["id"], "correct": correct} for answer, correct in labels]
@@ -109,7 +109,7 @@ def add_scores(run: Run, name: str, scores: ById, probability: bool = False, *, 
         if name in manifest["methods"] or name in run.methods:
             raise MechuqError(f"{run.path} already holds a method named {name}: choose another name.")
         run.folder.add_results(rows)
-        manifest["methods"][name] = asdict(StoredMethod(EXTERNAL, {}, None, "linear", probability))
+        manifest["methods"][name] = MethodConfig(name, EXTERNAL, {}, "linear", probability=probability).to_json()
     return run.reopen(run.label)
 
 

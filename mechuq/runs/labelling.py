@@ -83,7 +83,7 @@ def stored_by_id(folder: Folder, name: str) -> dict[str, Row]:
 def store_labels(folder: Folder, name: str, rows: Sequence[Row], source: str) -> None:
     """Replace the labels of this name, unless they are a judge's, which were costly."""
     with folder.editing() as manifest:
-        if name in manifest.get("judges", {}):
+        if name in manifest["judges"]:
             raise MechuqError(f"{name} holds the labels of a judge: choose another name.")
         write_labels(folder, manifest, name, rows, source)
 
@@ -92,11 +92,11 @@ def write_labels(folder: Folder, manifest: dict[str, Any], name: str, rows: Sequ
     """Within `folder.editing`."""
     require_free(folder, manifest, name)
     folder.write_table(folder.path / "labels" / f"{name}.parquet", pa.Table.from_pylist(list(rows), LABELS))
-    manifest.setdefault("labels", {})[name] = source
+    manifest["labels"][name] = source
 
 
 def require_free(folder: Folder, manifest: Mapping[str, Any], name: str) -> None:
-    path, stored = folder.path / "labels" / f"{name}.parquet", manifest.get("labels", {})
+    path, stored = folder.path / "labels" / f"{name}.parquet", manifest["labels"]
     if alike := [other for other in stored if other != name and other.lower() == name.lower()]:
         raise MechuqError(f"{name} differs from the label {alike[0]} only in case: choose another name.")
     if name not in stored and path.exists():

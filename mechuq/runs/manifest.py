@@ -1,38 +1,54 @@
 """Entering a plan in its folder's manifest, and refusing one whose results would not belong there."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from mechuq.data import sample_order
+from mechuq.data import Example, sample_order
+from mechuq.engine.model import Model
 from mechuq.errors import MechuqError
+from mechuq.model import configuration
 from mechuq.model.fingerprint import same_weights
-from mechuq.runs.code import describe_code, without_state
-from mechuq.runs.describing import describe_data, describe_model
-from mechuq.runs.edits import edit_to_json
+from mechuq.runs.code import without_state
 from mechuq.runs.interventions import Interventions, is_same_effect
 from mechuq.runs.plan import Plan, other_setting
 from mechuq.runs.schema import example_to_json, other_model
-from mechuq.runs.setup import Setup
 from mechuq.runs.shots import taken_by
+from mechuq.storing import digest
 
 _LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")
 
 
-def new_manifest(plan: Plan, acting: Interventions) -> dict[str, Any]:
-    setup = plan.setup
+def describe_model(model: Model) -> dict[str, Any]:
+    """`other_model` compares it all, but for the name."""
+    vocabulary = sorted(model.tokenizer.get_vocab().items())
     return {
-        "created": plan.created.isoformat(),
+        "name": model.name,
+        **model.describe_weights(),
+        "tokenizer": digest([vocabulary, model.tokenizer.chat_template, model.text.adds_bos, sorted(model.stop_ids)]),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "n_layers": model.n_layers,
+        "chat": model.text.has_chat,
+        "chat_template": model.given_template,
+        "configuration": configuration.adjustable(model.lens),
+        "settings": configuration.all_settings(model.lens),
+    }
+
+
+def describe_data(examples: Sequence[Example]) -> dict[str, Any]:
+    """The digest ignores the order of the examples and the name of their file."""
+    digests = sorted(digest(example_to_json(example) | {"dataset": None}) for example in examples)
+    return {"name": examples[0].dataset if examples else "", "count": len(examples), "digest": digest(digests)}
+
+
+def new_manifest(plan: Plan, acting: Interventions) -> dict[str, Any]:
+    return {
         "model": describe_model(acting.model) | acting.describe(),
         "data": describe_data(plan.examples),
-        "settings": setup.settings,
-        "preset": setup.preset,
-        "shots": [example_to_json(shot) for shot in setup.shots],
-        "shots_leave_with": setup.leaves,
+        **plan.config.to_json(),
         "label": plan.label,
-        "default_rule": setup.default_rule,
-        "methods": {plan.recipe.name: dict(plan.recipe.method)} if plan.recipe else {},
+        "methods": {},
         "versions": {library: version(library) for library in _LIBRARIES},
     }
 
@@ -42,8 +58,7 @@ def update_manifest(manifest: dict[str, Any], plan: Plan, acting: Interventions)
     require_match(manifest, plan)
     require_model(manifest, plan, acting)
     manifest["model"] = acting.model.describe_weights() | manifest["model"]  # an older one has only a sample's hash
-    if plan.edits and not manifest["edits"]:
-        manifest["edits"] = [edit_to_json(edit) for edit in plan.edits]
+    manifest["edits"] = manifest["edits"] or plan.config.to_json()["edits"]
     renewed = [name for name in plan.code if name not in manifest["code"] or plan.is_edited(name, manifest)]
     for name in plan.discarded(manifest):
         plan.folder.discard_results(name)
@@ -64,9 +79,8 @@ def record_observed(manifest: dict[str, Any], plan: Plan, acting: Interventions)
     manifest["model"] |= acting.updated(manifest["model"])
     if manifest["model"]["interventions"] != before:
         manifest["hooks_effect"] = acting.effect(manifest["model"])
-    for request in (request for request in plan.requests if request.name in plan.code):
-        now = describe_code(request.method.function, request.method.prepare)
-        manifest["code"][request.name] = without_state(manifest["code"][request.name], plan.code[request.name], now)
+    for name, now in plan.describe_code().items():
+        manifest["code"][name] = without_state(manifest["code"][name], plan.code[name], now)
 
 
 def require_model(manifest: Mapping[str, Any], plan: Plan, acting: Interventions) -> None:
@@ -90,33 +104,29 @@ def require_match(manifest: Mapping[str, Any], plan: Plan) -> None:
     """The checks that need no model."""
     data = manifest["data"]
     # A file grows at its end, and another run's answers grow in the order of the sample.
-    orders = (plan.examples, sample_order(plan.examples, plan.setup.seed))
+    orders = (plan.examples, sample_order(plan.examples, plan.config.seed))
     if all(describe_data(order[: data["count"]])["digest"] != data["digest"] for order in orders):
         held = f"{data['count']} examples of {data['name']}, which may be added to but not changed"
         raise _refusal(plan, f"other data ({held})")
-    stored = Setup.of(manifest).settings
-    for key, value in plan.setup.settings.items():
+    stored = manifest["settings"]
+    for key, value in plan.config.settings.items():
         if stored[key] != value:
             counts = key == "shots" and f"other shots ({len(stored[key])} then, {len(value)} now)"
             raise _refusal(plan, counts or f"{key}={stored[key]!r}, not {value!r}")
-    if plan.recipe and not plan.recipe.is_like(manifest["methods"].get(plan.recipe.name)):
-        raise _refusal(plan, "another detector")
     _require_same_methods(manifest, plan)
 
 
 def _require_same_methods(manifest: Mapping[str, Any], plan: Plan) -> None:
-    discarded, harmless = plan.discarded(manifest), plan.options.get("harmless") or ()
-    for request in plan.requests:
-        if (name := request.name) not in manifest["methods"] or name in discarded:
+    discarded = plan.discarded(manifest)
+    for method in plan.methods:
+        if (name := method.name) not in manifest["methods"] or name in discarded:
             continue
-        if difference := other_setting(request, manifest):
+        if difference := other_setting(method, manifest):
             raise MechuqError(
                 f"{plan.folder.path} holds {name} with {difference}: give the new one a name of its own, "
-                f"as in other={request.kind}, or replace it with the option recompute."
+                f"as in other={method.kind}, or replace it with the option recompute."
             )
-        if name not in harmless and plan.is_edited(name, manifest) and _has_results(plan, name):
-            if plan.recipe:
-                raise _refusal(plan, f"other code for {name}")
+        if name not in plan.harmless and plan.is_edited(name, manifest) and _has_results(plan, name):
             raise MechuqError(
                 f"The code of {name} has changed since {plan.folder.path} stored its results: "
                 f"pass recompute=[{name!r}] to compute them again, or harmless=[{name!r}] if they would be the same."
@@ -131,12 +141,12 @@ def _has_results(plan: Plan, name: str) -> bool:
 def _count_rows(manifest: dict[str, Any], plan: Plan) -> None:
     """How many examples the run and each method will hold once all shards are done, and why the others are left out."""
     held = {example.id for example in plan.sample} | set(plan.folder.answers(["answer"]) if plan.folder.exists else ())
-    by_method = {request.name: len(plan.sample[: request.limit]) for request in plan.computed}
+    by_method = {method.name: len(plan.sample[: method.limit]) for method in plan.computed}
     earlier = manifest["planned"]["methods"]
     manifest["planned"] = {"examples": len(held), "methods": earlier | by_method}
 
-    pool, shots = {example.id for example in plan.pool}, {shot.id for shot in plan.setup.shots}
-    taken, reasons = taken_by(plan.examples, plan.setup.shots, plan.setup.leaves), Counter[str]()
+    pool, shots = {example.id for example in plan.pool}, {shot.id for shot in plan.config.shots}
+    taken, reasons = taken_by(plan.examples, plan.config.shots, plan.config.shots_leave_with), Counter[str]()
     for key in (example.id for example in plan.examples if example.id not in held):
         if key in pool:
             reasons["limit"] += 1
@@ -148,5 +158,4 @@ def _count_rows(manifest: dict[str, Any], plan: Plan) -> None:
 
 
 def _refusal(plan: Plan, difference: str) -> MechuqError:
-    advice = "delete it to start again" if plan.recipe else "use the same, or another folder"
-    return MechuqError(f"{plan.folder.path} was made with {difference}: {advice}.")
+    return MechuqError(f"{plan.folder.path} was made with {difference}: use the same, or another folder.")

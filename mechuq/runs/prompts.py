@@ -28,6 +28,9 @@ def measure_prompts(session: Session, plan: Plan) -> Measured:
             if 2 * len(found.refusals) > total:
                 others = f" More than half of the {total} examples are refused too." if total > 1 else ""
                 raise MechuqError(f"{next(iter(found.refusals.values()))}{others}") from error
+    if found.lengths and not plan.folder.exists:
+        for edit in plan.config.edits:
+            edit.require_within(max(found.lengths.values()) + plan.config.decoding.max_new_tokens)
     return found
 
 
@@ -37,8 +40,7 @@ def _length(session: Session, example: Example) -> int:
         prompter.require_answerable(example, session.decoding)
     answer = 1 if example.response is None else len(prompter.answer(example, session.decoding).ids)
     length = len(prompter.prompt(example).ids) + answer
-    fewer_shots = "" if session.scoring else "use fewer shots, or "  # a detector's are fixed
-    advice = f": {fewer_shots}shorten long contexts with max_prompt_tokens" if example.context else ""
+    advice = ": use fewer shots, or shorten long contexts with max_prompt_tokens" if example.context else ""
     session.model.require_fit(length, f"The prompt of example {example.id!r}, with its shots and answer,", advice)
     return length
 

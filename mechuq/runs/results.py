@@ -2,46 +2,29 @@
 
 import copy
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from mechuq.errors import MechuqError
-from mechuq.methods import fusion
+from mechuq.methods import fused
+from mechuq.methods.config import MethodConfig
 from mechuq.probes import reads_sequences
 from mechuq.runs.folder import Folder, Row
-
-
-@dataclass(frozen=True)
-class StoredMethod:
-    """A method as a run holds it. `kind` is its name in the table of methods, which the run's name may differ from."""
-
-    kind: str
-    settings: dict[str, Any]
-    prepared: Any
-    probe: str
-    probability: bool = False
-
-    @property
-    def fuses(self) -> bool:
-        return fusion.is_fusion(self.kind, self.probe)
 
 
 class Results:
     """`rows` has each method's stored rows by id, and `answers` a row for each example."""
 
     def __init__(
-        self, folder: Folder, methods: dict[str, StoredMethod], rows: dict[str, dict[str, Row]], answers: Sequence[Row]
+        self, folder: Folder, methods: dict[str, MethodConfig], rows: dict[str, dict[str, Row]], answers: Sequence[Row]
     ) -> None:
         self.folder, self.methods, self._rows, self._answers = folder, methods, rows, answers
         self._frames: dict[str, pd.DataFrame] = {}
-        self._derived: set[str] = set()
-        for name, stored in methods.items():
-            if stored.fuses and stored.prepared is None:  # a detector's own folder stores the features, and no parts
-                self._fuse(name)
+        self._derived: dict[str, fused.Fusion] = {}
+        for config in [config for config in methods.values() if config.is_derived]:
+            self._derive(config)
 
     def frame(self, method: str) -> pd.DataFrame:
         if method not in self._frames:
@@ -55,7 +38,7 @@ class Results:
         if not self.has_array(method, name):
             raise MechuqError(f"The method {method} has stored no {name} in {self.folder.path}.")
         if method in self._derived:
-            return self._fused_features(method)
+            return self._derived[method].features(self.arrays)
         found = self.folder.arrays(self._by_id(method).values(), name)
         return [found.get(row["id"]) for row in self._answers]
 
@@ -72,16 +55,11 @@ class Results:
     def with_fused(self, parts: Sequence[str] | None, name: str) -> "Results":
         if name in self.methods and name not in self._derived:
             raise MechuqError(f"{self.folder.path} already holds a method named {name}: choose another name.")
-        added = StoredMethod(fusion.FUSED, {"parts": None if parts is None else list(parts)}, None, fusion.FUSED)
-        other = Results(self.folder, self.methods | {name: added}, copy.copy(self._rows), self._answers)
-        other._derived |= self._derived
+        other = Results(
+            self.folder, self.methods | {name: fused.of_parts(name, parts)}, copy.copy(self._rows), self._answers
+        )
+        other._derived = self._derived | other._derived
         return other
-
-    def unlimited_parts(self) -> list[str]:
-        answered = sum(not row["error"] for row in self._answers)
-        scored = {name: sum(not row["error"] for row in self._rows[name].values()) for name in self.methods}
-        kinds = {name: stored.kind for name, stored in self.methods.items() if is_nearly_all(scored[name], answered)}
-        return fusion.best_parts(kinds)
 
     def _by_id(self, method: str) -> dict[str, Row]:
         if method not in self.methods:
@@ -103,25 +81,20 @@ class Results:
         notes = notes.rename(columns=lambda name: f"{name}_note" if name in frame else name)
         return pd.concat([frame, notes], axis=1)
 
-    def _fuse(self, name: str) -> None:
-        kinds = {key: stored.kind for key, stored in self.methods.items()}
-        if (parts := self.methods[name].settings.get("parts")) is None:
-            parts = self.unlimited_parts() or fusion.best_parts(kinds)
-        fusion.require_parts(parts, kinds)
+    def _derive(self, config: MethodConfig) -> None:
+        complete = [name for name in complete_methods(self._rows, self._answers) if name in self.methods]
         n_layers = self.folder.manifest()["model"]["n_layers"]
-        layout = fusion.layout({part: asdict(self.methods[part]) for part in parts}, n_layers)
-        self.methods[name] = replace(self.methods[name], prepared=layout)
-        self._rows[name] = fusion.results(self._answers, {part: self._rows[part] for part in parts})
-        self._derived.add(name)
+        self._derived[config.name] = found = fused.Fusion(
+            config, self.methods, complete, self._rows, self._answers, n_layers
+        )
+        self.methods[config.name], self._rows[config.name] = found.config, found.rows
 
-    def _fused_features(self, method: str) -> list[np.ndarray | None]:
-        parts = self.methods[method].prepared["parts"]
-        kinds = [part["kind"] for part in parts]
-        arrays = [self.arrays(part["name"], fusion.ARRAY_OF[part["kind"]]) for part in parts]
-        return [
-            fusion.features(row["log_probs"], row["entropy"], list(zip(kinds, own, strict=True))) if scored else None
-            for row, scored, *own in zip(self._answers, self.frame(method)["scored"], *arrays, strict=True)
-        ]
+
+def complete_methods(results: Mapping[str, Mapping[str, Row]], answers: Collection[Row]) -> list[str]:
+    """The methods that have scored nearly all of a run's answers."""
+    answered = sum(not row["error"] for row in answers)
+    scored = {name: sum(not row["error"] for row in rows.values()) for name, rows in results.items()}
+    return [name for name, count in scored.items() if is_nearly_all(count, answered)]
 
 
 def is_nearly_all(count: int, total: int) -> bool:

@@ -11,14 +11,23 @@ import pandas as pd
 
 from mechuq.data import Example
 from mechuq.errors import MechuqError
-from mechuq.methods import fusion
+from mechuq.methods.config import MethodConfig
+from mechuq.methods.fused import describe_parts
 from mechuq.runs import summary
 from mechuq.runs.folder import Folder
 from mechuq.runs.labelling import label_columns
-from mechuq.runs.results import Results, StoredMethod
+from mechuq.runs.results import Results
 from mechuq.runs.schema import ANSWERS, example_from_row
 
 T = TypeVar("T")
+_FOR_ANALYSES = (
+    "folder",
+    "has_array",
+    "of_kind",
+    "first_of_kind",
+    "labelled_only",
+    "remember",
+)  # not for tab completion
 
 
 class Run:
@@ -35,12 +44,15 @@ class Run:
         self.label: str | None = label or self.manifest["label"]
         results = self.folder.results()  # before the answers, which a process at work saves first
         self._rows = sorted(self.folder.answers().values(), key=lambda row: row["position"])
-        methods = {name: StoredMethod(**entry) for name, entry in self.manifest["methods"].items()}
+        methods = {name: MethodConfig.from_json(name, entry) for name, entry in self.manifest["methods"].items()}
         self._results = Results(self.folder, methods, results, self._rows)
         self._analyses: dict[Any, Any] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in _FOR_ANALYSES]
 
     def __repr__(self) -> str:
         return f"<Run of {self.model} on {self.dataset}: {len(self)} examples, methods {', '.join(self.methods)}>"
@@ -75,7 +87,7 @@ class Run:
         return [Example(**shot) for shot in self.manifest["shots"]]
 
     @property
-    def methods(self) -> dict[str, StoredMethod]:
+    def methods(self) -> dict[str, MethodConfig]:
         return self._results.methods
 
     @cached_property
@@ -147,20 +159,16 @@ class Run:
             raise MechuqError(f"{self.path} has no results of {kinds[0]}{f' named {name}' if name else ''}.")
         return name or names[0]
 
-    def with_fused(self, parts: Sequence[str] | None = None, name: str = fusion.FUSED) -> "Run":
+    def with_fused(self, parts: Sequence[str] | None = None, name: str = "fused") -> "Run":
         """The same run with `fused` among its methods: of these parts, or of the best that it holds."""
         return self._but(_results=self._results.with_fused(parts, name), _analyses={})
 
     def fusions(self) -> list[str]:
         """A sentence for each use of `fused`, which names its parts."""
-        return [fusion.describe(name, stored.prepared) for name, stored in self.methods.items() if stored.fuses]
-
-    def unlimited_parts(self) -> list[str]:
-        """The best parts for `fused` among the methods that would not narrow it to a subset."""
-        return self._results.unlimited_parts()
+        return describe_parts(self.methods.values())
 
     def stored_labels(self) -> list[str]:
-        return list(self.manifest.get("labels", {}))
+        return list(self.manifest["labels"])
 
     def relabel(self, label: str) -> "Run":
         """The same run under another rule, such as "rouge_l:0.3", or under a label stored by `add_label`."""

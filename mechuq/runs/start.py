@@ -14,9 +14,8 @@ from mechuq.options import RUN_OPTIONS, RunOptions
 from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.folder import Folder
-from mechuq.runs.plan import Plan
-from mechuq.runs.planning import make_plan
-from mechuq.runs.requesting import Methods
+from mechuq.runs.manifest import require_match
+from mechuq.runs.plan import Methods, Plan, make_plan
 from mechuq.runs.run import Run, open_run
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,7 +75,10 @@ def plan_run(
     """Take what `run` takes, and make the checks that need no model."""
     if unknown := [name for name in options if name not in RUN_OPTIONS]:
         raise TypeError(f"run() got an unexpected keyword argument {unknown[0]!r}")
-    return make_plan(examples, Folder(out), methods, options)
+    plan = make_plan(examples, Folder(out), methods, options)
+    if plan.folder.exists:
+        require_match(plan.folder.manifest(), plan)
+    return plan
 
 
 def carry_out(plan: Plan, model: Model, progress: bool) -> None:

@@ -13,6 +13,7 @@ FIRST_FIELDS = (
     "id", "question", "context", "references", "group", "response", "messages", "correct", "answerable", "dataset",
     "label_rule",
 )  # fmt: skip
+_ADDED_SETTINGS = {"thinking": False, "max_prompt_tokens": None, "answer_after": None, "stop_at": None}
 _LATER_RULES = ("match", "choice", "truthful")
 
 
@@ -23,7 +24,8 @@ def upgrade(manifest: Mapping[str, Any]) -> dict[str, Any]:
         "code": {}, "labels": {}, "judges": {}, "columns": {}, "left_out": {},
         "planned": {"examples": 0, "methods": {}},
     }  # fmt: skip
-    return added | dict(manifest) | {"model": upgrade_model(manifest["model"])}
+    settings = _ADDED_SETTINGS | manifest["settings"]
+    return added | dict(manifest) | {"model": upgrade_model(manifest["model"]), "settings": settings}
 
 
 def upgrade_model(description: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from mechuq.engine.case import Case
 from mechuq.engine.generation import draw_samples
 from mechuq.engine.session import Session
 from mechuq.methods.config import configure
-from mechuq.methods.results import answer_row
 from mechuq.model.chats import message
 from mechuq.model.prompts import Prompter
+from mechuq.runs.collect import answer_row
 from tests import tiny
 from tests.model import formats
 

@@ -9,7 +9,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.runs.describing import describe_model
+from mechuq.runs.manifest import describe_model
 from mechuq.runs.schema import other_model
 from tests import tiny
 
