@@ -22,10 +22,10 @@ from mechuq.data.sources import NAMES
 from mechuq.drawing.look import Look, Style
 from mechuq.engine.model import Model, load
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hub import is_checkpoint, require_model
 from mechuq.labels import check_rule
 from mechuq.labels.rules import helper_of
 from mechuq.methods.registry import require_name
+from mechuq.model.hub import is_checkpoint, require_model
 from mechuq.options import ALL, LOADING, READING, among, run_arguments
 from mechuq.report import write_report
 from mechuq.report.export import FORMATS

@@ -66,7 +66,7 @@ def run(
     _require_one_way(shard, slurm, shards, sbatch)
     values = parsed(flags)
     examples = read_data(data, out, values)
-    from mechuq.hub import require_model
+    from mechuq.model.hub import require_model
     from mechuq.runs.folder import Folder
     from mechuq.runs.start import loading_as_stored, plan_run
 

@@ -29,10 +29,10 @@ from mechuq.methods.contrast import LIKELIHOODS, Contrast, contrast, response_id
 from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
 from mechuq.methods.token_probe import token_features
 from mechuq.model.chats import Message
+from mechuq.model.fingerprint import other_model
 from mechuq.model.lens import Lens
 from mechuq.probes.tokens import Marks, Values
 from mechuq.runs.manifest import describe_model
-from mechuq.runs.schema import other_model
 from mechuq.storing import Row
 
 SHIPPED = Path(__file__).with_name("shipped")

@@ -1,10 +1,12 @@
 """The engine: a batch of rows, each with its own tokens, cached prefix and edits.
 
-passes       `forward` splits rows into passes, and sends each down the fast path or the slow one
-blocks       the fast path: the model's own blocks, with `attention` over `tiles` and the `cache`
+model        `Model` and `load`; `self_test` finds the shortcuts that a model allows
+rows         what goes in and comes out; `taps` applies the rows' edits, and records activations
+passes       `forward` splits rows into passes by `memory`, and sends each down the fast path or the slow one
+blocks       the fast path: the model's own blocks, with `projection`, and `attention` over `tiles` and the `cache`
 through_lens the slow path: TransformerLens, for other architectures and for users' hooks
-taps         the rows' edits, and what is recorded; `tapping` reaches them from inside the blocks
-reading      prompts and given answers; `generation` generates answers
+reading      prompts and given answers; `generation` generates and samples answers, with the `samplers`
+case         one answered example, in a `session`
 """
 
 from mechuq.engine.cache import NO_PAST, Past

@@ -27,7 +27,7 @@ _BUCKETS_OF_MASKS = 4  # larger masks than fill so many buckets are made again i
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**26
 
 
-class Form(NamedTuple):
+class Scoring(NamedTuple):
     """What a layer's scores are multiplied by, and its sliding window and soft cap if it has them."""
 
     scale: float
@@ -57,19 +57,19 @@ class Attention:
         self._layout: _Layout | None = None
         self._laid_out_for: tuple[int, torch.device, bool] | None = None
 
-    def __call__(self, queries: Heads, entries: Entries, form: Form, only_last: bool) -> Heads:
+    def __call__(self, queries: Heads, entries: Entries, scoring: Scoring, only_last: bool) -> Heads:
         """For the leading rows, which are all that have joined the pass by this layer.
 
         With `only_last`, the results are meaningless but at each row's `last` positions.
         """
         if self._layout is None or self._laid_out_for != (len(queries), queries.device, only_last):
             rows = zip(np.cumsum(self.counts), self.lasts if only_last else self.counts, self.slots, strict=True)
-            blocks = [tiles.Block(end - count, count, slots) for end, count, slots in rows if end <= len(queries)]
-            self._layout = _Layout(blocks, queries, entries, _is_fused(form, entries))
+            spans = [tiles.Span(end - count, count, slots) for end, count, slots in rows if end <= len(queries)]
+            self._layout = _Layout(spans, queries, entries, _is_fused(scoring, entries))
             self._laid_out_for = (len(queries), queries.device, only_last)
-        return self._layout.attend(queries.to(entries.dtype), entries, form)
+        return self._layout.attend(queries.to(entries.dtype), entries, scoring)
 
-    def patterns(self, queries: Heads, entries: Entries, form: Form, row: int) -> Iterator[Pattern]:
+    def patterns(self, queries: Heads, entries: Entries, scoring: Scoring, row: int) -> Iterator[Pattern]:
         """Those of a row's `last` positions, which fused attention never holds, a few queries at a time."""
         slots, end, last = self.slots[row], sum(self.counts[: row + 1]), self.lasts[row]
         keys = entries.index_select(0, send(slots, entries.device))[..., : queries.shape[-1]].permute(1, 2, 0)
@@ -78,11 +78,11 @@ class Attention:
         seen = len(slots) - last
         for some in queries[end - last : end].split(size):
             seen += len(some)
-            grouped = (some * form.scale).to(keys.dtype).transpose(0, 1).reshape(len(keys), -1, keys.shape[1])
+            grouped = (some * scoring.scale).to(keys.dtype).transpose(0, 1).reshape(len(keys), -1, keys.shape[1])
             scores = (grouped @ keys[..., :seen]).float().view(-1, len(some), seen)
-            scores = scores if form.cap is None else form.cap * torch.tanh(scores / form.cap)
+            scores = scores if scoring.cap is None else scoring.cap * torch.tanh(scores / scoring.cap)
             back = positions[seen - len(some) : seen, None] - positions[:seen]
-            hidden = (back < 0) | (back >= (form.window or seen))
+            hidden = (back < 0) | (back >= (scoring.window or seen))
             yield scores.add_(torch.where(hidden, -torch.inf, 0.0)).softmax(-1)
 
     def entries(self, layer: int, keys: Heads, values: Heads) -> Entries:
@@ -106,12 +106,12 @@ class _Layout:
     back to storing the whole pattern.
     """
 
-    def __init__(self, blocks: Sequence[tiles.Block], queries: Heads, entries: Entries, is_fused: bool) -> None:
+    def __init__(self, spans: Sequence[tiles.Span], queries: Heads, entries: Entries, is_fused: bool) -> None:
         (self.tokens, self.heads, _), self.device = queries.shape, queries.device
         key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
         mask_bytes = self.heads // key_heads * torch.float32.itemsize
         pair_bytes = mask_bytes if is_fused else mask_bytes * key_heads  # which then holds every head's scores
-        arranged = tiles.arrange(blocks, limits, pair_bytes, entries[0].numel() * entries.element_size())
+        arranged = tiles.arrange(spans, limits, pair_bytes, entries[0].numel() * entries.element_size())
         pairs = sum(bucket.queries.source.size * bucket.keys.source.shape[1] for bucket in arranged)
         keeps_masks = pairs * mask_bytes <= _BUCKETS_OF_MASKS * limits.size
         self.buckets = [_Bucket(bucket, self.heads, key_heads, self.device, keeps_masks) for bucket in arranged]
@@ -124,10 +124,10 @@ class _Layout:
         origins[fetched] = np.arange(len(fetched))
         return send(origins, self.device)
 
-    def attend(self, queries: Heads, entries: Entries, form: Form) -> Heads:
+    def attend(self, queries: Heads, entries: Entries, scoring: Scoring) -> Heads:
         flat = queries.flatten(0, 1)
         with sdpa_kernel(BACKENDS):
-            mixed = [bucket.attend(flat, entries, form) for bucket in self.buckets]
+            mixed = [bucket.attend(flat, entries, scoring) for bucket in self.buckets]
         joined = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
         return joined.index_select(0, self._origins).view_as(queries)
 
@@ -137,12 +137,8 @@ class _Bucket:
         self, bucket: tiles.Bucket, heads: int, key_heads: int, device: torch.device, keeps_masks: bool
     ) -> None:
         group = heads // key_heads
-        self.tiles, self.key_heads, self.group, self.keeps_masks = (
-            len(bucket.keys.source),
-            key_heads,
-            group,
-            keeps_masks,
-        )
+        self.tiles, self.key_heads, self.group = len(bucket.keys.source), key_heads, group
+        self.keeps_masks = keeps_masks
         head_of = np.arange(heads).reshape(key_heads, group).T
         self.fetched = (bucket.queries.source[..., None, None] * heads + head_of).ravel()
         self.query_index, self.key_index = send(self.fetched, device), send(bucket.keys.source.ravel(), device)
@@ -153,18 +149,18 @@ class _Bucket:
         self._masks: dict[int | None, Mask] = {}
 
     def attend(
-        self, flat: Float[Tensor, "token*head d_head"], entries: Entries, form: Form
+        self, flat: Float[Tensor, "token*head d_head"], entries: Entries, scoring: Scoring
     ) -> Float[Tensor, "fetched d_head"]:
         d_head = flat.shape[-1]
         queries = flat.index_select(0, self.query_index).view(self.tiles, -1, self.key_heads, d_head).transpose(1, 2)
         fetched = entries.index_select(0, self.key_index).view(self.tiles, -1, *entries.shape[1:]).transpose(1, 2)
-        (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(form.window, flat.dtype)
-        if _is_fused(form, entries):
-            mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=form.scale)
-        elif form.cap is None:
-            mixed = ((queries * form.scale) @ keys.mT).add_(mask).softmax(-1) @ values
+        (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(scoring.window, flat.dtype)
+        if _is_fused(scoring, entries):
+            mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
+        elif scoring.cap is None:
+            mixed = ((queries * scoring.scale) @ keys.mT).add_(mask).softmax(-1) @ values
         else:
-            mixed = _capped_attention(queries, keys, values, mask, form.scale, form.cap)
+            mixed = _capped_attention(queries, keys, values, mask, scoring.scale, scoring.cap)
         return mixed.transpose(1, 2).reshape(-1, d_head)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Mask:
@@ -181,9 +177,9 @@ class _Bucket:
         return mask
 
 
-def _is_fused(form: Form, entries: Entries) -> bool:
+def _is_fused(scoring: Scoring, entries: Entries) -> bool:
     """On a CPU, fused attention multiplies with MKL. Where that is slow, plain products in bfloat16 are faster."""
-    return form.cap is None and not (MKL_IS_SLOW and entries.is_cpu and entries.dtype == torch.bfloat16)
+    return scoring.cap is None and not (MKL_IS_SLOW and entries.is_cpu and entries.dtype == torch.bfloat16)
 
 
 def _capped_attention(queries: Tiled, keys: Tiled, values: Tiled, mask: Mask, scale: float, cap: float) -> Tiled:

@@ -22,14 +22,14 @@ from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
-from mechuq.engine.attention import Attention, Form
+from mechuq.engine.attention import Attention, Scoring
 from mechuq.engine.cache import KVCache
-from mechuq.engine.projection import JoinedProjections, Projection, no_weight_gradients
+from mechuq.engine.projection import Projection, no_weight_gradients
 from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.hooks import hook_name
 from mechuq.model import lens as lenses
-from mechuq.model.architectures import architecture_of, bare, split_projections, unwrapped
+from mechuq.model.architectures import architecture_of, are_apart, bare, is_adapted, joint_projections, unwrapped
 from mechuq.model.device import device_of, send
 from mechuq.model.lens import Lens, Resid
 from mechuq.model.network import Network
@@ -68,8 +68,9 @@ class Blocks:
         self.config._attn_implementation = _IMPLEMENTATION
         heads = lens.cfg.n_heads if architecture.qkv_by_head else 1
         self._substitutes: dict[nn.Module, nn.Module] = {}
-        for joint, parts in split_projections(lens):
-            self._substitutes[joint] = JoinedProjections([self._copy(part) for part in parts], heads)
+        for joint, parts in joint_projections(lens):
+            if not is_adapted(joint):
+                self._substitutes[joint] = _JointProjection(joint, [*map(bare, parts)], self._copy, heads)
         by_head = self._tap_heads(heads)
 
         self.layers = [self._copy(block) for block in lens.blocks]
@@ -187,12 +188,26 @@ def _attend(
     state, layer = current.get(), module.layer_idx
     queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
     only_last = layer == len(state.calls) - 1 and not state.taps.sees_every_token
-    entries, form = state.attention.entries(layer, keys, values), Form(scaling, sliding_window, softcap)
-    state.taps.summarise(partial(state.attention.patterns, queries, entries, form))
-    return state.taps("z", layer, state.attention(queries, entries, form, only_last))[None], None
+    entries, scoring = state.attention.entries(layer, keys, values), Scoring(scaling, sliding_window, softcap)
+    state.taps.summarise(partial(state.attention.patterns, queries, entries, scoring))
+    return state.taps("z", layer, state.attention(queries, entries, scoring, only_last))[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+class _JointProjection(nn.Module):
+    """One product while the bridge's parts are views of the joint projection, and otherwise one for each part."""
+
+    def __init__(self, joint: nn.Module, parts: list[nn.Module], fast: Callable[[Any], nn.Module], heads: int) -> None:
+        super().__init__()
+        self.joint, self.parts, self.heads = fast(joint), nn.ModuleList(map(fast, parts)), heads
+        self.are_apart = partial(are_apart, joint, parts)
+
+    def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+        if not self.are_apart():
+            return self.joint(x)
+        return torch.cat([part(x).unflatten(-1, (self.heads, -1)) for part in self.parts], dim=-1).flatten(-2)
 
 
 class _StandIn(nn.Module):

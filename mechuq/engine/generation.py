@@ -18,7 +18,7 @@ from mechuq.engine.cache import Past, common_length, with_room
 from mechuq.engine.passes import forward
 from mechuq.engine.reading import Prefill, Reading, last_tokens, likelihoods, prefill, read
 from mechuq.engine.rows import Output, Record, Row
-from mechuq.engine.samplers import Chooser, Greedy, Sampler
+from mechuq.engine.samplers import Greedy, Sampler, TemperatureSampler
 from mechuq.errors import MechuqError
 from mechuq.model.decoding import Answer, Decoding, Draft
 from mechuq.model.device import stack_on_cpu
@@ -30,7 +30,7 @@ STEPS_PER_WAIT = 4
 
 
 @dataclass
-class Writing:
+class Completion:
     """One row's answer so far.
 
     Attributes:
@@ -61,13 +61,13 @@ class Generation:
     """Answers that are being generated. `record` says what to keep of the passes over their tokens."""
 
     def __init__(
-        self, model: Network, starts: Sequence[Prefill], decoding: Decoding, choose: Chooser, record: Record
+        self, model: Network, starts: Sequence[Prefill], decoding: Decoding, sampler: Sampler, record: Record
     ) -> None:
-        self.model, self.choose, self.record = model, choose, record
+        self.model, self.sampler, self.record = model, sampler, record
         limits = [min(decoding.max_new_tokens, model.window - len(start.ids)) for start in starts]
         self.cache, pasts = with_room([start.past for start in starts], sum(limits))
         self.rows = [
-            Writing(
+            Completion(
                 start,
                 Draft(model.text, model.stop_ids, decoding),
                 limit,
@@ -78,8 +78,8 @@ class Generation:
         ]
         self._on_device: list[tuple[list[int], Float[Tensor, "3 open"]]] = []
 
-    def finish(self) -> list[Writing]:
-        may_lag = self.choose.may_lag and self.model.device.type != "cpu"
+    def finish(self) -> list[Completion]:
+        may_lag = self.sampler.may_lag and self.model.device.type != "cpu"
         for _ in self.steps(STEPS_PER_WAIT if may_lag else 1):
             pass
         return self.rows
@@ -112,7 +112,7 @@ class Generation:
 
     def _choose(self, open_rows: list[int]) -> Int[Tensor, " open"]:
         logits = self.model.readout(torch.cat([self.rows[index].state for index in open_rows])[None])[0]
-        tokens = self.choose(open_rows, logits)
+        tokens = self.sampler(open_rows, logits)
         self._on_device.append((open_rows, torch.cat([tokens[None].float(), likelihoods(logits, tokens)])))
         return tokens
 
@@ -131,12 +131,12 @@ class Generation:
             row.draft.add(int(token), log_prob)
             row.entropies.append(entropy)
 
-    def _read(self, chosen: Sequence[tuple[Writing, Int[Tensor, " 1"]]]) -> None:
+    def _read(self, chosen: Sequence[tuple[Completion, Int[Tensor, " 1"]]]) -> None:
         rows = [self._next_row(row, token) for row, token in chosen]
         for (row, _), output in zip(chosen, forward(self.model, rows, self.record), strict=True):
             row.outputs.append(last_tokens(output, 1))
 
-    def _next_row(self, row: Writing, token: Int[Tensor, " 1"]) -> Row:
+    def _next_row(self, row: Completion, token: Int[Tensor, " 1"]) -> Row:
         if row.unread is not None:
             row.unread = torch.cat([row.unread, token.to(row.unread.device)])
             return Row(row.unread, prompt_length=len(row.start.ids))
@@ -146,8 +146,8 @@ class Generation:
 
 def greedy_generation(model: Network, starts: Sequence[Prefill], decoding: Decoding) -> Generation:
     """As Hugging Face's greedy `generate`, keeping what the prompts' own passes kept."""
-    choose = Greedy.of_checkpoint(model, [start.ids for start in starts])
-    return Generation(model, starts, decoding, choose, Record(range(model.n_layers), list(starts[0].by_site)))
+    sampler = Greedy.of_checkpoint(model, [start.ids for start in starts])
+    return Generation(model, starts, decoding, sampler, Record(range(model.n_layers), list(starts[0].by_site)))
 
 
 def greedy(model: Network, starts: Sequence[Prefill], decoding: Decoding) -> list[tuple[Answer, Reading]]:
@@ -183,11 +183,9 @@ def draw_samples(
     temperature: float = 1.0,
 ) -> list[list[Sample]]:
     """`count` samples for each prompt, from the whole vocabulary. They share its keys and values."""
-    choose, repeated = (
-        Sampler(model, decoding, seeds, count, temperature),
-        [one for one in starts for _ in range(count)],
-    )
-    rows = Generation(model, repeated, decoding, choose, Record([_middle_layer(model)])).finish()
+    sampler = TemperatureSampler(model, decoding, seeds, count, temperature)
+    repeated = [start for start in starts for _ in range(count)]
+    rows = Generation(model, repeated, decoding, sampler, Record([_middle_layer(model)])).finish()
     answers, nothing = [row.draft.answer() for row in rows], torch.zeros(model.d_model, device=model.device)
     places = [_last_token(row, answer) for row, answer in zip(rows, answers, strict=True)]
     states = stack_on_cpu(
@@ -200,7 +198,7 @@ def draw_samples(
     return [samples[first : first + count] for first in range(0, len(samples), count)]
 
 
-def _last_token(row: Writing, answer: Answer) -> int:
+def _last_token(row: Completion, answer: Answer) -> int:
     """The place of a sample's last token that did not also end it."""
     before_the_end = len(row.draft.log_probs) - row.draft.ended
     return min(len(answer.ids) or before_the_end, before_the_end) - 1

@@ -126,6 +126,12 @@ _twins: WeakKeyDictionary[Any, tuple[list[object], Model]] = WeakKeyDictionary()
 def as_model(model: Model | Lens) -> Model:
     """Accept what `load` returns, or a model of TransformerLens or Hugging Face, alone or with its tokenizer."""
     if isinstance(model, Model):
+        if model.is_outdated:
+            raise MechuqError(
+                "The Hugging Face model's modules, adapters, hooks or weights were replaced after this Model was made: "
+                "make a new one, or give the pair (model, tokenizer), which is always up to date."
+            )
+        model.refresh()
         return model
     model, tokenizer = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
     if is_lens(model):
@@ -135,9 +141,10 @@ def as_model(model: Model | Lens) -> Model:
             "Expected a model from mechuq.load, a causal language model of Hugging Face's, a TransformerBridge or a "
             f"HookedTransformer, not a {type(model).__name__}."
         )
-    state = [bridging.state_of(inner), tokenizer, tokenizer and (len(tokenizer), tokenizer.chat_template)]
-    known, twin = _twins.get(inner, (None, None))
-    if twin is None or known != [*state, bridging.unshared_weights(inner, twin.lens)]:  # making one takes a second
-        twin = Model(inner, tokenizer)
-        _twins[inner] = [*state, bridging.unshared_weights(inner, twin.lens)], twin
+    settings = [inner.config.to_dict(), inner.generation_config.to_dict()]
+    settings += [tokenizer, tokenizer and (len(tokenizer), tokenizer.chat_template)]
+    if inner not in _twins or _twins[inner][0] != settings or _twins[inner][1].is_outdated:
+        _twins[inner] = settings, Model(inner, tokenizer)  # which takes a second or more
+    twin = _twins[inner][1]
+    twin.refresh()
     return twin

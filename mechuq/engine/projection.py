@@ -1,7 +1,7 @@
 """A linear layer of the fast path, by the matrix product that is fastest for its size and processor."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -87,17 +87,6 @@ def use_projections(helper: nn.Module) -> None:
     for module in helper.modules():
         if type(module) is nn.Linear:
             vars(module)["forward"] = Projection(copy.copy(module))
-
-
-class JoinedProjections(nn.Module):
-    """Several projections of one input, as the joint one that they were split from. Its output goes head by head."""
-
-    def __init__(self, parts: Sequence[nn.Module], heads: int) -> None:
-        super().__init__()
-        self.parts, self.heads = nn.ModuleList(parts), heads
-
-    def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-        return torch.cat([part(x).unflatten(-1, (self.heads, -1)) for part in self.parts], dim=-1).flatten(-2)
 
 
 def product(

@@ -18,7 +18,7 @@ Logits = Float[Tensor, "open vocab"]
 Tokens = Int[Tensor, " open"]
 
 
-class Chooser(Protocol):
+class Sampler(Protocol):
     """Called once a step, with the rows that are not known to have ended.
 
     Attributes:
@@ -58,7 +58,7 @@ class Greedy:
         return tokens
 
 
-class Sampler:
+class TemperatureSampler:
     """Sampling from the whole vocabulary, with `count` neighbouring rows for each seed.
 
     At each step, a seed's open rows take its next uniform numbers. Those are drawn on the CPU, so the samples are the

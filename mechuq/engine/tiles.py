@@ -1,10 +1,11 @@
 """Arranging the attention of rows of unequal length as a few dense products.
 
-1. Cut long rows into blocks of queries, each of which skips the keys after its last query.
+1. Cut long rows into spans of queries, each of which skips the keys after its last query.
 2. Put neighbours that share a prefix into one tile, which then fetches the keys of that prefix once.
 3. Put tiles of like size into one bucket, padded to the largest. A bucket is one call of fused attention.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +23,7 @@ _MOST_PADDING = 1.25
 
 
 class Limits(NamedTuple):
-    """The queries of a block; the padding, in query-key pairs, that is worth saving a call; a bucket's bytes."""
+    """The queries of a span; the padding, in query-key pairs, that is worth saving a call; a bucket's bytes."""
 
     queries: int
     slack: int
@@ -32,7 +33,7 @@ class Limits(NamedTuple):
 CPU_LIMITS, GPU_LIMITS = Limits(256, 2**16, 2**24), Limits(1024, 2**21, 2**29)
 
 
-class Block(NamedTuple):
+class Span(NamedTuple):
     """`size` queries from the packed token `start` on, which are the last of the tokens in `slots`."""
 
     start: int
@@ -41,7 +42,7 @@ class Block(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Queries or keys: where each lies, its position in its sequence, and the block that owns it."""
+    """Queries or keys: where each lies, its position in its sequence, and the span that owns it."""
 
     source: Int[np.ndarray, "*tile item"]
     position: Int[np.ndarray, "*tile item"]
@@ -50,33 +51,33 @@ class Axis(NamedTuple):
 
 @dataclass
 class _Tile:
-    blocks: list[Block]
+    spans: list[Span]
     shared: int
     queries: int
     total: int
 
     @classmethod
-    def of(cls, block: Block) -> "_Tile":
-        return cls([block], len(block.slots), block.size, len(block.slots))
+    def of(cls, span: Span) -> "_Tile":
+        return cls([span], len(span.slots), span.size, len(span.slots))
 
     @property
     def keys(self) -> int:
-        return self.total - (len(self.blocks) - 1) * self.shared
+        return self.total - (len(self.spans) - 1) * self.shared
 
-    def take(self, block: Block) -> bool:
-        """Add the block, if fetching the prefix once saves more than looking at each other's keys costs."""
-        shared = min(self.shared, common_length(self.blocks[0].slots, block.slots))
-        queries, total = self.queries + block.size, self.total + len(block.slots)
-        if queries * (total - (len(self.blocks) + 1) * shared) > _FETCH * shared:
+    def take(self, span: Span) -> bool:
+        """Add the span, if fetching the prefix once saves more than looking at each other's keys costs."""
+        shared = min(self.shared, common_length(self.spans[0].slots, span.slots))
+        queries, total = self.queries + span.size, self.total + len(span.slots)
+        if queries * (total - (len(self.spans) + 1) * shared) > _FETCH * shared:
             return False
-        self.blocks.append(block)
+        self.spans.append(span)
         self.shared, self.queries, self.total = shared, queries, total
         return True
 
     def axes(self) -> tuple[Axis, Axis]:
         queries = []
-        keys = [(self.blocks[0].slots[: self.shared], np.arange(self.shared), np.full(self.shared, SHARED))]
-        for owner, (start, count, slots) in enumerate(self.blocks):
+        keys = [(self.spans[0].slots[: self.shared], np.arange(self.shared), np.full(self.shared, SHARED))]
+        for owner, (start, count, slots) in enumerate(self.spans):
             end = len(slots)
             queries.append((np.arange(start, start + count), np.arange(end - count, end), np.full(count, owner)))
             keys.append((slots[self.shared :], np.arange(self.shared, end), np.full(end - self.shared, owner)))
@@ -90,12 +91,12 @@ class Bucket(NamedTuple):
     keys: Axis
 
 
-def arrange(rows: Sequence[Block], limits: Limits, pair_bytes: int, key_bytes: int) -> list[Bucket]:
+def arrange(rows: Sequence[Span], limits: Limits, pair_bytes: int, key_bytes: int) -> list[Bucket]:
     """The buckets for the queries of these rows."""
     tiles: list[_Tile] = []
-    for block in _blocks(rows, limits.queries):
-        if not (tiles and tiles[-1].take(block)):
-            tiles.append(_Tile.of(block))
+    for span in _spans(rows, limits.queries):
+        if not (tiles and tiles[-1].take(span)):
+            tiles.append(_Tile.of(span))
 
     groups: list[list[_Tile]] = []
     queries = keys = work = 0
@@ -112,11 +113,11 @@ def arrange(rows: Sequence[Block], limits: Limits, pair_bytes: int, key_bytes: i
     return [_padded(group) for group in groups]
 
 
-def _blocks(rows: Sequence[Block], most: int) -> Iterator[Block]:
+def _spans(rows: Sequence[Span], most: int) -> Iterator[Span]:
     for start, count, slots in rows:
         for done in range(0, count, most):
             size = min(most, count - done)
-            yield Block(start + done, size, slots[: len(slots) - count + done + size])
+            yield Span(start + done, size, slots[: len(slots) - count + done + size])
 
 
 def _work(queries: int, keys: int) -> int:
@@ -124,7 +125,7 @@ def _work(queries: int, keys: int) -> int:
 
 
 def _padded(tiles: Sequence[_Tile]) -> Bucket:
-    width = -(-max(tile.keys for tile in tiles) // _ALIGNMENT) * _ALIGNMENT
+    width = math.ceil(max(tile.keys for tile in tiles) / _ALIGNMENT) * _ALIGNMENT
     queries = np.empty((3, len(tiles), max(tile.queries for tile in tiles)), dtype=np.int64)
     keys = np.empty((3, len(tiles), width), dtype=np.int64)
     for index, tile in enumerate(tiles):

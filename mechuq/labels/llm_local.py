@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from mechuq.errors import MechuqError
-from mechuq.hub import Source, blaming, require_vocabulary
 from mechuq.labels.llm import Judge, Reply
+from mechuq.model.hub import Source, blaming, require_vocabulary
 from mechuq.placing import chosen_device
 
 MAX_TOKENS = 32

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from mechuq.hub import Source, blaming, require_vocabulary
+from mechuq.model.hub import Source, blaming, require_vocabulary
 from mechuq.placing import chosen_device
 
 T = TypeVar("T", str, tuple[str, str])

@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechuq.errors import MechuqError
-from mechuq.hub import Source
 from mechuq.model.architectures import bare, is_adapted, joint_projections, layouts
 from mechuq.model.checks import is_close
+from mechuq.model.hub import Source
 from mechuq.model.lens import Lens, all_modules, hugging_face_model
 from mechuq.storing import digest
 

@@ -115,12 +115,10 @@ def layouts(lens: Lens, widths: list[int]) -> Iterator[list[Int[Tensor, " d_out"
             yield [columns.flatten() for columns in by_group]
 
 
-def split_projections(lens: Lens) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
-    """Each joint projection that the bridge has copied into parts. It is those that a user sees and changes."""
-    for joint, parts in joint_projections(lens):
-        if not is_adapted(joint) and _are_apart(joint, parts[0]):
-            yield joint, [bare(part) for part in parts]
-
-
-def _are_apart(first: Any, second: Any) -> bool:
-    return bare(first).weight.untyped_storage().data_ptr() != bare(second).weight.untyped_storage().data_ptr()
+def are_apart(joint: Any, parts: list[Any]) -> bool:
+    """Whether the parts are no views of their joint projection. It is the parts that the bridge computes with."""
+    return any(
+        own is not None and (whole is None or own.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr())
+        for part in parts
+        for own, whole in ((part.weight, joint.weight), (part.bias, joint.bias))
+    )

@@ -15,12 +15,12 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer, PreTrainedModel
 
 from mechuq.errors import MechuqError
-from mechuq.hub import Source, blaming, require_vocabulary
 from mechuq.model import lens as lenses
 from mechuq.model.adapters import adapter_strengths, reconnect_adapters, require_plain_adapter
-from mechuq.model.architectures import is_adapted, split_projections
+from mechuq.model.architectures import are_apart, bare, is_adapted, joint_projections
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.device import gpus_in_use
+from mechuq.model.hub import Source, blaming, require_vocabulary
 from mechuq.model.lens import HOOK_TABLES, Lens
 from mechuq.model.quantised import blaming_quantisation, keep_four_bits_unpacked
 from mechuq.model.sites import split_value_heads
@@ -126,19 +126,20 @@ def leaving_random_state() -> AbstractContextManager[None]:
     return torch.random.fork_rng(gpus_in_use())
 
 
-def state_of(inner: Any) -> list[object]:
-    """Changes when a twin would no longer compute what the model does."""
+def state_of(inner: Any, twin: Lens) -> list[object]:
+    """Changes when the twin would no longer compute what the model does."""
     modules = list(inner.modules())
-    weights = [(id(w), w.device, w.dtype, 0 if w.is_inference() else w._version) for w in inner.parameters()]
     adapters = [(module.merged, *adapter_strengths(module)) for module in modules if is_adapted(module)]
-    settings = [inner.config.to_dict(), inner.generation_config.to_dict()]
-    return [[*map(id, modules)], weights, adapters, lenses.user_hooks(modules), settings]
+    weights = [(id(weight), weight.device, weight.dtype) for weight in inner.parameters()]
+    return [[*map(id, modules)], weights, _copied_weights(inner, twin), adapters, lenses.user_hooks(modules)]
 
 
-def unshared_weights(inner: Any, twin: Lens) -> list[object]:
-    """A checksum of the weights that the twin has copied, where a write through `.data` would not reach it."""
+def _copied_weights(inner: Any, twin: Lens) -> list[object]:
+    """A checksum of the weights whose memory the twin does not compute with."""
     shared = {weight.untyped_storage().data_ptr() for _, weight in named_weights(twin, fetch=False)}
-    shared -= {joint.weight.untyped_storage().data_ptr() for joint, _ in split_projections(twin)}
+    for joint, parts in joint_projections(twin):
+        if not is_adapted(joint) and are_apart(joint, [*map(bare, parts)]):
+            shared -= {weight.untyped_storage().data_ptr() for weight in joint.parameters()}
     plain = [weight for weight in inner.parameters() if type(weight) is nn.Parameter and not weight.is_meta]
     return checksums(weight for weight in plain if weight.untyped_storage().data_ptr() not in shared)
 

@@ -1,4 +1,4 @@
-"""Hashes that tell one model's weights from another's, on any device, in any dtype and under any name.
+"""Telling one model from another, on any device, in any dtype and under any name.
 
 A description holds hashes of every weight: as it is held, and rounded to each 16-bit dtype. Two descriptions are
 compared at the finest precision that both have. Comparing them does not import torch.
@@ -6,7 +6,7 @@ compared at the finest precision that both have. Comparing them does not import 
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -29,6 +29,38 @@ def same_weights(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
         return first["exact"] == second["exact"]
     roundings = {*_ROUNDINGS} & {*first["dtypes"], *second["dtypes"]} or {"float16"}
     return any(first[dtype] == second[dtype] for dtype in roundings)
+
+
+def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
+    """How a stored description of a model differs from the given one, if it does, apart from hooks and edits."""
+    if not same_weights(stored, given):
+        return f"another model ({stored['name']}, whose fingerprint differs)"
+    if stored.get("tokenizer") != given.get("tokenizer"):
+        what = "vocabulary, chat template or stop tokens"
+        return f"another model ({stored['name']}, whose tokenizer differs in its {what})"
+    if not any_dtype and stored.get("dtype") != given.get("dtype"):
+        return f"another model ({stored['name']}, whose dtype is {stored['dtype']}, not {given['dtype']})"
+    for key, then, now in _shared_settings(stored, given):
+        if then != now:
+            what = "adapter is switched or scaled otherwise" if key == "adapter" else f"{key} is {then}, not {now}"
+            return f"another model ({stored['name']}, whose {what})"
+    return None
+
+
+def _shared_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Those that both descriptions have, with their two values. An older description has fewer, or none."""
+    then, now = (model.get("configuration", {}) for model in (stored, given))
+    yield from ((key, then[key], now[key]) for key in then if key in now)
+    then, now = (model.get("settings") or {"transformers": None, "values": {}} for model in (stored, given))
+    for key in sorted(then["values"].keys() & now["values"].keys()):
+        values = then["values"][key], now["values"][key]
+        # Another version of transformers may fill in a default, or hold a setting in another form.
+        if then["transformers"] == now["transformers"] or _are_alike(*values):
+            yield key, *values
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    return type(first) is type(second) or {type(first), type(second)} == {int, float}
 
 
 def hash_all(tensors: Iterable[tuple[str, "Tensor"]]) -> dict[str, Any]:

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hub import Source, base_of, blaming_model, has_tokenizer, require_vocabulary
 from mechuq.model.adapters import add_adapter
 from mechuq.model.bridging import bridge
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.fingerprint import Description
+from mechuq.model.hub import Source, base_of, blaming_model, has_tokenizer, load_tokenizer
 from mechuq.model.lens import Lens
 from mechuq.model.network import Network
 from mechuq.model.quantised import keep_four_bits_unpacked
@@ -66,7 +66,7 @@ class _Checkpoint:
             self.base = base_of(source)
             owner = source if self.base == source or has_tokenizer(source) else self.base
         with blaming_model(source, owner):
-            self.tokenizer = require_vocabulary(self._read(AutoTokenizer, owner))
+            self.tokenizer = load_tokenizer(owner, trust_remote_code=trust_remote_code)
 
     def weights(self, dtype: str | torch.dtype, place: Place) -> Any:
         with blaming_model(self.source, self.base):

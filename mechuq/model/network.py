@@ -1,12 +1,12 @@
 """A language model as the engine sees it: weights, tokenizer, sizes and readout, with the plain pass."""
 
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -27,7 +27,7 @@ from mechuq.model.weights import describe_weights
 
 Ids = Int[Tensor, "*batch pos"]
 _CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
-_accepted: WeakKeyDictionary[Lens, Sites] = WeakKeyDictionary()
+_accepted: weakref.WeakKeyDictionary[Lens, Sites] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Network:
             tokenizer = bridging.saved_tokenizer(inner) if tokenizer is None else tokenizer
             lens, name = bridging.bridged_twin(inner, tokenizer), name or bridging.name_of(inner)
         self.lens, self._tokenizer = lens, tokenizer
+        self._origin = None if inner is None else (weakref.ref(inner), bridging.state_of(inner, lens))
         self.name: str = name or lens.cfg.model_name
         self.n_layers: int = lens.cfg.n_layers
         self.d_model: int = lens.cfg.d_model
@@ -74,6 +75,18 @@ class Network:
                 _accepted[lens] = Sites(lens, self.device)
         self.sites = _accepted[lens]
         configuration.warn_of_ignored_settings(lens)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether `lens` is the twin of a Hugging Face model that has since changed in a way that it cannot follow."""
+        if self._origin is None or (inner := self._origin[0]()) is None:
+            return False
+        return self._origin[1] != bridging.state_of(inner, self.lens)
+
+    def refresh(self) -> None:
+        """Catch up with what the user may have done to `lens` since the last call."""
+        vars(self).pop("embedding_spread", None)
+        split_value_heads(self.lens)  # which compatibility mode undoes
 
     @property
     def device(self) -> torch.device:

@@ -5,6 +5,7 @@ Latent attention has its heads before its positions, and gated attention mixes i
 these sites is measured once, and one that holds something else is refused.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,14 +23,13 @@ _QUERIES, _KEYS, _NEURONS = ("q", "rot_q", "z"), ("k", "rot_k", "v"), ("pre", "p
 
 def split_value_heads(lens: Lens) -> bool:
     """Make the bridge split `v` and `z` by the size of a value head, and say whether it used that of a query head."""
-    changed = False
-    for layer, block in enumerate(lens.blocks):
-        size = getattr(bare(block._modules.get("attn")), "v_head_dim", None)
-        for site in ("v", "z") if size else ():
-            split: Any = getattr(lens.hook_dict.get(hook_name(site, layer)), "hook_conversion", None)
-            if getattr(split, "d_head", size) != size:
-                split.n_heads = lens.cfg.n_heads if site == "z" else lens.cfg.n_key_value_heads or lens.cfg.n_heads
-                split.d_head, changed = size, True
+    sizes = [getattr(bare(block._modules.get("attn")), "v_head_dim", None) for block in lens.blocks]
+    points, changed = lens.hook_dict if any(sizes) else {}, False
+    for site, heads in (("z", lens.cfg.n_heads), ("v", lens.cfg.n_key_value_heads or lens.cfg.n_heads)):
+        for layer, size in enumerate(sizes):
+            split: Any = getattr(points.get(hook_name(site, layer)), "hook_conversion", None)
+            if size and getattr(split, "d_head", size) != size:
+                split.n_heads, split.d_head, changed = heads, size, True
     return changed
 
 
@@ -43,7 +43,7 @@ class Sites:
 
     def __init__(self, lens: Lens, device: torch.device) -> None:
         points, self.n_layers = lens.hook_dict, lens.cfg.n_layers
-        self.names = {*points}
+        self._names, self._lens = {*points}, weakref.proxy(lens)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.refusals: dict[str, str] = {}
         layers, sites = range(self.n_layers), (*_QUERIES, *_KEYS, *_NEURONS)
@@ -73,7 +73,8 @@ class Sites:
                 raise MechuqError(reason)
 
     def _refusal_at(self, name: str) -> str | None:
-        return self.refusals.get(name) if name in self.names else f"The model has no hook point named {name!r}."
+        exists = name in self._names or name in self._lens.hook_dict  # which is slow, but may have gained names
+        return self.refusals.get(name) if exists else f"The model has no hook point named {name!r}."
 
 
 @torch.no_grad()

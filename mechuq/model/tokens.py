@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from mechuq.errors import MechuqError
-from mechuq.hub import require_vocabulary
+from mechuq.model.hub import require_vocabulary
 
 _PRIVATE_USE = 0x100000
 _DECODED_BEFORE = 16

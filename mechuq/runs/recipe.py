@@ -11,9 +11,9 @@ from typing import Any
 
 from mechuq.errors import MechuqError
 from mechuq.methods.config import MethodConfig
+from mechuq.model.fingerprint import other_model
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
-from mechuq.runs.schema import other_model
 from mechuq.runs.upgrade import upgrade_model
 
 # What serves a method's figures, and its features do not depend on.

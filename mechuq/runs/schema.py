@@ -1,14 +1,12 @@
 """The layout of a run folder's tables. Any change but an optional column needs a new version and a migration."""
 
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
 
 from mechuq.data import Example
-from mechuq.model.fingerprint import same_weights
 from mechuq.runs.upgrade import FIRST_FIELDS
 
 FORMAT_VERSION = 1
@@ -92,35 +90,3 @@ def example_to_row(example: Example) -> dict[str, Any]:
 def example_from_row(row: dict[str, Any]) -> Example:
     values = {field.name: row[field.name] for field in fields(Example) if row.get(field.name) is not None}
     return Example(**values | {key: json.loads(values[key]) for key in ("messages", "tools") if key in values})
-
-
-def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
-    """How a stored description of a model differs from the given one, if it does, apart from hooks and edits."""
-    if not same_weights(stored, given):
-        return f"another model ({stored['name']}, whose fingerprint differs)"
-    if stored.get("tokenizer") != given.get("tokenizer"):
-        what = "vocabulary, chat template or stop tokens"
-        return f"another model ({stored['name']}, whose tokenizer differs in its {what})"
-    if not any_dtype and stored.get("dtype") != given.get("dtype"):
-        return f"another model ({stored['name']}, whose dtype is {stored['dtype']}, not {given['dtype']})"
-    for key, then, now in _shared_settings(stored, given):
-        if then != now:
-            what = "adapter is switched or scaled otherwise" if key == "adapter" else f"{key} is {then}, not {now}"
-            return f"another model ({stored['name']}, whose {what})"
-    return None
-
-
-def _shared_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Those that both descriptions have, with their two values. An older description has fewer, or none."""
-    then, now = (model.get("configuration", {}) for model in (stored, given))
-    yield from ((key, then[key], now[key]) for key in then if key in now)
-    then, now = (model.get("settings") or {"transformers": None, "values": {}} for model in (stored, given))
-    for key in sorted(then["values"].keys() & now["values"].keys()):
-        values = then["values"][key], now["values"][key]
-        # Another version of transformers may fill in a default, or hold a setting in another form.
-        if then["transformers"] == now["transformers"] or _are_alike(*values):
-            yield key, *values
-
-
-def _are_alike(first: Any, second: Any) -> bool:
-    return type(first) is type(second) or {type(first), type(second)} == {int, float}

@@ -143,7 +143,7 @@ def test_every_query_sees_its_own_sequence_once_and_nothing_else(shapes):
     slots = [np.r_[:shared, 100 * row : 100 * row + own + new] for row, (shared, own, new) in enumerate(shapes, 1)]
     counts = [new for _, _, new in shapes]
     expected = [list(own[: len(own) - new + i + 1]) for own, new in zip(slots, counts, strict=True) for i in range(new)]
-    rows, found = list(map(tiles.Block, np.cumsum([0, *counts]), counts, slots)), {}
+    rows, found = list(map(tiles.Span, np.cumsum([0, *counts]), counts, slots)), {}
     for queries, keys in tiles.arrange(rows, tiles.Limits(5, 100, 2**12), 4, 4):
         for (tile, item), token in np.ndenumerate(queries.source):
             is_own = np.isin(keys.owner[tile], [tiles.SHARED, queries.owner[tile, item]])

@@ -12,8 +12,9 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM
 
 import mechuq
-from mechuq import MechuqError, hub
+from mechuq import MechuqError
 from mechuq.dud import trace_ids
+from mechuq.model import hub
 from tests import tiny
 
 IDS = tiny.random_ids(12)

@@ -35,7 +35,7 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.filterwarnings("ignore:This model failed the trial")  # OPT flattens its batch, so it cannot fork
+@pytest.mark.filterwarnings("ignore:This model failed the test")  # OPT flattens its batch, so it cannot fork
 @pytest.mark.parametrize("architecture", [name for name in OTHERS if name != REFUSED])
 def test_other_additive_architectures_work(tmp_path, architecture):
     model = mechuq.load(tiny.save(tmp_path, architecture, **OTHERS[architecture]))

@@ -9,8 +9,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import mechuq
 from mechuq import MechuqError
+from mechuq.model.fingerprint import other_model
 from mechuq.runs.manifest import describe_model
-from mechuq.runs.schema import other_model
 from tests import tiny
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8, "rope_theta": 1e4}

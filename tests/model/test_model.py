@@ -152,3 +152,25 @@ def test_bad_loads_are_named(tmp_path, options, message):
 def test_what_is_no_language_model_is_refused():
     with pytest.raises(MechuqError, match="not a LlamaModel"):
         mechuq.trace(tiny.hf_model().model, "Who?")
+
+
+@torch.no_grad()
+def test_the_fast_path_follows_a_split_projection_that_is_replaced(folder_of):
+    model = mechuq.load(folder_of("gpt2"))
+    before, values = model.states(PROMPT), model.lens.blocks[1].attn.v.original_component
+    values.weight.data = -values.weight.data
+    assert model.is_fast and not torch.allclose(model.states(PROMPT), before, atol=0.1)
+    assert_close(model.states(PROMPT), model.plain_states(PROMPT), atol=1e-3, rtol=0)
+
+
+def test_transformer_lens_names_point_to_the_lens(model):
+    for name in ("run_with_cache", "to_tokens", "cfg", "W_U"):
+        with pytest.raises(AttributeError, match=rf"use model\.lens\.{name}"):
+            getattr(model, name)
+    with pytest.raises(AttributeError, match="no attribute 'nothing'"):
+        _ = model.nothing
+
+
+def test_completion_offers_only_names_that_exist_and_no_internals(model):
+    assert all(hasattr(model, name) for name in dir(model))
+    assert {"lens", "readout", "edited"} <= {*dir(model)} and not {"modules", "sites", "saved_as"} & {*dir(model)}

@@ -83,3 +83,14 @@ def test_an_adapter_counts_while_it_is_on():
     tuned = peft.get_peft_model(tiny.hf_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(MechuqError, match="adds to the prompt"):
         as_model((tuned, tokenizer))
+
+
+def test_a_model_that_you_made_follows_its_weights_or_is_refused():
+    plain = tiny.hf_model("gpt_neox", num_hidden_layers=1)
+    model = mechuq.Model(plain, tiny.tokenizer())
+    spread = model.embedding_spread
+    plain.get_input_embeddings().weight.data *= 2
+    assert as_model(model).embedding_spread == pytest.approx(2 * spread)
+    plain.gpt_neox.layers[0].attention.query_key_value.bias.data *= 2  # which the bridge has copied
+    with pytest.raises(MechuqError, match="make a new one"):
+        mechuq.trace(model, "Who?")

@@ -12,8 +12,8 @@ from huggingface_hub import constants, file_download, hf_api
 import mechuq
 from mechuq import MechuqError
 from mechuq.data import sources
-from mechuq.hub import require_model
 from mechuq.labels import CrossEncoder
+from mechuq.model.hub import require_model
 
 QUESTION = b'{"question": "Who?", "answer": ["Ann"]}'
 
