@@ -13,10 +13,10 @@ Turn = dict[str, Any]
 
 # Templates know few roles, and some leave out a turn of any other without a word.
 ROLE_BY_NAME = {
-    **dict.fromkeys(["human"], "user"),
+    "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "ai", "bot", "model", "message"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
-    **dict.fromkeys(["developer"], "system"),
+    "developer": "system",
 }
 LEAST_PASTED_WORDS = 40  # of a prompt that may hold a passage
 SPEAKER_KEYS = ["role", "from", "type"]
@@ -41,9 +41,7 @@ def read_chat(turns: Any) -> list[Turn]:
 
 def chat_of(request: Mapping[str, Any]) -> Any:
     """A request's turns as they are written, after the system prompt that it keeps beside them."""
-    turns = unpacked(
-        next((request[key] for key in ("messages", "input") if not cells.is_blank(request.get(key))), None), False
-    )
+    turns = unpacked(request.get("input" if cells.is_blank(request.get("messages")) else "messages"), strict=False)
     if isinstance(turns, str):
         turns = [{"role": "user", "content": turns}]
     system = request.get("instructions") or request.get("system")
@@ -155,7 +153,9 @@ def _steps(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     if len(rest) == len(_parts(turn)):
         return [turn]
     said = [{**turn, "content": rest, "tool_calls": calls}] if calls or rest else []
-    return [*said, *results, *(_steps({**turn, "content": later}) if later else [])] if calls else [*results, *said]
+    if not calls:
+        return [*results, *said]
+    return [*said, *results, *(_steps({**turn, "content": later}) if later else [])]
 
 
 def _without_web_searches(parts: list[Any]) -> list[Any]:

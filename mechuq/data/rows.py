@@ -55,7 +55,8 @@ def lone_example(
         return Example("", question.strip(), cells.passage(context) or None, response=answer)
     request = question if isinstance(question, Mapping) else {"messages": question}
     try:
-        chat, documents = _chat(chat_of(request))
+        turns = chat_of(request)
+        chat, documents = read_chat(turns), documents_in(turns)
     except MechuqError as error:
         raise MechuqError(f"A question is a text, or a list of messages with a role and a content: {error}") from error
     if chat and chat[-1]["role"] == "assistant":
