@@ -205,7 +205,11 @@ class Follower:
         return dict(zip(rows, adopt(self.model, theirs, columns), strict=True))
 
     def _read_last_tokens(self, answers: dict[int, Answer], pasts: dict[int, Past]) -> dict[int, Tensor]:
-        cut = {row: Row(answers[row].ids[-1:], pasts[row]) for row in pasts if len(answers[row].ids) == self.steps}
+        cut = {
+            row: Row(answers[row].ids[-1:], past, prompt_length=int(self.is_real[row].sum()))
+            for row, past in pasts.items()
+            if len(answers[row].ids) == self.steps
+        }
         outputs = forward(self.model, [*cut.values()], Record(range(self.model.n_layers)))
         return {row: output.states for row, output in zip(cut, outputs, strict=True)}
 

@@ -140,16 +140,15 @@ def _read_after(
     shared, rest = prompt[:-1], [torch.cat([prompt[-1:], ids]) for ids in responses]
     summary = None if source is None else partial(_on_source, source=slice(source.start, source.stop))
     last = len(shared) - source.start if source else 1
+    row = partial(Row, prompt_length=len(prompt))
     if shares_prefixes(model):
         cache = KVCache(len(shared) + sum(map(len, rest)))
         past = cache.extend(NO_PAST, len(shared))
-        rows = [Row(shared, after=past, last=last)]
-        rows += [Row(ids, past, cache.extend(past, len(ids)), last=len(ids), summary=summary) for ids in rest]
+        rows = [row(shared, after=past, last=last)]
+        rows += [row(ids, past, cache.extend(past, len(ids)), last=len(ids), summary=summary) for ids in rest]
     else:
-        rows = [
-            Row(shared, last=last),
-            *(Row(torch.cat([shared, ids]), last=len(ids), summary=summary) for ids in rest),
-        ]
+        rows = [row(shared, last=last)]
+        rows += [row(torch.cat([shared, ids]), last=len(ids), summary=summary) for ids in rest]
     first, *outputs = engine.forward(model, rows, Record(layers))
     return first.states[: len(source or ())], outputs
 

@@ -110,10 +110,10 @@ class TokenProbe(LogOddsMixin, Classifier):
 
     def marks(self, answer: Tokens) -> Marks:
         """The chance that one answer is wrong, and that each of its sentences and tokens is."""
-        tokens, sentences, whole = self.marking(answer)
+        tokens, sentences, whole = self._log_odds(answer)
         return Marks(float(expit(whole)), expit(sentences), expit(tokens), float(expit(self.threshold_)))
 
-    def marking(self, answer: Tokens) -> tuple[Values, Values, float]:
+    def _log_odds(self, answer: Tokens) -> tuple[Values, Values, float]:
         check_is_fitted(self)
         if not len(answer):
             return np.zeros(0), np.zeros(0), self.empty_log_odds_
@@ -126,10 +126,10 @@ class TokenProbe(LogOddsMixin, Classifier):
         return tokens, sentences, float(_linear(self.answer_, _pooled(tokens)))
 
     def decision_function(self, X: Any) -> Values:
-        return np.array([self.marking(answer)[-1] for answer in X])
+        return np.array([self._log_odds(answer)[-1] for answer in X])
 
     def token_log_odds(self, X: Sequence[Tokens]) -> list[Values]:
-        return [self.marking(answer)[0] for answer in X]
+        return [self._log_odds(answer)[0] for answer in X]
 
     def _parts(self, groups: np.ndarray) -> np.ndarray:
         names, group_of_row = np.unique(groups, return_inverse=True)

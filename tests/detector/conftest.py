@@ -11,7 +11,7 @@ def fit():
 
     def quietly(*arguments, **options):
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* (is not clearly better than chance|clearly beats)")
-            return mechuq.Detector.fit(*arguments, **options)
+            warnings.filterwarnings("ignore", ".* is not clearly better than chance")
+            return mechuq.Detector.fit(*arguments, **{"compare": False} | options)
 
     return quietly

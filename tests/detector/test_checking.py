@@ -36,7 +36,7 @@ def run(model_of, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def detector(run, tmp_path_factory):
-    mechuq.Detector.fit(run, "token_probe").save(folder := tmp_path_factory.mktemp("detector"))
+    mechuq.Detector.fit(run, "token_probe", compare=False).save(folder := tmp_path_factory.mktemp("detector"))
     return folder
 
 
@@ -85,13 +85,22 @@ def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeyp
 
 
 def test_a_row_gets_what_it_gets_alone(model, detector, monkeypatch):
-    monkeypatch.setattr(model, "window", 300)
+    monkeypatch.setattr(model, "window", 250)
     checker, answers = mechuq.Checker(model, detector), ["It sells jam.", "It opens at nine. " * 7]
     examples = [mechuq.Example(text, "What?", CONTEXT * 3, response=text) for text in answers]
     short, long = checker.check_file(examples)
-    alone = checker.check("What?", answers[0], CONTEXT * 3).to_dict()
-    assert short["risk"] == pytest.approx(alone["risk"], rel=1e-3) and long["warnings"] and not short["warnings"]
+    [alone] = checker.check_file(examples[:1])
+    assert "read in parts" in long["warnings"][0] and not short["warnings"]
+    assert short["risk"] == pytest.approx(alone["risk"], rel=1e-3)
     assert short["sentences"][0]["evidence"] == alone["sentences"][0]["evidence"]
+
+
+def test_a_reader_that_is_edited_between_two_calls_is_refused(folder_of, detector):
+    checker = mechuq.Checker(folder_of("llama"), detector)
+    assert checker.check("Who?", "Ada.", CONTEXT).method == "token_probe"
+    next(weight for weight in checker.model.lens.parameters() if weight.ndim == 1).data.neg_()
+    with pytest.raises(MechuqError, match="fitted for another model"):
+        checker.check("Who?", "Ada.", CONTEXT)
 
 
 def test_a_loop_loads_the_reader_once_and_sees_a_detector_that_was_saved_anew(detector, eager, tmp_path, monkeypatch):

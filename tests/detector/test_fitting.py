@@ -53,11 +53,11 @@ def test_best_is_the_method_with_the_highest_auroc_out_of_fold(tmp_path):
         Detector.fit(make_run(tmp_path / "controls", ["length"]), "best")
 
 
-def test_the_default_passes_over_a_dud_that_says_nothing(tmp_path):
-    run = make_run(tmp_path / "run", ["dud", "perplexity"], signal=0)
-    good = make_run(tmp_path / "good", ["dud", "perplexity"])
-    run.results("perplexity")["score"] = good.results("perplexity")["score"]
-    assert run.table["correct"].equals(good.table["correct"]) and Detector.fit(run).method == "perplexity"
+def test_the_default_passes_over_a_dud_that_is_near_chance(tmp_path):
+    """Two features of 200 tell little to a probe with so few answers."""
+    run = make_run(tmp_path / "run", ["dud", "perplexity"], count=60, layers=100)
+    dud, best = Detector.fit(run, "dud", compare=False), Detector.fit(run)
+    assert best.method == "perplexity" and best.metrics["auroc"] > dud.metrics["auroc"] + 0.1
 
 
 def test_the_best_of_many_useless_methods_is_not_flattered(tmp_path, fit):
@@ -76,7 +76,7 @@ def test_fit_says_when_another_method_is_clearly_better(large):
 
 
 def test_a_detector_can_be_sent_to_another_process(run):
-    detector = Detector.fit(run, "llm_check")
+    detector = Detector.fit(run, "llm_check", compare=False)
     assert pickle.loads(pickle.dumps(detector)).score_run(run).equals(detector.score_run(run))
 
 
@@ -149,7 +149,7 @@ def test_a_few_labels_score_the_rest_of_a_run(large):
     ],
 )
 def test_a_damaged_detector_is_named(run, tmp_path, damage, message):
-    Detector.fit(run, "perplexity").save(tmp_path)
+    Detector.fit(run, "perplexity", compare=False).save(tmp_path)
     damage(tmp_path)
     with pytest.raises(MechuqError, match=message):
         Detector.load(tmp_path)
@@ -176,7 +176,7 @@ def test_a_turn_with_no_text_adds_nothing_to_a_chats_length():
 
 
 def test_refusals(run, large):
-    detector = Detector.fit(run, "p_true")
+    detector = Detector.fit(run, "p_true", compare=False)
     for refused, message in [
         (lambda: detector.save(run.path), "is not empty and is not a detector"),
         (lambda: detector.score_run(large[0]), "has no p_true"),
