@@ -29,8 +29,8 @@ def half_of(question):
     return "held-out" if hashlib.sha256(key_of(question).encode()).digest()[0] % 2 else "development"
 
 
-def read_evouna(data):
-    records = json.loads((data / "evouna" / "NQ.json").read_text(encoding="utf-8"))
+def read_evouna(path):
+    records = json.loads(path.read_text(encoding="utf-8"))
     rows = [
         (record["question"], record["golden_answer"].split("/"), record[f"answer_{system}"], record[f"judge_{system}"])
         for record in records
@@ -50,6 +50,11 @@ def read_nq301(data):
         for question, answer, verdict in judged[["Question", "Model answer", "Acceptable?"]].to_numpy()
     ]
     return table_of(rows)
+
+
+def read_sets(data):
+    sets = {f"EVOUNA-{path.stem}": read_evouna(path) for path in sorted((data / "evouna").glob("*.json"))}
+    return sets | {"NQ301": read_nq301(data)}
 
 
 def table_of(rows):
@@ -96,7 +101,7 @@ def main(
     questions: Annotated[int | None, typer.Option(help="Take a seeded sample of this many from each half.")] = None,
 ):
     rows = []
-    for name, table in {"EVOUNA": read_evouna(data), "NQ301": read_nq301(data)}.items():
+    for name, table in read_sets(data).items():
         for part in half:
             judged = some_questions(table[table["half"] == part], questions or len(table))
             rows += [{"set": name, "half": part, "rule": each} | agreement(judged, each, model) for each in rule]
