@@ -176,7 +176,7 @@ def tokens_at_once(model: Model, method: str) -> int:
 
 def _by_the_paper(model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str) -> Outcome:
     prompt, answer = subject.prompt.to(model.device), subject.answer.to(model.device)
-    model.require_fit(len(prompt) + len(answer) - 1, "The prompt with its answer")
+    model.begin_pass(len(prompt) + len(answer) - 1)
     standing = [hook for edit in model.edits for hook in edit.placed(len(prompt)).hooks(generating=True)]
     with model.lens.hooks(fwd_hooks=standing), without_dropout(model.modules):
         runs = three_runs(model.lens, prompt, answer, noise, slice(-len(answer) if restore == "answer" else None, None))
@@ -196,7 +196,7 @@ def _trial(
     model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str, prefix: PrefixCache
 ) -> Trial:
     ids, last_of_prompt = torch.cat([subject.prompt, subject.answer[:-1]]), len(subject.prompt) - 1
-    clean = Row(ids, last=len(subject.answer))
+    clean = Row(ids, last=len(subject.answer), prompt_length=len(subject.prompt))
     corrupt = replace(clean, edits=noise_edits(noise, model.device))
     same = same_tokens(model, clean, corrupt)
     shared = min(same, last_of_prompt)

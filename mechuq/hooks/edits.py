@@ -23,6 +23,7 @@ from mechuq.hooks.sites import (
     parse_site,
     positions_first,
     require_axes,
+    require_real,
     written,
 )
 
@@ -108,6 +109,7 @@ class Edit:
         padding = Padding(attention_mask)
 
         def edit(activation: Tensor, hook: object, layer: int, counter: PassCounter) -> Tensor:
+            require_real(self.site, hook)
             edited = positions_first(self.site, activation).clone()
             rows, count = edited.shape[:2]
             start = counter.start(count)

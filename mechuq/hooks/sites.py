@@ -69,6 +69,19 @@ def require_axes(site: str, positions: object, heads: object) -> None:
         raise MechuqError(f"The site {site} lists the tokens of all rows together, so it takes no positions.")
 
 
+def require_real(site: str, hook: object) -> None:
+    """Refuse a hook point that holds something other than its site's heads or neurons. `mechuq.Model` marks those."""
+    point = getattr(hook, "_target", hook)  # compatibility mode shows a hook point under an alias
+    if refusal := getattr(point, "refusals", {}).get(site):
+        raise MechuqError(refusal)
+    if site in ("pre", "post") and str(getattr(point, "name", "")).endswith(("mlp.hook_in", "mlp.hook_out")):
+        raise MechuqError(
+            f"In this model {site} holds no neurons, which lie inside a mixture of experts: take mlp_out."
+        )
+    if site in ("q", "k", "v") and getattr(point, "pos_dim", 1) == 2:
+        raise MechuqError(f"In this model {site} does not hold one vector for each token and head: take z.")
+
+
 def positions_first(site: str, activation: Tensor) -> Tensor:
     """An activation as [batch, position, ...], or back again. Attention patterns have their heads first."""
     if site.endswith(ROUTING):

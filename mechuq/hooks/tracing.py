@@ -19,6 +19,7 @@ from mechuq.hooks.sites import (
     parse_site,
     positions_first,
     require_axes,
+    require_real,
     written,
 )
 
@@ -63,6 +64,7 @@ def record(
     """
 
     def keep(activation: Activation, hook: object, name: str, site: str) -> None:
+        require_real(site, hook)
         kept, origin = positions_first(site, activation).detach(), {}
         for axis, choice in {"positions": positions, "heads": heads}.items():
             if not _is_all(choice):
@@ -99,6 +101,7 @@ def restore(
     name, site, counter = hook_name(site, layer), _short_name(site, positions, heads), PassCounter()
 
     def replace(activation: Activation, hook: object) -> Activation:
+        require_real(site, hook)
         restored = positions_first(site, activation).clone()
         source, is_recorded = _in_place(site, clean[name], restored.shape[1])
         count, recorded = restored.shape[1], source.shape[1]

@@ -1,6 +1,6 @@
 """A recorded pass, and branches of it: passes with further edits, which compute nothing before the first of those."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -41,12 +41,6 @@ class Trunk:
 
     def _resume_point(self, layer: int, skipped: int) -> Entry | None:
         return Entry(layer, self.output.by_site["resid_post"][layer - 1, skipped:]) if layer else None
-
-    def without(self, positions: Collection[int]) -> Row:
-        """The branch that lacks some tokens, which lie before the measured ones."""
-        start = min(self.past.length, *positions)
-        kept = [at for at in range(start, self.row.count) if at not in positions]
-        return Row(self.row.ids[kept], self.past.first(start), last=min(self.row.last, len(kept)))
 
     def whole(self, final: Float[Tensor, "some d_model"]) -> Float[Tensor, "last d_model"]:
         """A branch's final states, after the trunk's at any measured positions before it."""

@@ -21,7 +21,7 @@ from mechuq.engine.projection import no_weight_gradients
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit
 from mechuq.hooks.sites import BY_HEAD
-from mechuq.patching.grid import Grid, width
+from mechuq.patching.grid import Grid
 from mechuq.patching.trials import Batch, Outcome, Trial
 
 Slopes = Float[Tensor, "layer pos unit"]
@@ -120,7 +120,7 @@ def _path(batch: Batch, number: int, steps: int) -> Iterator[_Point]:
 def _partly_patched(batch: Batch, number: int, site: str, layers: range, way: float) -> tuple[Edit, Slopes]:
     grid, positions = batch.grid, batch.trials[number].positions
     value = batch.sources[number].at(site, layers, positions)
-    units = value.shape[2] if site in BY_HEAD else 1 if grid.units is None else width(grid.model, site)
+    units = value.shape[2] if site in BY_HEAD else 1 if grid.units is None else grid.model.width(site)
     nudge = torch.zeros(len(layers), len(positions), units, device=value.device, requires_grad=True)
     with torch.enable_grad():
         strength = way + (nudge[..., None] if site in BY_HEAD else nudge)
@@ -182,6 +182,6 @@ def _splits(batch: Batch, trial: Trial, slopes: dict[str, Slopes]) -> tuple[Tens
     model, sites = batch.grid.model, batch.grid.sites
     by_position = torch.zeros(len(sites), model.n_layers, trial.base.count)
     if not slopes:  # nothing is corrupted
-        return by_position, torch.zeros(model.n_layers, width(model, "z")) if "z" in batch.sites else None
+        return by_position, torch.zeros(model.n_layers, model.width("z")) if "z" in batch.sites else None
     by_position[..., list(trial.positions)] = torch.stack([slopes[site].sum(-1) for site in sites])
     return by_position, slopes["z"].sum(1) if "z" in slopes else None

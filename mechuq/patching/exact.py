@@ -57,7 +57,7 @@ def _plain_outcome(grid: Grid, trial: Trial) -> Outcome:
 def _plain_states(model: Model, row: Row, more: Iterable[hooks.Hook]) -> Float[Tensor, "1 last d_model"]:
     own = [(name, _on_a_copy(name, function)) for name, function in row.hooks]
     edits = [hook for edit in row.edits for hook in edit.hooks()]
-    return model.plain_states(row.ids, [*own, *edits, *more])[:, -row.last :]
+    return model.plain_states(row.ids, [*own, *edits, *more], row.prompt_length)[:, -row.last :]
 
 
 def _on_a_copy(name: str, function: Callable[..., Tensor | None]) -> Callable[..., Tensor]:

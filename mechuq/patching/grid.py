@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechuq.engine.memory import mlp_width
 from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit
@@ -132,15 +131,14 @@ class Grid:
         sites = tuple((["z"] if by_head else ["post"] if by_neuron else MODULES) if sites is None else sites)
         for site in sites or [""]:
             require_choice("site", site, SITES)
-            if not model.has_site(site):
-                raise MechuqError(f"{model.name} has no site {site}.")
+            model.require_site(site)
             if (by_head or by_neuron) and by_head != (site in BY_HEAD):
                 raise MechuqError(
                     f"The site {site} has no {'heads: take z, q, k or v' if by_head else 'neurons: take post'}."
                 )
         if window < 1:
             raise MechuqError(f"A window has at least one layer, not {window}.")
-        widest = max(width(model, site) for site in sites)
+        widest = max(model.width(site) for site in sites)
         units = _among("heads" if by_head else "neurons", heads if by_head else neurons, widest)
         layers = _among("layers", layers, model.n_layers)
         return cls(model, sites, layers, window, axes, units if by_head or by_neuron else None, labels)
@@ -168,7 +166,7 @@ class Grid:
     @cached_property
     def exists(self) -> Bool[np.ndarray, "site layer ..."]:
         """False where a site lacks the unit, as `k` and `v` do with fewer key heads."""
-        widths = self.along("site", [width(self.model, site) for site in self.sites])
+        widths = self.along("site", [self.model.width(site) for site in self.sites])
         return (self.along(self.unit_axis, self.units) if self.unit_axis else min(self.units or [0])) < widths
 
     def passes(self, columns: Columns) -> Float[Tensor, "site layer ..."]:
@@ -206,17 +204,9 @@ class Grid:
         """1 at one unit, or at all that are patched."""
         if self.units is None:
             return 1.0
-        mask = torch.zeros(width(self.model, site))
+        mask = torch.zeros(self.model.width(site))
         mask[[one for one in self.units if one < len(mask)] if unit is None else unit] = 1
         return mask[:, None] if site in BY_HEAD else mask
-
-
-def width(model: Model, site: str) -> int:
-    """How many heads or neurons a site has."""
-    cfg = model.lens.cfg
-    if site in BY_HEAD:
-        return (cfg.n_key_value_heads or cfg.n_heads) if site in ("k", "v") else cfg.n_heads
-    return mlp_width(model) if site == "post" else model.d_model
 
 
 def _among(name: str, given: Any, count: int) -> Sequence[int]:

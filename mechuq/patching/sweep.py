@@ -20,7 +20,7 @@ from mechuq.model.lens import Lens
 from mechuq.patching.corruption import corrupted, mean_activations, mean_columns
 from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
 from mechuq.patching.exact import exact_effects, plain_effects
-from mechuq.patching.grid import Alignment, Columns, Grid, width
+from mechuq.patching.grid import Alignment, Columns, Grid
 from mechuq.patching.prompts import token_texts, tokenised
 from mechuq.patching.result import Patch
 from mechuq.patching.screening import Budget, Method, screened_effects
@@ -139,7 +139,7 @@ def _direction(direction: str, ablate: str | None, corrupt: Any) -> str:
 def _measured(row: Row, last: int | None) -> Row:
     if not 0 < (last := row.count if last is None else last) <= row.count:
         raise MechuqError(f"Cannot measure the last {last} positions of {row.count} tokens.")
-    return replace(row, last=last)
+    return replace(row, last=last, prompt_length=row.count)
 
 
 def _patchings(
@@ -172,7 +172,7 @@ def _ablations(
     if ablate == "mean":
         values = mean_activations(model, [row for rows in others for row in rows] or cleans, shared, grid.sites)
     else:
-        units = {site: (width(model, site), 1) if site in BY_HEAD else (1,) for site in grid.sites}
+        units = {site: (model.width(site), 1) if site in BY_HEAD else (1,) for site in grid.sites}
         leading = (model.n_layers, 1 + max(own.max() for own in shared))
         values = {site: torch.zeros(*leading, *unit, device=model.device) for site, unit in units.items()}
 

@@ -30,6 +30,7 @@ from mechuq.patching.grid import Columns, Grid
 
 _HELD = 3  # copies of each site: the source's, the unpatched pass's or its branches', and those inside a pass
 _PASSES_WORTH_A_LAYOUT = 2
+_TOKENS_WORTH_A_PASS = 32  # fewer are read with the tokens that follow, since each pass reads all the weights
 
 
 @dataclass(frozen=True)
@@ -108,15 +109,17 @@ class Batch:
     @cached_property
     @torch.no_grad()
     def rows(self) -> list[Row]:
-        """Each unpatched pass from its first patched or measured token on, after the keys and values of the rest."""
-        model, shares = self.grid.model, shares_prefixes(self.grid.model)
+        """Each unpatched pass after the keys and values of its first tokens, which are neither patched nor measured."""
+        model, bases = self.grid.model, [one.base for one in self.trials]
         # A hook may count positions, so it sees the whole sequence.
         starts = [
-            min(one.first_patched, one.base.count - one.base.last) if shares and not one.base.hooks else 0
-            for one in self.trials
+            0 if one.base.hooks else min(one.first_patched, one.base.count - one.base.last) for one in self.trials
         ]
-        known = [one.past.first(min(one.same, start)) for one, start in zip(self.trials, starts, strict=True)]
-        pasts = _read_on(model, [one.base for one in self.trials], known, starts, self.budget)
+        pasts = [one.past.first(min(one.same, start)) for one, start in zip(self.trials, starts, strict=True)]
+        if sum(starts) - sum(past.length for past in pasts) >= _TOKENS_WORTH_A_PASS and shares_prefixes(model):
+            pasts = _read_on(model, bases, pasts, starts, self.budget)
+        else:
+            pasts = with_room(pasts, 0)[1]  # in one cache, or each later pass would copy them
         return [_after(one.base, past) for one, past in zip(self.trials, pasts, strict=True)]
 
     @cached_property
@@ -192,8 +195,6 @@ def _read_on(
 ) -> list[Past]:
     """Each past, extended by its sequence up to an end, and all in one cache."""
     gaps = [end - past.length for end, past in zip(ends, pasts, strict=True)]
-    if not any(gaps):
-        return with_room(pasts, 0)[1]
     cache, pasts = copied(pasts, sum(gaps))  # theirs may have been made in inference mode, and be read-only
     afters = [cache.extend(past, gap) if gap else past for past, gap in zip(pasts, gaps, strict=True)]
     rows = [

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import mechuq
 from mechuq import Edit, MechuqError, hooks
 from tests import tiny
 from tests.hooks.batches import NEW, PROMPTS, WAYS, generate, padded
@@ -120,6 +121,34 @@ def test_positions_go_on_through_the_generated_tokens(model, how):
     expected = model.lens.run_with_hooks(whole, fwd_hooks=edit.hooks())[:, -NEW - 1 : -1]
     assert_close(model.readout(seen.states[:, :, 0]), expected, atol=1e-3, rtol=0)
     assert torch.equal(model.lens.run_with_hooks(IDS, fwd_hooks=edit.hooks(generating=True)), model.lens(IDS))
+
+
+@pytest.mark.parametrize("answer", [None, "It was Ann"])
+def test_in_mechuqs_own_passes_minus_one_is_the_prompts_last_token(model, answer):
+    def traced(*edits):
+        with model.edited(edits):
+            return mechuq.trace(model, "Who?", answer=answer, decoding=mechuq.Decoding(3))
+
+    plain = traced()
+    found, expected = (traced(steered([at])) for at in (-1, len(plain.prompt_tokens) - 1))
+    assert torch.equal(found.ids, expected.ids) and found.p_clean[0] != plain.p_clean[0]
+    assert_close(found.p_restored.log(), expected.p_restored.log(), atol=1e-3, rtol=0)
+
+
+def test_in_a_sweep_minus_one_is_each_prompts_last_token(model):
+    def swept(prompts, at):
+        with model.edited([steered([at])]):
+            return mechuq.patch(model, prompts, None, mechuq.metrics.entropy(), ablate="zero").each[:, 0]
+
+    expected = torch.cat([swept(prompt, len(prompt) - 1) for prompt in PROMPTS])
+    assert_close(swept(PROMPTS, -1), expected, atol=1e-3, rtol=0)
+
+
+def test_an_edit_that_no_pass_of_mechuqs_reaches_is_refused(model):
+    with pytest.raises(MechuqError, match="past the end"):
+        mechuq.generate(model, "Who?", edits=[steered([500])], decoding=mechuq.Decoding(2))
+    with pytest.raises(MechuqError, match="past the end of 9"), model.edited([steered([9])]):
+        model.states(IDS)
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,13 @@ def test_a_last_token_that_may_be_a_pad_needs_a_mask(gpt2):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"padding": True}, {"padding": "max_length", "max_length": 30, "padding_side": "left", "return_tensors": "pt"}]
-)  # fmt: skip
+    "options",
+    [
+        {},
+        {"padding": True},
+        {"padding": "max_length", "max_length": 30, "padding_side": "left", "return_tensors": "pt"},
+    ],
+)
 def test_a_tokenizers_output_gives_its_own_tokens(gpt2, options):
     tokenizer = tiny.tokenizer()
     tokenizer.pad_token = "<|start|>"  # which is not the lens's

@@ -8,6 +8,8 @@ from transformer_lens import patching
 import mechuq
 from mechuq import Marked, MechuqError, Noise, Patch, metrics
 from mechuq.engine import passes
+from mechuq.engine.blocks import blocks_of
+from mechuq.patching import trials
 from mechuq.patching.grid import SITES
 from tests import tiny
 from tests.tiny import N_LAYERS, random_ids
@@ -57,7 +59,7 @@ def test_every_site_equals_the_plain_loop(model_of, name):
     )
     close(found.restored, plain.restored)
     assert {"q", "k", "v", "z"} <= {*sites} and found.effects.abs().amax(1).min() > 1e-4
-    assert not model.is_fast or {*sites} - {"post"} <= {*model.blocks.sites}
+    assert not model.is_fast or {*sites} - {"post"} <= {*blocks_of(model).sites}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,7 @@ def test_every_site_equals_the_plain_loop(model_of, name):
 @pytest.mark.parametrize("fast", [True, False])
 def test_unequal_prompts_under_noise_equal_the_plain_loop(model, monkeypatch, options, fast):
     monkeypatch.setattr(model, "fast", fast)
+    monkeypatch.setattr(trials, "_TOKENS_WORTH_A_PASS", 1)
     arguments = (model, FACTS, Noise(0.5, draws=2, on="subject"), metrics.log_probability([5, 9]))
     found, plain = (mechuq.patch(*arguments, method=way, **options) for way in ("exact", "reference"))
     close(found.each, plain.each)
@@ -120,7 +123,9 @@ def test_the_ready_metrics_equal_torchs_distributions(model):
         close(mechuq.patch(model, CLEAN, CORRUPT, metric, layers=0).corrupt, expected)
 
 
-def test_a_branch_computes_nothing_before_its_layer_or_position(model, monkeypatch):
+@pytest.mark.parametrize(("worth_a_pass", "unpatched"), [(32, 2 * 7), (1, 2 + 2 * 5)])
+def test_a_branch_computes_nothing_before_its_layer_or_position(model, monkeypatch, worth_a_pass, unpatched):
+    monkeypatch.setattr(trials, "_TOKENS_WORTH_A_PASS", worth_a_pass)
     work, one_pass = [], passes.one_pass
 
     def counting(model, rows, **options):
@@ -129,7 +134,7 @@ def test_a_branch_computes_nothing_before_its_layer_or_position(model, monkeypat
 
     monkeypatch.setattr(passes, "one_pass", counting)
     found = mechuq.patch(model, CLEAN, CORRUPT, DIFFERENCE, sites=["resid_pre"], by="position")
-    assert sum(work) == N_LAYERS * (2 + 2 * 5) + (4 + 3 + 2 + 1) * (5 + 4 + 3 + 2 + 1)
+    assert sum(work) == N_LAYERS * unpatched + (4 + 3 + 2 + 1) * (5 + 4 + 3 + 2 + 1)
     assert not found.effects[..., :2].any()
 
 
