@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import mechuq
 from benchmarks.timing import hardware
-from tests.report.test_report import CHROMIUM
+from tests.browser import CHROMIUM
 from tests.synthetic import PLAIN, TRAINED, make_run
 
 

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from mechuq.model.decoding import Decoding
     from mechuq.model.tasks import PromptStyle
     from mechuq.patching import Marked, Patch, patch
-    from mechuq.report import publish, redraw, write_report
+    from mechuq.plots.publishing import publish, redraw
+    from mechuq.plots.report import write_report
     from mechuq.runs import Run, open_run
     from mechuq.runs.joining import add_label, add_scores, rows_to_label
     from mechuq.runs.start import dry_run, run

@@ -27,9 +27,9 @@ from mechuq.labels.rules import helper_of
 from mechuq.methods.registry import require_name
 from mechuq.model.hub import is_checkpoint, require_model
 from mechuq.options import ALL, LOADING, READING, among, run_arguments
-from mechuq.report import write_report
-from mechuq.report.export import FORMATS
-from mechuq.report.publishing import publish_some
+from mechuq.plots.export import FORMATS
+from mechuq.plots.publishing import publish_some
+from mechuq.plots.report import write_report
 from mechuq.runs import Run, open_run
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.joining import EXTERNAL, add_label, has_label

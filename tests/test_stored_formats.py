@@ -13,7 +13,7 @@ import torch
 import mechuq
 from mechuq import Detector
 from mechuq.methods import registry
-from mechuq.report.contents import FIGURES
+from mechuq.plots.stored import FIGURES
 
 VERSION_1 = Path(__file__).parent / "stored" / "version-1"
 EXPECTED = json.loads((VERSION_1 / "expected.json").read_text(encoding="utf-8"))

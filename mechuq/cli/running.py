@@ -110,7 +110,7 @@ def study(
     """Make the runs that a file lists, and their report. Running again computes only what is missing."""
     given = dict(locals())
     _require_one_way(shard, slurm, shards, sbatch)
-    from mechuq.report.export import require_formats
+    from mechuq.plots.export import require_formats
     from mechuq.study import read_study
 
     require_formats(listed(formats))

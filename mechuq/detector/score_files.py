@@ -16,7 +16,7 @@ from mechuq.drawing.marked import marked_answers
 from mechuq.drawing.pages import write_page
 from mechuq.errors import MechuqError
 from mechuq.methods.source import Source
-from mechuq.report.export import to_csv
+from mechuq.plots.export import to_csv
 from mechuq.storing import Row, digest, write_whole
 
 CHECK_COLUMNS = ("id", "risk", "spans", "sentences", "question", "answer", "method", "warnings", "error")

@@ -79,3 +79,9 @@ def token_values(run: Run, method: str) -> tuple[str, list[np.ndarray | None]]:
     if run.has_array(method) and (risk := held_out(run, method).token_risk) is not None:
         return "risk", risk
     return "score", run.arrays(method, "tokens")
+
+
+def label_rows(run: Run) -> pd.DataFrame:
+    """A row per stored label and example that has it."""
+    tables = [run.relabel(name).table[["id", "correct"]].assign(label=name) for name in run.stored_labels()]
+    return pd.concat(tables).dropna().astype({"correct": bool})

@@ -1,6 +1,6 @@
 """The papers' claims, each as a number with an interval, which must lie on one side of a bound."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,7 @@ from mechuq.evaluation.dud import QUADRANTS, module_columns, quadrants
 from mechuq.evaluation.heldout import held_out, labels, raw_scores
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
-from mechuq.evaluation.robustness import transferred_scores
+from mechuq.evaluation.robustness import PAPERS_LABEL, suitable_labels, transferred_scores
 from mechuq.runs import Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
@@ -86,6 +86,32 @@ def tested(run: Run, claims: Iterable[Claim]) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["claim", *Measured._fields, "needs", "bound", "verdict", "label"])
 
 
+def under_both_labels(run: Run) -> list[Run]:
+    """The run, and the same under the papers' ROUGE-L, where that suits its task and is not its own rule."""
+    if PAPERS_LABEL not in suitable_labels(run) or label_name(run) in (PAPERS_LABEL, "rouge_l"):
+        return [run]
+    other = run.relabel(PAPERS_LABEL)
+    return [run, other] if labels(other).labelled.any() else [run]
+
+
+def claims_under_both_labels(run: Run) -> pd.DataFrame:
+    """The claims that need no other run, under each of `under_both_labels`."""
+    return _tested_under(under_both_labels(run), [all_claims()] * 2)
+
+
+def transfer_claims(runs: Mapping[str, Run], wanted: Iterable[str]) -> dict[str, pd.DataFrame]:
+    """The same for the claim of transfer between these runs, for those that are wanted."""
+    views = {name: under_both_labels(run) for name, run in runs.items()}
+    claims = [[_transfer_claim([own[index] for own in views.values()])] for index in (0, -1)]
+    return {name: _tested_under(views[name], claims).assign(run=name) for name in wanted}
+
+
+def _tested_under(views: Sequence[Run], claims: Sequence[Sequence[Claim]]) -> pd.DataFrame:
+    """Each view has its own claims. `own_label` marks the first one's rows."""
+    tables = [tested(view, own).assign(own_label=view is views[0]) for view, own in zip(views, claims, strict=False)]
+    return pd.concat([table for table in tables if len(table)] or tables)
+
+
 def by_claim(table: pd.DataFrame) -> pd.DataFrame:
     """Several runs' rows, in the order of the claims."""
     order = {claim.text: place for place, claim in enumerate(all_claims())}
@@ -102,7 +128,7 @@ def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
         Claim("Restoration scores are mostly negative", _negative_share, 0.5, unit="Share under 0"),
         Claim("Both modules together beat either", _gain_of_both),
         Claim("Errors rise from Q1 to Q4", _rise_of_errors, unit="Rise in error rate"),
-        transfer_claim(transfer),
+        _transfer_claim(transfer),
         # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
         Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), -0.03),
         Claim("FLUE takes a fifth of its time", _time_share, 0.2, below=True, unit="Ratio of times"),
@@ -111,7 +137,7 @@ def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
     ]
 
 
-def transfer_claim(among: Sequence[Run] = ()) -> Claim:
+def _transfer_claim(among: Sequence[Run]) -> Claim:
     """The one claim that needs other runs than the one on which it is tested."""
     return Claim("Transfer loses under 5%", partial(_transfer_loss, among), 0.05, below=True, unit="Share lost")
 
@@ -142,10 +168,13 @@ def _gain_of_both(run: Run) -> Measured:
 
 def _rise_of_errors(run: Run) -> Measured:
     table = quadrants(run, run.first_of_kind(_DUD))
-    first, last = (table["wrong"].where(table["quadrant"] == name).reindex(run.table.index) for name in QUADRANTS[::3])
-    first, last = first.astype(float), last.astype(float)
-    rows = table.index.to_numpy()
-    return _resampled(run, "Error rate in Q4 minus Q1's", rows, lambda at: last.take(at).mean() - first.take(at).mean())
+    wrong, quadrant = labels(run).wrong, table["quadrant"].cat.codes.reindex(run.table.index).to_numpy()
+
+    def rise(chosen: np.ndarray) -> float:
+        first, last = (wrong[chosen][quadrant[chosen] == number] for number in (0, len(QUADRANTS) - 1))
+        return last.mean() - first.mean() if len(first) and len(last) else np.nan
+
+    return _resampled(run, "Error rate in Q4 minus Q1's", table.index.to_numpy(), rise)
 
 
 def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:

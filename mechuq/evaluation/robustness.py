@@ -17,6 +17,10 @@ PAPERS_LABEL = "rouge_l:0.5"
 LABEL_RULES = ("rouge_l:0.3", PAPERS_LABEL, "rouge_l:0.7", "exact_match", "match")
 # The answers to these tasks are a letter or a page of reasoning, whose overlap with a reference says nothing.
 _NOT_BY_WORDS = ("choice", "reasoning")
+# Each label rule trains every probe again. So the slow ones are trained under the papers' rule alone, as the claims
+# need, or under no other rule than the run's.
+_UNDER_THE_PAPERS_RULE = ("combined", "linear_probe", "icr", "sep", "flue", "dud_answer")
+_UNDER_NO_OTHER = ("dud_gradient", "token_probe", "question_only", "fused", "lap_eigvals", "lookback_lens", "harp")
 
 
 def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress: bool = True) -> pd.DataFrame:
@@ -106,6 +110,19 @@ def label_rules(
             counts = {"n": rows.sum(), "n_wrong": labels(other).wrong[rows].sum(), "subset": subset}
             table.append({"label": rule, "method": method, **counts, "auroc": _auroc(other, method, rows)})
     return pd.DataFrame(table, columns=["label", "method", "n", "n_wrong", "subset", "auroc"])
+
+
+def quick_label_rules(run: Run) -> pd.DataFrame:
+    """As `label_rules`, without training the slow probes under every rule."""
+    rules, table = dict.fromkeys(suitable_labels(run)), []
+    # Of several methods of one kind, such as the levels of a noise trial, the first stands for all.
+    never = [*run.of_kind(*_UNDER_NO_OTHER), *run.of_kind("dud")[1:], *run.of_kind("dud_answer")[1:]]
+    for rule in rules:
+        is_own = run.relabel(rule).table["correct"].equals(run.table["correct"])  # whose probes are trained already
+        spared = [] if is_own else never if rule == PAPERS_LABEL else [*never, *run.of_kind(*_UNDER_THE_PAPERS_RULE)]
+        methods = [name for name in run.methods if name not in spared]
+        table.append(label_rules(run, [rule], methods, progress=False))
+    return pd.concat(table)
 
 
 def suitable_labels(run: Run) -> list[str]:

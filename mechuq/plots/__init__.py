@@ -1,36 +1,29 @@
 """Figures. Each function takes a run or a result, and returns a plotly Figure at its printed size.
 
 All take the keywords of `Style`: `width`, `font` and `names`. Given several runs, most draw a panel for each.
-
-A module with a figure of the report also has `draw`, which makes it from a DataFrame alone. That is how published
-numbers are drawn again without their runs.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from mechuq.drawing.look import Style
 from mechuq.drawing.marked import marked_answers
 from mechuq.drawing.pages import coloured_answer, write_page
 from mechuq.drawing.style import MODULE_COLOURS
-from mechuq.dud.result import head_map, position_map, trace_figure
 from mechuq.explaining.view import explanation_html
 from mechuq.flue.figure import similarity_figure
-from mechuq.patching.result import patch_figure
-from mechuq.plots.ablation import ablations
-from mechuq.plots.agreement import token_correlation
-from mechuq.plots.calibration import reliability
-from mechuq.plots.cases import token_cases
-from mechuq.plots.claim import claims
-from mechuq.plots.cost import cost_against_auroc
-from mechuq.plots.gain import added_value, leads
-from mechuq.plots.layers import layer_auroc
-from mechuq.plots.learning import learning_curves
-from mechuq.plots.noise import noise_trial
-from mechuq.plots.quadrant import quadrants
-from mechuq.plots.ranking import method_ranking
-from mechuq.plots.rejection import rejection_curves
-from mechuq.plots.restoration import restoration_curves
-from mechuq.plots.similarity import cosine_map
-from mechuq.plots.sweep import sweeps
-from mechuq.plots.transfer_grid import transfer_maps
+from mechuq.plots.comparison import cost_against_auroc, method_ranking, rejection_curves, reliability
+from mechuq.plots.dud import ablations, layer_auroc, noise_trial, quadrants, restoration_curves, token_cases
+from mechuq.plots.flue import cosine_map, sweeps, token_correlation
+from mechuq.plots.gains import added_value, claims, leads, learning_curves
+from mechuq.plots.maps import transfer_maps
+
+if TYPE_CHECKING:
+    from mechuq.dud.result import head_map, position_map, trace_figure
+    from mechuq.patching.result import patch_figure
+
+# The figures of one trace or sweep lie beside those results, whose import waits for torch.
+_ON_FIRST_USE = dict.fromkeys(("head_map", "position_map", "trace_figure"), "dud") | {"patch_figure": "patching"}
 
 __all__ = [
     "MODULE_COLOURS",
@@ -63,3 +56,13 @@ __all__ = [
     "transfer_maps",
     "write_page",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"mechuq.{_ON_FIRST_USE[name]}.result"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,4 @@
-"""What the figures of runs share: a panel for each run, and a named row for each method.
+"""What the figures of runs share: a panel for each run, a named row for each method, and phrases for captions.
 
 A figure of your own gets the same look from `styled`, `plain` and `SERIES`.
 """
@@ -16,7 +16,7 @@ from mechuq.drawing.style import INK, SERIES, SMALL, all_plain, plain, styled, w
 from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.runs import Run
 
-__all__ = ["SERIES", "Rows", "by_run", "of_runs", "plain", "styled"]
+__all__ = ["SERIES", "Rows", "by_run", "listed", "of_runs", "plain", "share", "span", "styled"]
 
 _LEAST_HEIGHT = 44  # for the title of the rows
 
@@ -105,3 +105,17 @@ class Rows(Panels):
 
     def drawn(self, x_title: str | Sequence[str], y_title: str) -> go.Figure:
         return self.figure(x_title, y_title, self._heights)
+
+
+def span(values: pd.Series, form: str = ".2f") -> str:
+    """Such as "0.61 to 0.78"."""
+    return " to ".join(dict.fromkeys(format(end, form) for end in (values.min(), values.max())))
+
+
+def share(count: int, runs: int) -> str:
+    return f"{count} of {runs} {'run' if runs == 1 else 'runs'}"
+
+
+def listed(names: Iterable[str], look: Look) -> str:
+    *others, last = (name.replace(", ", " ") for name in map(look.name, names))
+    return f"{', '.join(others)} and {last}" if others else last

@@ -3,19 +3,22 @@
 It holds no text of a dataset. Runs can be added to it one at a time, from different machines.
 """
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
+import plotly.graph_objects as go
+
 from mechuq.drawing.look import Look, Style, given
 from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation.comparison import as_runs, run_names
-from mechuq.report import export, stored
-from mechuq.report.carrying import SHARED_KINDS, measure_together, with_transfer
-from mechuq.report.measuring import measure
-from mechuq.report.numbers import Numbers
-from mechuq.report.redrawing import redraw, require_unedited
+from mechuq.model.fingerprint import same_weights
+from mechuq.plots import export, stored
+from mechuq.plots.contents import Item, readme
+from mechuq.plots.measuring import SHARED_KINDS, measure, measure_together, with_transfer
+from mechuq.plots.numbers import Numbers
 from mechuq.runs import Run, open_run
 
 
@@ -35,18 +38,14 @@ def publish(
     """
     found, folder = as_runs(runs), _checked(out, formats, style)
     earlier = _published(folder)
-    _require_kept(folder, earlier, set(earlier.table("metrics")["run"]), found, replace)
-    numbers, _ = measure_together(dict(zip(run_names(found), found, strict=True)), transfer)
+    carried, measured = [] if transfer is None else list(transfer), set(earlier.table("metrics")["run"])
+    _require_kept(folder, earlier, measured, found, replace)
+    _require_kept(folder, earlier, set(earlier.runs) - measured, [*found, *carried], replace)  # only in transfer
+    numbers, _ = measure_together(
+        dict(zip(run_names(found), found, strict=True)), None if transfer is None else carried
+    )
     stored.write(folder, numbers, given(style))
     redraw(folder, formats)
-
-
-def _checked(out: str | Path, formats: Sequence[str], style: Style) -> Path:
-    """So that a fault shows before the minutes of measuring."""
-    export.require_formats(formats)
-    Look.of(**style)
-    require_unedited(folder := Path(out).expanduser())
-    return folder
 
 
 def publish_some(
@@ -81,12 +80,53 @@ def publish_some(
     redraw(folder, formats)
 
 
+def redraw(
+    folder: str | Path,
+    formats: Sequence[str] = ("svg",),
+    everything: bool = False,
+    out: str | Path | None = None,
+    **style: Unpack[Style],
+) -> None:
+    """Draw a published folder's figures and tables again from its numbers. It needs no model and no run.
+
+    Args:
+        folder: One that `publish` wrote.
+        formats: Those in which to draw.
+        everything: Also draw each run's own figures and tables. A folder of format version 1 always has them.
+        out: Where to draw. The default is the folder itself.
+        style: A `width`, a `font` or `names`, in place of those with which it was published.
+    """
+    folder, target = Path(folder).expanduser(), Path(folder if out is None else out).expanduser()
+    if target.resolve() != folder.resolve() and stored.exists(target):
+        raise MechuqError(f"{target} has published figures of its own, which would be lost: choose another folder.")
+    _checked(target, formats, style)
+    sections, about, look = stored.read_items(folder, style, everything)
+    written: dict[str, bytes] = {}
+    figures: dict[str, go.Figure] = {}
+    shown: dict[str, list[Item]] = {heading: [] for heading in sections}
+    for heading, item in ((heading, item) for heading, items in sections.items() for item in items):
+        name = stored.require_inside(folder, item.name)
+        with suppress(MechuqError):  # such as a ranking of runs with no wrong answer
+            table = item.make()
+            if not item.draw:
+                written |= export.table_files(name, table, look)
+            elif formats:
+                figures |= dict.fromkeys([f"{name}.{kind}" for kind in formats], item.draw(table, look))
+            shown[heading].append(item)
+    written[stored.README] = readme(shown, formats, about, look).encode()
+    export.write_folder(target, stored.README, written | export.images(figures))
+
+
+def _checked(out: str | Path, formats: Sequence[str], style: Style) -> Path:
+    """So that a fault shows before the minutes of measuring."""
+    export.require_formats(formats)
+    Look.of(**style)
+    stored.require_unedited(folder := Path(out).expanduser())
+    return folder
+
+
 def _published(folder: Path) -> Numbers:
-    if not stored.exists(folder):
-        return Numbers()
-    if stored.version(folder) == 1:
-        raise MechuqError(f"{folder} has format version 1, to which no run can be added: publish in a new folder.")
-    return stored.read(folder)[0]
+    return stored.read(folder)[0] if stored.exists(folder) else Numbers()
 
 
 def _require_kept(
@@ -107,11 +147,11 @@ def _require_kept(
 
 
 def _is_same_run(about: Any, run: Run) -> bool:
-    """`about` is a row of the table of runs. One that an older version published has no `run_id`."""
-    if isinstance(run_id := getattr(about, "run_id", None), str):
-        return run_id == run.manifest["run_id"]
-    found = run.manifest["model"]["fingerprint"], run.dataset, run.given_answers
-    return found == (about.fingerprint, about.dataset, about.given_answers)
+    """`about` is a row of the table of runs. Without a `run_id`, the model and the data are all there is to go by."""
+    if about.run_id:
+        return about.run_id == run.manifest["run_id"]
+    same_data = (run.dataset, run.given_answers) == (about.dataset, about.given_answers)
+    return same_data and same_weights(json.loads(about.weights), run.manifest["model"])
 
 
 def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tuple[str, Run]]:

@@ -8,9 +8,8 @@ from sklearn.metrics import roc_auc_score
 
 import mechuq
 from mechuq.drawing.look import Look
-from mechuq.report import stored
-from mechuq.report.contents import FIGURES as DRAW
-from mechuq.report.story import story_figures
+from mechuq.plots import stored
+from mechuq.plots.contents import summary_items
 from tests.browser import needs_browser
 from tests.plots.texts import faults
 
@@ -61,22 +60,22 @@ def test_the_tables_and_captions_are_those_of_the_numbers(tmp_path):
 
 
 def test_a_figure_of_duds_features_says_how_many_answers_it_traced(metrics):
-    captions = {item.name: item.caption for item in story_figures(stored.read(FIGURES)[0], Look())}
+    captions = {item.name: item.caption for item in summary_items(stored.read(FIGURES)[0], Look()) if item.draw}
     traced = metrics.set_index(["run", "method"])["n"]["triviaqa", "dud"]
     assert f"On TriviaQA, DUD is judged on {traced} of them." in captions["restoration"]
     assert "of them" not in captions["auroc"]
 
 
 def test_a_first_place_that_may_be_chance_is_called_so():
-    captions = {item.name: item.caption for item in story_figures(stored.read(FIGURES)[0], Look())}
+    captions = {item.name: item.caption for item in summary_items(stored.read(FIGURES)[0], Look()) if item.draw}
     assert "On MMLU that is not clearly above chance." in captions["auroc"]
 
 
 @needs_browser
 def test_no_text_of_theirs_is_cut_off_or_overlaps():
     numbers, style = stored.read(FIGURES)
-    items = story_figures(numbers, look := Look.of(**style))
-    assert faults({item.name: DRAW[item.figure](item.make(), look=look) for item in items}) == {}
+    items = summary_items(numbers, look := Look.of(**style))
+    assert faults({item.name: item.draw(item.make(), look) for item in items if item.draw}) == {}
 
 
 def test_the_results_page_has_the_aurocs(metrics):

@@ -1,5 +1,4 @@
-"""Maps of AUROC: of probes trained on one dataset and tested on another (DUD, Figure 5; Tables 10 and 11), and of
-every method on every run."""
+"""Heat maps of AUROC: of probes carried between runs (DUD, Figure 5; Tables 10 and 11), and of methods by run."""
 
 from collections.abc import Iterable, Sequence
 from typing import Unpack
@@ -12,7 +11,8 @@ from mechuq.drawing.look import DEFAULT, Look, Style
 from mechuq.drawing.panels import Panels
 from mechuq.drawing.style import COLOUR_BAR, INK, LINE, SMALL, colour_bar
 from mechuq.errors import MechuqError
-from mechuq.plots.ranking import best_first
+from mechuq.plots.comparison import best_first, leaders
+from mechuq.plots.style import share, span
 from mechuq.runs import Run
 
 # Light enough throughout for black numbers.
@@ -21,10 +21,10 @@ _PALE_TO_GREEN = [[0, "#f4f4f4"], [0.4, "#d3ecd4"], [1, "#2fb388"]]
 
 def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None, **style: Unpack[Style]) -> go.Figure:
     """A map of AUROC for each probe. Rows are the training runs, and columns the test runs."""
-    return draw(evaluation.transfer(runs, methods, progress=False), Look.of(**style))
+    return draw_transfer(evaluation.transfer(runs, methods, progress=False), Look.of(**style))
 
 
-def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+def draw_transfer(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     if table.empty:
         raise MechuqError("These runs have no trained method in common.")
     names = table["train"].unique()
@@ -35,9 +35,32 @@ def draw(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     return _maps(grids, "Tested on", "Trained on", look)
 
 
+def say_transfer(table: pd.DataFrame, look: Look) -> str:
+    is_own = table["train"] == table["test"]
+    both = table[~is_own].merge(table[is_own], on=["method", "test"], suffixes=("", "_own"))
+    both = both.dropna(subset=["auroc", "auroc_own"])
+    if both.empty:
+        return "No probe could be trained on one run and tested on another."
+    means = both.groupby("method")[["auroc", "auroc_own"]].mean()
+    best, change = means["auroc"].idxmax(), means["auroc"] - means["auroc_own"]
+    return (
+        f"Trained on another run, a probe's mean AUROC changes by {span(change, '+.2f')}. "
+        f"{look.name(best)} is then the best, with {means['auroc'][best]:.2f}."
+    )
+
+
 def draw_overview(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     grid = table.pivot(index="method", columns="run", values="auroc")
     return _maps({"": grid.loc[best_first(table, "auroc"), table["run"].unique()]}, "Run", "Method", look)
+
+
+def say_overview(table: pd.DataFrame, look: Look) -> str:
+    firsts = leaders(table)["method"].value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    held = table[table["method"] == firsts.index[0]]
+    found = f"{look.name(firsts.index[0])} comes first most often, on {share(firsts.iloc[0], len(held))} with it."
+    papers = table[table["method"].isin(["dud", "dud_gradient", "flue", "sequence_probability"])]
+    spans = [f"{look.name(method)} has {span(rows['auroc'])}" for method, rows in papers.groupby("method")]
+    return f"{found} {'; '.join(spans)}." if spans else found
 
 
 def _maps(grids: dict[str, pd.DataFrame], x_title: str, y_title: str, look: Look) -> go.Figure:

@@ -9,11 +9,8 @@ import mechuq
 from mechuq import MechuqError, plots
 from mechuq.drawing.look import DISPLAY_NAMES, Look
 from mechuq.drawing.style import styled
-from mechuq.plots import cases, cost, ranking, restoration
-from mechuq.report import stored
-from mechuq.report.contents import FIGURES
-from mechuq.report.story import story_figures
-from mechuq.report.views import run_items
+from mechuq.plots import comparison, dud, stored
+from mechuq.plots.contents import run_items, summary_items
 from tests.browser import needs_browser
 from tests.plots.texts import faults
 
@@ -32,12 +29,13 @@ def thirty_methods(runs):
 @pytest.fixture(scope="module")
 def figures(runs, published, model_of):
     numbers, narrow, model = stored.read(published)[0], Look.of(**NARROW), model_of("llama")
-    found = {
-        f"story {one.name}": FIGURES[one.figure](one.make(), look=narrow) for one in story_figures(numbers, narrow)
+    found = {f"story {one.name}": one.draw(one.make(), narrow) for one in summary_items(numbers, narrow) if one.draw}
+    found |= {one.name: one.draw(one.make()) for one in run_items(numbers, "first", Look()) if one.draw}
+    found |= {
+        "cases": dud.draw_cases(dud.cases_table(runs[0]), narrow),
+        "thirty": comparison.draw_cost(thirty_methods(["one"])),
     }
-    found |= {one.name: FIGURES[one.figure](one.make()) for one in run_items(numbers, "first") if one.figure}
-    found |= {"cases": cases.draw(cases.numbers(runs[0]), narrow), "thirty": cost.draw(thirty_methods(["one"]))}
-    found["five runs"] = ranking.draw(thirty_methods(["squad", "triviaqa", LONG, "d", "e"]))
+    found["five runs"] = comparison.draw_ranking(thirty_methods(["squad", "triviaqa", LONG, "d", "e"]))
     trace = mechuq.trace(model, "Who?", answer="Ann", method="gradient")
     found |= {"trace": trace.plot(), "positions": plots.position_map(trace), "heads": plots.head_map(trace, **NARROW)}
     for by in ("layer", "position", "head", "neuron"):
@@ -87,14 +85,14 @@ def test_a_bad_style_is_refused(runs, style, message):
 
 
 def test_the_first_mlp_does_not_set_the_scale_of_the_restoration_curves(runs):
-    table = restoration.numbers(runs[0])
-    usual = restoration.draw(table)
+    table = dud.restoration_table(runs[0])
+    usual = dud.draw_restoration(table)
     table.loc[(table["module"] == "mlp") & (table["layer"] == 0), "mean"] = 40
-    outsized = restoration.draw(table)
+    outsized = dud.draw_restoration(table)
     assert outsized.layout.yaxis.range == usual.layout.yaxis.range
     assert not usual.layout.annotations and outsized.layout.annotations[0].text == "MLP 0 reaches 40.00"
 
 
 def test_the_cost_figure_credits_no_method_for_a_time_that_is_lower_by_noise():
     table = pd.DataFrame({"seconds_per_answer": [0.440, 0.441, 0.442, 0.9, 3], "auroc": [0.4, 0.7, 0.8, 0.75, 0.85]})
-    assert cost.unbeaten(table).tolist() == [False, False, True, False, True]
+    assert comparison.unbeaten(table).tolist() == [False, False, True, False, True]

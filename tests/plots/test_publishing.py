@@ -12,11 +12,9 @@ import mechuq
 from mechuq import MechuqError, evaluation, plots
 from mechuq.drawing.look import Look
 from mechuq.evaluation.heldout import Task
-from mechuq.report import captions, stored
-from mechuq.report.contents import FIGURES
-from mechuq.report.numbers import Numbers
-from mechuq.report.story import story_figures
-from mechuq.report.views import run_items
+from mechuq.plots import gains, stored
+from mechuq.plots.contents import run_items, summary_items
+from mechuq.plots.numbers import Numbers
 from tests.browser import needs_browser
 from tests.synthetic import make_run
 
@@ -84,7 +82,7 @@ def test_no_probe_is_trained_twice(study, runs, tmp_path, monkeypatch):
 
 
 def test_the_rest_is_drawn_on_demand_and_has_the_tables_of_the_report(runs, page, folder, command):
-    assert len(contents(folder)) + len(list(story_figures(stored.read(folder)[0], Look()))) <= 60
+    assert len(contents(folder)) + sum(bool(item.draw) for item in summary_items(stored.read(folder)[0], Look())) <= 60
     assert command("redraw figures --all --out all --formats none")[0] == 0
     tables = [path for path in page.parent.glob("tables/first-*.csv") if not path.stem.endswith("examples")]
     assert len(tables) > 10 and not (folder / "tables" / tables[0].name).exists()
@@ -94,9 +92,9 @@ def test_the_rest_is_drawn_on_demand_and_has_the_tables_of_the_report(runs, page
 def test_stored_numbers_draw_what_the_run_does(runs, published):
     drawn = {"dud-restoration": plots.restoration_curves, "dud-quadrants": plots.quadrants, "leads": plots.leads}
     drawn |= {"flue-cosine": plots.cosine_map, "rejection": plots.rejection_curves, "cost": plots.cost_against_auroc}
-    items = {item.name: item for item in run_items(stored.read(published)[0], "first") if item.figure}
+    items = {item.name: item for item in run_items(stored.read(published)[0], "first", Look()) if item.draw}
     for name, plot in drawn.items():
-        assert FIGURES[items[name].figure](items[name].make()).to_json() == plot(runs[0]).to_json(), name
+        assert items[name].draw(items[name].make()).to_json() == plot(runs[0]).to_json(), name
 
 
 def test_the_scores_give_the_metrics(published):
@@ -117,9 +115,9 @@ def test_the_claims_are_under_the_runs_label_with_rouge_l_beside_it(runs, publis
 
 def test_a_caption_follows_its_numbers(published):
     leads = stored.read(published)[0].table("leads").assign(difference=0.1, low=0.05, high=0.2)
-    assert "every other method on 2 of 2 runs, and clearly behind one on 0" in captions.leads(leads, Look())
+    assert "every other method on 2 of 2 runs, and clearly behind one on 0" in gains.say_leads(leads, Look())
     leads.loc[0, ["difference", "low", "high"]] = -0.2, -0.3, -0.1
-    found = captions.leads(leads, Look())
+    found = gains.say_leads(leads, Look())
     assert "on 1 of 2 runs, and clearly behind one on 1" in found and "-0.200 to +0.100" in found
 
 
@@ -207,7 +205,9 @@ def test_another_study_does_not_replace_published_runs_of_the_same_name(study, p
 def test_a_run_of_an_older_folder_gives_way_only_to_more_of_the_same(tmp_path, methods, count):
     mechuq.publish(make_run(tmp_path / "whole", ["length", "perplexity"], 30), folder := tmp_path / "figures", [])
     numbers, style = stored.read(folder)
-    stored.write(folder, Numbers({**numbers.tables, "runs": numbers.table("runs").drop(columns="run_id")}), style)
+    stored.write(
+        folder, Numbers({**numbers.tables, "runs": numbers.table("runs").drop(columns=["run_id", "weights"])}), style
+    )
     with pytest.raises(MechuqError, match="fewer answers or methods"):
         mechuq.publish(make_run(tmp_path / "trial", methods, count), folder, [])
     mechuq.publish(make_run(tmp_path / "larger", ["length", "perplexity"], 40), folder, [])

@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 import mechuq
 from mechuq import MechuqError, plots
 from mechuq.drawing.look import Look
-from mechuq.report import export
-from mechuq.report.findings import cautions, findings
+from mechuq.plots import export
+from mechuq.plots.findings import cautions, findings
 from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
 

@@ -1,0 +1,164 @@
+"""Figures of paired differences: a method's leads, added features, more labels, and the papers' claims."""
+
+from collections.abc import Iterable, Sequence
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechuq import evaluation
+from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.panels import Panels, padded
+from mechuq.drawing.style import GREY, INK, RIGHT, WRONG, curve, interval_band, series_of
+from mechuq.errors import MechuqError
+from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
+from mechuq.plots.style import Rows, by_run, listed, of_runs, share, span
+from mechuq.runs import Run
+
+_SIDES = {1: ("Above 0", RIGHT, "diamond"), 0: ("Can't tell", GREY, "circle"), -1: ("Below 0", WRONG, "square")}
+_VERDICTS = {HOLDS: (RIGHT, "diamond"), OPEN: (GREY, "circle"), FAILS: (WRONG, "square")}
+_APART = 3.5  # pixels from the middle of a run's row to each of its two labels
+
+
+def leads(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:
+    """The AUROC of `combined`, or of another method, minus each rival's, with its 95% interval."""
+    return draw_leads(of_runs(run, lambda one: evaluation.leads(one, method)), Look.of(**style))
+
+
+def draw_leads(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    titles, parts = by_run(table, look)
+    order = table.groupby("other")["difference"].mean().sort_values(kind="stable").index.tolist()
+    panels = _differences(look, titles, parts, "other", order)
+    return panels.drawn([f"{look.name(part['method'].iloc[0])}'s lead in AUROC" for part in parts], "Rival")
+
+
+def say_leads(table: pd.DataFrame, look: Look) -> str:
+    by_run = table.groupby("run", sort=False)
+    ahead, behind = (by_run["low"].min(skipna=False) > 0), (by_run["high"].min() < 0)
+    return (
+        f"{listed(table['method'].unique(), look)} is clearly ahead of every other method on "
+        f"{share(ahead.sum(), len(ahead))}, and clearly behind one on {behind.sum()}. "
+        f"Its lead over the strongest rival is {span(by_run['difference'].min(), '+.3f')}."
+    )
+
+
+def added_value(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
+    """The change in AUROC when DUD's or FLUE's features join the likelihoods, with its 95% interval."""
+    return draw_added(of_runs(run, evaluation.added_value), Look.of(**style))
+
+
+def draw_added(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    """One run has a row for each method. Several have a panel for each method, and a row each."""
+    if "run" not in table:
+        panels = _differences(look, [""], [table], "method", table["method"].tolist())
+        return panels.drawn("AUROC added to the likelihoods", "Features")
+    methods, parts = zip(*table.groupby("method", sort=False), strict=True)
+    panels = _differences(look, [*map(look.name, methods)], parts, "run", table["run"].unique().tolist())
+    return panels.drawn("AUROC added", "Run")
+
+
+def say_added(table: pd.DataFrame, look: Look) -> str:
+    return " ".join(
+        f"{look.name(method)} changes AUROC by {span(rows['difference'], '+.3f')}, and clearly adds to the "
+        f"likelihoods on {share((rows['low'] > 0).sum(), len(rows))}."
+        for method, rows in table.groupby("method", sort=False)
+    )
+
+
+def _differences(look: Look, titles: list[str], parts: Sequence[pd.DataFrame], row: str, order: list[str]) -> Rows:
+    panels = Rows(look, titles, order, [part[row] for part in parts])
+    scale = padded([0, *pd.concat(parts)[["difference", "low", "high"]].to_numpy().flat])
+    for name, colour, symbol in _SIDES.values():
+        panels.key(name, colour, symbol)
+    for panel, part in enumerate(parts):
+        for side, rows in part.groupby(np.select([part["low"] > 0, part["high"] < 0], [1, -1], 0)):
+            panels.points(panel, rows, [row, "difference", "low", "high"], *_SIDES[side][1:])
+        panels.guide(panel, x0=0, x1=0)
+        panels.xs[panel]["range"] = scale
+    return panels
+
+
+def learning_curves(
+    run: Run | Iterable[Run], methods: Sequence[str] | None = None, **style: Unpack[Style]
+) -> go.Figure:
+    """A panel for each run. The dashed line is `sequence_probability`, which needs no label. The first method's band
+    is its 95% interval."""
+    return draw_learning(of_runs(run, lambda one: evaluation.learning_curves(one, methods)), Look.of(**style))
+
+
+def draw_learning(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    titles, parts = by_run(table, look)
+    trained = table[table["labels"] > 0]
+    panels, markers = Panels(look, titles), series_of(trained["method"])
+    doubling = [25 * 2**step for step in range(20)]
+    axis = panels.log_axis(trained["labels"], doubling if trained["labels"].min() == 25 else trained["labels"].unique())
+    shown = [0.5, *table["auroc"]]
+    for panel, part in enumerate(parts):
+        for index, (method, rows) in enumerate(part[part["labels"] > 0].groupby("method", sort=False)):
+            if index == 0:
+                ends = rows["auroc_low"], rows["auroc_high"]
+                panels.add(panel, **interval_band(rows["labels"], *ends, markers[method]["color"]))
+                shown += [*ends[0], *ends[1]]
+            panels.add(panel, look.name(method), **curve(rows["labels"], rows["auroc"], markers[method]))
+        for flat in part[part["labels"] == 0].itertuples():
+            across, line = [10**end for end in axis["range"]], {"color": INK, "dash": "4px,3px", "width": 1.2}
+            panels.add(panel, look.name(flat.method), x=across, y=[flat.auroc] * 2, mode="lines", line=line)
+        panels.xs[panel] |= axis
+    panels.share_y(shown)
+    return panels.figure("Training labels", "AUROC")
+
+
+def say_learning(table: pd.DataFrame, look: Look) -> str:
+    curves = table[table["labels"] > 0].groupby(["method", "run"], sort=False)
+    last = curves.tail(1).assign(step=curves["auroc"].diff()).groupby("method", sort=False)
+    steps = [f"{span(rows['step'], '+z.2f')} for {look.name(name)}" for name, rows in last if rows["step"].count()]
+    sentences = [f"The last step in labels changes AUROC by {'; '.join(steps)}."] if steps else []
+    if (table["labels"] == 0).any():
+        counts = [f"{look.name(name)} on {share((rows['low'] > 0).sum(), len(rows))}" for name, rows in last]
+        sentences.append(f"With all labels, these are clearly above the dashed line: {'; '.join(counts)}.")
+    return " ".join(sentences) or "There are too few labels for a curve."
+
+
+def claims(runs: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
+    """A panel for each claim, with each run's 95% interval. The claim holds on the shaded side of its bound."""
+    return draw_claims(evaluation.claims(runs), Look.of(**style))
+
+
+def draw_claims(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    """A row that is not under the run's `own_label` is drawn hollow, below the one that is."""
+    if table.empty:
+        raise MechuqError("These runs test none of the papers' claims.")
+    table = table.assign(subset=~table["own_label"] if "own_label" in table else False)
+    texts, parts = zip(*table.groupby("claim", sort=False), strict=True)
+    apart = _APART if table["subset"].any() else 0
+    order = table["run"].unique().tolist()
+    panels = Rows(look, texts, order, [part["run"] for part in parts], narrowest=105, pitch=12 + 1.5 * apart)
+    for verdict, marker in _VERDICTS.items():
+        panels.key(verdict.capitalize(), *marker)
+    if apart:
+        panels.key(f"Under {look.name(table['label'][table['subset']].iloc[0])}", INK, "circle-open")
+    for panel, part in enumerate(parts):
+        for (verdict, is_second), rows in part.groupby(["verdict", "subset"]):
+            shift = apart if is_second else -apart
+            panels.points(panel, rows, ["run", "value", "low", "high"], *_VERDICTS[verdict], shift)
+        left, right = panels.xs[panel]["range"] = padded(part[["value", "low", "high", "bound"]], 0.1)
+        side = {"x0": part["bound"].iloc[0], "x1": left if part["needs"].iloc[0] == "under" else right}
+        panels.shape(panel, type="rect", fillcolor=RIGHT, opacity=0.12, line={"width": 0}, layer="below", **side)
+    units = {claim.text: claim.unit for claim in all_claims()}
+    return panels.drawn([units.get(text, "Value") for text in texts], "Run")
+
+
+def say_claims(table: pd.DataFrame, look: Look) -> str:
+    own, other = table[table["own_label"]], table[~table["own_label"]]
+    counts = own["verdict"].value_counts().reindex([HOLDS, FAILS, OPEN], fill_value=0)
+    sentences = [
+        "Of {} tests, the claim holds in {}, does not hold in {}, and {} can't tell.".format(len(own), *counts)
+    ]
+    for verdict, words in ((HOLDS, "Holds on every run"), (FAILS, "Fails on every run")):
+        always = (own["verdict"] == verdict).groupby(own["claim"], sort=False).all()
+        sentences += [f"{words}: {'; '.join(always.index[always])}."] if always.any() else []
+    if len(both := own.merge(other, on=["claim", "run"])):
+        changed = (both["verdict_x"] != both["verdict_y"]).sum()
+        sentences.append(f"Under {look.name(other['label'].iloc[0])}, {changed} of {len(both)} verdicts change.")
+    return " ".join(sentences)

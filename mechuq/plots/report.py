@@ -1,0 +1,248 @@
+"""Writing a report: analyse the runs, then write the page, the tables and the figures."""
+
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from mechuq import evaluation
+from mechuq.data.example import option_lines
+from mechuq.drawing.look import Look, Style
+from mechuq.drawing.pages import render
+from mechuq.errors import MechuqError
+from mechuq.evaluation import evaluate, example_table
+from mechuq.evaluation.comparison import CONTROLS, METRICS, as_runs, run_names
+from mechuq.evaluation.examples import score_column
+from mechuq.evaluation.heldout import labels
+from mechuq.plots import export
+from mechuq.plots.analyses import Analysis, View
+from mechuq.plots.contents import Item, claim_items, overall_items, run_items, run_slugs, summary_items
+from mechuq.plots.dud import cases_table, draw_cases
+from mechuq.plots.findings import cautions, findings
+from mechuq.plots.measuring import measure_together
+from mechuq.plots.numbers import Numbers
+from mechuq.runs import Run
+
+_PAGE = "index.html"
+_COLOURED_BY = ("token_probe", "dud", "dud_answer", "flue", "flue_mean")
+_TRUSTED = ("sequence_probability", "perplexity")
+_REFERENCES_SHOWN = 4
+
+
+@dataclass
+class Section:
+    """One run's part of the page, or the comparison of all. `missing` has what could not be made, by reason."""
+
+    slug: str
+    title: str
+    figures: list[tuple[Item, go.Figure]] = field(default_factory=list)
+    tables: list[tuple[Item, pd.DataFrame]] = field(default_factory=list)
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    metrics: pd.DataFrame | None = None
+    examples: dict[str, Any] | None = None
+
+
+def write_report(
+    runs: Run | Iterable[Run],
+    out: str | Path,
+    formats: Sequence[str] = export.FORMATS,
+    progress: bool = True,
+    transfer: Iterable[Run] | None = None,
+    **style: Unpack[Style],
+) -> Path:
+    """Write `index.html`, `metrics.csv`, `tables/` and `figures/` in `out`, and return the page's path.
+
+    Args:
+        runs: Any number of runs.
+        out: A folder. An earlier report in it is replaced, unless one of its files has been edited.
+        formats: Those in which to export the figures. That needs Chrome or Chromium, which the page does not.
+        progress: Show progress bars.
+        transfer: The runs between which probes are carried. The default is all of one model.
+        style: The `width`, `font` and `names` of the plots.
+    """
+    found, folder, look = as_runs(runs), Path(out).expanduser(), Look.of(**style)
+    export.require_formats(formats)
+    for run in found:
+        if not len(run):
+            raise MechuqError(f"{run.path} holds no answers yet.")
+    export.require_replaceable(folder, _PAGE)
+    metrics = evaluate(found, progress=progress)
+    named = dict(zip(run_names(found), found, strict=True))
+    numbers, missing = measure_together(named, transfer, progress)
+
+    overall = _filled(Section("", "Methods compared"), _compared(numbers, look), look)
+    claims = _filled(Section("", "The papers' claims"), claim_items(numbers), look)
+    sections = []
+    for (name, run), slug in zip(named.items(), run_slugs(list(named)), strict=True):
+        section = _describe(run, name, slug, metrics[metrics["run"] == name], look)
+        for lack in (lack for lack in missing if lack.run == name):
+            section.missing.setdefault(lack.reason, []).append(_title(lack.analysis))
+        sections.append(_filled(section, [*run_items(numbers, name, look), *_cases(run, look)], look))
+
+    written = {_PAGE: _page(overall, sections, claims, look).encode(), "metrics.csv": export.to_csv(metrics).encode()}
+    for run, section in zip(found, sections, strict=True):
+        written[f"tables/{section.slug}-examples.csv"] = export.to_csv(_examples(run)).encode()
+        if section.metrics is not None:
+            latex = export.to_latex(export.displayed(section.metrics, look))
+            written[f"tables/{section.slug}-metrics.tex"] = latex.encode()
+    figures: dict[str, go.Figure] = {}
+    for section in (overall, *sections, claims):
+        prefix = f"{section.slug}-" if section.slug else ""
+        for item, table in section.tables:
+            written |= export.table_files(prefix + item.name, table, look)
+        for (item, figure), kind in product(section.figures, formats):
+            figures[f"figures/{prefix}{item.name}.{kind}"] = figure
+    try:
+        written |= export.images(figures)
+    except export.BrowserError as error:
+        warnings.warn(f"The page is written without files of its figures. {error}", stacklevel=2)
+    export.write_folder(folder, _PAGE, written)
+    (folder / "figures").mkdir(exist_ok=True)
+    return folder / _PAGE
+
+
+def _compared(numbers: Numbers, look: Look) -> list[Item]:
+    """With several runs, also the summaries that the page has nowhere else."""
+    items = list(overall_items(numbers))
+    if items and len(numbers.runs) > 1:
+        shown = {item.draw for item in [*items, *claim_items(numbers)]}
+        items += [item for item in summary_items(numbers, look) if item.draw and item.draw not in shown]
+    return items
+
+
+def _title(analysis: Analysis) -> str:
+    views = (view.title.removesuffix(" ({of})") for view in analysis.shown if isinstance(view, View))
+    return next(views, analysis.name.capitalize())
+
+
+def _cases(run: Run, look: Look) -> Iterator[Item]:
+    """The one figure with a dataset's text in it, which is therefore not among the numbers."""
+    for method in run.of_kind("dud", "dud_answer", "flue", "token_entropy")[:1] if labels(run).labelled.any() else ():
+        caption = (
+            f"The value that {look.name(method)} gives each token of the most confident errors and hesitant truths."
+        )
+        yield Item("cases", "Token by token", caption, partial(cases_table, run, method), draw_cases)
+
+
+def _describe(run: Run, name: str, slug: str, metrics: pd.DataFrame, look: Look) -> Section:
+    return Section(
+        slug,
+        f"{look.name(name)}: {run.model}",
+        findings=findings(run, metrics, look),
+        cautions=cautions(run, metrics, look),
+        metrics=_readable_metrics(metrics) if labels(run).labelled.any() else None,
+        examples=_examples_data(run, metrics),
+    )
+
+
+def _filled(section: Section, items: Iterable[Item], look: Look) -> Section:
+    for item in items:
+        try:
+            table = item.make()
+            made = item.draw(table, look) if item.draw else table
+        except MechuqError as error:  # such as too few wrong answers: the rest of the report still stands
+            section.missing.setdefault(str(error), []).append(item.title)
+        else:
+            (section.tables if made is table else section.figures).append((item, made))
+    return section
+
+
+def _page(overall: Section, runs: Sequence[Section], claims: Section, look: Look) -> str:
+    """It holds its own scripts and data, so it opens offline."""
+    parts = {"overall": overall, "runs": runs, "claims": claims, "column": look.column, "plotly": get_plotlyjs()}
+    helpers = {"cell": export.cell_text, "displayed": partial(export.displayed, look=look), "loads": json.loads}
+    return render(Path(__file__).parent / "templates" / "report.html", **parts, **helpers)
+
+
+def _readable_metrics(metrics: pd.DataFrame) -> pd.DataFrame:
+    """One run's metrics, best first, each with its interval in one cell."""
+    ranked = metrics.sort_values("auroc", ascending=False)
+
+    def with_interval(metric: str) -> list[str]:
+        rows = ranked[[metric, f"{metric}_low", f"{metric}_high"]].itertuples(index=False)
+        return [
+            export.cell_text(value) + (f" ({low:.2f} to {high:.2f})" if low <= high else "")
+            for value, low, high in rows
+        ]
+
+    measured = {metric.upper(): with_interval(metric) for metric in METRICS}
+    costs = {"seconds": ranked["seconds_per_answer"], "failures": ranked["failures"]}
+    return ranked[["method", "n"]].assign(**measured, **costs)
+
+
+def _examples(run: Run) -> pd.DataFrame:
+    table = example_table(run)
+    questions = zip(table["question"], _lettered_options(run), strict=True)
+    return table.assign(
+        question=[f"{question}\n{options}" if options else question for question, options in questions],
+        references=table["references"].str.join("; "),
+    )
+
+
+def _examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
+    """What the page's script needs to show the examples a page at a time."""
+    table = example_table(run)
+    colours = {}
+    for method in run.of_kind(*_COLOURED_BY):
+        with suppress(MechuqError):  # a probe that could not be trained
+            unit, values = evaluation.token_values(run, method)
+            colours[f"{method} {unit}"] = _shades(values, 1.0 if unit == "risk" else None)
+    surprisal = [None if found is None else np.negative(found) for found in run.answers["log_probs"]]
+    colours |= {"surprisal": _shades(surprisal, None), "entropy": _shades(run.answers["entropy"], None)}
+    risks, has_labels = {}, bool(labels(run).labelled.any())
+    for name in metrics.sort_values("auroc", ascending=False)["method"] if has_labels else _by_trust(run):
+        if f"risk_{name}" in table and table[f"risk_{name}"].notna().any():
+            risks[name] = _rounded(table[f"risk_{name}"])
+        elif (column := score_column(run, name)) in table:  # too few labels to calibrate it
+            risks[f"{name} (raw score)"] = _rounded(table[column])
+    if not has_labels:  # every run has this, whatever its methods
+        total = _rounded([np.nan if found is None else found.sum() for found in surprisal])
+        risks = risks | {"total surprisal": total} if run.of_kind(*_TRUSTED) else {"total surprisal": total} | risks
+        colours = {"surprisal": colours["surprisal"]} | colours
+    return {
+        "riskiestFirst": not has_labels,
+        **{name: table[name].tolist() for name in ("id", "question", "kind")},
+        "options": _lettered_options(run),
+        "answer": table["answer"].fillna(table["error"]).tolist(),
+        "references": [
+            "; ".join(found[:_REFERENCES_SHOWN]) + ("; …" if len(found) > _REFERENCES_SHOWN else "")
+            for found in table["references"]
+        ],
+        "tokens": [tokens or [] for tokens in run.answers["tokens"]],
+        "confidence": _rounded(table["confidence"]),
+        "risks": risks,
+        "colours": colours,
+    }
+
+
+def _by_trust(run: Run) -> list[str]:
+    """With no label to rank the methods by: those that need none and usually do well, and the controls last."""
+    others = [name for name in run.methods if name not in run.of_kind(*CONTROLS)]
+    return list(dict.fromkeys([*run.of_kind(*_TRUSTED), *others, *run.methods]))
+
+
+def _lettered_options(run: Run) -> list[str]:
+    """For each example, a line for each option of a multiple-choice question."""
+    return ["\n".join(option_lines(found)) if isinstance(found, list) else "" for found in run.answers["choices"]]
+
+
+def _shades(values: Sequence[Any], top: float | None) -> dict[str, Any]:
+    rounded = [[] if found is None else _rounded(found) for found in values]
+    every = [value for found in rounded for value in found if value is not None]
+    return {"values": rounded, "top": top or max(float(np.percentile(every or [0], 98)), 0.01)}
+
+
+def _rounded(values: Any) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in np.asarray(values, dtype=float).round(3).tolist()]

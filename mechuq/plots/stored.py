@@ -1,0 +1,136 @@
+"""The `numbers/` of a published folder, in every version. Nothing else knows the older ones.
+
+Version 2, which is written:
+    contents.json    the format version, the analyses, and the width, font and names with which they are drawn
+    <name>.parquet   a table of `Numbers`
+Version 1, which is still drawn:
+    contents.json    the format version, and each item's name, section, title, caption and kind of figure
+    <item>.parquet   what that item shows
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mechuq.drawing.look import Look, Style, given
+from mechuq.errors import MechuqError, require_choice
+from mechuq.plots import comparison, dud, export, flue, gains, maps
+from mechuq.plots.analyses import Draw
+from mechuq.plots.contents import Item, published_sections, readme
+from mechuq.plots.numbers import Numbers
+from mechuq.storing import require_format
+
+FORMAT_VERSION = 2
+_CONTENTS = Path("numbers", "contents.json")
+README = "README.md"
+# The kinds of figure that version 1 names.
+FIGURES: dict[str, Draw] = {
+    "ablations": dud.draw_ablations, "added": gains.draw_added, "agreement": flue.draw_agreement,
+    "cases": dud.draw_cases, "claims": gains.draw_claims, "cosine": flue.draw_cosine, "cost": comparison.draw_cost,
+    "layers": dud.draw_layers, "leads": gains.draw_leads, "learning": gains.draw_learning, "noise": dud.draw_noise,
+    "overview": maps.draw_overview, "quadrants": dud.draw_quadrants, "ranking": comparison.draw_ranking,
+    "rejection": comparison.draw_rejection, "reliability": comparison.draw_reliability,
+    "restoration": dud.draw_restoration, "sweeps": flue.draw_sweeps, "transfer": maps.draw_transfer,
+}  # fmt: skip
+_RETITLED = {
+    "**Does any one layer tell?**": "**AUROC of each layer's score.**",
+    "[Does any one layer tell?]": "[AUROC of each layer's score]",
+}
+
+
+def write(folder: Path, numbers: Numbers, style: Style) -> None:
+    listing = {"format_version": FORMAT_VERSION, "tables": list(numbers.tables), "style": style}
+    # All are made before any is replaced, since the folder may hold the only copy of some runs' numbers.
+    written = {
+        f"{name}.parquet": one.to_parquet(index=False, compression="zstd") for name, one in numbers.tables.items()
+    }
+    written[_CONTENTS.name] = (json.dumps(listing, indent=1) + "\n").encode()
+    export.write_folder(folder / _CONTENTS.parent, _CONTENTS.name, written)
+
+
+def exists(folder: Path) -> bool:
+    return any((folder / path).exists() for path in (_CONTENTS, _CONTENTS.with_name("runs.parquet")))
+
+
+def read(folder: Path) -> tuple[Numbers, Style]:
+    """A folder's numbers, to which runs can be added, and the style with which it was published."""
+    if _version(folder) == 1:
+        raise MechuqError(f"{folder} has format version 1, to which no run can be added: publish in a new folder.")
+    with _listing(folder) as listing:
+        Look.of(**listing["style"])
+        tables = {kind: _table(folder, f"{kind}.parquet") for kind in ["runs", *listing["tables"]]}
+        if "run_id" not in (about := tables["runs"]):  # these two columns came later
+            weights = [json.dumps({"fingerprint": fingerprint}) for fingerprint in about["fingerprint"]]
+            tables["runs"] = about.assign(weights=weights, run_id="")
+        return Numbers(tables), listing["style"]
+
+
+def read_items(folder: Path, style: Style, everything: bool) -> tuple[dict[str, list[Item]], pd.DataFrame | None, Look]:
+    """What a folder draws, by heading; its table of runs; and its own look, with `style` laid over it."""
+    look = Look.of(**style)
+    if _version(folder) == 1:
+        return _sections_of_version_1(folder), None, look
+    numbers, own = read(folder)
+    look = Look.of(**own | given(style) | {"names": {**(own.get("names") or {}), **look.names}})
+    return published_sections(numbers, look, everything), numbers.table("runs"), look
+
+
+def require_unedited(folder: Path) -> None:
+    """An older folder has no digests of its files, so its README must be one that its numbers give."""
+    export.require_replaceable(folder, README)
+    if export.has_digests(folder) or not (folder / README).exists() or not exists(folder):
+        return
+    sections, about, look = read_items(folder, {}, everything=True)
+    ours = {line for kind in ("svg", "png") for line in readme(sections, [kind], about, look).splitlines()}
+    text = (folder / README).read_text(encoding="utf-8")
+    for old, new in _RETITLED.items():
+        text = text.replace(old, new)
+    if not ours.issuperset(text.splitlines()):
+        raise export.edited(folder / README)
+
+
+def _version(folder: Path) -> int:
+    with _listing(folder) as listing:
+        if listing["format_version"] != 1:
+            require_format(folder, listing["format_version"], FORMAT_VERSION)
+        return listing["format_version"]
+
+
+def _sections_of_version_1(folder: Path) -> dict[str, list[Item]]:
+    sections: dict[str, list[Item]] = {}
+    with _listing(folder) as listing:
+        for entry in listing["items"]:
+            require_choice("kind of figure", entry["figure"] or "ranking", FIGURES)
+            make = partial(pd.DataFrame.copy, _table(folder, entry["numbers"]))
+            item = Item(entry["name"], entry["title"], entry["caption"], make, FIGURES.get(entry["figure"]))
+            sections.setdefault(entry["section"], []).append(item)
+    return sections
+
+
+def require_inside(folder: Path, name: str) -> str:
+    if not re.fullmatch(r"[\w-]+(\.parquet)?", name):
+        raise MechuqError(f"{folder / _CONTENTS.parent} names a file outside its folder.")
+    return name
+
+
+@contextmanager
+def _listing(folder: Path) -> Iterator[dict[str, Any]]:
+    try:
+        yield json.loads((folder / _CONTENTS).read_bytes())
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        advice = "`mechuq study --figures` writes it in a new folder"
+        raise MechuqError(f"{folder / _CONTENTS} is missing or damaged: {advice}.") from error
+
+
+def _table(folder: Path, name: str) -> pd.DataFrame:
+    path = folder / _CONTENTS.parent / require_inside(folder, name)
+    try:
+        return pd.read_parquet(path)
+    except (OSError, ValueError) as error:
+        raise MechuqError(f"{path} is missing or damaged.") from error
