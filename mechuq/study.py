@@ -31,11 +31,12 @@ from mechuq.plots.export import FORMATS
 from mechuq.plots.publishing import publish_some
 from mechuq.plots.report import write_report
 from mechuq.runs import Run, open_run
+from mechuq.runs.collect import collect
 from mechuq.runs.estimate import Estimate, estimate
 from mechuq.runs.joining import EXTERNAL, add_label, has_label
 from mechuq.runs.plan import Plan
 from mechuq.runs.shards import ReadOnlyError, Shard
-from mechuq.runs.start import carry_out, plan_run
+from mechuq.runs.start import plan_run
 from mechuq.storing import digest
 
 OPTIONS: dict[str, Any] = {name: option.kind for name, option in ALL.items()}
@@ -172,7 +173,7 @@ class Study:
             with _blaming(entry.name):
                 plan = plans.get(entry.name) or self._plan(entry, shard)
                 if not _is_stored(entry, plan):
-                    carry_out(plan, models.of(entry), progress)
+                    collect(models.of(entry), plan, progress)
                 _record(entry, plan)
                 run = open_run(plan.folder.path, device=entry.options.get("device"))
                 for rule in entry.labels if is_whole else ():
@@ -253,17 +254,18 @@ def _inherited(plan: Plan, stated: Plan) -> Iterator[str]:
     """Each option or method that a run folder holds, and its entry does not give."""
     # Data that is added later does not change the shots, so only their number counts.
     held, said = (
-        {"preset": one.setup.preset, **one.setup.settings, "shots": len(one.setup.shots)} for one in (plan, stated)
+        {"preset": one.preset, **one.settings, "shots": len(one.shots), "edits": len(one.edits)}
+        for one in (plan.config, stated.config)
     )
     yield from _differences("answers", held, said)
-    asked = {request.name: request for request in stated.requests}
-    for name, method in plan.folder.manifest()["methods"].items():
-        if name not in asked and method["kind"] != EXTERNAL:
+    asked = {method.name: method for method in stated.methods}
+    for name, stored in plan.folder.manifest()["methods"].items():
+        if name not in asked and stored["kind"] != EXTERNAL:
             yield f"results of {name}, which is not among the run's methods"
-    for request in plan.requests:
-        if request.name in asked:
-            held, said = (one.settings | {"probe": one.probe} for one in (request, asked[request.name]))
-            yield from _differences(f"results of {request.name}", held, said)
+    for method in plan.methods:
+        if method.name in asked:
+            held, said = (one.settings | {"probe": one.probe} for one in (method, asked[method.name]))
+            yield from _differences(f"results of {method.name}", held, said)
 
 
 def _differences(what: str, held: Mapping[str, Any], said: Mapping[str, Any]) -> Iterator[str]:
@@ -276,7 +278,7 @@ def _beyond_limits(plan: Plan) -> Iterator[str]:
     """What a run folder holds of examples that a limit now leaves out."""
     results = plan.folder.results()
     held = {"answers": (plan.folder.answers(["answer"]), None)}
-    held |= {f"results of {request.name}": (results.get(request.name, {}), request.limit) for request in plan.computed}
+    held |= {f"results of {method.name}": (results.get(method.name, {}), method.limit) for method in plan.computed}
     for what, (by_id, limit) in held.items():
         if beyond := by_id.keys() - {example.id for example in plan.sample[:limit]}:
             yield f"{len(by_id)} {what}, of which {len(beyond)} lie beyond the limit"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq.drawing.look import Look, Style, given
@@ -72,7 +73,8 @@ def publish_some(
     earlier = _published(folder)
     kept = [name for name in earlier.runs if name in folders and name not in runs]
     _require_kept(folder, earlier, set(earlier.runs) - set(kept), runs.values(), replace)
-    parts = [(kind, earlier.table(kind, None if kind in SHARED_KINDS else kept)) for kind in earlier.tables]
+    parts = [(kind, earlier.table(kind, kept)) for kind in earlier.tables if kind not in SHARED_KINDS]
+    parts += _transfer_without(earlier, [name for name in replace if name in runs]).items()
     numbers = Numbers.of([*parts, *measure(runs)[0].tables.items()])
     present = {**dict(_as_published(earlier, {name: folders[name] for name in kept if name in among})), **runs}
     numbers = with_transfer(numbers, present, runs, among).ordered(list(folders))
@@ -144,6 +146,14 @@ def _require_kept(
                 f"{folder} holds the run {about.run} ({about.answers} answers), which would {fate}: "
                 "publish in another folder, or name that run in the option replace."
             )
+
+
+def _transfer_without(numbers: Numbers, replaced: Collection[str]) -> dict[str, pd.DataFrame]:
+    """The numbers of transfer, less those that rest on runs whose names now stand for others."""
+    cells, claims = (numbers.table(kind) for kind in SHARED_KINDS)
+    is_stale = cells.filter(["train", "run"]).isin(replaced).any(axis=1)
+    kept = cells[~is_stale], claims[~claims["run"].isin(cells["run"][is_stale])]
+    return dict(zip(SHARED_KINDS, kept, strict=True))
 
 
 def _is_same_run(about: Any, run: Run) -> bool:

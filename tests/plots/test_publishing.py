@@ -55,8 +55,14 @@ def test_without_the_other_folders_a_run_is_replaced_and_the_rest_is_kept(study,
     (before, _), (after, _) = stored.read(published), stored.read(folder)
     assert after.table("metrics", ["second"])["method"].tolist() == ["length"]
     assert after.table("leads", ["second"]).empty and after.table("runs")["answers"].tolist() == [60, 20]
-    for kind in before.tables:
+    for kind in before.tables.keys() - {"transfer", "transfer-claims"}:
         assert after.table(kind, ["first"]).equals(before.table(kind, ["first"])), kind
+    assert set(after.table("transfer")["train"]) == {"first"} and after.table("transfer-claims", ["first"]).empty
+
+
+def test_without_the_other_folders_the_same_run_keeps_its_transfer(study, runs, published, folder, tmp_path):
+    replace(study, out=tmp_path).publish(runs[1:], folder, [])
+    assert contents(folder) == contents(published)
 
 
 def test_a_run_that_the_study_no_longer_names_is_dropped_only_on_request(study, runs, folder):
