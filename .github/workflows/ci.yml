@@ -38,4 +38,4 @@ jobs:
           cache: pip
       - run: pip install --constraint constraints.txt --editable ".[dev]"
       # What touches files, locks and processes.
-      - run: pytest -q -m "not hub" tests/test_cli.py tests/test_stored_formats.py tests/data tests/runs
+      - run: pytest -q -m "not hub" tests/cli tests/test_stored_formats.py tests/data tests/runs

@@ -15,8 +15,7 @@ from mechuq import engine
 from mechuq.engine.projection import fixed_weights
 from mechuq.labels import judge
 from mechuq.methods.batch import cases_of
-from mechuq.runs.collect import open_session
-from mechuq.runs.prompts import by_passage
+from mechuq.runs.collect import by_passage, open_session
 from mechuq.runs.start import plan_run
 
 STORE = Path("runs/combined-features")

@@ -88,7 +88,7 @@ def join(
     encoding: Encoding = "utf-8-sig",
 ) -> None:
     """Add another tool's scores to a run, by id."""
-    from mechuq.runs.matching import read_table
+    from mechuq.runs.joining import read_table
 
     run, table = mechuq.open_run(folder), read_table(file, column or name, encoding)
     joined = mechuq.add_scores(run, name, table, probability, column=column)
@@ -125,7 +125,7 @@ def label(
     **flags: Any,
 ) -> None:
     """Store other labels in a run. `report --label NAME` then uses them."""
-    from mechuq.runs.matching import read_table
+    from mechuq.runs.joining import read_table
 
     judging = among(_JUDGING, flags)
     if judge is None and (judging or replies):

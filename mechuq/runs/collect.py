@@ -2,11 +2,12 @@
 
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import date
+from typing import NamedTuple
 
 import torch
 from tqdm.auto import tqdm
@@ -27,7 +28,6 @@ from mechuq.runs.folder import Row
 from mechuq.runs.interventions import Interventions, watching
 from mechuq.runs.manifest import new_manifest, record_observed, require_model, update_manifest
 from mechuq.runs.plan import Job, Plan
-from mechuq.runs.prompts import by_passage, measure_prompts
 from mechuq.runs.schema import example_to_row
 from mechuq.runs.shards import ReadOnlyError
 
@@ -198,3 +198,46 @@ class Collector:
         self.streaks[name] = (type(error), turn, count)
         if count >= self.longest_streak:
             raise MechuqError(f"Stopped after {count} failures in a row of {name}: {reason(error)}") from error
+
+
+class Measured(NamedTuple):
+    """By id: the tokens of each prompt with its given answer, or why the model cannot read it."""
+
+    lengths: dict[str, int]
+    refusals: dict[str, str]
+
+
+def measure_prompts(session: Session, plan: Plan) -> Measured:
+    """Of the examples that are left to do. If most of the run's cannot be read, the fault is not theirs."""
+    found, total = Measured({}, {}), len(plan.shard.of(plan.sample))
+    for example in (job.example for job in plan.missing()):
+        try:
+            found.lengths[example.id] = _length(session, example)
+        except MechuqError as error:
+            found.refusals[example.id] = str(error)
+            if 2 * len(found.refusals) > total:
+                others = f" More than half of the {total} examples are refused too." if total > 1 else ""
+                raise MechuqError(f"{next(iter(found.refusals.values()))}{others}") from error
+    if found.lengths and not plan.folder.exists:
+        for edit in plan.config.edits:
+            edit.require_within(max(found.lengths.values()) + plan.config.decoding.max_new_tokens)
+    return found
+
+
+def _length(session: Session, example: Example) -> int:
+    prompter = session.prompter
+    if example.response is None:
+        prompter.require_answerable(example, session.decoding)
+    answer = 1 if example.response is None else len(prompter.answer(example, session.decoding).ids)
+    length = len(prompter.prompt(example).ids) + answer
+    advice = ": use fewer shots, or shorten long contexts with max_prompt_tokens" if example.context else ""
+    session.model.require_fit(length, f"The prompt of example {example.id!r}, with its shots and answer,", advice)
+    return length
+
+
+def by_passage(examples: Sequence[Example]) -> list[Example]:
+    """In their order, but with the questions on one passage together, so that a batch reads it once."""
+    groups: dict[object, list[Example]] = defaultdict(list)
+    for index, example in enumerate(examples):
+        groups[example.context or index].append(example)
+    return [example for group in groups.values() for example in group]

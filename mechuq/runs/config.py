@@ -4,28 +4,30 @@ Each value is the first of these that there is: the caller's, the folder's, that
 scored, and the default of the preset or the task.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import date
 from typing import Any, TypeVar
 
-from mechuq.data import Example
+from mechuq.data import Example, choose_shots
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import Edit
 from mechuq.model.decoding import Decoding
 from mechuq.model.prompts import Prompter
-from mechuq.model.tasks import PromptStyle, decoding_for
+from mechuq.model.tasks import PromptStyle, decoding_for, shots_for
 from mechuq.model.tokens import Text
 from mechuq.options import RunOptions, among
 from mechuq.runs.edits import edit_from_json, edit_to_json
 from mechuq.runs.schema import example_to_json
-from mechuq.runs.shots import GROUP, affordable_shots, taken_by, what_leaves
 from mechuq.runs.upgrade import as_first_read
 
 T = TypeVar("T", PromptStyle, Decoding)
 PRESETS = ("default", "paper")
 _CHOICES = ("seed", "unanswerable", "first_shots")
 _BESIDE_SETTINGS = ("preset", "shots_leave_with", "default_rule")
+MOST_SHARE = 0.05
+GROUP, QUESTION = "group", "question"
 
 
 @dataclass(frozen=True)
@@ -175,3 +177,44 @@ def _changed(start: T, given: T | Mapping[str, Any] | None) -> T:
     for name in given:
         require_choice(f"field of {type(start).__name__}", name, _field_names(type(start)))
     return replace(start, **among(given, given))
+
+
+def affordable_shots(examples: Sequence[Example], count: int | None, seed: int, first: bool) -> list[Example]:
+    """`count` shots, or as many as suit the data, at the cost of no more than a small share of it.
+
+    A shot could give away the answers of its group, so the group leaves the run with it. Where groups are large, shots
+    come from the small ones. Where there are no small ones, only a shot's own question leaves.
+    """
+    readable = [example for example in examples if not example.error]
+    wanted = shots_for(readable) if count is None else count
+    shots = choose_shots(readable, wanted, seed, first)
+    if _is_affordable(readable, shots, GROUP):
+        return shots
+    sizes, largest = Counter(example.group for example in readable), _allowance(readable, shots) / wanted
+    small = [one for one in readable if sizes[one.group] <= largest and one.answerable and one.references]
+    if len({example.group for example in small}) >= wanted:
+        return choose_shots(small, wanted, seed, first)
+    return shots if count is not None or _is_affordable(readable, shots, QUESTION) else []
+
+
+def what_leaves(examples: Sequence[Example], shots: Sequence[Example]) -> str:
+    return GROUP if _is_affordable(examples, shots, GROUP) else QUESTION
+
+
+def taken_by(examples: Sequence[Example], shots: Sequence[Example], leaves: str) -> set[str]:
+    """The ids of the examples that leave the run with the shots."""
+
+    def key(example: Example) -> object:
+        return example.group if leaves == GROUP else (example.group, example.question, *(example.choices or []))
+
+    keys = {key(shot) for shot in shots}
+    return {example.id for example in examples if key(example) in keys}
+
+
+def _is_affordable(examples: Sequence[Example], shots: Sequence[Example], leaves: str) -> bool:
+    return len(taken_by(examples, shots, leaves)) <= _allowance(examples, shots)
+
+
+def _allowance(examples: Sequence[Example], shots: Sequence[Example]) -> float:
+    """Even in a small file, each shot may take one more example with it."""
+    return max(MOST_SHARE * len(examples), 2 * len(shots))

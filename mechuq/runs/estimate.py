@@ -21,10 +21,9 @@ from mechuq.engine.model import Model
 from mechuq.errors import MechuqError
 from mechuq.methods.batch import cases_of
 from mechuq.model.device import gpus_in_use
-from mechuq.runs.collect import Collector, open_session, running
+from mechuq.runs.collect import Collector, measure_prompts, open_session, running
 from mechuq.runs.folder import MANIFEST, Folder
 from mechuq.runs.plan import Job, Plan
-from mechuq.runs.prompts import measure_prompts
 
 # A whole batch is timed, or as much of one as would take so long one by one, but never fewer than a few.
 _TRIAL_SECONDS, _FEW = 60, 3

@@ -1,29 +1,34 @@
 """Adding labels, and other tools' scores, to a finished run. The run's language model is not needed."""
 
 import math
+import warnings
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import pandas as pd
 
 from mechuq.data import Example, cells, seed_for
 from mechuq.data.chats import text_of
+from mechuq.data.columns import ROLES, folded, listing
 from mechuq.data.example import option_lines
+from mechuq.data.sources import read_file
 from mechuq.errors import MechuqError
 from mechuq.labels import check_rule
 from mechuq.labels.llm import Judge
 from mechuq.methods.config import MethodConfig
 from mechuq.methods.registry import require_name
-from mechuq.runs.folder import Row
+from mechuq.runs.folder import Folder, Row
 from mechuq.runs.judging import judge_answers
 from mechuq.runs.labelling import by_rule, store_labels, stored_by_id
-from mechuq.runs.matching import ById, matched
 from mechuq.runs.run import Run
 
 EXTERNAL = "external"
 _GIVEN = "given"
-# Programs could give the names of later rules to labels of their own, and still can.
+# A stored label may have the name of any other rule, and then stands in its place.
 _RESERVED = ("rouge_l", "exact_match", "f1", "numeric", "bertscore", "nli")
+ById: TypeAlias = Mapping[Any, Any] | pd.Series | pd.DataFrame | str | Path
 
 
 def add_label(
@@ -66,7 +71,7 @@ def add_label(
         judge = judge if isinstance(judge, Judge) else Judge(str(judge))
         judge_answers(run.folder, name, replace(judge, device=judge.device or device), progress)
     elif correct is not None:
-        rows = [_label(key, value, threshold) for key, value in matched(run.folder, correct, column or name).items()]
+        rows = [_label(key, value, threshold) for key, value in _matched(run.folder, correct, column or name).items()]
         store_labels(run.folder, name, rows, _GIVEN if threshold is None else f"{_GIVEN}, from {threshold:g} up")
     return run.reopen(name)
 
@@ -100,7 +105,7 @@ def add_scores(run: Run, name: str, scores: ById, probability: bool = False, *, 
     read as by `add_label`.
     """
     require_name(name)
-    given = matched(run.folder, scores, column or name)
+    given = _matched(run.folder, scores, column or name)
     values = {key: _number("score", key, value) for key, value in given.items() if cells.text(value)}
     if not values or (probability and not all(0 <= value <= 1 for value in values.values())):
         raise MechuqError(f"The scores of {name} must be numbers{' from 0 to 1' if probability else ''}.")
@@ -149,3 +154,95 @@ def _number(what: str, key: str, value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise MechuqError(f"The {what} of {key!r} is {value!r}: it must be a finite number, with a point for decimals.")
+
+
+def read_table(path: str | Path, column: str, encoding: str = "utf-8-sig") -> pd.DataFrame:
+    """A CSV, TSV, JSON, JSONL or Parquet file that has an `id` column and this one."""
+    try:
+        table = pd.DataFrame(read_file(Path(path).expanduser(), encoding, ["id", column]), dtype=object)
+    except MechuqError as error:
+        raise MechuqError(f"{path}: {error}") from error
+    for name in ("id", column):
+        _header(table, name, path)
+    return table
+
+
+def _matched(folder: Folder, given: ById, column: str) -> dict[str, Any]:
+    """The values for the run's ids. A table or a file has them in `column`, and may show the responses too."""
+    rows = folder.answers()
+    if isinstance(given, str | Path):
+        given = read_table(given, column)
+    if isinstance(given, pd.DataFrame):
+        table = given.reset_index() if given.index.name not in (None, *given.columns) else given
+        table = table.set_index(_header(table, "id"))
+        values = table[_header(table, column)]
+        _require_same_responses(folder, rows, table.loc[:, table.columns != values.name])
+        given = values
+    _require_known_ids(folder, [key for key, _ in _pairs(rows, given) if key], rows)
+    return _by_id(rows, given)
+
+
+def _header(table: pd.DataFrame, name: str, subject: object = "The table") -> Any:
+    headers = [header for header in table if folded(header) == folded(name)]
+    if len(headers) != 1:
+        raise MechuqError(f"{subject} needs exactly one column named {name!r}: {listing(map(str, table))}.")
+    return headers[0]
+
+
+def _pairs(rows: Mapping[str, Row], values: Any) -> list[tuple[str, Any]]:
+    defused = {f"'{key}": key for key in rows if f"'{key}" not in rows}  # as in the CSV files that mechuq writes
+    texts = [(cells.text(key), None if pd.isna(value) is True else value) for key, value in values.items()]
+    return [(defused.get(key, key), value) for key, value in texts]
+
+
+def _by_id(rows: Mapping[str, Row], values: Any) -> dict[str, Any]:
+    return {key: value for key, value in _pairs(rows, values) if key in rows}
+
+
+def _require_known_ids(folder: Folder, given: list[str], rows: Mapping[str, Row]) -> None:
+    ids = pd.Index(given)
+    if ids.has_duplicates:
+        raise MechuqError(f"The id {ids[ids.duplicated()][0]!r} is given more than once.")
+    if rows.keys().isdisjoint(ids):
+        raise MechuqError(f"None of the ids is in {folder.path}, whose own look like {min(rows, default='')!r}.")
+    if unknown := [key for key in ids if key not in rows]:
+        counted = f"{len(unknown)} of the {len(ids)} ids are not in {folder.path}"
+        warnings.warn(f"{counted}, such as {unknown[0]!r}, and are left out.", stacklevel=4)
+
+
+def _require_same_responses(folder: Folder, rows: Mapping[str, Row], table: pd.DataFrame) -> None:
+    responses = [header for header in table if ROLES.get(folded(header)) == "response"]
+    # `answer` is the response in the tables that mechuq writes, and the reference in most others.
+    for header in responses or [header for header in table if folded(header) == "answer"]:
+        shown = _by_id(rows, table[header])
+        texts = {key: _plain(value) for key, value in shown.items() if _plain(value) and not rows[key]["error"]}
+        if not responses and all(_is_reference(text, rows[key]) for key, text in texts.items()):
+            continue
+        if other := [key for key, text in texts.items() if not _is_answer(text, rows[key])]:
+            key = other[0]
+            raise MechuqError(
+                f"These were made for other responses: the column {header!r} differs from {folder.path} in "
+                f"{len(other)} of {len(texts)} rows, as {shown[key]!r:.60} does from "
+                f"{rows[key]['answer']!r:.60} for the id {key!r}."
+            )
+
+
+def _is_answer(text: str, row: Row) -> bool:
+    return any(text == _plain(own) or _is_same_number(text, own) for own in (row["answer"], row["response"]) if own)
+
+
+def _is_reference(text: str, row: Row) -> bool:
+    return bool(row.get("choices")) or any(_plain(reference) in text for reference in row["references"])
+
+
+def _is_same_number(text: str, other: str) -> bool:
+    """A spreadsheet saves 1.50 as 1.5."""
+    try:
+        return float(text) == float(other)
+    except ValueError:
+        return False
+
+
+def _plain(value: Any) -> str:
+    """Without what saving a table changes: spacing, the case of TRUE, and the apostrophe before a formula."""
+    return "" if value is None else " ".join(str(value).split()).lstrip("'").casefold()

@@ -13,7 +13,6 @@ from mechuq.data import Example
 from mechuq.errors import MechuqError
 from mechuq.methods.config import MethodConfig
 from mechuq.methods.fused import describe_parts
-from mechuq.runs import summary
 from mechuq.runs.folder import Folder
 from mechuq.runs.labelling import label_columns
 from mechuq.runs.results import Results
@@ -28,6 +27,12 @@ _FOR_ANALYSES = (
     "labelled_only",
     "remember",
 )  # not for tab completion
+_LEFT_OUT = {
+    "shot": "as shots",
+    "with_shot": "for sharing a {leaves} with a shot",
+    "unanswerable": "as unanswerable",
+    "limit": "by the limit",
+}
 
 
 class Run:
@@ -120,15 +125,53 @@ class Run:
 
     def summary(self) -> str:
         """What the folder holds and lacks, the columns that were read, and the failures of each kind."""
-        return summary.summary(self)
+        correct = self.table["correct"].dropna()
+        lines = [
+            f"{self.path} holds {len(self)} examples; {correct.sum()} of {len(correct)} labelled answers are right."
+        ]
+        if acting := self.manifest["model"]["interventions"]:
+            lines.append(f"Acting on the model: {', '.join(acting)}.")
+        lines += filter(None, [self.unfinished(), *self.left_out(), *self._columns(), *self.fusions()])
+        if shortened := self.answers["shortened"].sum():
+            lines.append(f"{shortened} had their context shortened.")
+        errors = {"Answering": self.table["error"], **{name: self.results(name)["error"] for name in self.methods}}
+        for name, column in errors.items():
+            if len(reasons := column.dropna()):
+                lines.append(f"{name} failed on {len(reasons)}, first with: {reasons.iloc[0]}")
+        return "\n".join(lines)
 
     def unfinished(self) -> str | None:
         """A sentence with "40 of 80" in it, if shards or an interruption have left work undone."""
-        return summary.unfinished(self)
+        planned = self.manifest["planned"]
+        if len(self) < planned["examples"]:
+            return f"This run is unfinished: it holds {len(self)} of {planned['examples']} examples."
+        unanswered, behind = self.answers["error"].notna(), []
+        for name, count in planned["methods"].items():
+            if name in self.methods and (done := (self.results(name)["tried"] | unanswered).sum()) < count:
+                behind.append(f"{name} has done {done} of {count} examples")
+        return f"This run is unfinished: {', '.join(behind)}." if behind else None
 
     def left_out(self) -> list[str]:
         """Sentences that count the rows of the data that the run does not take, by reason."""
-        return summary.left_out(self)
+        counts, leaves = self.manifest["left_out"], self.manifest["shots_leave_with"]
+        lines = []
+        if reasons := [f"{counts[key]} {why.format(leaves=leaves)}" for key, why in _LEFT_OUT.items() if key in counts]:
+            rows = self.manifest["data"]["count"]
+            lines.append(f"Of the data's {rows} rows, {sum(counts.values())} are left out: {', '.join(reasons)}.")
+        if leaves != "group" and (kept := self.answers["group"].isin([shot.group for shot in self.shots]).sum()):
+            lines.append(
+                f"{kept} examples share a group with a shot, and are too many to leave out: "
+                "if a shot could give away their answers, use no shots."
+            )
+        return lines
+
+    def _columns(self) -> list[str]:
+        columns, lines = self.manifest["columns"], []
+        if used := [name if name == role else f"{name} as {role}" for role, name in columns.get("used", {}).items()]:
+            lines.append(f"Columns used: {', '.join(used)}.")
+        if ignored := columns.get("ignored"):
+            lines.append(f"Columns ignored: {', '.join(ignored)}.")
+        return lines
 
     def results(self, method: str) -> pd.DataFrame:
         """In the table's order: the method's `score`, `seconds`, `error` and notes; if it was `tried` and `scored`."""

@@ -31,6 +31,30 @@ def test_a_run_with_edits_equals_one_under_hooks_and_resumes_with_them(run_in, m
     assert model.edits == ()
 
 
+def test_an_edit_of_the_last_prompt_token_finds_it_in_every_prompt(run_in, model):
+    edit = Edit.steer("resid_pre", 2, VECTOR, positions=[-1])
+    together, alone = run_in(edits=[edit]), run_in("alone", edits=[edit], batch_size=1)
+    np.testing.assert_allclose(together.table["perplexity"], alone.table["perplexity"], rtol=1e-3)
+    assert not np.allclose(together.table["perplexity"], run_in("clean").table["perplexity"], rtol=1e-2)
+
+
+def test_weights_that_change_between_calls_or_during_one_are_refused(run_in, folder_of):
+    model = mechuq.load(folder_of("llama"), "cpu")
+    norm = model.lens.original_model.model.norm.weight
+
+    @mechuq.method
+    def vandal(case):
+        case.model.lens.original_model.model.norm.weight.data.mul_(2)
+        return 0.0
+
+    run_in(model=model, limit=1)
+    norm.data.neg_()
+    with pytest.raises(MechuqError, match="another model"):
+        run_in(model=model, limit=2)
+    with pytest.raises(MechuqError, match="changed the model's weights"):
+        run_in("other", [vandal], model=model)
+
+
 def test_other_edits_are_refused(run_in, model):
     run_in(limit=1, edits=EDITS)
     for other in ([], EDITS[:1], [EDITS[0], replace(EDITS[1], value=-VECTOR)]):
@@ -48,6 +72,7 @@ def test_other_edits_are_refused(run_in, model):
     [
         (as_hooks(EDITS), "list of mechuq.Edit"),
         (Edit.steer("resid_pre", 1, torch.ones(5), positions=[30]), "does not fit"),
+        ([Edit.ablate("z", 1, positions=[900])], "past the end"),
         ([Edit.ablate("z", 9)], "no hook point"),
         ([Edit.ablate("unembed", 0)], "would change nothing"),
     ],

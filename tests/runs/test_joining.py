@@ -5,7 +5,6 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.runs.matching import read_column
 from tests.synthetic import make_run
 
 
@@ -31,10 +30,10 @@ def test_a_stored_rule_and_a_users_labels_are_there_when_the_run_is_next_opened(
 
 def test_scores_join_by_id_from_a_file_as_people_save_it(run, tmp_path):
     (tmp_path / "scores.csv").write_text("My scores\n\nID;Theirs\nq2;0.5\nq0;-1e3\nq1;\n")
-    joined = mechuq.add_scores(run, "theirs", read_column(tmp_path / "scores.csv", "theirs"))
+    joined = mechuq.add_scores(run, "theirs", tmp_path / "scores.csv")
     assert joined.table["theirs"].dropna().to_dict() == {0: -1000, 2: 0.5}
     with pytest.raises(MechuqError, match="exactly one column named 'other'"):
-        read_column(tmp_path / "scores.csv", "other")
+        mechuq.add_scores(run, "other", tmp_path / "scores.csv")
 
 
 @pytest.mark.parametrize(

@@ -46,12 +46,12 @@ def test_an_older_run_keeps_rouge_l_and_goes_on_without_later_fields(tmp_path):
 
 def test_the_task_gives_the_default_of_each_field_that_is_left_out(tmp_path):
     sums = [Example(f"s{i}", f"{i} + 1?", None, [str(i + 1)], task="reasoning", solution="Add.") for i in range(9)]
-    usual = plan_run(None, sums, tmp_path).setup.decoding
+    usual = plan_run(None, sums, tmp_path).config.decoding
     assert usual.multiline and usual.max_new_tokens > 100
-    assert plan_run(None, sums, tmp_path, decoding={"max_new_tokens": 5}).setup.decoding == replace(
+    assert plan_run(None, sums, tmp_path, decoding={"max_new_tokens": 5}).config.decoding == replace(
         usual, max_new_tokens=5
     )
-    assert plan_run(None, sums, tmp_path, decoding=Decoding(5)).setup.decoding == Decoding(5)
+    assert plan_run(None, sums, tmp_path, decoding=Decoding(5)).config.decoding == Decoding(5)
     with pytest.raises(MechuqError, match="Unknown field of Decoding 'max_tokens'"):
         plan_run(None, sums, tmp_path, decoding={"max_tokens": 5})
 

@@ -14,13 +14,13 @@ def on_passages(*sizes):
 )
 def test_shots_cost_a_small_share_and_keep_their_groups_out_where_they_can(tmp_path, preset, sizes, left, shared):
     plan = plan_run(None, on_passages(*sizes), tmp_path, preset=preset)
-    assert len(plan.setup.shots) == 3 and len(plan.pool) == left
-    assert len({shot.group for shot in plan.setup.shots} & {example.group for example in plan.pool}) == shared
+    assert len(plan.config.shots) == 3 and len(plan.pool) == left
+    assert len({shot.group for shot in plan.config.shots} & {example.group for example in plan.pool}) == shared
 
 
 def test_a_few_questions_that_are_asked_many_times_get_no_shots(tmp_path):
     plan = plan_run(None, [Example(str(i), f"Q{i % 4}?", None, ["A"]) for i in range(200)], tmp_path)
-    assert not plan.setup.shots and len(plan.pool) == 200
+    assert not plan.config.shots and len(plan.pool) == 200
 
 
 def test_the_summary_counts_every_row_that_is_left_out(run_in, examples):
