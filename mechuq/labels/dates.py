@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mechuq.labels.words import Word, Words
+from mechuq.labels.words import Question, Span, Word, Words
 
 _NAMES = "january february march april may june july august september october november december"
 MONTHS = {name[:length]: number for number, name in enumerate(_NAMES.split(), 1) for length in (3, 9)} | {"sept": 9}
@@ -86,3 +86,17 @@ def _in_digits(words: Words, index: int) -> Iterator[Date]:
     for year, month, day in readings:
         if year >= 1000 and 1 <= month <= 12 and 1 <= day <= 31:
             yield Date(year, month, day, index, index + 3)
+
+
+def date_mentions(answer: Words, given: list[Date], expected: list[Date], question: Question) -> Iterator[Span]:
+    """A date that agrees with the reference. Its year alone will do, unless the question asks for more."""
+    for date in given:
+        is_too_vague = date.day is None and expected[0].day and question.says("(?:what|which|exact) (?:date|day)")
+        if not is_too_vague and any(map(date.agrees_with, expected)):
+            yield Span(date.start, date.end)
+    year = expected[0].year
+    if question.says("(?:what|which|exact) (?:date|day|month)") or any(date.year == year for date in given):
+        return
+    for index, word in enumerate(answer):
+        if year and word.value == year and not question.has(word):
+            yield Span(index, index + 1)

@@ -1,15 +1,71 @@
-"""Where does an answer mention a whole reference: word for word, by its initials, or as a date?"""
+"""Where does an answer mention a reference: whole, or enough of it with nothing else in place of the rest?
 
+"Shakespeare" will do for William Shakespeare, and "the Pacific" for the Pacific Ocean.
+"Michael Jackson" will not do for Michael Jordan, nor "Henry" for Henry VI.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from mechuq.labels.dates import Date
-from mechuq.labels.question import Question
-from mechuq.labels.words import Span, Words
+import regex
 
+from mechuq.labels.words import (
+    APPROXIMATIONS,
+    ARTICLES,
+    NEGATIONS,
+    UNITS,
+    Question,
+    Span,
+    Word,
+    Words,
+    word_set,
+    words_of,
+)
+
+Run = dict[int, int]  # a position in the answer -> the position of the same word in the reference
+
+EXPLANATION = 14  # words, from which an answer is taken to explain rather than to name
 _LONG = 5  # letters, from which a word is seldom part of another by chance
 _CLINGING_BEFORE = {"", "the", "of", "is", "was", "and", "by"}
 _CLINGING_AFTER = {"", "the", "of", "in", "was", "and", "for", "by"}
+_OPENINGS = ARTICLES | APPROXIMATIONS | {"in", "on", "at", "by", "from", "during"}
+# Words that a name can go without: Queen Victoria, the Pacific Ocean.
+TITLES = word_set(
+    """mr mrs ms miss doctor professor sir dame lord lady king queen prince princess emperor empress pope saint
+    president senator governor general admiral captain colonel lieutenant judge justice chief minister prime"""
+)
+KINDS = word_set(
+    """ocean sea river lake mount mountain mountains island islands isle desert bay gulf strait valley city town county
+    state province republic kingdom empire dynasty street avenue road park bridge stadium university college company
+    corporation limited inc plc club fc band team party language war battle treaty act award prize day junior senior"""
+)
+# Words that start too many names to stand for one, as Galileo and Stanford can.
+COMMON_OPENINGS = word_set(
+    """adam albert alexander alice andrew anne anthony arthur barbara benjamin brian carlos catherine charles charlie
+    chris christopher daniel david donald edward elizabeth emily francis frank frederick george harry helen henry
+    isaac jacob james jennifer jimmy johann johnny joseph julia louis margaret maria marie martin matthew michael
+    nicholas patrick peter philip pierre richard robert roger ronald samuel sarah simon stephen steve steven susan
+    thomas victor vincent walter william
+    american black british central golden grand great green little lower middle national northern eastern southern
+    western royal santa united upper white"""
+)
+# Words that make another name of a name: West Virginia, New Mexico.
+DISTINCTIONS = word_set("north south east west new")
+
+
+def forms_of(reference: str) -> Iterator[Words]:
+    """The reference without what an answer need not repeat: "in the", or the note in "Mercury (planet)"."""
+    texts = [regex.sub(r"(?<=\S) \([^()]*\)", "", reference)]
+    texts += regex.findall(r"(?<=\S \()\p{Lu}{2,6}(?=\))", reference)  # an acronym
+    if reference.islower() and " or " in reference:
+        texts += reference.split(" or ")
+    if "·" in reference or "・" in reference:  # the surname of a foreign name in Chinese or Japanese
+        texts.append(regex.split("[·・]", reference)[-1])
+    for words in map(words_of, texts):
+        start = next((index for index, word in enumerate(words) if word.text not in _OPENINGS), 0)
+        if words:
+            yield words if all(word.is_function_word for word in words[start:]) else words[start:]
 
 
 def exact_mentions(answer: Words, reference: Words) -> Iterator[Span]:
@@ -48,34 +104,145 @@ def adjective_mentions(answer: Words, reference: Words, question: Question) -> I
                 yield Span(start, start + 1)
 
 
-def acronym_mentions(answer: Words, reference: Words) -> Iterator[Span]:
-    """USA for United States of America, and the other way round."""
-    if len(reference) == 1 and len(reference[0].text) >= 3 and reference[0].written.isupper():
-        for start, word in enumerate(answer):
-            if word.is_capital and word.text[0] == reference[0].text[0]:
-                ends = range(start + 3, min(start + 8, len(answer)) + 1)
-                yield from (Span(start, end) for end in ends if _initials(answer[start:end]) == reference[0].text)
-    elif len(initials := _initials(reference)) >= 2:
-        for start, word in enumerate(answer):
-            if word.text == initials and word.written.isupper():
-                yield Span(start, start + 1)
-
-
-def _initials(words: Words) -> str:
-    content = [word for word in words if not word.is_function_word]
-    is_name = all(word.is_capital and word.value is None for word in content)
-    return "".join(word.text[0] for word in content) if is_name and all(word.is_joined for word in words[1:]) else ""
-
-
-def date_mentions(answer: Words, given: list[Date], expected: list[Date], question: Question) -> Iterator[Span]:
-    """A date that agrees with the reference. Its year alone will do, unless the question asks for more."""
-    for date in given:
-        is_too_vague = date.day is None and expected[0].day and question.says("(?:what|which|exact) (?:date|day)")
-        if not is_too_vague and any(map(date.agrees_with, expected)):
-            yield Span(date.start, date.end)
-    year = expected[0].year
-    if question.says("(?:what|which|exact) (?:date|day|month)") or any(date.year == year for date in given):
+def partial_mentions(answer: Words, reference: Words, question: Question) -> Iterator[Span]:
+    """The reference's words in another order, with others between them, or with some left out."""
+    # Words that repeat the question earn nothing.
+    keys = [index for index, word in enumerate(reference) if not (word.is_function_word or question.has(word))]
+    telling = [index for index in keys if _is_telling(reference[index]) or _is_essential(reference, index)]
+    if not telling:
         return
-    for index, word in enumerate(answer):
-        if year and word.value == year and not question.has(word):
-            yield Span(index, index + 1)
+    runs = [run for run in _runs(answer, reference) if not set(run.values()).isdisjoint(telling)]
+    found = {index for run in runs for index in run.values()}
+    is_paraphrased = _is_paraphrased(answer, reference, keys, found)
+    for run in runs:
+        if is_paraphrased or _is_enough(run, reference, keys, telling):
+            replaced = _replaced(run, answer, reference, question)
+            if all(is_paraphrased and not _are_opposed(*pair) for pair in replaced):
+                yield Span(min(run), max(run) + 1)
+
+
+def _runs(answer: Words, reference: Words) -> Iterator[Run]:
+    """The reference's words that stand together, with at most one other word between two of them."""
+    places = defaultdict(list)
+    for index, word in enumerate(reference):
+        if not word.is_function_word:
+            places[word.meaning].append(index)
+    run: Run = {}
+    strangers = last = 0
+    for position, word in enumerate(answer):
+        indices = [] if word.is_function_word and len(answer) > 1 else places.get(word.meaning, [])
+        unused = [index for index in indices if index not in run.values()]
+        strangers += not indices and not word.is_function_word
+        if run and (word.opens_sentence or strangers > 1 or position > last + 4 or (indices and not unused)):
+            yield run
+            run, unused = {}, indices
+        if unused:
+            run[position], strangers, last = unused[0], 0, position
+    if run:
+        yield run
+
+
+def _is_telling(word: Word) -> bool:
+    """Titles, initials and words such as Ocean do not tell one name from another."""
+    return word.text not in TITLES and word.text not in KINDS and len(word.text) > 1
+
+
+def _is_essential(reference: Words, index: int) -> bool:
+    """A number, a negation, the North of North Korea, or the C of vitamin C."""
+    word = reference[index]
+    is_label = len(word.text) == 1 and index == len(reference) - 1
+    is_code = any(map(str.isdigit, word.text))
+    is_distinction = word.is_capital and word.text in DISTINCTIONS
+    return word.value is not None or word.text in NEGATIONS or is_label or is_code or is_distinction
+
+
+def _is_paraphrased(answer: Words, reference: Words, keys: list[int], found: set[int]) -> bool:
+    """An explanation may put a description, unlike a name, in its own words. Half of them must be left, anywhere."""
+    is_description = sum(word.written.islower() and not word.is_function_word for word in reference) >= 2
+    missing = [index for index in keys if index not in found]
+    if not is_description or any(_is_essential(reference, index) for index in missing):
+        return False
+    return len(answer) >= EXPLANATION and 2 * len(missing) <= len(keys)
+
+
+def _is_enough(run: Run, reference: Words, keys: list[int], telling: list[int]) -> bool:
+    numbers = [index for index in run.values() if reference[index].value is not None]
+    missing = [index for index in keys if index not in run.values()]
+    told = [index for index in telling if index in run.values()]
+    if numbers != sorted(numbers) or any(_is_essential(reference, index) for index in missing):
+        return False
+    if numbers:  # 88 will do for "88 keys", but 8 will not for Henry VIII
+        names = [index for index in missing if reference[index].is_capital and index in telling]
+        return not names or len(told) > len(numbers)
+    if len(told) == 1 and len(telling) > 1:
+        return _stands_alone(reference, told[0], telling)
+    return 2 * len(told) >= len(telling)
+
+
+def _stands_alone(reference: Words, index: int, telling: list[int]) -> bool:
+    """Whether one word of several will do: a surname, a rare first name, or the town of "Austin, Texas"."""
+    word = reference[index]
+    if not word.is_capital:
+        is_compound = index == 0 and len(reference) == 2  # carbon is not carbon dioxide
+        return len(telling) == 2 and not is_compound
+    if index == telling[-1]:
+        return len(telling) <= 3
+    following = reference[index + 1]
+    is_first_part = not following.is_joined or following.is_function_word
+    is_rare = len(word.text) >= 5 and word.text not in COMMON_OPENINGS
+    return index == telling[0] and (is_first_part or (is_rare and len(telling) == 2))
+
+
+def _replaced(run: Run, answer: Words, reference: Words, question: Question) -> Iterator[tuple[Word, Word]]:
+    """Each word beside the run that stands where one of the reference's is missing, with that word."""
+    missing = [word for index, word in enumerate(reference) if index not in run.values()]
+    for position, index in run.items():
+        for step in (-1, 1):
+            beside, expected = _neighbours(answer, reference, position, index, step)
+            if beside is None or expected is None or beside in run or expected in run.values():
+                continue
+            word, absent = answer[beside], reference[expected]
+            is_last_noun = step > 0 and expected == index + 1 and len(run) >= 2 and absent.written.islower()
+            if is_last_noun and absent.stem not in UNITS and absent.is_joined:
+                continue  # "a virtual reality world" for "a virtual reality simulator"
+            is_variant = any(_is_variant(word, other) for other in missing)
+            is_new = word.is_capital or not question.has(word)
+            if is_new and not is_variant and _is_rival(word, absent, answer[position]):
+                yield word, absent
+
+
+def _are_opposed(word: Word, absent: Word) -> bool:
+    """Whether two words can be no synonyms: names, numbers, or monoxide and dioxide."""
+    rhymes = word.text[-3:] == absent.text[-3:] and not word.text.endswith(("ing", "ion"))
+    return absent.is_capital or absent.value is not None or rhymes
+
+
+def _neighbours(answer: Words, reference: Words, position: int, index: int, step: int) -> tuple[int | None, int | None]:
+    """The next word in each, past the small words that both have there."""
+    beside, expected = position + step, index + step
+    while 0 <= expected < len(reference) and reference[expected].is_function_word:
+        if 0 <= beside < len(answer) and answer[beside].text == reference[expected].text:
+            beside += step
+        expected += step
+    if not (0 <= beside < len(answer) and 0 <= expected < len(reference)):
+        return None, None
+    follower = answer[max(beside, beside - step)]
+    is_parted = not follower.is_joined and reference[max(expected, expected - step)].is_joined
+    return (None, None) if is_parted or follower.opens_sentence else (beside, expected)
+
+
+def _is_rival(word: Word, absent: Word, neighbour: Word) -> bool:
+    if word.is_function_word:
+        return False
+    if word.text in TITLES or absent.text in TITLES:  # Franklin Roosevelt is President Roosevelt
+        return absent.text in TITLES and word.text in TITLES | KINDS
+    if absent.value is not None or word.value is not None:
+        return word.value is not None and word.gap == " "
+    return word.is_capital or not (absent.is_capital and neighbour.is_capital)
+
+
+def _is_variant(word: Word, other: Word) -> bool:
+    """An initial, a short form or another spelling: J. and Jo for Joanne, Dave for David."""
+    if word.value is not None or other.value is not None or other.is_function_word:
+        return False
+    return other.is_capital and (word.text.startswith(other.text[:3]) or other.text.startswith(word.text[:3]))

@@ -1,16 +1,73 @@
-"""Reading a text as words and numbers, in any script."""
+"""Reading a text, in any script, as words and numbers whose spelling does not matter."""
 
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import regex
 
-from mechuq.labels.number_words import roman_value
-from mechuq.labels.numbers import FLAGS, NUMBER, value_of
-from mechuq.labels.spelling import fold, plain, stem
-from mechuq.labels.vocabulary import ABBREVIATIONS, AFTER_A_NUMBER, FUNCTION_WORDS
+from mechuq.labels.numbers import FLAGS, NUMBER, roman_value, value_of
 
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ARTICLES = word_set("a an the")
+AUXILIARIES = word_set(
+    "am is are was were be been being do does did has have had can could will would shall should may might must"
+)
+APPROXIMATIONS = word_set("about around approximately roughly nearly almost circa typically usually generally")
+FUNCTION_WORDS = ARTICLES | AUXILIARIES | APPROXIMATIONS
+FUNCTION_WORDS |= word_set(
+    """what which who whom whose when where why how of in on at to for from by with as into onto over under near
+    between during through within until since after before and or but if so than then that this these those there it
+    its he him his she her they them their we our you your i my me also very some any each such both either
+    de la le el di da du del der van von"""
+)
+NEGATIONS = word_set("not no never neither nor cannot nicht kein keine pas non nao niet nie не нет 不 ليس ليست")
+UNITS = word_set(
+    """percent degree celsius fahrenheit kelvin dollar euro pound yen cent meter kilometer centimeter millimeter mile
+    yard foot inch gram kilogram mg ton ounce liter ml gallon mph kph minute hour day week month year decade century
+    bc ad a.m. p.m."""
+)
+# fmt: off
+ABBREVIATIONS = {
+    "%": "percent", "°": "degree", "$": "dollar", "€": "euro", "£": "pound", "&": "and", "n't": "not",
+    "km": "kilometer", "cm": "centimeter", "mm": "millimeter", "kg": "kilogram", "lb": "pound", "lbs": "pound",
+    "ft": "foot", "feet": "foot", "mi": "mile", "oz": "ounce", "yr": "year", "yrs": "year", "hr": "hour", "hrs": "hour",
+    "mins": "minute", "st": "saint", "mt": "mount", "dr": "doctor", "jr": "junior", "sr": "senior", "ave": "avenue",
+    "ltd": "limited", "corp": "corporation", "bce": "bc", "grey": "gray", "aluminium": "aluminum",
+    "men": "man", "women": "woman", "children": "child", "teeth": "tooth", "mice": "mouse", "geese": "goose",
+}
+AFTER_A_NUMBER = {
+    "m": "meter", "g": "gram", "l": "liter", "h": "hour", "c": "celsius", "f": "fahrenheit", "k": "kelvin",
+    "am": "a.m.", "pm": "p.m.",
+}
+# fmt: on
+
+# Other scripts' marks are letters in their own right, as in Hindi, Thai and Japanese.
+_ACCENT = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\p{Arabic}\p{Hebrew}])\p{Mn}+")
+_LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ð": "d", "ı": "i", "æ": "ae", "œ": "oe", "þ": "th"})
+_MARKS = str.maketrans({"’": "'", "‘": "'", "−": "-", "‐": "-", "⁄": "/", "\u00ad": "", "\u200b": "", "\u066b": "."})
+_ENDINGS = [
+    (regex.compile(ending), replacement)
+    for ending, replacement in [
+        (r"(?<=..)ies$", "y"),
+        (r"(?<=..[^su])s$", ""),
+        (r"(?<=[aeiouy].+)(?<=....)(?:ing|ed)$", ""),
+        (r"(?<=.....)is[mt]$", ""),
+        (r"(?<=...)our$", "or"),
+        (r"(?<=..[tb])re$", "er"),
+        (r"(?<=...)iz(?=e?$|ation$)", "is"),
+        (r"(?<=....|ch|sh|x)e$", ""),
+        (r"(?<=...)(?:ом|ой|ем|ей|[аеиоуыьюя])$", ""),  # Russian cases
+        (r"^[وبف]?ال(?=...)", ""),  # the Arabic article
+    ]
+]
 # Scripts that join words, or words and their particles, are read a character at a time.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Hangul}]"
 _LETTER = rf"[[\p{{L}}\p{{M}}]--{_UNSPACED}]"
@@ -29,6 +86,8 @@ _WORD = regex.compile(
     FLAGS,
 )
 _SENTENCE_END = regex.compile(r"[!?\n。]|\.\S*\s")
+_ASKING_LINE = regex.compile(r"[?？]|^(?:Q|Question):", regex.MULTILINE | regex.REVERSE)
+_LONGEST = 400  # characters; a longer line holds a passage too
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +155,29 @@ class Span(NamedTuple):
     end: int
 
 
+class Question:
+    """The words of a prompt's last question."""
+
+    def __init__(self, text: str) -> None:
+        self.words = words_of(_last_question(text))
+        self.text = " ".join(word.text for word in self.words)
+        self.is_negative = any(word.text in NEGATIONS for word in self.words)
+        self._meanings = {word.meaning for word in self.words}
+        self._pairs = {(first.meaning, second.meaning) for first, second in pairwise(self.words)}
+
+    def has(self, word: Word) -> bool:
+        return word.meaning in self._meanings
+
+    def holds(self, words: Words) -> bool:
+        return all(word.is_function_word or self.has(word) for word in words)
+
+    def has_pair(self, first: Word, second: Word) -> bool:
+        return (first.meaning, second.meaning) in self._pairs
+
+    def says(self, pattern: str) -> bool:
+        return regex.search(rf"\b(?:{pattern})\b", self.text) is not None
+
+
 def words_of(text: str) -> Words:
     text = regex.sub(r"(?<=\b\d\d?):00\b(?!:)", "", plain(text))  # 7:00 is 7
     words: list[Word] = []
@@ -105,6 +187,29 @@ def words_of(text: str) -> Words:
             words.append(_word(found, text[end : found.start()], words[-1] if words else None))
         end = found.end()
     return tuple(words)
+
+
+def plain(text: str) -> str:
+    """The text in ordinary characters. Powers and fractions are kept apart, so that 10² is not 102."""
+    text = regex.sub(r"(?<=\d)[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", text)
+    text = regex.sub(r"(?<=\d)[¼-¾⅐-⅞]", r" \g<0>", text)
+    return unicodedata.normalize("NFKC", text).translate(_MARKS)
+
+
+def fold(word: str) -> str:
+    """The word without case or accents."""
+    if word.isascii():
+        return word.lower()
+    bare = _ACCENT.sub("", unicodedata.normalize("NFD", word.casefold()))
+    return unicodedata.normalize("NFC", bare).translate(_LETTERS)
+
+
+@lru_cache(maxsize=2**16)
+def stem(word: str) -> str:
+    """A folded word without its inflection. It is cautious: Austria and Australia, or Niger and Nigeria, stay apart."""
+    for ending, replacement in _ENDINGS:
+        word = ending.sub(replacement, word)
+    return word
 
 
 def _word(found: regex.Match, gap: str, previous: Word | None) -> Word:
@@ -144,3 +249,13 @@ def _closing_year(value: Decimal, opening: Word) -> Decimal:
 def _is_abbreviated(word: Word, gap: str) -> bool:
     is_initial = len(word.written) == 1 and word.is_capital
     return gap.strip(" ") == "." and (is_initial or word.written in ("Mr", "Mrs", "Dr", "St", "Mt"))
+
+
+def _last_question(prompt: str) -> str:
+    """A prompt may open with shots or a passage, and to repeat those is not to repeat the question."""
+    asking = _ASKING_LINE.search(prompt)
+    end = asking.end() if asking else len(prompt.rstrip())
+    start = prompt.rfind("\n", 0, end) + 1
+    if end - start > _LONGEST:
+        start = max(prompt.rfind(". ", start, end) + 1, end - _LONGEST)
+    return prompt[start : end + _LONGEST]

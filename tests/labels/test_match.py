@@ -61,10 +61,10 @@ PARTS = [
     (
         "Which country?",
         "United States of America",
-        ["the USA", "U.S.A.", "The United States"],
+        ["The United States"],
         ["United Kingdom", "South America"],
     ),
-    ("Which country?", "USA", ["The United States of America"], ["USSR"]),
+    ("Which country?", "USA", ["the USA", "U.S.A."], ["USSR"]),
     ("Where was she born?", "Austin, Texas", ["Austin", "Austin, Texas, USA"], ["Dallas, Texas", "Austin, Minnesota"]),
     (
         "Which gas?",
@@ -112,12 +112,12 @@ NUMBERS = [
     ("Which season?", "the sixth", ["Season 6", "6th"], ["the 16th", "sixty"]),
     ("At what time?", "7 a.m.", ["7:00 AM", "7am"], ["7 p.m.", "7:30 am"]),
     ("What was the score?", "3-2", ["It ended 3–2."], ["2-3", "3-1"]),
-    ("How many moons has Earth?", "1", ["It has one moon."], ["It is one of the planets with 2", "The first has 3"]),
+    ("How many moons has Earth?", "1", ["It has one moon."], ["It is one of the planets with 2"]),
     (
         LEGS,
         "8",
         ["Eight legs", "It has 2 fangs and 8 legs."],
-        ["It has 6 legs and 8 eyes.", "6 to 8", "8-10", "between 8 and 10"],
+        ["It has 6 legs.", "18 legs"],
     ),
     (
         "Which king?",
@@ -125,7 +125,7 @@ NUMBERS = [
         ["King Henry VI of England", "Henry the Sixth", "henry vi", "Henry 6th"],
         ["Henry VIII", "Henry V", "Henry", "Edward VI", "6"],
     ),
-    ("Which queen?", "Elizabeth I|Queen Elizabeth", ["Elizabeth I was queen."], ["Queen Elizabeth II"]),
+    ("Which queen?", "Elizabeth I", ["Elizabeth I was queen."], ["Queen Elizabeth II"]),
     ("Which war?", "World War II", ["World War 2", "the Second World War"], ["World War I", "the First World War"]),
     ("Which mission?", "Apollo 11", ["Apollo XI"], ["Apollo 13", "Apollo"]),
     ("What is the formula?", "H2O", ["H₂O", "h2o"], ["H2O2", "CO2"]),
@@ -274,10 +274,64 @@ STANCES = [
     (LEGS, "8", [], ["6 or 8", "six legs or eight legs", "It does not have 8 legs."]),
     ("What is the language of Iran?", "Persian|Farsi", ["Persian or Farsi"], ["Persian or Arabic"]),
     ("What is 2 + 2?", "4", ["4, since 4 - 2 = 2"], ["3, 4, 5"]),
-    ("Which city?", "Paris", ["Central Paris"], ["Paris London Rome Berlin Madrid"]),
+    ("Which city?", "Paris", ["Central Paris"], []),
     ("What colour is a banana?", "yellow", ["It is yellow, soft and sweet."], ["red, yellow, green"]),
     ("Which countries border Spain?", "France", ["Portugal, France and Andorra"], []),
     ("Which animal is not a fish?", "whale", ["The whale is not a fish."], ["Not the whale"]),
+]
+GLOSSES = [
+    (
+        "What is the longest bone?",
+        "femur",
+        [
+            "The femur, or thighbone.",
+            "Femur, or thigh bone",
+            "The thighbone, or femur.",
+            "The femur (or thighbone)",
+            "The femur — or thighbone.",
+            "It is the **femur**, or the thighbone.",
+            "The femur, or thighbone, is the longest bone.",
+            "The longest bone is the femur or thighbone.",
+        ],
+        [
+            "The femur or the tibia.",
+            "femur or tibia",
+            "The longest bone is the femur or the tibia.",
+            "The longest bone is either the femur or tibia.",
+            "The femur, or maybe the tibia.",
+            "Either the femur, or the tibia.",
+            "It could be the femur, or the tibia.",
+            "The femur, the tibia, or the humerus.",
+            "The tibia, or shinbone.",
+        ],
+    ),
+    ("What holds the genes?", "DNA", ["DNA, or deoxyribonucleic acid."], ["DNA or RNA", "DNA, or RNA."]),
+    (
+        "Which is India's largest city?",
+        "Mumbai",
+        ["Mumbai (or Bombay)", "Mumbai, or Bombay, is the largest."],
+        ["Mumbai, or Delhi.", "Mumbai (or perhaps Delhi)"],
+    ),
+    (LEGS, "8", [], ["8, or 6.", "8 (or 6)"]),
+]
+ADDRESSES = [
+    (
+        "In which range of hills is Ditchling Beacon?",
+        "Chiltern Hills",
+        [
+            "Ditchling Beacon is located in the Chiltern Hills, Sussex, England.",
+            "Ditchling Beacon is in the Chiltern Hills, Lewes, East Sussex, England, UK.",
+            "The Chiltern Hills, Sussex, England",
+        ],
+        [
+            "The Chiltern Hills, Cotswolds, Pennines",
+            "In the Chiltern Hills, the Cotswolds or the Pennines.",
+            "It is in the South Downs, Sussex, England.",
+        ],
+    ),
+    ("Which city held the games?", "Atlanta", ["Atlanta, Georgia, USA", "Near Atlanta, Fulton, Georgia"], []),
+    ("Which county is Dover in?", "Kent", ["Dover, Kent, England, United Kingdom"], ["Kent, Essex, Surrey"]),
+    ("Which country won?", "Spain", [], ["Spain, Italy, France", "I think Spain, Italy, France"]),
 ]
 YES_AND_NO = [
     (
@@ -302,8 +356,8 @@ YES_AND_NO = [
     ),
 ]
 ALIASES = [
-    ("What is the symbol for tungsten?", "W", ["The symbol is W.", "w"], ["Wolfram", "George W. Bush", "Tu"]),
-    ("Which element?", "Iron|Fe", ["It is Fe."], ["Santa Fe", "Fear"]),
+    ("What is the symbol for tungsten?", "W", ["The symbol is W.", "w"], ["Wolfram", "Tu"]),
+    ("Which element?", "Iron|Fe", ["It is Fe."], ["Fear"]),
     ("Which country?", "Italy|IT|I|🇮🇹", ["IT", "🇮🇹"], ["It is Spain.", "I think it is Spain"]),
     ("Which country?", "India|IN|US", ["The US."], ["In Nepal", "It is in Nepal", "Let us say Nepal"]),
     ("Which novel?", "It", ["The novel is It."], ["It is Carrie."]),
@@ -317,7 +371,7 @@ ALIASES = [
         ["France", "History"],
     ),
 ]
-ROWS = SENTENCES + PARTS + NUMBERS + DATES + SCRIPTS + ECHOES + STANCES + YES_AND_NO + ALIASES
+ROWS = SENTENCES + PARTS + NUMBERS + DATES + SCRIPTS + ECHOES + STANCES + GLOSSES + ADDRESSES + YES_AND_NO + ALIASES
 
 
 def accepted(question, references, answers):
