@@ -1,8 +1,12 @@
 """The world in which the manual's and the notebooks' code runs: a tiny model under every name, and small files."""
 
 import json
+import pkgutil
 import shutil
 import zlib
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,60 +15,81 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from tests.manual.pages import quoted_texts
 
 import mechuq
-from mechuq import metrics, study
-from mechuq.data import sources
-from mechuq.detector import checking
+from mechuq.data.sources import DEMO_FILE
+from mechuq.detector.checking import kept_reader
 from mechuq.labels.llm import Reply
-from mechuq.methods import registry
-from mechuq.runs import labelling
+from tests import tiny
 
 ROWS = 20
+DEMO = DEMO_FILE.read_text(encoding="utf-8").splitlines(keepends=True)[:ROWS]
+STUDIED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a study looks for its files before it loads it
 
 
-def stand_in(patches, model, folder):
-    patches.chdir(folder)
-    patches.setenv("BROWSER_PATH", str(folder / "no-browser"))
-    for module in (mechuq, study):
-        patches.setattr(module, "load", lambda *arguments, **options: model)
-    for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
-        patches.setattr(auto, "from_pretrained", lambda *_, load=auto.from_pretrained, **__: load(model.name))
-    patches.setattr(study, "require_model", lambda *name: None)
-    patches.setattr(sources, "DEMO_FILE", folder / "demo.jsonl")
+@cache
+def modules():
+    """All are imported before any is patched, so that none keeps a stand-in."""
+    names = [found.name for found in pkgutil.walk_packages(mechuq.__path__, "mechuq.")]
+    return [mechuq, *(import_module(name) for name in names if name != "mechuq.__main__")]
+
+
+def replace(patches, original, stand_in, outside=()):
+    """Patch every module that has imported `original`, so that the tests need not know which those are."""
+    for module in modules():
+        for name, value in list(vars(module).items()):
+            if value is original and not module.__name__.startswith(outside):
+                patches.setattr(module, name, stand_in)
+
+
+@contextmanager
+def standing_in(model, folder):
+    def load(*arguments, **options):
+        return model
+
+    def judge(rule, answers, references, questions, *arguments, **options):
+        """A random model is never right, and a probe needs both classes."""
+        return [is_even(question) for question in questions]
+
+    def replies(prompts):
+        return enumerate(Reply("correct" if is_even(prompt) else "incorrect") for prompt in prompts)
+
     trivia = [{"question": f"Who is number {n}?", "answer": [f"Ada {n}"]} for n in range(ROWS)]
-    patches.setattr(datasets, "load_dataset", lambda *name, split: datasets.Dataset.from_list(trivia))
-    # A random model is never right, and a probe needs both classes.
-    patches.setattr(
-        labelling, "judge", lambda rule, answers, references, questions, *_, **__: [*map(is_even, questions)]
-    )
-    patches.setattr(mechuq.Judge, "open", lambda judge: SimpleNamespace(identity={}, replies=by_parity))
-    patches.setattr(checking, "kept_reader", checking.load_reader)  # which would keep the tiny model for other tests
-    patches.setattr(
-        metrics, "_token_id", lambda model, token: token if isinstance(token, int) else model.text.encode(token)[0][-1]
-    )
-    patches.setenv("MECHUQ_DATA", str(folder))
-    registry.built_in_names()
-    patches.setattr(registry, "_METHODS", dict(registry._METHODS))
-
-
-def by_parity(prompts):
-    for index, prompt in enumerate(prompts):
-        yield index, Reply("correct" if is_even(prompt) else "incorrect")
+    with pytest.MonkeyPatch.context() as patches:
+        patches.chdir(folder)
+        patches.setenv("BROWSER_PATH", str(folder / "no-browser"))
+        patches.setenv("MECHUQ_DATA", str(folder))
+        replace(patches, mechuq.load, load)
+        patches.setitem(vars(mechuq), "load", load)
+        replace(patches, mechuq.labels.judge, judge, outside="mechuq.labels")
+        replace(patches, DEMO_FILE, folder / "demo.jsonl")
+        replace(patches, kept_reader, kept_reader.__wrapped__)  # which would keep the tiny model for other tests
+        patches.setattr(mechuq.Judge, "open", lambda judge: SimpleNamespace(identity={}, replies=replies))
+        patches.setattr(datasets, "load_dataset", lambda *name, split: datasets.Dataset.from_list(trivia))
+        for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+            patches.setattr(auto, "from_pretrained", lambda *_, load=auto.from_pretrained, **__: load(model.name))
+        yield
 
 
 def is_even(text):
     return zlib.crc32(text.encode()) % 2 == 0
 
 
+@pytest.fixture(scope="session")
+def worded_model(tmp_path_factory):
+    """Each word that the manual quotes is one token, as it is for a real model. So prompts are short too."""
+    folder = tmp_path_factory.mktemp("worded")
+    texts = [*quoted_texts(), *DEMO, mechuq.PromptStyle().instruction or ""]
+    tokenizer = tiny.tokenizer().train_new_from_iterator(texts, vocab_size=10_000, show_progress=False)
+    tokenizer.save_pretrained(folder)
+    tiny.hf_model(vocab_size=len(tokenizer)).save_pretrained(folder)
+    return mechuq.load(folder, "cpu")
+
+
 def write_prompts(model):
-    """Made-up ones in the layouts of IOI and ROME: names of one length, and a fact that the model "knows"."""
-    lists = {
-        "NAMES": [f"Z{letter}" for letter in "BDEFG"],
-        "BABA_TEMPLATES": ["[B] [A], [B]: [A]"],
-        "PLACES": [""],
-        "OBJECTS": [""],
-    }
+    """Made-up ones in the layouts of IOI and ROME: names of one token, and a fact that the model "knows"."""
+    lists = {"NAMES": list("BCDEF"), "BABA_TEMPLATES": ["So [B] [A], [B]: [A]"], "PLACES": [""], "OBJECTS": [""]}
     said = model.readout(model.states(torch.tensor(model.text.encode("Ada is")[0]), last=1)).argmax().item()
     facts = [{"prompt": "Ada is", "subject": "Ada", "attribute": model.text.decode([said]).strip()}] * 2
     for name, content in (("ioi/ioi_templates.json", lists), ("known_1000/known_1000.json", facts)):
@@ -73,27 +98,30 @@ def write_prompts(model):
 
 
 @pytest.fixture(scope="session")
-def files(tmp_path_factory, model_of):
+def files(tmp_path_factory, worded_model):
     """Those that the pages take as given."""
     folder = tmp_path_factory.mktemp("manual")
-    lines = sources.DEMO_FILE.read_text(encoding="utf-8").splitlines(keepends=True)
-    (folder / "demo.jsonl").write_text("".join(lines[:ROWS]), encoding="utf-8")
-    with pytest.MonkeyPatch.context() as patches:
-        stand_in(patches, model_of("llama"), folder)
+    (folder / "demo.jsonl").write_text("".join(DEMO), encoding="utf-8")
+    shutil.copytree(worded_model.name, folder / STUDIED_MODEL)
+    with standing_in(worded_model, folder):
         questions = [{"id": str(n), "question": f"Who is {n}?", "answers": [{"text": "Ada"}]} for n in range(2 * ROWS)]
         paragraphs = [{"context": f"Ada {qa['id']}.", "qas": [qa | {"is_impossible": False}]} for qa in questions]
         Path("dev-v2.0.json").write_text(json.dumps({"data": [{"title": "T", "paragraphs": paragraphs}]}))
         pd.DataFrame({"question": ["Who?", "Why?"]}).to_csv("new-questions.csv", index=False)
         pd.DataFrame({"Frage": ["Wer wäre es?"]}).to_csv("fragen.csv", index=False, encoding="cp1252")
-        chats = [{"messages": [{"role": "user", "content": f"Who is {n}?"}], "response": "Ada"} for n in range(ROWS)]
-        Path("log.jsonl").write_text("\n".join(map(json.dumps, chats)))
-        write_prompts(model_of("llama"))
-        mechuq.run(model_of("llama"), "dev-v2.0.json", "runs/squad", ["dud", "perplexity"])
-        for name in ("triviaqa", "larger-model"):
-            mechuq.run(model_of("llama"), "triviaqa", f"runs/{name}", ["length"], decoding=mechuq.Decoding(2))
+        chats = [[{"role": "user", "content": f"Who is {n}?"}] for n in range(ROWS)]
+        log = [{"messages": chat, "context": "Ada is.", "response": "Ada"} for chat in chats]
+        Path("log.jsonl").write_text("\n".join(map(json.dumps, log)))
+        write_prompts(worded_model)
+        short = {"decoding": mechuq.Decoding(4), "progress": False}
+        mechuq.run(worded_model, "dev-v2.0.json", "runs/squad", ["dud", "perplexity"], **short)
+        mechuq.run(worded_model, "triviaqa", "runs/triviaqa", ["length"], **short)
+        shutil.copytree("runs/triviaqa", "runs/larger-model")
     return folder
 
 
 @pytest.fixture
-def reader(files, model, monkeypatch, tmp_path):
-    stand_in(monkeypatch, model, shutil.copytree(files, tmp_path / "reader"))
+def reader(files, worded_model, command, tmp_path):
+    """A reader of the manual, in a folder of their own, which `command` would otherwise leave."""
+    with standing_in(worded_model, shutil.copytree(files, tmp_path / "reader")):
+        yield

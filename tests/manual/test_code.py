@@ -1,9 +1,7 @@
 """Every block of code in the README, the manual and the notebooks runs."""
 
-import re
 from pathlib import Path
 
-import nbformat
 import pandas as pd
 import plotly.io
 import pytest
@@ -12,18 +10,15 @@ import typer
 from IPython.core.interactiveshell import InteractiveShell
 
 from mechuq import cli
+from tests.manual.pages import NOTEBOOKS, PAGES, REPOSITORY, blocks, code_cells
 
-ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```" in page.read_text("utf-8")]
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def run_line(line, command):
     program, name, *arguments = line.split()
     if program == "make":
-        assert f"\n{name}:" in (ROOT / "Makefile").read_text()
+        assert f"\n{name}:" in (REPOSITORY / "Makefile").read_text()
     elif program != "mechuq":
         assert program == "pip"
     elif name in ("demo", "redraw") or "--slurm" in arguments or "studies/" in line:  # each has tests of its own
@@ -38,7 +33,7 @@ def run_line(line, command):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs(command, reader, page):
     names = {}
-    for language, code in BLOCK.findall(page.read_text("utf-8")):
+    for language, code in blocks(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "toml":
@@ -57,9 +52,8 @@ def test_a_notebook_runs(reader, path, monkeypatch, tmp_path):
     monkeypatch.setattr(shell, "showtraceback", lambda *details, **more: errors.append(shell.get_exception_only()))
     try:
         with torch.enable_grad():  # a notebook may turn it off
-            for cell in nbformat.read(path, as_version=4).cells:
-                if cell.cell_type == "code":
-                    shell.run_cell(cell.source).raise_error()
+            for cell in code_cells(path):
+                shell.run_cell(cell.source).raise_error()
     finally:
         shell.restore_sys_module_state()
         InteractiveShell.clear_instance()
@@ -68,6 +62,6 @@ def test_a_notebook_runs(reader, path, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_is_stored_with_pictures_that_github_shows(path):
-    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    cells = code_cells(path)
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
