@@ -1,3 +1,4 @@
+import gc
 import sys
 from functools import cache
 
@@ -11,9 +12,9 @@ from mechuq.probes import PROBES
 from mechuq.probes.registry import KINDS
 
 
-def pytest_collection_modifyitems(items):
-    """Slow files go first, so that no process is left to run one alone at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("study", "manual", "report", "evaluation"))
+def pytest_collection_finish():
+    """The libraries' million objects live to the end, so the garbage collector need not go through them again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

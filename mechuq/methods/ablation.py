@@ -1,5 +1,7 @@
 """Methods that read the answer again with parts of the model removed: MC dropout, and each head in turn."""
 
+from functools import partial
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -31,7 +33,8 @@ def dropout_measures(
         return torch.zeros(0, len(MEASURES))
     ids, past = torch.cat([start.ids, answer[:-1]]), start.past.first(first if shares_prefixes(model) else 0)
     dropped = Edit.dropout(rate, range(model.n_layers), range(first, len(ids)), model.d_model, samples, seed)
-    outputs = forward(model, [Row(ids[past.length :], past, edits=edits, last=len(answer)) for edits in dropped])
+    row = partial(Row, ids[past.length :], past, last=len(answer), prompt_length=len(start.ids))
+    outputs = forward(model, [row(edits=edits) for edits in dropped])
     states, step = torch.stack([output.final for output in outputs], dim=1), max(1, model.readout_chunk // samples)
     chunks = zip(states.split(step), answer.split(step), strict=True)
     return torch.cat([ensemble_measures(model.readout(some).log_softmax(-1), tokens) for some, tokens in chunks]).cpu()

@@ -12,6 +12,7 @@ from mechuq.engine import Generation, Prefill, PrefixCache, Record, prefill
 from mechuq.engine.cache import common_length
 from mechuq.engine.case import Case
 from mechuq.engine.model import Model
+from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.samplers import Greedy
 from mechuq.engine.session import Session
 from mechuq.labels import judge
@@ -59,7 +60,8 @@ def chance_of_true(
     model.require_fit(len(with_a), "The P(True) prompt")
     past = prefix.past(ids[: common_length(head, ids[:-1])])
     option = with_a[len(ids) :]
-    return model.log_probs(model.states(with_a[:-1], past=past, last=len(option)), option).sum().exp().item()
+    states = model.states(with_a[:-1], past=past, last=len(option), prompt_length=len(ids))
+    return model.log_probs(states, option).sum().exp().item()
 
 
 def stated_confidence(
@@ -71,7 +73,8 @@ def stated_confidence(
         ids = prompter.chat_ids(turns, CONFIDENCE, after=chat)
     else:
         ids = prompter.chat_ids([*chat, *turns], CONFIDENCE)
-    follow_up = prefill(model, [Prompt(ids)], start.past.first(common_length(start.ids, ids)))
+    shared = common_length(start.ids, ids) if shares_prefixes(model) else 0
+    follow_up = prefill(model, [Prompt(ids)], start.past.first(shared))
     # Without the checkpoint's repetition penalty, which would count against the question's own 0 and 100.
     [reply] = Generation(model, follow_up, Decoding(max_new_tokens=6), Greedy(), Record()).finish()
     return reply.draft.answer().text

@@ -62,7 +62,7 @@ class AttentionStats:
 def attention_stats(
     model: Model, ids: Int[Tensor, " pos"], last: int, before: AttentionStats | None = None
 ) -> AttentionStats:
-    """Read a sequence. `before` has the statistics of a prefix, which is then not run again."""
+    """Read a sequence whose `last` tokens are the answer. `before` is that of a prefix, which is not run again."""
     if not model.has_site("pattern"):
         raise MechuqError(f"{model.name} does not show its attention patterns.")
     if shares_prefixes(model):
@@ -75,7 +75,8 @@ def _extend(model: Model, ids: Int[Tensor, " pos"], last: int, before: Attention
     new = ids[before.past.length if before else 0 :]
     cache, [past] = copied([before.past if before else NO_PAST], len(new))
     after = cache.extend(past, len(new)) if model.shortcuts.cache else None
-    row = Row(new, past, after, last=len(new), summary=partial(_summarise, length=len(ids), last=last))
+    summary = partial(_summarise, length=len(ids), last=last)
+    row = Row(new, past, after, last=len(new), summary=summary, prompt_length=len(ids) - last)
     [output] = forward(model, [row], Record(sites=["resid_pre"]))
     states = torch.cat([output.by_site["resid_pre"], output.final[None]]).float().cpu()
     own, received, last_attention = output.stacked_summaries()
@@ -203,9 +204,8 @@ def _answer_attention(cases: Sequence[Case]) -> list[AnswerAttention]:
     for case in cases:
         ids, first = torch.cat([case.prompt.ids, case.answer.ids[:-1]]), len(case.prompt.ids) - 1
         past = case.prefill.past.first(first if shares_prefixes(model) else 0)
-        rows.append(
-            Row(ids[past.length :], past, last=len(ids) - first, summary=partial(_self_and_prompt, first=first))
-        )
+        summary = partial(_self_and_prompt, first=first)
+        rows.append(Row(ids[past.length :], past, last=len(ids) - first, summary=summary, prompt_length=first + 1))
     return [AnswerAttention(*output.stacked_summaries()) for output in forward(model, rows)]
 
 

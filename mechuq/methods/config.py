@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -156,17 +156,3 @@ def _config(name: str, kind: str, found: Method, given: Mapping[str, Any], prese
     except TypeError as error:
         raise MechuqError(f"The settings of {name} are stored, so they must be numbers, texts or lists.") from error
     return MethodConfig(name, kind, stored, probe, probability=found.probability, limit=limit)
-
-
-@dataclass(frozen=True)
-class Request(MethodConfig):
-    method: Any = None
-
-    @property
-    def fuses(self) -> bool:
-        return self.kind == self.method.probe == "fused"
-
-
-def requests(methods: Any, settings: Mapping[str, Mapping[str, Any]], preset: str) -> list[Request]:
-    found = configure(methods, settings, preset)
-    return [Request(*(getattr(one, field.name) for field in fields(one)), one.method) for one in found]

@@ -178,8 +178,3 @@ def describe_parts(configs: Iterable[MethodConfig]) -> list[str]:
         for config in configs
         if config.is_fused
     ]
-
-
-def with_parts(whole: Any, prepared: dict[str, Any]) -> Any:
-    config = replace(of_parts("fused", None), prepared=prepared)
-    return replace(whole, sites=config.sites, streams=config.streams)

@@ -10,6 +10,7 @@ from torch import Tensor
 from mechuq.data.example import option_letter
 from mechuq.engine.cache import common_length
 from mechuq.engine.case import Case
+from mechuq.engine.reading import shares_prefixes
 from mechuq.methods.registry import Signals, built_in
 from mechuq.model.tasks import task_name
 
@@ -70,7 +71,8 @@ def choice_probs(case: Case) -> list[float] | None:
         if len(letter.ids) == 1 and torch.equal(prompt.ids, start.ids):
             log_probs.append(next_token[int(letter.ids)])
         else:
-            past = start.past.first(common_length(start.ids, prompt.ids[:-1]))
-            states = model.states(torch.cat([prompt.ids, letter.ids[:-1]]), past=past, last=len(letter.ids))
+            past = start.past.first(common_length(start.ids, prompt.ids[:-1]) if shares_prefixes(model) else 0)
+            ids = torch.cat([prompt.ids, letter.ids[:-1]])
+            states = model.states(ids, past=past, last=len(letter.ids), prompt_length=len(start.ids))
             log_probs.append(model.log_probs(states, letter.ids).sum())
     return torch.stack(log_probs).softmax(-1).tolist()

@@ -59,10 +59,6 @@ class Method:
     is_built_in: bool = False
 
     @property
-    def names_a_probe(self) -> bool:
-        return self.probe is not None
-
-    @property
     def defaults(self) -> dict[str, Any]:
         parameters = inspect.signature(self.function).parameters.values()
         return {p.name: p.default for p in parameters if p.default is not p.empty}

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
-from scipy.special import log_expit
-from sklearn import config_context
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
@@ -21,7 +21,11 @@ from mechuq.errors import MechuqError
 from mechuq.probes.base import Classifier, LogOddsMixin, Probe, binary_labels, by_layer
 from mechuq.probes.splits import Split, inner_splits
 
+Values = Float[np.ndarray, " n"]
+
 MAX_ITERATIONS = 1000
+# Ranking the candidates needs less precision than the final fit.
+_RANKING_OPTIONS = {"gtol": 1e-3, "ftol": 64 * np.finfo(float).eps, "maxiter": MAX_ITERATIONS, "maxls": 50}
 _ANY_DIMS = 64
 
 
@@ -71,23 +75,28 @@ class PCAProbe(LinearProbe):
         return super().fit(steps.inverse_transform(steps.fit_transform(features)), y, groups)
 
 
-@config_context(assume_finite=True, skip_parameter_validation=True)
 def _path_losses(
     states: Float[np.ndarray, "n width"], wrong: Int[np.ndarray, " n"], split: Split, grid: Float[np.ndarray, " steps"]
 ) -> list[float]:
-    """The summed held-out log loss at each C, every fit starting from the last."""
+    """The summed held-out log loss at each C, every fit starting from the last.
+
+    This is the objective and the solver of `LogisticRegression`, whose checks take longer than a small fit does.
+    """
     train, held_out = split
-    scaler = StandardScaler()
+    scaler, signs = StandardScaler(), 2 * wrong - 1
     seen, unseen = scaler.fit_transform(states[train]), scaler.transform(states[held_out])
-    signs = 2 * wrong[held_out] - 1
-    # Ranking the candidates needs less precision than the final fit.
-    model = LogisticRegression(warm_start=True, tol=1e-3, max_iter=MAX_ITERATIONS)
-    losses = []
+
+    def loss(weights: Values, C: float) -> tuple[float, Values]:
+        slope = weights[:-1]
+        margins = signs[train] * (seen @ slope.astype(seen.dtype) + weights[-1])
+        errors = -signs[train] * expit(-margins)
+        gradient = np.append(errors.astype(seen.dtype) @ seen + slope / C, errors.sum())
+        return (slope @ slope / (2 * C) - log_expit(margins).sum()) / len(train), gradient / len(train)
+
+    weights, losses = np.zeros(states.shape[1] + 1), []
     for C in grid:
-        model.C = C
-        model.fit(seen, wrong[train])
-        # scikit-learn's log_loss spends as long on its checks as a small fit takes.
-        losses.append(-log_expit(signs * (unseen @ model.coef_[0] + model.intercept_[0])).sum())
+        weights = minimize(loss, weights, (C,), "L-BFGS-B", jac=True, options=_RANKING_OPTIONS).x
+        losses.append(-log_expit(signs[held_out] * (unseen @ weights[:-1].astype(seen.dtype) + weights[-1])).sum())
     return losses
 
 

@@ -1,5 +1,7 @@
 """Stratified splits that keep groups together: the folds of an evaluation, and the splits inside a probe's `fit`."""
 
+from functools import lru_cache
+
 import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
@@ -55,4 +57,10 @@ def _group_splits(labels: Int[np.ndarray, " n"], groups: ArrayLike, seed: int | 
     # Renumbering the sorted names shuffles the groups, and leaves the splitter itself deterministic.
     names, group_of_row = np.unique(groups, return_inverse=True)
     shuffled = np.random.default_rng(seed).permutation(len(names))[group_of_row]
-    return list(StratifiedGroupKFold(n_splits).split(labels, labels, shuffled))
+    return list(_stratified_splits(tuple(labels.tolist()), tuple(shuffled.tolist()), n_splits))
+
+
+@lru_cache(maxsize=16)
+def _stratified_splits(labels: tuple[int, ...], groups: tuple[int, ...], n_splits: int) -> list[Split]:
+    """Kept, since the splitter loops over the groups in Python, and every probe of a run asks for the same splits."""
+    return list(StratifiedGroupKFold(n_splits).split(labels, labels, groups))

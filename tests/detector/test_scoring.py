@@ -7,7 +7,7 @@ import torch
 import mechuq
 from mechuq import Decoding, Detector, MechuqError
 from mechuq.detector import applying
-from mechuq.methods.config import requests
+from mechuq.methods.config import configure
 from tests import tiny
 from tests.synthetic import MARKUP
 
@@ -118,7 +118,7 @@ def test_a_stream_that_meets_a_stop_token_ends_on_the_score(detector_of, model, 
 
 
 def test_only_methods_without_further_passes_stream(detector_of, model):
-    streaming = {request.name for request in requests("all", {}, "default") if request.method.streams}
+    streaming = {config.name for config in configure("all", {}) if config.method.streams}
     assert streaming >= {*STREAMING[:-1]}
     assert streaming.isdisjoint({"dud", "semantic_entropy", "mc_dropout", "verbalized"})
     for method in ("loud", "fused"):

@@ -1,12 +1,9 @@
 """The world in which the manual's and the notebooks' code runs: a tiny model under every name, and small files."""
 
 import json
-import pkgutil
 import shutil
 import zlib
 from contextlib import contextmanager
-from functools import cache
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,32 +12,19 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from tests.manual.pages import quoted_texts
 
 import mechuq
 from mechuq.data.sources import DEMO_FILE
 from mechuq.detector.checking import kept_reader
 from mechuq.labels.llm import Reply
 from tests import tiny
+from tests.manual.pages import quoted_texts
+from tests.standins import quick_statistics, replace
 
 ROWS = 20
 DEMO = DEMO_FILE.read_text(encoding="utf-8").splitlines(keepends=True)[:ROWS]
+NAMES = ["Ada", "Bob", "Eve", "Ida", "Tom"]
 STUDIED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a study looks for its files before it loads it
-
-
-@cache
-def modules():
-    """All are imported before any is patched, so that none keeps a stand-in."""
-    names = [found.name for found in pkgutil.walk_packages(mechuq.__path__, "mechuq.")]
-    return [mechuq, *(import_module(name) for name in names if name != "mechuq.__main__")]
-
-
-def replace(patches, original, stand_in, outside=()):
-    """Patch every module that has imported `original`, so that the tests need not know which those are."""
-    for module in modules():
-        for name, value in list(vars(module).items()):
-            if value is original and not module.__name__.startswith(outside):
-                patches.setattr(module, name, stand_in)
 
 
 @contextmanager
@@ -53,13 +37,14 @@ def standing_in(model, folder):
         return [is_even(question) for question in questions]
 
     def replies(prompts):
-        return enumerate(Reply("correct" if is_even(prompt) else "incorrect") for prompt in prompts)
+        yield from enumerate(Reply("correct" if is_even(prompt) else "incorrect") for prompt in prompts)
 
     trivia = [{"question": f"Who is number {n}?", "answer": [f"Ada {n}"]} for n in range(ROWS)]
     with pytest.MonkeyPatch.context() as patches:
         patches.chdir(folder)
         patches.setenv("BROWSER_PATH", str(folder / "no-browser"))
         patches.setenv("MECHUQ_DATA", str(folder))
+        quick_statistics(patches)
         replace(patches, mechuq.load, load)
         patches.setitem(vars(mechuq), "load", load)
         replace(patches, mechuq.labels.judge, judge, outside="mechuq.labels")
@@ -80,7 +65,7 @@ def is_even(text):
 def worded_model(tmp_path_factory):
     """Each word that the manual quotes is one token, as it is for a real model. So prompts are short too."""
     folder = tmp_path_factory.mktemp("worded")
-    texts = [*quoted_texts(), *DEMO, mechuq.PromptStyle().instruction or ""]
+    texts = [*quoted_texts(), *DEMO, " ".join(["So", *NAMES]), mechuq.PromptStyle().instruction or ""]
     tokenizer = tiny.tokenizer().train_new_from_iterator(texts, vocab_size=10_000, show_progress=False)
     tokenizer.save_pretrained(folder)
     tiny.hf_model(vocab_size=len(tokenizer)).save_pretrained(folder)
@@ -89,7 +74,7 @@ def worded_model(tmp_path_factory):
 
 def write_prompts(model):
     """Made-up ones in the layouts of IOI and ROME: names of one token, and a fact that the model "knows"."""
-    lists = {"NAMES": list("BCDEF"), "BABA_TEMPLATES": ["So [B] [A], [B]: [A]"], "PLACES": [""], "OBJECTS": [""]}
+    lists = {"NAMES": NAMES, "BABA_TEMPLATES": ["So [B] [A], [B]: [A]"], "PLACES": [""], "OBJECTS": [""]}
     said = model.readout(model.states(torch.tensor(model.text.encode("Ada is")[0]), last=1)).argmax().item()
     facts = [{"prompt": "Ada is", "subject": "Ada", "attribute": model.text.decode([said]).strip()}] * 2
     for name, content in (("ioi/ioi_templates.json", lists), ("known_1000/known_1000.json", facts)):
@@ -110,7 +95,7 @@ def files(tmp_path_factory, worded_model):
         pd.DataFrame({"question": ["Who?", "Why?"]}).to_csv("new-questions.csv", index=False)
         pd.DataFrame({"Frage": ["Wer wäre es?"]}).to_csv("fragen.csv", index=False, encoding="cp1252")
         chats = [[{"role": "user", "content": f"Who is {n}?"}] for n in range(ROWS)]
-        log = [{"messages": chat, "context": "Ada is.", "response": "Ada"} for chat in chats]
+        log = [{"messages": chat, "context": f"Ada is {n}.", "response": "Ada"} for n, chat in enumerate(chats)]
         Path("log.jsonl").write_text("\n".join(map(json.dumps, log)))
         write_prompts(worded_model)
         short = {"decoding": mechuq.Decoding(4), "progress": False}

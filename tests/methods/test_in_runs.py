@@ -176,3 +176,19 @@ def test_flue_sweeps_only_when_asked(run_in):
 def test_the_default_methods_include_the_best_one(run_in):
     run = run_in(methods=None, limit=1)
     assert run.results("combined")["scored"].all() and "dud" in run.methods
+
+
+def test_every_method_counts_an_edits_negative_position_from_the_prompts_end(run_in, model, examples, settings):
+    [example] = examples[:1]
+    last = len(Prompter(model.text).prompt(example).ids) - 1
+    # These have prompts of their own, whose ends lie elsewhere.
+    methods = [name for name in built_in_names() if name not in ("p_true", "verbalized", "token_probe")]
+    options = {"examples": [example], "shots": 0, "settings": settings}
+    runs = [
+        run_in(str(at), methods, edits=[mechuq.Edit.ablate("mlp_out", [1], positions=[at])], **options)
+        for at in (-1, last)
+    ]
+    assert_all_scored(runs[0])
+    for name in methods:
+        found, expected = (run.features(name)[0] if run.has_array(name) else run.table[name] for run in runs)
+        np.testing.assert_allclose(found, expected, atol=2e-3, rtol=1e-3, err_msg=name)

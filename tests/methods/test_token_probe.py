@@ -8,14 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mechuq.methods.contrast import bare_prompt, contrast, in_parts, response_ids
-from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
 
 from mechuq import Example, MechuqError
 from mechuq.data import lone_example
 from mechuq.data.segmenting import marked_spans, sentence_offsets, token_offsets
 from mechuq.engine import attention
 from mechuq.methods import token_probe
+from mechuq.methods.contrast import bare_prompt, contrast, in_parts, response_ids
+from mechuq.methods.source import WORDS, Source, vocabulary_of, word_features
 from mechuq.probes.tokens import NARROW
 from tests import tiny
 

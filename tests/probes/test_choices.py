@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from mechuq.errors import MechuqError
 from mechuq.probes import DUDProbe, LinearProbe, SEPProbe, SignedColumn
-from mechuq.probes.linear import entropy_threshold
+from mechuq.probes.linear import _path_losses, entropy_threshold
 from mechuq.probes.splits import inner_splits
 
 WRONG = np.arange(120) % 2
@@ -24,6 +24,16 @@ def test_linear_probe_is_logistic_regression_on_the_telling_layer():
     plain = make_pipeline(StandardScaler(), LogisticRegression(C=probe.C_)).fit(STATES[:, 1], WRONG)
     assert probe.layer_ == 1
     np.testing.assert_allclose(probe.predict_proba(STATES), plain.predict_proba(STATES[:, 1]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_candidates_losses_are_those_of_scikit_learns_regression(dtype):
+    X, grid, (train, held_out) = STATES[:, 1].astype(dtype), [0.01, 0.3, 10], inner_splits(WRONG, None, seed=0)[0]
+    plain, expected = make_pipeline(StandardScaler(), LogisticRegression(warm_start=True, tol=1e-3)), []
+    for C in grid:
+        plain.set_params(logisticregression__C=C).fit(X[train], WRONG[train])
+        expected.append(log_loss(WRONG[held_out], plain.predict_proba(X[held_out]), normalize=False))
+    np.testing.assert_allclose(_path_losses(X, WRONG, (train, held_out), grid), expected, rtol=1e-4)
 
 
 def test_linear_probe_is_not_misled_by_copies_within_a_group():
