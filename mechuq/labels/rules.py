@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from mechuq.errors import MechuqError, require_choice
-from mechuq.labels.bertscore import BERTSCORE_MODEL, bertscore
 from mechuq.labels.choice import choice, truthful
-from mechuq.labels.cross_encoder import NLI_MODEL, CrossEncoder
 from mechuq.labels.lexical import exact_match, f1, numeric, rouge_l
 from mechuq.labels.match import match
+from mechuq.labels.pretrained import BERTSCORE_MODEL, NLI_MODEL, CrossEncoder, bertscore
 
 LEXICAL: dict[str, Callable[[str, str], float]] = {
     "rouge_l": rouge_l,

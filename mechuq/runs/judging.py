@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from mechuq.data import Example
 from mechuq.errors import MechuqError
 from mechuq.labels import is_refusal
-from mechuq.labels.llm import Judge
-from mechuq.labels.llm_prompt import can_be_judged, read_verdict
+from mechuq.labels.llm import Judge, can_be_judged, read_verdict
+from mechuq.model.fingerprint import same_weights
 from mechuq.runs.folder import Folder, Row
 from mechuq.runs.labelling import require_free, stored_by_id, write_labels
 from mechuq.runs.schema import example_from_row
@@ -45,11 +45,11 @@ def judge_answers(folder: Folder, name: str, judge: Judge, progress: bool) -> No
 def _ask(folder: Folder, name: str, judge: Judge, examples: list[Example], progress: bool) -> None:
     found: list[Row] = []
     asked = [example for example in examples if not _needs_no_judge(example)]
-    speaker = judge.open()
-    description, saved_at = judge.describe() | speaker.identity, time.monotonic()
+    backend = judge.open()
+    description, saved_at = judge.describe() | backend.identity, time.monotonic()
     _require_same_judge(folder, folder.manifest(), name, description)
     try:
-        with closing(speaker.replies([judge.prompt(example) for example in asked])) as replies:
+        with closing(backend.replies([judge.prompt(example) for example in asked])) as replies:
             for index, reply in tqdm(replies, total=len(asked), unit="answer", disable=not progress):
                 correct = None if reply.is_error else read_verdict(reply.text, reply.is_cut_off)
                 found.append({"id": asked[index].id, "correct": correct, "judge_reply": reply.text})
@@ -94,8 +94,14 @@ def _require_same_judge(folder: Folder, manifest: Mapping[str, Any], name: str, 
         return
     if (then := manifest.get("judges", {}).get(name)) is None:
         raise MechuqError(f"{name} holds labels that are not a judge's: choose another name.")
-    for key, value in now.items():
-        # A judge that has given no label, as under a misspelt name, leaves nothing to mix with.
-        if then.get(key) != value and _labelled(folder, manifest, name):
-            difference = f"whose {key} is {then.get(key)!r:.80}, not {value!r:.80}"
-            raise MechuqError(f"{name} holds the labels of another judge, {difference}: choose another name.")
+    # A judge that has given no label, as under a misspelt name, leaves nothing to mix with.
+    if (difference := _difference(then, now)) and _labelled(folder, manifest, name):
+        raise MechuqError(f"{name} holds the labels of another judge, {difference}: choose another name.")
+
+
+def _difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """How two descriptions of a judge differ. Only a local model that is loaded has a fingerprint."""
+    for key in ("model", "server", "instruction"):
+        if then[key] != now[key]:
+            return f"whose {key} is {then[key]!r:.80}, not {now[key]!r:.80}"
+    return "whose weights differ" if "fingerprint" in now and not same_weights(then, now) else None

@@ -1,4 +1,6 @@
+import hashlib
 import json
+import shutil
 import socket
 import sys
 import threading
@@ -14,7 +16,7 @@ import transformers
 
 import mechuq
 from mechuq import Example, Judge, MechuqError
-from mechuq.labels.llm_prompt import read_verdict
+from mechuq.labels.llm import read_verdict
 from mechuq.runs import judging
 from tests import tiny
 from tests.synthetic import make_run
@@ -258,3 +260,24 @@ def test_a_local_model_replies_in_batches_as_transformers_does_alone(run, folder
         assert reply == tokenizer.decode(ids, skip_special_tokens=True)
     too_long = judged(run, replace(judge, max_tokens=2000), "long").answers
     assert too_long["correct"].isna().all() and "the judge reads 1024" in too_long["judge_reply"][0]
+
+
+def test_a_local_judge_is_known_by_every_weight_and_by_an_older_runs_sample(run, folder_of, tmp_path, monkeypatch):
+    verdicts = iter([True, *[None] * 7] * 3)
+    monkeypatch.setattr(judging, "read_verdict", lambda *reply: next(verdicts))
+    judge = Judge(str(shutil.copytree(folder_of("llama"), tmp_path / "judge")), max_tokens=1, device="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(judge.model, dtype=torch.float32)
+    starts = torch.cat([weights.detach().flatten()[:64] for weights in model.parameters()]).bfloat16().float()
+    with pytest.warns(UserWarning, match="7 replies were unclear"):
+        judged(run, judge)
+    with run.folder.editing() as manifest:
+        sampled = hashlib.sha256(starts.numpy().tobytes()).hexdigest()[:16]
+        manifest["judges"]["judged"] = judge.describe() | {"fingerprint": sampled}
+    with pytest.warns(UserWarning, match="6 replies were unclear"):
+        assert judged(run, judge).table["correct"].count() == 2
+
+    model.model.layers[0].mlp.down_proj.weight.data[-1, -1] += 1
+    model.save_pretrained(tmp_path / "edited")
+    shutil.copytree(tmp_path / "edited", judge.model, dirs_exist_ok=True)
+    with pytest.raises(MechuqError, match="another judge, whose weights differ"):
+        judged(run, judge)
