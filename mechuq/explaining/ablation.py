@@ -27,6 +27,7 @@ class Ablator:
 
     The first token is left out of the mean, since its states are huge. A token's score is its log-probability.
     With a `rival`, which is a token's place and another id, that token's score is its lead over the other.
+    The last `answered` tokens of `prompt` are the start of a long answer, which is not measured.
 
     Attributes:
         answering: The positions that predict the answer's tokens.
@@ -38,10 +39,13 @@ class Ablator:
         prompt: Int[Tensor, " pos"],
         answer: Int[Tensor, " token"],
         rival: tuple[int, int] | None = None,
+        answered: int = 0,
     ) -> None:
         self.model, self.answer, self.rival = model, answer, rival
         self.answering = range(len(prompt) - 1, len(prompt) + len(answer) - 1)
-        [self.trunk] = trunks(model, [Row(torch.cat([prompt, answer[:-1]]), last=len(answer))], _SITES)
+        self._prompt_length = len(prompt) - answered
+        row = Row(torch.cat([prompt, answer[:-1]]), last=len(answer), prompt_length=self._prompt_length)
+        [self.trunk] = trunks(model, [row], _SITES)
         averaged = slice(min(1, len(prompt) - 1), len(prompt))
         self.means = {site: self.trunk.output.by_site[site][:, averaged].float().mean(1) for site in _SITES}
 
@@ -86,7 +90,9 @@ class Ablator:
         kept = [at for at in range(row.count) if at not in deleted]
         # Without the prompt's last word, the token before it predicts the answer, and is read again.
         start = min(past.length, *deleted, len(kept) - row.last)
-        return Row(row.ids[kept[start:]], past.first(start), last=row.last)
+        return Row(
+            row.ids[kept[start:]], past.first(start), last=row.last, prompt_length=self._prompt_length - len(deleted)
+        )
 
     @torch.no_grad()
     def _scores(self, states: Float[Tensor, "row token d_model"]) -> Float[Tensor, "row token"]:

@@ -85,6 +85,7 @@ def explain(
     """
     case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
     wrapped, first = case.model, len(case.prompt.ids)
+    wrapped.require_site("z")
     if not len(case.answer.ids):
         raise MechuqError("The answer is empty, so there is nothing to explain: give one with answer=.")
     pieces = wrapped.text.pieces(case.ids.tolist())
@@ -95,7 +96,7 @@ def explain(
     before, tokens = pieces[:start], pieces[first:][shown]
 
     with fixed_weights():
-        ablator = Ablator(wrapped, case.ids[:start], ids, None if other is None else (at, other))
+        ablator = Ablator(wrapped, case.ids[:start], ids, None if other is None else (at, other), shown.start)
         words = stretches(ablator, before, _regions(case, pieces[:first]), at)
         heads = ablator.by_head()
         layers = torch.stack([ablator.by_module(where) for where in (_asked(case), ablator.answering)])
@@ -185,7 +186,8 @@ def _without_context(case: Case) -> Float[Tensor, " token"] | None:
     passage = "|".join(r"\s+".join(map(re.escape, line.split())) for line in held if line.strip())
     chat = [{**turn, "content": "" if turn["role"] == "tool" else re.sub(passage, "", text_of(turn))} for turn in chat]
     bare = case.session.prompter.prompt(replace(example, context=None, messages=chat or None)).ids
-    return case.model.log_probs(case.model.states(torch.cat([bare, ids[:-1]]), last=len(ids)), ids)[0].cpu()
+    states = case.model.states(torch.cat([bare, ids[:-1]]), last=len(ids), prompt_length=len(bare))
+    return case.model.log_probs(states, ids)[0].cpu()
 
 
 def _likeliest(model: Model, log_probs: Float[Tensor, " vocab"]) -> list[tuple[str, float]]:

@@ -157,6 +157,15 @@ def test_a_heads_effect_is_that_of_patch(model):
     assert abs(effect) > 0.01 and head.effect == found.heads[2, 1, 0]
 
 
+def test_an_edit_of_the_prompts_last_token_holds_in_every_pass(model):
+    def explained(position):
+        with model.edited([mechuq.Edit.ablate("mlp_out", 1, positions=[position])]):
+            return mechuq.explain(model, QUESTION, answer=ANSWER)
+
+    from_the_end = explained(-1)
+    close(from_the_end.heads, explained(len(from_the_end.prompt) - 1).heads)
+
+
 def test_a_list_of_passages_is_one_context(model, found):
     listed = mechuq.explain(model, QUESTION, ["Ada wrote it.", {"text": "Bob read it."}], ANSWER)
     assert "Context: Ada wrote it.\nBob read it.\n" in "".join(listed.prompt)
