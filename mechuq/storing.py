@@ -1,15 +1,19 @@
-"""What everything that mechuq stores has in common: files that are whole or absent, and a format version."""
+"""What stored files have in common: files that are whole or absent, a format version, and safe CSV."""
 
 import hashlib
 import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mechuq.errors import MechuqError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Row = dict[str, Any]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def require_format(folder: Path, found: object, known: int) -> None:
@@ -36,3 +40,16 @@ def write_whole(path: Path, content: bytes) -> None:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def to_csv(table: "pd.DataFrame") -> str:
+    """A table as CSV. A text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def defused(cell: object) -> object:
+        if not isinstance(cell, str):
+            return cell
+        # A lone \r would not be quoted, and so would start a new row.
+        text = cell.replace("\r\n", "\n").replace("\r", "\n")
+        return f"'{text}" if cell.startswith(_FORMULA_STARTS) else text
+
+    return table.map(defused).rename(columns=defused).to_csv(index=False, lineterminator="\n")

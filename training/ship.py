@@ -5,13 +5,14 @@ import typer
 
 import mechuq
 from mechuq.detector.checking import SHIPPED
+from mechuq.detector.recipe import Recipe
 from mechuq.detector.scorer import Scorer
 from mechuq.detector.typical import Lengths
 from mechuq.evaluation.heldout import Calibration
 from mechuq.methods.token_probe import default_layers
 from mechuq.probes import probe_kind
+from mechuq.runs.config import RunConfig
 from mechuq.runs.manifest import describe_model
-from mechuq.runs.recipe import Recipe
 from training.folds import fit, load
 from training.readings import READER
 from training.results import DETECTOR, RESULTS
@@ -66,7 +67,8 @@ def as_detector(probe, reader, examples, tokens):
     """`reader` is the model's description, and `tokens` has the length of each response."""
     layers = default_layers(reader["n_layers"])
     method = {"kind": "token_probe", "settings": {}, "prepared": layers, "probe": "tokens", "probability": False}
-    recipe = Recipe("token_probe", method, reader, settings={"seed": 0}, shots=[], created="2026-01-01")
+    settings = RunConfig(mechuq.PromptStyle(), mechuq.Decoding()).settings
+    recipe = Recipe("token_probe", method, reader, settings, shots=[], created="2026-01-01")
     scorer = Scorer(probe_kind("tokens"), probe, Calibration(slope=1.0, intercept=0.0))
     # Its scores differ by task, so the card has them.
     metrics = dict.fromkeys(["auroc", "auroc_low", "auroc_high", "ece"], float("nan"))

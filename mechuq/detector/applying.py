@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from datetime import date
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 
 from mechuq.data import Example, lone_example
 from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
+from mechuq.detector.recipe import Recipe, warn_of_interventions
 from mechuq.engine.case import Case
 from mechuq.engine.generation import greedy_generation
 from mechuq.engine.model import Model, as_model
@@ -25,18 +25,16 @@ from mechuq.methods.batch import batched, sites_for
 from mechuq.methods.registry import NoScore
 from mechuq.model.decoding import Answer, Decoding
 from mechuq.model.lens import Lens
-from mechuq.model.prompts import Prompter
-from mechuq.model.tasks import PromptStyle
 from mechuq.model.tokens import Text
 from mechuq.runs.code import describe_code
-from mechuq.runs.config import from_settings
-from mechuq.runs.edits import describe_edit, edit_from_json, edited
+from mechuq.runs.config import RunConfig
+from mechuq.runs.edits import describe_edit, edited
 from mechuq.runs.interventions import watching
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.manifest import describe_model
 from mechuq.runs.plan import as_examples
-from mechuq.runs.recipe import Recipe, warn_of_interventions
 from mechuq.runs.start import loaded
+from mechuq.runs.upgrade import upgrade
 from mechuq.storing import Row
 
 _watching = threading.Lock()
@@ -68,10 +66,7 @@ class Applier:
         method = self.config.method  # refuses one that is not defined
         if recipe.code:
             recipe.require_code(describe_code(method.function, method.prepare))
-        self.style = from_settings(PromptStyle, recipe.settings)
-        self.decoding = from_settings(Decoding, recipe.settings)
-        self.shots = [Example(**shot) for shot in recipe.shots]
-        self.edits = [edit_from_json(edit) for edit in recipe.edits]
+        self.run = RunConfig.from_json(upgrade(vars(recipe)))
         self._session: Session | None = None
         self._weights: Any = None
 
@@ -113,11 +108,11 @@ class Applier:
     def _edited_steps(self, case: Case) -> Iterator[tuple[str, Applied]]:
         """Between two steps the model is the caller's, without the edits."""
         steps = self._steps(case)
-        with self.as_fitted(case.model):
+        with self.as_fitted(case.model, generating=True):
             step = next(steps, None)
         while step:
             yield step
-            with edited(case.model, self.edits):
+            with edited(case.model, self.run.edits, generating=True):
                 step = next(steps, None)
 
     @torch.no_grad()
@@ -156,7 +151,7 @@ class Applier:
         if session.model.has_user_hooks:  # what they do is unknown, so no earlier work stands
             setup.append({"call": uuid.uuid4().hex})
         weights = fixed_weights() if method.is_built_in else nullcontext()  # a user's method may edit them
-        with torch.no_grad(), weights, self.as_fitted(session.model):
+        with torch.no_grad(), weights, self.as_fitted(session.model, generating=True):
             yield setup, partial(self._each_result, session)
 
     def _each_result(self, session: Session, examples: Sequence[Example]) -> Iterator[tuple[int, Applied | Row]]:
@@ -177,11 +172,8 @@ class Applier:
             except Exception as error:  # one row's failure is no reason to lose the others
                 yield index, failure(error)
 
-    def prompter(self, text: Text) -> Prompter:
-        return Prompter(text, self.style, self.shots, date.fromisoformat(self.recipe.created))
-
     def prompt_ids(self, tokenizer: Any, question: Any, context: str | None) -> list[int]:
-        return self.prompter(Text.of_tokenizer(tokenizer)).prompt(lone_example(question, context)).ids.tolist()
+        return self.run.prompter(Text.of_tokenizer(tokenizer)).prompt(lone_example(question, context)).ids.tolist()
 
     def session(self, model: Model | Lens, decoding: Decoding | None) -> Session:
         """It is made anew for another model, and after an edit of the weights, which the cached shots would hide."""
@@ -190,15 +182,20 @@ class Applier:
         weights = wrapped.describe_weights()
         if session is None or wrapped is not session.model or weights != self._weights:
             self.recipe.require_model(describe_model(wrapped))
-            seed, sites = self.recipe.settings["seed"], sites_for(wrapped, [self.config])
-            session = Session(wrapped, self.prompter(wrapped.text), self.decoding, seed, sites=sites, scoring=True)
+            seed, sites = self.run.seed, sites_for(wrapped, [self.config])
+            session = Session(
+                wrapped, self.run.prompter(wrapped.text), self.run.decoding, seed, sites=sites, scoring=True
+            )
             self._session, self._weights = session, weights
-        return replace(session, decoding=decoding or self.decoding)
+        return replace(session, decoding=decoding or self.run.decoding)
 
     @contextmanager
-    def as_fitted(self, model: Model) -> Iterator[None]:
-        """Put the run's edits on the model, and afterwards warn if anything else acted on it."""
-        with edited(model, self.edits), ExitStack() as stack:
+    def as_fitted(self, model: Model, generating: bool = False) -> Iterator[None]:
+        """Put the run's edits on the model, and afterwards warn if anything else acted on it.
+
+        `generating` is for a part of the work, whose passes need not reach every edit.
+        """
+        with edited(model, self.run.edits, generating), ExitStack() as stack:
             acting = None
             if _watching.acquire(blocking=False):  # two threads would restore each other's stand-in hooks
                 stack.callback(_watching.release)

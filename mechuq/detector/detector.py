@@ -14,6 +14,7 @@ from mechuq.data import Example
 from mechuq.data.segmenting import sentence_spans
 from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold, one_of_each_group, reserved_rows
+from mechuq.detector.recipe import Recipe
 from mechuq.detector.score_files import SCORE_COLUMNS, Journal
 from mechuq.detector.scorer import BEST, Scorer, best_method, clearly_better
 from mechuq.detector.typical import Lengths, RightProfile
@@ -23,7 +24,6 @@ from mechuq.evaluation.comparison import label_name
 from mechuq.evaluation.heldout import held_out, labels, usable
 from mechuq.methods.fused import describe_parts
 from mechuq.runs import Run, open_run
-from mechuq.runs.recipe import Recipe
 from mechuq.storing import Row, digest
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Detector:
     @property
     def decoding(self) -> "Decoding":
         """That of the run."""
-        return self._applier.decoding
+        return self._applier.run.decoding
 
     def score(
         self,

@@ -16,8 +16,7 @@ from mechuq.drawing.marked import marked_answers
 from mechuq.drawing.pages import write_page
 from mechuq.errors import MechuqError
 from mechuq.methods.source import Source
-from mechuq.plots.export import to_csv
-from mechuq.storing import Row, digest, write_whole
+from mechuq.storing import Row, digest, to_csv, write_whole
 
 CHECK_COLUMNS = ("id", "risk", "spans", "sentences", "question", "answer", "method", "warnings", "error")
 SCORE_COLUMNS = ("id", "question", "answer", "risk", "keep", "quadrant", "warnings", "error")

@@ -52,11 +52,11 @@ class Watch:
         decoding: Decoding | None,
     ) -> None:
         applier.require_streaming("watch")
-        if applier.edits:
+        if applier.run.edits:
             raise MechuqError("This detector was fitted with edits, which watch cannot put on your model: use score.")
         self._inner = _watchable(model[0])
         self._applier, self._verdict, self._risk, self._on_token = applier, verdict, risk, on_token
-        self._session = partial(applier.session, model, decoding or applier.decoding.of_a_whole_reply())
+        self._session = partial(applier.session, model, decoding or applier.run.decoding.of_a_whole_reply())
         self._seen: list[_Seen] = []
         self._session()  # refuses another model before anything is generated
 

@@ -140,10 +140,6 @@ def _takes_default_rule(example: Example) -> bool:
     return example.label_rule == "match" and not example.choices
 
 
-def from_settings(kind: type[T], settings: Mapping[str, Any]) -> T:
-    return kind(**{key: settings[key] for key in _field_names(kind) if key in settings})
-
-
 def _field_names(kind: type[T]) -> list[str]:
     return [declared.name for declared in fields(kind)]
 

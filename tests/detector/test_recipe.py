@@ -10,8 +10,8 @@ import torch
 
 import mechuq
 from mechuq import Edit, MechuqError
+from mechuq.detector.recipe import Recipe
 from mechuq.methods import registry
-from mechuq.runs.recipe import Recipe
 from tests import tiny
 
 VECTOR = 3 * torch.randn(tiny.D_MODEL, generator=torch.Generator().manual_seed(0))

@@ -11,8 +11,8 @@ from filelock import FileLock
 
 import mechuq
 from mechuq import Decoding, Example, MechuqError, PromptStyle
+from mechuq.detector.recipe import Recipe
 from mechuq.options import DECODING, LOADING, READING, RUN_OPTIONS, STYLE
-from mechuq.runs.recipe import Recipe
 from mechuq.runs.start import plan_run
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "version-1"

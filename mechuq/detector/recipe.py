@@ -14,7 +14,7 @@ from mechuq.methods.config import MethodConfig
 from mechuq.model.fingerprint import other_model
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
-from mechuq.runs.upgrade import upgrade_model
+from mechuq.runs.upgrade import upgrade
 
 # What serves a method's figures, and its features do not depend on.
 _DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps")
@@ -45,11 +45,12 @@ class Recipe:
         model, settings, shots, created = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
         code = run.manifest["code"].get(name)
         edits, templated = run.manifest["edits"], all(one.templated for one in run.examples() if not one.error)
-        return cls(name, _entry(run, name), model, settings, shots, created, code, edits, templated)
+        return cls(name, run.methods[name].to_json(), model, settings, shots, created, code, edits, templated)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Recipe":
-        return cls(**stored | {"model": upgrade_model(stored["model"])})
+        upgraded = upgrade(stored)
+        return cls(**stored | {"model": upgraded["model"], "settings": upgraded["settings"]})
 
     @property
     def loading(self) -> dict[str, Any]:
@@ -97,7 +98,7 @@ class Recipe:
         names = sorted(run.of_kind(self.method["kind"]), key=lambda name: name != self.name)
         if self.method["kind"] == EXTERNAL:  # only their names tell other tools' scores apart
             names = [run.first_of_kind([EXTERNAL], self.name)]
-        differences = {name: self._difference(_entry(run, name)) for name in names}
+        differences = {name: self._difference(run.methods[name].to_json()) for name in names}
         if all(differences.values()):
             has = f"its {names[0]} with {differences[names[0]]}" if names else f"no {self.method['kind']}"
             raise MechuqError(f"{run.path} has {has}: score the file of questions in its place.")
@@ -113,10 +114,6 @@ def warn_of_interventions(then: str, now: str) -> None:
     """Trying a detector on a model that is ablated or steered is an experiment, and no mistake."""
     message = f"This detector was fitted with {then} acting on the model, so its risks may be off with {now}."
     warnings.warn(message, stacklevel=2)
-
-
-def _entry(run: Run, name: str) -> dict[str, Any]:
-    return {key: getattr(run.methods[name], key) for key in ("kind", "settings", "prepared", "probe", "probability")}
 
 
 def _decisive(method: dict[str, Any]) -> dict[str, Any]:
