@@ -1,6 +1,7 @@
 """What `benchmarks.engine` measures in each commit. It uses only what both of them offer."""
 
 from functools import lru_cache
+from importlib import import_module
 from tempfile import TemporaryDirectory
 
 import torch
@@ -12,8 +13,6 @@ from benchmarks.shapes import LLAMA_8B, SMOLLM_135M, random_hugging_face, random
 from benchmarks.timing import SMALL, now, peak_megabytes
 from mechuq import hooks
 from mechuq.dud import trace_ids
-from mechuq.engine import PrefixCache
-from mechuq.model.prompts import Prompter
 
 SHARED, NOISED, ANSWER = 415, 125, 6
 # Operations do not depend on a model's width, so those that only count them are narrow.
@@ -25,6 +24,11 @@ SHAPES = {
     "large-vocabulary": SMOLLM_135M | {"layers": 8, "vocabulary": 128_000},
     "8b": LLAMA_8B | {"device": "cuda", "dtype": torch.bfloat16},
 }
+
+
+def offered(name, home):
+    """Earlier commits have it in `mechuq.model`."""
+    return getattr(import_module("mechuq.model"), name, None) or getattr(import_module(home), name)
 
 
 @lru_cache(maxsize=1)
@@ -41,7 +45,7 @@ def run(name, data, count, methods):
         began = now()
         done = start(model, examples, folder, methods, limit=count, progress=False)
         seconds = now() - began
-    prompter = Prompter(model.text, shots=done.shots)
+    prompter = offered("Prompter", "mechuq.model.prompts")(model.text, shots=done.shots)
     prompts = [prompter.prompt(examples[position]).ids.tolist() for position in done.answers["position"]]
     return seconds, prompts, [list(ids) for ids in done.answers["answer_ids"]]
 
@@ -108,11 +112,19 @@ def launches(name, data, count, methods):
     return counted.count / count
 
 
+def offered(name, home):
+    """Earlier commits have it in `mechuq.model`."""
+    return getattr(import_module("mechuq.model"), name, None) or getattr(import_module(home), name)
+
+
 @lru_cache(maxsize=1)
 def _traced(name, shared, noised, answer):
     model = model_of(name)
     ids = torch.randint(100, 40_000, (shared + noised + answer,), generator=torch.Generator().manual_seed(0))
-    noise, prefix = mechuq.Noise().draw(model, torch.arange(shared + noised) >= shared)[0], PrefixCache(model)
+    noise, prefix = (
+        mechuq.Noise().draw(model, torch.arange(shared + noised) >= shared)[0],
+        offered("PrefixCache", "mechuq.engine")(model),
+    )
     assert prefix.past(ids[:shared]).length and model.embedding_spread
     return model, ids[:-answer], ids[-answer:], noise, prefix
 

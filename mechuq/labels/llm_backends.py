@@ -35,7 +35,7 @@ class LocalModel:
         import torch
         import transformers
 
-        from mechuq.placing import chosen_device
+        from mechuq.model.device import chosen_device
 
         self.at_once, self.max_tokens = at_once, max_tokens or MAX_TOKENS
         device = chosen_device(device)

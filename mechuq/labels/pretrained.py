@@ -43,7 +43,7 @@ class Pretrained:
         import torch
         import transformers
 
-        from mechuq.placing import chosen_device
+        from mechuq.model.device import chosen_device
 
         device, verbosity = chosen_device(device, can_spread=False), transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # an encoder's unused head would print a table of warnings

@@ -1,4 +1,4 @@
-"""A GPU's memory, and getting results off it, for which every transfer is a wait."""
+"""Choosing a model's device, and getting values on and off a GPU, for which every transfer back is a wait."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,21 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+
+from mechuq.errors import MechuqError
+
+
+def chosen_device(device: object = None, can_spread: bool = True) -> str:
+    """The default is CUDA where there is one. So is "auto" for a model that is not to be spread over GPUs."""
+    if device == "auto" and can_spread:
+        return "auto"
+    if device in (None, "", "auto"):
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.empty(0, device=str(device))
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise MechuqError(f"The device {str(device)!r} is unknown or not available here.") from error
+    return str(device)
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -129,8 +129,6 @@ def _why_loading_failed(error: Exception, source: Source) -> str | None:
         except Exception as refusal:
             if reason := _why_download_failed(refusal):
                 return reason
-    if "instantiate the backend tokenizer" in " ".join(str(error).split()):
-        return _NO_TOKENIZER
     return str(error).strip().partition("\n")[0].split(". ")[0].rstrip(".")
 
 

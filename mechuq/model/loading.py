@@ -12,13 +12,13 @@ from mechuq.model.adapters import add_adapter
 from mechuq.model.bridging import bridge
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
+from mechuq.model.device import chosen_device
 from mechuq.model.fingerprint import Description
 from mechuq.model.hub import Source, base_of, blaming_model, has_tokenizer, load_tokenizer
 from mechuq.model.lens import Lens
 from mechuq.model.network import Network
 from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.model.weights import describe_weights
-from mechuq.placing import chosen_device
 
 Place = str | dict[str, int | str]
 Wrapper = TypeVar("Wrapper", bound=Network)

@@ -81,10 +81,8 @@ def test_llm_check_factorises_on_the_models_device(pretended, folder_of, tmp_pat
 def test_a_trace_waits_for_the_gpu_only_to_fetch_its_results(pretended, folder_of, options):
     model = pretended(folder_of("llama"))
     with PretendGPU() as gpu:
-        assert model.embedding_spread
-        gpu.waits = 0
         trace_ids(model, PROMPT, ANSWER, **options)
-    assert 0 < gpu.waits <= 4
+    assert 0 < gpu.waits <= 4 + 1  # and once for the spread of the embeddings
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -122,7 +120,7 @@ def test_a_runs_waits_do_not_grow_with_its_examples(pretended, folder_of, tmp_pa
             options = {"decoding": mechuq.Decoding(8, multiline=True), "progress": False}
             mechuq.run(model, examples, tmp_path / str(count), ["perplexity", "token_entropy"], **options)
         waits.append(gpu.waits)
-    assert waits[1] <= min(waits[0], 5)
+    assert waits[1] <= min(waits[0], 5 + 3)  # three are for checksums of the weights
 
 
 @pytest.mark.gpu

@@ -93,8 +93,7 @@ def test_label_models_go_on_the_device_that_was_named(command, folder_of, monkey
         places.append(device)
         return "cpu"
 
-    for module in ("pretrained", "llm_local"):
-        monkeypatch.setattr(f"mechuq.labels.{module}.chosen_device", chosen)
+    monkeypatch.setattr("mechuq.model.device.chosen_device", chosen)
     study = f'model = "{llama}"\ndata = "demo"\nlimit = 1\nmethods = "length"\nmax_new_tokens = 2\n'
     Path("study.toml").write_text(f'{study}label = "nli:0.3"\nlabels = ["nli"]\n[runs.a]')
     for line in (

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformer_lens.model_bridge import TransformerBridge
 
 import mechuq
-from mechuq import Edit, MechuqError
+from mechuq import Edit, MechuqError, hooks
 from mechuq.engine import Record, Row, forward
 from mechuq.metrics import logit_difference
 from tests import tiny
@@ -100,6 +100,8 @@ def test_a_site_that_holds_something_else_is_refused(family, site, cause):
     model, edit = wrapped(family), Edit.ablate(site, 1)
     uses = [
         lambda: model.edited([edit]).__enter__(),
+        lambda: model.lens.run_with_hooks(CLEAN[None], fwd_hooks=edit.hooks()),
+        lambda: model.lens.run_with_hooks(CLEAN[None], fwd_hooks=hooks.record({}, [1], [site])),
         lambda: model.states(CLEAN, edit.hooks()),
         lambda: model.plain_states(CLEAN, edit.hooks()),
         lambda: forward(model, [Row(CLEAN, edits=[edit])]),
@@ -112,7 +114,7 @@ def test_a_site_that_holds_something_else_is_refused(family, site, cause):
 
 
 def test_patch_refuses_the_neurons_of_experts():
-    with pytest.raises(MechuqError, match="post"):
+    with pytest.raises(MechuqError, match="mixture of experts"):
         mechuq.patch(wrapped("gpt_oss"), CLEAN[None], CORRUPT[None], METRIC, by="neuron")
 
 
