@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -85,14 +85,15 @@ class Part(NamedTuple):
 
 
 class _View(NamedTuple):
-    """A response after a source. `before` has the final state that predicts each token."""
+    """A response after a part of the source, which starts at `first`. The states in `before` predict its tokens."""
 
     before: Float[Tensor, "token d_model"]
     states: Float[Tensor, "token layer d_model"]
     similarity: Float[Tensor, "token layer"]
     lookback: Float[Tensor, "token every_head"]
     peak: Float[Tensor, "token every_head"]
-    pointer: Float[Tensor, "token source_token"]
+    pointer: Float[Tensor, "token part_token"]
+    first: Int[Tensor, " token"]
 
 
 @torch.no_grad()
@@ -121,13 +122,15 @@ def _contrasts(
     best: list[_View] = []
     for part in parts:
         read, outputs = _read_after(model, part.prompt, responses, layers, part.positions)
-        views = [_view(output, read, part.first, len(offsets)) for output in outputs]
+        views = [_view(output, read, part.first) for output in outputs]
         best = [_likelier(model, *each) for each in zip(responses, best, views, strict=True)] if best else views
     _, bare = _read_after(model, bare_prompt(model), responses, layers)
     found = []
     for ids, view, alone in zip(responses, best, bare, strict=True):
         likelihoods = _likelihoods(model, view.before, alone.final[:-1], ids)
-        tensors = [likelihoods, view.states, alone.states[1:], *view[2:]]
+        columns = view.first[:, None] + torch.arange(view.pointer.shape[1], device=view.first.device)
+        pointer = view.pointer.new_zeros(len(ids), len(offsets)).scatter_(1, columns, view.pointer)
+        tensors = [likelihoods, view.states, alone.states[1:], view.similarity, view.lookback, view.peak, pointer]
         arrays = [tensor.float().cpu().numpy() for tensor in tensors]
         found.append(Contrast(*arrays, offsets, len(parts)))  # type: ignore[call-arg, arg-type]
     return found
@@ -162,14 +165,12 @@ def _on_source(patterns: Iterable[Pattern], source: slice) -> list[Tensor]:
     return [torch.cat(parts) for parts in zip(*chunks, strict=True)]
 
 
-def _view(output: Output, source: Float[Tensor, "source_token layer d_model"], first: int, length: int) -> _View:
-    device = output.final.device
+def _view(output: Output, source: Float[Tensor, "source_token layer d_model"], first: int) -> _View:
+    device, states = output.final.device, output.states[1:]
     shares, peaks, pointers = ([one[1:].to(device) for one in kind] for kind in zip(*output.summaries, strict=True))
-    pointer = torch.nn.functional.pad(sum(pointers), (first, length - first - len(source)))  # type: ignore[arg-type]
-    states = output.states[1:]
-    return _View(
-        output.final[:-1], states, _similarity(states, source), torch.cat(shares, 1), torch.cat(peaks, 1), pointer
-    )
+    attention = torch.cat(shares, 1), torch.cat(peaks, 1), reduce(torch.add, pointers)
+    firsts = torch.full([len(states)], first, device=device)
+    return _View(output.final[:-1], states, _similarity(states, source), *attention, firsts)
 
 
 def _similarity(

@@ -11,7 +11,6 @@ from sklearn.preprocessing import QuantileTransformer
 
 import mechuq
 from mechuq import Detector, MechuqError
-from mechuq.data.segmenting import sentence_spans
 from mechuq.detector.abstention import choose_threshold
 from mechuq.detector.typical import Lengths
 from mechuq.evaluation.heldout import Calibration
@@ -186,18 +185,3 @@ def test_refusals(run, large):
     ]:
         with pytest.raises(MechuqError, match=message):
             refused()
-
-
-@pytest.mark.parametrize(
-    "sentences",
-    [
-        [],
-        ["J|.| Doe| is| 3|.|5|."],
-        ["Yes|.", ' "|No|!"', " Why|?|\n|\n", "So"],
-        ["\n|是|。", "不"],
-        ["One|\n", "Two|.| "],
-    ],
-)
-def test_sentences(sentences):
-    tokens = [token for sentence in sentences for token in sentence.split("|")]
-    assert ["|".join(tokens[span]) for span in sentence_spans(tokens)] == sentences

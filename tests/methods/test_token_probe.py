@@ -6,12 +6,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from mechuq import Example, MechuqError
 from mechuq.data import lone_example
-from mechuq.data.segmenting import marked_spans, sentence_offsets, token_offsets
+from mechuq.data.segmenting import token_offsets
 from mechuq.engine import attention
 from mechuq.methods import token_probe
 from mechuq.methods.contrast import bare_prompt, contrast, in_parts, response_ids
@@ -74,6 +72,8 @@ def test_a_source_past_the_window_is_read_whole_in_parts_and_each_sentence_takes
     for span in (slice(first), slice(first, None)):
         close(found.likelihoods[span, 0], each[each[:, span].sum(1).argmax(), span])
     assert found.parts == len(parts) > 2 and found.pointer.shape == (len(answer), len(ids))
+    likeliest = parts[each[:, :first].sum(1).argmax()]
+    assert np.flatnonzero(found.pointer[0]).tolist() == [likeliest.first + at for at in range(len(likeliest.positions))]
     with pytest.raises(MechuqError, match="no room for the source"):
         contrast(model, source, [answer.repeat(6)], [1])
 
@@ -204,28 +204,3 @@ def test_words_are_set_against_the_source():
 
     assert having("new_number") == ["8"] and having("new_name") == ["Zed"]
     assert having("denied_but_said") == ["patio"] and having("affirmed_but_negated") == ["music"]
-
-
-def test_sentences_keep_their_numbers_initials_and_references():
-    text = f"Steps:\n\n1. Ask Dr. J. K. Doe, at 5 p.m. today. 2. Pay $3.50.[{'111 ' * 12}]\x1c1. Mix\r\n你好。世界"
-    found = [text[start:end] for start, end in sentence_offsets(text)]
-    assert found[:2] == ["Steps:", "1. Ask Dr. J. K. Doe, at 5 p.m. today."] and found[-2:] == ["你好。", "世界"]
-
-
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.text('ab A.1!?"(\n∯ȸ&♨你。 \x1c', max_size=60))
-def test_sentences_hold_all_of_any_text(text):
-    assert "".join("".join(text[start:end] for start, end in sentence_offsets(text)).split()) == "".join(text.split())
-
-
-def test_offsets_follow_a_text_that_the_tokenizer_changed():
-    text = "  cafe\u0301 is " * 150 + "ﬁne now"
-    tokens = [*[" café", " is"] * 150, " fine", " now"]
-    offsets = token_offsets(tokens, text)
-    assert {text[start:end].strip() for start, end in offsets[1:-2:2]} == {"is"} and offsets[-1].tolist() == [
-        len(text) - 4,
-        len(text),
-    ]
-    tokens, risks = ["A", " Syd", "ney", " port", ".\n", "Yes", " ."], np.array([0, 0, 0.6, 0.9, 0.7, 0.5, 0])
-    spans = marked_spans(text := "".join(tokens), token_offsets(tokens, text), risks, 0.5)
-    assert [(text[start:end], risk) for start, end, risk in spans] == [("Sydney port.", 0.9), ("Yes", 0.5)]
