@@ -99,7 +99,7 @@ def screening(model, data, prompts):
         found, seconds = {}, {}
         for method in ("exact", "screened", "gradient"):
             start = now()
-            found[method] = mechuq.patch(model, *asked, method=method, **options)
+            found[method] = mechuq.patch(model, *asked, method=method, prepend_bos=False, **options)
             seconds[method] = now() - start
         top = {
             way: set(one.effects.flatten().nan_to_num().abs().topk(TOP).indices.tolist()) for way, one in found.items()

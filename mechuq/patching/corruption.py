@@ -1,7 +1,7 @@
 """What takes the place of a clean prompt: Gaussian noise on it, other prompts, hooks, or mean activations."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,7 +82,8 @@ def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any, prepend_bos
     if _is_hooks(corrupt):
         if late := [name for name, _ in corrupt if str(name).startswith(("ln_final", "unembed", "hook_unembed"))]:
             raise MechuqError(f"{late[0]} comes after every layer, so no restoration could undo a hook there.")
-        return [[Row(prompt.ids, hooks=corrupt)] for prompt in prompts]
+        checked = [(name, _refusing_randomness(name, function)) for name, function in corrupt]
+        return [[Row(prompt.ids, hooks=checked)] for prompt in prompts]
     others = tokenised(model, corrupt, "corrupt", prepend_bos)
     if len(others) != len(prompts):
         raise MechuqError(
@@ -100,6 +101,27 @@ def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any, prepend_bos
 
 def _is_hooks(corrupt: Any) -> bool:
     return isinstance(corrupt, list | tuple) and all(isinstance(one, tuple) and callable(one[-1]) for one in corrupt)
+
+
+def _refusing_randomness(name: object, function: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    """Every patched pass must get the same corruption, so the hook is first tried twice on one activation."""
+    is_tried = False
+
+    def on_a_copy(activation: Tensor, hook: object) -> Tensor:
+        own = activation.detach().clone()
+        return own if (result := function(own, hook=hook)) is None else result
+
+    def call(activation: Tensor, hook: object) -> Tensor | None:
+        nonlocal is_tried
+        if not is_tried and not on_a_copy(activation, hook).allclose(on_a_copy(activation, hook), equal_nan=True):
+            raise MechuqError(
+                f"The hook at {name} is random, so each patched pass would be corrupted differently: draw its noise "
+                "once, outside the hook, or use mechuq.Noise."
+            )
+        is_tried = True
+        return function(activation, hook=hook)
+
+    return call
 
 
 def _noised(model: Model, prompt: Tokens, noise: Noise, index: int) -> Iterator[Row]:

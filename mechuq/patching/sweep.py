@@ -59,7 +59,7 @@ def patch(
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
         clean: A prompt, or a list or a table's column of them. Each is a text, a chat, token ids, or `Marked` with
             named spans. A padded batch of ids or a tokenizer's output will do too.
-        corrupt: Prompts of the same lengths, a `Noise`, or hooks, which must not be random. None will do for ablation.
+        corrupt: Prompts of the same lengths, a `Noise`, or hooks that are not random. None will do for ablation.
         metric: One of `mechuq.metrics`; or a function of one pass's logits, `[1, pos, vocab]`, or one for each prompt.
         sites: Any of `resid_pre`, `q`, `k`, `v`, `z`, `attn_out`, `resid_mid`, `post`, `mlp_out` and `resid_post`.
             The default is `z` for heads, `post` for neurons, and otherwise `attn_out` and `mlp_out`.
@@ -83,6 +83,8 @@ def patch(
     direction = _direction(direction, ablate, corrupt)
     require_choice("tracing method", method, (*METHODS, "screened"))
     require_choice("restore", restore, ("all", "last"))
+    if restore == "last" and positions is not None:
+        raise MechuqError('restore="last" chooses the positions itself: give that or `positions`, and not both.')
     if not 0 < share <= 1:
         raise MechuqError(f"The share must lie above 0 and at most at 1, not {share}.")
     if method == "gradient" and direction != "restore" and isinstance(metric, Metric) and metric.reads_clean:
@@ -94,7 +96,7 @@ def patch(
     others = [[] for _ in prompts] if corrupt is None else corrupted(wrapped, prompts, corrupt, prepend_bos)
     others = [[_measured(row, last) for row in rows] for rows in others]
     whole = Alignment.of(prompts)
-    wanted = slice(-last if last else None, None) if restore == "last" and positions is None else positions
+    wanted = slice(-last if last else None, None) if restore == "last" else positions
     chosen = whole.narrowed(prompts, wanted)
     grid = Grid.of(wrapped, chosen.labels, by, sites, layers, window, heads, neurons)
     if ablate is None:

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import MechuqError, Noise
 from mechuq.dud import Trace, trace_ids, tracer
+from mechuq.dud.paper import three_runs
 from mechuq.dud.tracer import Subject, trace_batch
 from mechuq.engine import PrefixCache, blocks, passes
 from tests import oracle, tiny
@@ -21,6 +22,11 @@ def noise_on(start, stop, length=14, level=0.3):
     noise = torch.zeros(length, tiny.D_MODEL)
     noise[start:stop] = level * torch.randn(stop - start, tiny.D_MODEL, generator=torch.Generator().manual_seed(2))
     return noise
+
+
+def by_the_paper(model, prompt, answer, noise, restore):
+    positions = slice(-len(answer) if restore == "answer" else None, None)
+    return three_runs(model.lens, prompt, answer, noise, positions, forked=True)
 
 
 def assert_logs_close(found, clean, corrupt, restored):
@@ -44,16 +50,14 @@ def test_every_exact_path_equals_hugging_face_hooks(model_of, name, restore, mon
 
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.data())
-def test_exact_equals_reference_on_random_shapes(model_of, data):
+def test_exact_equals_the_paper_on_random_shapes(model_of, data):
     model = model_of(data.draw(st.sampled_from(["llama", "mistral", "gpt2"])))
     length = data.draw(st.integers(1, 50))
     start = data.draw(st.integers(0, length))
     noise = noise_on(start, data.draw(st.integers(start, length)), length)
     arguments = model, tiny.random_ids(length), tiny.random_ids(data.draw(st.integers(1, 4)), 1), noise
     restore, memory = data.draw(st.sampled_from(["all", "answer"])), data.draw(st.sampled_from([1, 400_000, None]))
-    plain = trace_ids(*arguments, restore, "reference")
-    fast = trace_ids(*arguments, restore, memory=memory)
-    assert_logs_close(fast, plain.p_clean.log(), plain.p_corrupt.log(), plain.p_restored.log())
+    assert_logs_close(trace_ids(*arguments, restore, memory=memory), *by_the_paper(*arguments, restore))
 
 
 @pytest.mark.parametrize("restore", ["all", "answer"])
@@ -106,11 +110,21 @@ def test_noise_on_the_last_prompt_tokens_alone_is_not_lost(model, start):
     assert_logs_close(trace_ids(model, PROMPT, ANSWER, noise, "answer"), *expected)
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_many_unrestored_tokens_are_read_in_a_pass_of_their_own(model_of, name):
+    arguments = model_of(name), tiny.random_ids(50), ANSWER, noise_on(5, 48, 50), "answer"
+    assert_logs_close(trace_ids(*arguments), *by_the_paper(*arguments))
+    split, whole = trace_ids(*arguments, "gradient"), trace_ids(*arguments[:-1], "all", "gradient")
+    assert_close(split.log_effects, whole.position_effects[..., 49:].sum(-1), atol=1e-4, rtol=1e-3)
+
+
 def test_zero_noise_changes_nothing_and_is_flagged(model):
     found = trace_ids(model, PROMPT, ANSWER, Noise(0))
     assert found.flagged
     assert_close(found.p_restored, found.p_clean.expand_as(found.p_restored))
     assert found.scores.abs().max() < 1e-3
+    estimate = trace_ids(model, PROMPT, ANSWER, Noise(0), method="gradient")
+    assert not (estimate.log_effects.any() or estimate.position_effects.any() or estimate.head_effects.any())
 
 
 def test_an_empty_answer_has_zero_scores(model):
@@ -180,7 +194,7 @@ def test_a_prefix_cache_serves_different_prompts(model):
 
 
 @pytest.mark.parametrize("name", [*tiny.SUPPORTED, *tiny.FURTHER])
-def test_a_batch_of_unequal_answers_is_traced_as_each_is_by_the_plain_loop(model_of, name, monkeypatch):
+def test_a_batch_of_unequal_answers_is_traced_as_each_is_by_the_paper(model_of, name, monkeypatch):
     model, subjects = model_of(name), []
     for shared, own, length in ((8, 5, 3), (8, 1, 0), (3, 14, 1), (8, 2, 6)):
         prompt = torch.cat([PROMPT[:shared], tiny.random_ids(own, seed=own)])
@@ -188,8 +202,9 @@ def test_a_batch_of_unequal_answers_is_traced_as_each_is_by_the_plain_loop(model
         subjects.append(Subject(prompt, tiny.random_ids(length, seed=length), noise))
     for restore in ("all", "answer"):
         for subject, found in zip(subjects, trace_batch(model, subjects, restore), strict=True):
-            expected = trace_ids(model, *subject[:3], restore, "reference")
-            assert_close(found.p_restored.log(), expected.p_restored.log(), atol=1e-3, rtol=0)
+            if len(subject.answer):
+                assert_logs_close(found, *by_the_paper(model, *subject[:2], subject.draws[0], restore))
+            assert found.p_restored.shape == (2, tiny.N_LAYERS, len(subject.answer))
     together = trace_batch(model, subjects, method="gradient")
     monkeypatch.setattr(model, "fast", False)
     for subject, found in zip(subjects, together, strict=True):

@@ -83,6 +83,8 @@ def test_a_metric_may_be_any_tensor(model):
         ({"corrupt": CLEAN[:3]}, "must match"),
         ({"corrupt": [("blocks.9.hook_mlp_out", print)]}, "no hook point named"),
         ({"corrupt": [("ln_final.hook_scale", print)]}, "after every layer"),
+        ({"corrupt": [("hook_embed", lambda x, hook: x + torch.randn_like(x))]}, "is random"),
+        ({"restore": "last", "positions": [2]}, "not both"),
         ({"sites": ["mlp"]}, "Unknown site"),
         ({"last": 10}, "last 10 positions of 9"),
     ],

@@ -73,14 +73,14 @@ def test_every_site_equals_the_plain_loop(model_of, name):
         {"by": "position", "ablate": "zero", "sites": ["resid_mid"], "layers": 1},
     ],
 )
-@pytest.mark.parametrize("fast", [True, False])
-def test_unequal_prompts_under_noise_equal_the_plain_loop(model, monkeypatch, options, fast):
-    monkeypatch.setattr(model, "fast", fast)
+def test_unequal_prompts_under_noise_equal_the_plain_loop(model, monkeypatch, options):
     monkeypatch.setattr(trials, "_TOKENS_WORTH_A_PASS", 1)
     arguments = (model, FACTS, Noise(0.5, draws=2, on="subject"), metrics.log_probability([5, 9]))
-    found, plain = (mechuq.patch(*arguments, method=way, **options) for way in ("exact", "reference"))
-    close(found.each, plain.each)
-    assert found.each.nan_to_num().abs().max() > 0.01
+    plain = mechuq.patch(*arguments, method="reference", **options)
+    assert plain.each.nan_to_num().abs().max() > 0.01
+    for fast in (True, False):
+        monkeypatch.setattr(model, "fast", fast)
+        close(mechuq.patch(*arguments, **options).each, plain.each)
 
 
 def test_hooks_corrupt_a_sweep_by_position(model):
