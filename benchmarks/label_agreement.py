@@ -47,8 +47,8 @@ def half_of(question):
     return "held-out" if hashlib.sha256(key_of(question).encode()).digest()[0] % 2 else "development"
 
 
-def read_evouna(path):
-    records = json.loads(path.read_text(encoding="utf-8"))
+def read_evouna(data, name="NQ"):
+    records = json.loads((data / "evouna" / f"{name}.json").read_text(encoding="utf-8"))
     rows = [
         (record["question"], record["golden_answer"].split("/"), record[f"answer_{system}"], record[f"judge_{system}"])
         for record in records
@@ -71,8 +71,8 @@ def read_nq301(data):
 
 
 def read_sets(data):
-    sets = {f"EVOUNA-{path.stem}": read_evouna(path) for path in sorted((data / "evouna").glob("*.json"))}
-    return sets | {"NQ301": read_nq301(data)}
+    names = [name for name in ("NQ", "TQ") if (data / "evouna" / f"{name}.json").exists()]
+    return {f"EVOUNA-{name}": read_evouna(data, name) for name in names} | {"NQ301": read_nq301(data)}
 
 
 def table_of(rows):
