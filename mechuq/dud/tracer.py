@@ -152,6 +152,7 @@ def trace_batch(
     require_choice("restore", restore, RESTORE)
     require_choice("tracing method", method, METHODS)
     draws = [(subject, draw) for subject in subjects if len(subject.answer) for draw in subject.draws]
+    outcomes: Iterator[Outcome]
     if method == "reference":
         outcomes = (_by_the_paper(model, subject, draw, restore) for subject, draw in draws)
     else:

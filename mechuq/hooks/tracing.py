@@ -65,8 +65,8 @@ def record(
 
     def keep(activation: Activation, hook: object, name: str, site: str) -> None:
         require_real(site, hook)
-        kept, origin = positions_first(site, activation).detach(), {}
-        for axis, choice in {"positions": positions, "heads": heads}.items():
+        kept, origin = positions_first(site, activation).detach(), dict[str, tuple[int, list[int]]]()
+        for axis, choice in (("positions", positions), ("heads", heads)):
             if not _is_all(choice):
                 size = kept.shape[_AXES[axis]]
                 index = _chosen(axis, choice, size, name)
@@ -111,7 +111,8 @@ def restore(
             return activation
         prompt = restored[:, :recorded][..., : source.shape[-1]] if was_prompt_read and is_one_longer else restored
         source = _fitted(source[:, -count:], prompt, name)
-        choices = {"rows": rows, "positions": positions} | ({"heads": heads} if site in BY_HEAD else {})
+        choices: dict[str, Choice | None] = {"rows": rows, "positions": positions}
+        choices |= {"heads": heads} if site in BY_HEAD else {}
         axes = [
             _restored(axis, choices[axis], size, is_recorded.get(axis), name)
             for axis, size in zip(choices, prompt.shape, strict=False)

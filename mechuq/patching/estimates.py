@@ -140,7 +140,8 @@ def _differentiated(batch: Batch, points: Iterable[_Point]) -> Iterator[tuple[_P
 @torch.enable_grad()
 @no_weight_gradients()
 def _forward_and_back(batch: Batch, points: Sequence[_Point]) -> tuple[list[Tensor], Iterator[Slopes]]:
-    model, rows, metrics, means = batch.grid.model, [point.row for point in points], [], []
+    model, rows = batch.grid.model, [point.row for point in points]
+    metrics, means = list[Tensor](), list[Tensor]()
     outputs = forward(model, rows, recompute=_must_recompute(model, rows))
     for number, pairs in groupby(zip(points, outputs, strict=True), lambda pair: pair[0].trial):
         trial, finals = batch.trials[number], [output.final for _, output in pairs]

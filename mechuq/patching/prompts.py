@@ -66,6 +66,13 @@ class Tokens(Prompt):
         return range(inside[0], inside[-1] + 1)
 
 
+@dataclass(frozen=True)
+class _Unpadded:
+    """Ids that an attention mask says are all real, whatever they look like."""
+
+    ids: Ids
+
+
 def token_texts(model: Model, ids: Ids) -> list[str]:
     """The text of each token, or nothing if the model has no tokenizer."""
     with suppress(MechuqError):
@@ -76,13 +83,12 @@ def token_texts(model: Model, ids: Ids) -> list[str]:
 def tokenised(model: Model, given: Any, name: str, prepend_bos: bool | None = None) -> list[Tokens]:
     """One prompt or many, in any form that `mechuq.patch` takes, each as if it had come alone."""
     marked = [one if isinstance(one, Marked) else Marked(one) for one in _listed(given, name)]
-    prompts = [_tokens(model, one.prompt, name, prepend_bos) for one in marked]
-    # Only bare ids of one length can hold pads that no mask points out.
-    if all(_is_ids(one.prompt) for one in marked) and len({len(prompt.ids) for prompt in prompts}) == 1:
-        rows = _without_pads(model, torch.stack([prompt.ids for prompt in prompts]), name, prepend_bos)
-        prompts = [
-            one if len(one.ids) == len(ids) else _of_ids(model, ids) for one, ids in zip(prompts, rows, strict=True)
-        ]
+    given = [one.prompt for one in marked]
+    if given and all(map(_is_ids, given)):  # bare ids may hold pads that no mask points out
+        rows = [one_sequence(model, ids, name) for ids in given]
+        batches = [torch.stack(rows)] if len({*map(len, rows)}) == 1 else [row[None] for row in rows]
+        given = [row for batch in batches for row in _without_pads(model, batch, name, prepend_bos)]
+    prompts = [_tokens(model, one, name, prepend_bos) for one in given]
     if not prompts or not all(len(prompt.ids) for prompt in prompts):
         raise MechuqError(f"{name} has a prompt with no tokens, or no prompt at all.")
     return [
@@ -108,13 +114,18 @@ def _listed(given: Any, name: str) -> list[Any]:
     """The prompts in a list, a table's column, a batch of ids or a tokenizer's output. One prompt is a list of one."""
     if isinstance(given, pd.DataFrame):
         raise MechuqError(f"{name} is a whole table: give the column that holds the prompts.")
-    if isinstance(given, Mapping) and len(given.get("input_ids", ())) and not _is_ids(given["input_ids"], batch=False):
-        columns = [key for key in ("input_ids", "attention_mask") if key in given]
-        return [dict(zip(columns, row, strict=True)) for row in zip(*(given[key] for key in columns), strict=True)]
+    if isinstance(given, Mapping) and "input_ids" in given:
+        ids, mask = given["input_ids"], given.get("attention_mask")
+        if mask is None:
+            return _listed(ids, name)
+        pairs = zip(_listed(ids, name), _listed(mask, name), strict=True)
+        return [_Unpadded(torch.as_tensor(row)[torch.as_tensor(real).bool()]) for row, real in pairs]
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         return [given]
     items = list(given)
-    return [items] if _is_ids(items, batch=False) or _is_chat(items) else items
+    if _is_ids(items, batch=False) or _is_chat(items):
+        return [items]
+    return [one for item in items for one in (_listed(item, name) if isinstance(item, Mapping) else [item])]
 
 
 def _first(prompt: Any) -> Any:
@@ -142,23 +153,15 @@ def _tokens(model: Model, prompt: Any, name: str, prepend_bos: bool | None) -> T
         return Tokens(
             torch.tensor(ids, dtype=torch.long), question=_after_bos(model, ids), text=prompt, offsets=offsets
         )
-    if isinstance(prompt, Mapping) and "input_ids" in prompt:
-        row = one_sequence(model, prompt["input_ids"], name)
-        if "attention_mask" in prompt:
-            return _of_ids(model, row[torch.as_tensor(prompt["attention_mask"]).cpu().bool().flatten()])
-        return _of_ids(model, _without_pads(model, row[None], name, prepend_bos)[0])
     if _is_chat(prompt):
         example = lone_example(prompt if isinstance(prompt, Mapping) else list(prompt))
         prompter = Prompter(model.text, prepend_bos=prepend_bos)
         asked = prompter.prompt(example)
         return Tokens.of(model, replace(asked, ids=torch.cat([asked.ids, prompter.answer(example).ids])))
-    if not _is_ids(prompt):
+    if not (isinstance(prompt, _Unpadded) or _is_ids(prompt)):
         raise MechuqError(f"A prompt is a text, a chat or token ids, but {name} has {prompt!r:.60}.")
-    return _of_ids(model, one_sequence(model, prompt, name))
-
-
-def _of_ids(model: Model, ids: Ids) -> Tokens:
-    return Tokens.of(model, Prompt(ids, question=_after_bos(model, ids.tolist())))
+    row = one_sequence(model, prompt.ids if isinstance(prompt, _Unpadded) else prompt, name)
+    return Tokens.of(model, Prompt(row, question=_after_bos(model, row.tolist())))
 
 
 def _after_bos(model: Model, ids: Sequence[int]) -> range:
@@ -180,9 +183,10 @@ def _without_pads(model: Model, batch: Int[Tensor, "row pos"], name: str, prepen
     is_pad[:, 0] &= ~is_pad.all(1)  # a prompt of BOS alone
     leading, trailing = is_pad.cumprod(1).sum(1), is_pad.flip(1).cumprod(1).sum(1)
     if trailing.any():
-        if trailing.min() == 1 and pads & eos:
+        may_be_left_padded = leading.max() > min(1, int(leading.min()))
+        if may_be_left_padded or (trailing.min() == 1 and pads & eos):
             raise MechuqError(
-                f"Every prompt of {name} ends with a token that may be a pad or an EOS: say which, as in "
+                f"A prompt of {name} ends with a token that may be a pad or an EOS: say which, as in "
                 "{'input_ids': ids, 'attention_mask': mask}."
             )
         return [row[: len(row) - count] for row, count in zip(batch, trailing.tolist(), strict=True)]

@@ -107,15 +107,12 @@ def patch(
         raise MechuqError(f"This sweep has {size:,} values, and the limit is {MOST_VALUES:,}: choose fewer cells.")
 
     over_trials = _OverTrials(grid, trials, gradient_sites(grid) if method == "gradient" else grid.sites, memory)
+    exact, screening = torch.full(grid.shape, method != "gradient"), None
     with weights_laid_out(grid, trials, method):
         if method == "screened":
             outcomes, exact, screening = screened_effects(over_trials, Budget.of(grid, trials, share))
         else:
-            outcomes, exact, screening = (
-                over_trials(METHODS[method]),
-                torch.full(grid.shape, method != "gradient"),
-                None,
-            )
+            outcomes = over_trials(METHODS[method])
     found = _averaged(grid, trials, outcomes, exact, len(prompts), direction, method)
     texts = [token_texts(wrapped, prompt.ids) for prompt in prompts]
     is_lone = len(prompts) == 1

@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import safetensors.torch
 import torch
 from torch.testing import assert_close
 from transformer_lens import patching
@@ -113,3 +116,16 @@ def test_a_corrupting_edit_of_resid_mid_reaches_the_skip_connection(model, metho
     with torch.no_grad():
         expected = model.lens.run_with_hooks(ids[None], fwd_hooks=ablate.hooks())[0, -1, 7]
     torch.testing.assert_close(found.corrupt, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_a_sweep_by_layer_of_format_version_1_gets_its_gaps(model, tmp_path, method):
+    found = mechuq.patch(model, CLEAN, CLEAN.flip(0), lambda logits: logits[0, -1, :3], method=method)
+    names = ("clean", "corrupt", "restored", "effects", "position_effects", "head_effects", "exact", "each")
+    tensors = {name: value.contiguous().clone() for name in names if (value := getattr(found, name)) is not None}
+    plain = dict.fromkeys([*{*names} - {*tensors}, "gaps", "screening"])
+    plain |= {name: getattr(found, name) for name in ("sites", "axes", "direction", "metric", "tokens")}
+    safetensors.torch.save_file(tensors, tmp_path / "old", {"mechuq_patch": json.dumps(plain | {"format_version": 1})})
+    loaded = mechuq.Patch.load(tmp_path / "old")
+    assert_close(loaded.normalised, found.normalised)
+    assert loaded.prompt == found.prompt and loaded.ids is None

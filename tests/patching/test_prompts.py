@@ -56,14 +56,17 @@ def test_a_padded_batch_gives_each_prompt_as_if_alone(base_model_of, kind, side,
     logits = torch.stack([tiny.hf_model("gpt2")(ids[None]).logits[0, -1] for ids in alone[0]])
     assert_close(found.clean, (logits[:, 5] - logits[:, 6]).mean(), atol=1e-4, rtol=0)
     assert_close(found.each[0], patched(model, alone[0][0], alone[1][0]).each[0], atol=1e-4, rtol=0)
+    ragged = patched(model, [batches[0][0], alone[0][0]], Noise(), prepend_bos=prepend_bos)
+    assert_close(ragged.ids, [alone[0][0]] * 2)
     one_row = patched(model, batches[0][0], batches[1][:1], prepend_bos=prepend_bos)
     assert torch.equal(one_row.ids, alone[0][0])
 
 
 def test_a_last_token_that_may_be_a_pad_needs_a_mask(gpt2):
     ids = torch.tensor([7, 8, gpt2.tokenizer.eos_token_id])
-    with pytest.raises(MechuqError, match="a pad or an EOS"):
-        patched(gpt2, ids, Noise())
+    for given in (ids, torch.stack([ids, ids.flip(0)])):
+        with pytest.raises(MechuqError, match="a pad or an EOS"):
+            patched(gpt2, given, Noise())
     assert torch.equal(patched(gpt2, {"input_ids": ids, "attention_mask": [1, 1, 1]}, Noise()).ids, ids)
 
 
