@@ -112,11 +112,6 @@ def launches(name, data, count, methods):
     return counted.count / count
 
 
-def offered(name, home):
-    """Earlier commits have it in `mechuq.model`."""
-    return getattr(import_module("mechuq.model"), name, None) or getattr(import_module(home), name)
-
-
 @lru_cache(maxsize=1)
 def _traced(name, shared, noised, answer):
     model = model_of(name)

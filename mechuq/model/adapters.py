@@ -87,8 +87,12 @@ def _layout(lens: Lens, joint: Any, parts: list[Any]) -> list[Int[Tensor, " d_ou
 
 def describe_adapters(lens: Lens) -> str | None:
     """A digest of what the weights do not show: which adapters are switched on, and how strongly."""
-    strengths = [[*adapter_strengths(module)] for module in all_modules(lens) if is_adapted(module)]
+    strengths = all_strengths(lens)
     return digest(strengths) if any(strengths) else None
+
+
+def all_strengths(lens: Lens) -> list[list[tuple[str, float]]]:
+    return [[*adapter_strengths(module)] for module in all_modules(lens) if is_adapted(module)]
 
 
 def active_adapters(layer: Any) -> list[str]:

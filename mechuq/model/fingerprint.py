@@ -33,6 +33,9 @@ def same_weights(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 def other_model(stored: Mapping[str, Any], given: Mapping[str, Any], any_dtype: bool = False) -> str | None:
     """How a stored description of a model differs from the given one, if it does, apart from hooks and edits."""
+    idle, adapter = given.get("idle_adapters"), stored.get("configuration", {}).get("adapter")
+    if idle and adapter == idle["adapter"]:  # an older description, made with the same adapters switched off
+        given = {**given, **idle, "configuration": given["configuration"] | {"adapter": adapter}}
     if not same_weights(stored, given):
         return f"another model ({stored['name']}, whose fingerprint differs)"
     if stored.get("tokenizer") != given.get("tokenizer"):

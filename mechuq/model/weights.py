@@ -16,10 +16,11 @@ import xxhash
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from mechuq.model.adapters import active_adapters, describe_adapters
+from mechuq.model.adapters import active_adapters, all_strengths
 from mechuq.model.architectures import bare, is_adapted, joint_projections, layouts
 from mechuq.model.fingerprint import Description, hash_all, hash_samples
 from mechuq.model.lens import Lens, hugging_face_model
+from mechuq.storing import digest
 
 Named = Iterator[tuple[str, Tensor]]
 _WORDS_AT_ONCE = 2**22
@@ -34,7 +35,7 @@ def describe_weights(lens: Lens, saved: Description | None = None) -> Descriptio
     state = None if is_offloaded else ([*held], checksums(held.values()))
     if is_offloaded or lens not in _known or _known[lens][0] != state:
         every = hash_all(chain(named_weights(lens), _split_weights(lens, only_edited=True)))
-        _known[lens] = state, hash_samples(_sampled_parameters(lens)) | {"weights": every}
+        _known[lens] = state, _hash_samples(lens) | {"weights": every}
     found = _known[lens][1]
     if saved and saved["weights"]["float16"] == found["weights"]["float16"]:  # rounding twice is not rounding once
         return saved | {"weights": found["weights"] | {"bfloat16": saved["weights"]["bfloat16"]}}
@@ -115,10 +116,13 @@ def _is_intact(lens: Lens, joint: Any, kind: str, parts: list[Tensor]) -> bool:
     )
 
 
-def _sampled_parameters(lens: Lens) -> Iterator[Tensor]:
-    """With all its adapters off, a model is its base."""
-    inner = hugging_face_model(lens) or lens
-    return inner.parameters() if describe_adapters(lens) else _without_adapters(inner)
+def _hash_samples(lens: Lens) -> Description:
+    """With all its adapters off a model is its base, but older runs and detectors sampled the adapters even then."""
+    inner, strengths = hugging_face_model(lens) or lens, all_strengths(lens)
+    found = hash_samples(inner.parameters())
+    if any(strengths) or not strengths:
+        return found
+    return hash_samples(_without_adapters(inner)) | {"idle_adapters": found | {"adapter": digest(strengths)}}
 
 
 def _without_adapters(module: nn.Module) -> Iterator[Tensor]:

@@ -123,7 +123,8 @@ def test_with_its_adapter_off_a_model_is_its_base(model_of, architecture, saving
     adapted, tokenizer = peft.get_peft_model(tiny.hf_model(architecture), config), tiny.tokenizer()
     base, on = model_of(architecture).describe_weights(), as_model((adapted, tokenizer)).describe_weights()
     with adapted.disable_adapter():
-        assert as_model((adapted, tokenizer)).describe_weights() == base
+        off = as_model((adapted, tokenizer)).describe_weights()
+    assert same_weights(base, off) and same_weights(as_first_stored(base), off)
     assert not same_weights(base, on) and not same_weights(as_first_stored(base), on)
     nudge(next(weight for name, weight in adapted.named_parameters() if "lora_B" in name).view(-1))
     assert not same_weights(on, as_model((adapted, tokenizer)).describe_weights())

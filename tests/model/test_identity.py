@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformer_lens.model_bridge import TransformerBridge
@@ -93,6 +94,18 @@ def test_a_checkpoint_is_the_same_model_in_float16(tmp_path, architecture, saved
     assert other_model(full, rounded, any_dtype=True) is other_model(as_first_stored(rounded), half) is None
     model.lens.blocks[0].mlp.out.original_component.weight.data *= 2
     assert "fingerprint differs" in other_model(half, describe_model(model))
+
+
+def test_with_its_adapter_off_a_model_is_its_base_and_what_it_was_first_stored_as(model):
+    adapted = peft.get_peft_model(tiny.hf_model(), peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    on = describe_model(mechuq.Model(adapted, tiny.tokenizer()))
+    with adapted.disable_adapter():
+        off = describe_model(mechuq.Model(adapted, tiny.tokenizer()))
+    assert other_model(describe_model(model), off) is None
+    # Such a description had the sample of all weights, and a digest of four layers with no adapter on.
+    older = as_first_stored(on) | {"configuration": {"adapter": "453a39b98df63598"}}
+    assert other_model(older, off) is None
+    assert other_model(older, on) and other_model(as_first_stored(on), off)
 
 
 @pytest.mark.parametrize("own", [False, True])

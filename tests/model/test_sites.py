@@ -68,7 +68,7 @@ def test_patch_and_explain_have_deepseeks_heads():
     [output] = forward(model, [Row(CLEAN)], Record(sites=["z"]))
     assert output.by_site["z"].shape == (2, len(CLEAN), 4, VALUE_SIZE)
     assert mechuq.explain(model, "Who?", answer="Ann").heads.shape[:2] == (2, 4)
-    assert mechuq.patch(model, CLEAN[None], CORRUPT[None], METRIC, by="head").effect["z"].shape == (2, 4)
+    assert mechuq.patch(model, CLEAN[None], CORRUPT[None], METRIC, by="head").effects.shape == (1, 2, 4)
 
 
 def test_a_users_bridge_is_mended_with_a_warning():
