@@ -11,7 +11,6 @@ from plotly.colors import hex_to_rgb
 # Figures are drawn at their printed size, in pixels: a column of 3.25 inches, and type of 7.5 and 8.25 points.
 PIXELS_PER_INCH = 96
 COLUMN, GUTTER = 312, 24
-PAGE = 2 * COLUMN + GUTTER
 SMALL, LARGE, LINE = 10, 11, 14
 COLOUR_BAR = 72  # the margin that one needs
 FONT = "Helvetica, Arial, Liberation Sans, sans-serif"

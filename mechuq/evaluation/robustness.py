@@ -78,7 +78,7 @@ def _alike(runs: Sequence[Run], method: str) -> bool:
 def _description(run: Run, method: str) -> object:
     stored = run.methods[method]
     if stored.is_fused:
-        return [(part["kind"], part["settings"]) for part in stored.prepared["parts"]]
+        return [(part.kind, part.settings) for part in stored.parts]
     return stored.kind, stored.settings, stored.probe
 
 

@@ -8,6 +8,7 @@ from mechuq.evaluation import compare
 from mechuq.evaluation.comparison import CONTROLS, label_name, on_the_same_examples
 from mechuq.evaluation.dud import DUD_KINDS
 from mechuq.evaluation.heldout import labels
+from mechuq.methods.fused import describe_parts
 from mechuq.runs import Run
 
 FEW_EXAMPLES = 200
@@ -46,7 +47,7 @@ def findings(run: Run, metrics: pd.DataFrame, look: Look = DEFAULT) -> list[str]
             sentences.append(sentence)
     if missing := [name for name in CONTROLS if not run.of_kind(name)]:
         sentences.append(f"The run lacks {' and '.join(missing)}, which would show how much of that is trivial.")
-    return sentences + run.fusions()
+    return sentences + describe_parts(run.methods.values())
 
 
 def _against(run: Run, leader: str, other: str, called: str) -> tuple[str, float]:

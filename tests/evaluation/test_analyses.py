@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import pearsonr, spearmanr
@@ -36,7 +38,9 @@ def test_quadrant_thresholds_come_from_the_right_answers_of_the_training_fold(ru
     assert rates[:2].max() < 0.3 < 0.6 < rates[2:].min()
 
 
-def test_ablations_lose_the_signal_only_with_its_features(run):
+def test_ablations_lose_the_signal_only_with_its_features(tmp_path):
+    run = make_run(tmp_path, ["dud"], count=160, signal=3)
+    run.methods["dud"] = replace(run.methods["dud"], probe="fused")  # a regression is quick to train
     table = evaluation.ablations(run, resamples=50).set_index("features")
     assert table.index[table["auroc"] < 0.75].tolist() == ["attention only", "without deep layers"]
     assert table.loc["attention only", "high"] < 0

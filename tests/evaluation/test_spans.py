@@ -57,7 +57,7 @@ def test_the_metrics_equal_scikit_learns():
     assert metrics["sentence_auroc"] == pytest.approx(
         roc_auc_score(wrong[:, 2:4].ravel(), np.ravel([one.sentences for one in found]))
     )
-    assert metrics["response_auroc"] == pytest.approx(roc_auc_score(wrong.any(1), [one.response for one in found]))
+    assert metrics["response_auroc"] == pytest.approx(roc_auc_score(wrong.any(1), [one.answer for one in found]))
     assert metrics["token_auroc_low"] < metrics["token_auroc"] < metrics["token_auroc_high"]
     marking = [Marks(0, np.zeros(2), np.array([0, 0, 0, 1, 1, 0]), 0.5)] * 30  # "Three four", for "Three"
     assert span_metrics(answers, marking, resamples=2)["character_f1"] == pytest.approx(2 * 50 / (50 + 300))

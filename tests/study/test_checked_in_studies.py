@@ -18,6 +18,10 @@ STUDIES = Path(__file__).parents[2] / "studies"
 FAMILIES = {"qwen": "qwen2", "gemma": "gemma2", "mistral": "mistral"}
 
 
+def family(model):
+    return next((FAMILIES[key] for key in FAMILIES if key in model.lower()), "llama")
+
+
 def record(dataset, number):
     question, passage = f"Who {number}?", f"Ada {number}."
     squad = {"id": str(number), "title": "T", "context": passage, "question": question}
@@ -64,7 +68,7 @@ def stand_ins(monkeypatch, tmp_path, model_of):
     monkeypatch.setattr(
         study,
         "load",
-        lambda name, **options: model_of(next((FAMILIES[key] for key in FAMILIES if key in name.lower()), "llama")),
+        lambda name, **options: model_of(family(name)),
     )
 
 
@@ -88,7 +92,7 @@ def test_a_study_runs_to_its_report(tmp_path, name, count):
     assert count in (None, len(whole.entries))  # the runs of the replication are checked against figures/
     # The other models would repeat the same work on the same stand-in.
     firsts = {(entry.data, entry.options.get("preset")): entry for entry in reversed(whole.entries) if entry.data}
-    kept = [*firsts.values(), *{entry.model: entry for entry in whole.entries if entry.data}.values()]
+    kept = [*firsts.values(), *{family(entry.model): entry for entry in whole.entries if entry.data}.values()]
     names = {entry.name for entry in kept}
     whole = replace(
         whole, entries=[shrunk(one) for one in whole.entries if one.name in names or one.answers_of in names]
