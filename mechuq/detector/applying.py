@@ -15,6 +15,7 @@ import torch
 from mechuq.data import Example, lone_example
 from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
 from mechuq.detector.recipe import Recipe, warn_of_interventions
+from mechuq.detector.score_files import Scoring
 from mechuq.engine.case import Case
 from mechuq.engine.generation import greedy_generation
 from mechuq.engine.model import Model, as_model
@@ -131,13 +132,17 @@ class Applier:
         [(answer, clean)] = generation.answers()
         yield decode(row.draft.ids)[len(shown) :], self.applied(case.so_far(answer, clean))
 
-    read = staticmethod(as_examples)
-
-    @contextmanager
-    def for_a_file(
-        self, model: Any, decoding: Decoding | None, batch_size: int | None
-    ) -> Iterator[tuple[Any, Callable[[Sequence[Example]], Iterator[tuple[int, Applied | Row]]]]]:
-        """All but the detector that decides a risk, and a function from examples to each one's index and result."""
+    def score_file(
+        self,
+        model: Any,
+        examples: Any,
+        decoding: Decoding | None,
+        batch_size: int | None,
+        record: Callable[[Applied], Row],
+        fill: Callable[[Sequence[Example], Any, Scoring], list[Row]],
+    ) -> list[Row]:
+        """`fill` is a journal's. It is given all but the detector that decides a risk."""
+        examples = as_examples(examples)
         if batch_size is not None and batch_size < 1:
             raise MechuqError(f"The batch size must be at least 1, not {batch_size}.")
         session, method = replace(self.session(loaded(model), decoding), batch_size=batch_size), self.config.method
@@ -152,9 +157,14 @@ class Applier:
             setup.append({"call": uuid.uuid4().hex})
         weights = fixed_weights() if method.is_built_in else nullcontext()  # a user's method may edit them
         with torch.no_grad(), weights, self.as_fitted(session.model, generating=True):
-            yield setup, partial(self._each_result, session)
+            records = fill(examples, setup, partial(self._scoring, session, record))
+        return [
+            {"question": one.question, "answer": one.response} | own for one, own in zip(examples, records, strict=True)
+        ]
 
-    def _each_result(self, session: Session, examples: Sequence[Example]) -> Iterator[tuple[int, Applied | Row]]:
+    def _scoring(
+        self, session: Session, record: Callable[[Applied], Row], examples: Sequence[Example]
+    ) -> Iterator[tuple[int, Row]]:
         """Questions on one passage go together, so that a batch reads it once."""
         by_passage = defaultdict(list)
         for index, example in enumerate(examples):
@@ -168,7 +178,7 @@ class Applier:
         cases = batched(session, (Case(session, examples[index], [self.recipe.name]) for index in order))
         for index, case in zip(order, cases, strict=True):
             try:
-                yield index, self.applied(case)
+                yield index, record(self.applied(case))
             except Exception as error:  # one row's failure is no reason to lose the others
                 yield index, failure(error)
 

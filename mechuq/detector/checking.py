@@ -144,11 +144,11 @@ class Checker:
         if all(example.response is None for example in examples):
             raise MechuqError("The data has no responses to check: name their column with the columns option.")
         journal, description = Journal.at(work), self._description()
-        setup, scoring = [description, self.detector._digest], partial(self._scoring, self._is_trained(description))
+        setup, scoring = [description], partial(self._scoring, self._is_trained(description))
         if self.model.has_user_hooks or self.model.edits:  # what they do is unknown, so no earlier work stands
-            setup.append(uuid.uuid4().hex)
+            setup.append({"call": uuid.uuid4().hex})
         with fixed_weights():
-            return journal.fill(examples, setup, scoring, progress)
+            return journal.fill(self.detector._digest, examples, setup, scoring, progress)
 
     def summary(self) -> str:
         """The reader, and what the detector was trained on."""

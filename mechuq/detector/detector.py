@@ -3,14 +3,13 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mechuq.data import Example
 from mechuq.data.segmenting import sentence_spans
 from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold, one_of_each_group, reserved_rows
@@ -190,13 +189,8 @@ class Detector:
         progress: bool = True,
     ) -> pd.DataFrame:
         """A row per example. `examples` is anything that `read_examples` reads. With a `work` file, it resumes."""
-        examples, journal = self._applier.read(examples), Journal.at(work)
-        with self._applier.for_a_file(model, decoding, batch_size) as (setup, each_result):
-
-            def scoring(waiting: list[Example]) -> Iterator[tuple[int, Row]]:
-                return ((index, self._record(waiting[index], found)) for index, found in each_result(waiting))
-
-            return self._table(journal.fill(examples, [self._digest, setup], scoring, progress))
+        fill = partial(Journal.at(work).fill, self._digest, progress=progress)
+        return self._table(self._applier.score_file(model, examples, decoding, batch_size, self._record, fill))
 
     def score_run(self, run: Run | str | Path) -> pd.DataFrame:
         """As `score_file`, from the features that a run has stored. No model is needed."""
@@ -286,12 +280,10 @@ class Detector:
             return run.arrays(method, "features") if run.has_array(method) else [None] * len(run)
         return [None if np.isnan(score) else score for score in run.results(method)["score"]]
 
-    def _record(self, example: Example, found: "Applied | Row") -> Row:
-        if isinstance(found, dict):
-            return {"question": example.question, "answer": example.response, **found}
-        features = found.arrays.get("features") if found.answer.text else None
-        scored = self._scored(self._risk(found), features, self._doubts(found))
-        return {"question": example.question, "answer": found.answer.text, "error": None, **scored}
+    def _record(self, applied: "Applied") -> Row:
+        features = applied.arrays.get("features") if applied.answer.text else None
+        scored = self._scored(self._risk(applied), features, self._doubts(applied))
+        return {"answer": applied.answer.text, "error": None, **scored}
 
     def _scored(self, risk: float, features: Any, doubts: list[str]) -> Row:
         quadrant = self.profile.quadrant(features) if self.profile and features is not None else None

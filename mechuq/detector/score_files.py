@@ -56,9 +56,11 @@ class Journal:
     def at(cls, work: "str | Path | Journal | None") -> "Journal":
         return work if isinstance(work, Journal) else cls(work)
 
-    def fill(self, examples: Sequence[Example], setup: Any, scoring: Scoring, progress: bool) -> list[Row]:
-        """A record for each example. `setup` is all else that decides one, so work of another setup is not reused."""
-        keys = [digest([setup, vars(example) | {"id": None, "dataset": None}]) for example in examples]
+    def fill(
+        self, detector: str, examples: Sequence[Example], setup: Any, scoring: Scoring, progress: bool
+    ) -> list[Row]:
+        """A record for each example. Work is reused only if the digest `detector` and all the `setup` are the same."""
+        keys = [digest([detector, setup, vars(example) | {"id": None, "dataset": None}]) for example in examples]
         waiting = [*{key: one for key, one in zip(keys, examples, strict=True) if key not in self._records}.items()]
         found, failed = scoring([example for _, example in waiting]), 0
         with tqdm(found, total=len(waiting), unit="answer", smoothing=0.05, disable=not (progress and waiting)) as bar:
