@@ -12,11 +12,9 @@ from mechuq.drawing.style import signed_colours
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mechuq.explaining.result import Explanation
 
-
-def explanation_html(found: "Explanation") -> str:
-    """Click an answer token, and the prompt, the layers, the heads and the logit lens follow."""
+def explanation_html(found: Any) -> str:
+    """An `Explanation` as HTML. Click an answer token, and the prompt, the layers, the heads and the lens follow."""
     tokens = [
         {
             "text": text,
@@ -43,7 +41,7 @@ def explanation_html(found: "Explanation") -> str:
     )
 
 
-def _prompt(found: "Explanation") -> list[tuple[str, int | None]]:
+def _prompt(found: Any) -> list[tuple[str, int | None]]:
     """Runs of the prompt's text, each with its place among the stretches if it was ablated."""
     runs: list[tuple[str, int | None]] = []
     done = 0
