@@ -148,6 +148,6 @@ def label(
 
 
 def _write_for_spreadsheets(table: "pd.DataFrame", path: Path) -> None:
-    from mechuq.plots.export import to_csv
+    from mechuq.storing import to_csv
 
     path.write_text(to_csv(table), encoding="utf-8-sig", newline="")

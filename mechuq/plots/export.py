@@ -15,11 +15,10 @@ import plotly.graph_objects as go
 
 from mechuq.drawing.look import Look
 from mechuq.errors import MechuqError, require_choice
-from mechuq.storing import write_whole
+from mechuq.storing import to_csv, write_whole
 
 FORMATS = ("pdf", "svg", "png")
 _NAMING_COLUMNS = ("method", "other", "run", "train", "test")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
@@ -29,19 +28,6 @@ _LISTING = ".mechuq-report.json"
 _PLACES = ("*", "figures/*", "tables/*")
 _CHECKOUT_SECONDS = 2  # git and cp give the files of one folder times that differ by less
 Listing = dict[str, list[str]]  # the digests that each file may have
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    """A text that a spreadsheet would run as a formula gets an apostrophe before it."""
-
-    def defused(cell: object) -> object:
-        if not isinstance(cell, str):
-            return cell
-        # A lone \r would not be quoted, and so would start a new row.
-        text = cell.replace("\r\n", "\n").replace("\r", "\n")
-        return f"'{text}" if cell.startswith(_FORMULA_STARTS) else text
-
-    return table.map(defused).rename(columns=defused).to_csv(index=False, lineterminator="\n")
 
 
 def cell_text(cell: object) -> str:

@@ -32,6 +32,7 @@ from mechuq.plots.findings import cautions, findings
 from mechuq.plots.measuring import measure_together
 from mechuq.plots.numbers import Numbers
 from mechuq.runs import Run
+from mechuq.storing import to_csv
 
 _PAGE = "index.html"
 _COLOURED_BY = ("token_probe", "dud", "dud_answer", "flue", "flue_mean")
@@ -91,9 +92,9 @@ def write_report(
             section.missing.setdefault(lack.reason, []).append(_title(lack.analysis))
         sections.append(_filled(section, [*run_items(numbers, name, look), *_cases(run, look)], look))
 
-    written = {_PAGE: _page(overall, sections, claims, look).encode(), "metrics.csv": export.to_csv(metrics).encode()}
+    written = {_PAGE: _page(overall, sections, claims, look).encode(), "metrics.csv": to_csv(metrics).encode()}
     for run, section in zip(found, sections, strict=True):
-        written[f"tables/{section.slug}-examples.csv"] = export.to_csv(_examples(run)).encode()
+        written[f"tables/{section.slug}-examples.csv"] = to_csv(_examples(run)).encode()
         if section.metrics is not None:
             latex = export.to_latex(export.displayed(section.metrics, look))
             written[f"tables/{section.slug}-metrics.tex"] = latex.encode()

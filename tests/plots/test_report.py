@@ -11,6 +11,7 @@ from mechuq import MechuqError, plots
 from mechuq.drawing.look import Look
 from mechuq.plots import export
 from mechuq.plots.findings import cautions, findings
+from mechuq.storing import to_csv
 from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
 
@@ -49,6 +50,7 @@ def test_the_report_has_the_metrics_and_every_table(runs, page):
 def test_the_page_works_offline_and_keeps_text_as_text(runs, page):
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
+        tab.set_default_timeout(180_000)  # a busy machine takes its time over some fifty figures
         tab.set_viewport_size({"width": 1900, "height": 1000})
         errors, requests = [], []
         tab.on("pageerror", lambda error: errors.append(error))
@@ -207,8 +209,8 @@ def test_the_cautions_name_weak_effects_and_cut_off_answers(tmp_path, monkeypatc
 
 def test_text_stays_text_in_csv_and_latex():
     table = pd.DataFrame({"a_b": ["=1+1", r"[x] \input{y} 5% & <z>"], "n": [-1.5, np.nan]})
-    assert export.to_csv(table).splitlines()[1] == "'=1+1,-1.5"
-    assert export.to_csv(pd.DataFrame({"a": ["Hi\r=1"]})) == 'a\n"Hi\n=1"\n'
+    assert to_csv(table).splitlines()[1] == "'=1+1,-1.5"
+    assert to_csv(pd.DataFrame({"a": ["Hi\r=1"]})) == 'a\n"Hi\n=1"\n'
     assert export.to_latex(table).splitlines()[2:6:3] == [
         r"a\_b & n \\",
         r"{[}x] \textbackslash{}input\{y\} 5\% \& \textless{}z\textgreater{} & -- \\",
