@@ -134,7 +134,7 @@ def _differentiated(batch: Batch, points: Iterable[_Point]) -> Iterator[tuple[_P
     for some in memory.in_groups(points, lambda point: point.row.count, gradient_tokens(batch.grid.model)):
         metrics, slopes = _forward_and_back(batch, some)
         for point, metric in zip(some, metrics, strict=True):
-            yield point, metric, {site: next(slopes).cpu() for site in point.nudges}
+            yield point, metric, {site: next(slopes) for site in point.nudges}
 
 
 @torch.enable_grad()
@@ -153,7 +153,15 @@ def _forward_and_back(batch: Batch, points: Sequence[_Point]) -> tuple[list[Tens
         raise MechuqError("An estimate needs the metric's gradient: return a tensor, without .item() or .detach().")
     nudges = [nudge for point in points for nudge in point.nudges.values()]
     slopes = torch.autograd.grad(means, nudges, materialize_grads=True) if nudges else ()
-    return [metric.float().cpu() for metric in metrics], iter(slopes)
+    fetched = _on_cpu([*metrics, *slopes])
+    return fetched[: len(metrics)], iter(fetched[len(metrics) :])
+
+
+def _on_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """In one transfer, since each waits for the GPU."""
+    flat = torch.cat([one.flatten().float().to(tensors[0].device) for one in tensors]).cpu()
+    parts = flat.split([one.numel() for one in tensors])
+    return [part.view(one.shape).clone() for part, one in zip(parts, tensors, strict=True)]
 
 
 def _add_to_cells(sums: Tensor, grid: Grid, trial: Trial, point: _Point, slopes: dict[str, Slopes]) -> None:
