@@ -277,7 +277,7 @@ def _differences(what: str, held: Mapping[str, Any], said: Mapping[str, Any]) ->
 def _beyond_limits(plan: Plan) -> Iterator[str]:
     """What a run folder holds of examples that a limit now leaves out."""
     results = plan.folder.results()
-    held = {"answers": (plan.folder.answers(["answer"]), None)}
+    held: dict[str, tuple[Mapping[str, Any], int | None]] = {"answers": (plan.folder.answers(["answer"]), None)}
     held |= {f"results of {method.name}": (results.get(method.name, {}), method.limit) for method in plan.computed}
     for what, (by_id, limit) in held.items():
         if beyond := by_id.keys() - {example.id for example in plan.sample[:limit]}:
