@@ -66,9 +66,7 @@ class Network:
         self.shortcuts, self.fast = Shortcuts(), False
         self._longest_pass = 0
         if split_value_heads(lens):
-            warnings.warn(
-                "This bridge split hook_z by the wrong size of head, and now splits it rightly.", stacklevel=3
-            )
+            warnings.warn("This bridge split hook_z by the wrong size of head, which is now mended.", stacklevel=3)
         if lens not in _accepted:
             with self.undisturbed():
                 require_supported(lens, self.device)

@@ -19,6 +19,7 @@ from tests.pretend_gpu import PretendGPU, move
 PROMPT, ANSWER = tiny.random_ids(14), tiny.random_ids(3, seed=1)
 TRACERS = [{}, {"restore": "answer"}, {"method": "gradient"}]
 WITHOUT_HELPERS = [request.name for request in configure("all", {}, "default") if not request.helper_models]
+RUNS_ON_THE_CPU = {}
 TWO_GPUS = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
 TWO_GPUS |= {f"model.layers.{layer}": layer // 2 for layer in range(tiny.N_LAYERS)}
 
@@ -38,11 +39,14 @@ def pretended(monkeypatch):
     return load
 
 
-def assert_runs_as_on_the_cpu(model, on_cpu, tmp_path, methods=WITHOUT_HELPERS, mode=None):
+def assert_runs_as_on_the_cpu(model, on_cpu, tmp_path, mode=None):
+    methods = WITHOUT_HELPERS
     examples = [mechuq.Example(f"e{i}", "Why? " * i, references=["So."]) for i in range(1, 6)]
     flue = {"epsilon": 1.0, "calibration_examples": 2}
     options = {"shots": 1, "limit": 3, "decoding": mechuq.Decoding(3), "settings": {"flue": flue, "flue_mean": flue}}
-    expected = mechuq.run(on_cpu, examples, tmp_path / "cpu", methods, progress=False, **options)
+    if on_cpu not in RUNS_ON_THE_CPU:
+        RUNS_ON_THE_CPU[on_cpu] = mechuq.run(on_cpu, examples, tmp_path / "cpu", methods, progress=False, **options)
+    expected = RUNS_ON_THE_CPU[on_cpu]
     with mode or nullcontext():
         assert model.device.type == "cuda"
         found = mechuq.run(model, examples, tmp_path / "gpu", methods, progress=False, **options)

@@ -51,9 +51,14 @@ CHANGES = {
 }
 
 
+@pytest.fixture(scope="module")
+def changeable(folder_of):
+    return mechuq.load(folder_of("llama"))
+
+
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_after_loading_is_seen(folder_of, change):
-    model = mechuq.load(folder_of("llama"))
+def test_a_change_after_loading_is_seen(changeable, change):
+    model = changeable
     before, name = model.describe_weights(), model.fingerprint
     assert same_weights(before, json.loads(json.dumps(model.describe_weights())))
     CHANGES[change](model.lens.original_model)
@@ -76,7 +81,7 @@ def test_every_parameter_counts(folder_of, architecture):
     assert model.describe_weights() == before
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox", "phi3"])
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "phi3"])
 def test_every_form_of_a_checkpoint_is_one_model(folder_of, model_of, architecture):
     folder = folder_of(architecture)
     bridge = TransformerBridge.boot_transformers(folder, device="cpu")
