@@ -32,7 +32,7 @@ _BELIEFS = word_set(
 )
 _TURNS = word_set("but and until before since after")
 _UNSPACED_DENIAL = regex.compile(r"(?:では|じゃ)(?:ない|あり|なく)|[이가]?아[니닙닌]|不是")
-_FILLERS = ARTICLES | APPROXIMATIONS | word_set("in at with it be also even 者 是")
+_FILLERS = ARTICLES | GUESSES | APPROXIMATIONS | word_set("in at with it be also even 者 是")
 _OFFERING = GUESSES | word_set("here possible possibilities options candidates answer answers several think guess")
 _PLURAL = r"(?!was|has|does)\w+[^\Wsui]s"
 _SEVERAL = "|".join(
@@ -97,6 +97,8 @@ def _is_denied_after(words: Words, end: int, question: Question) -> bool:
 
 def is_hedged(words: Words, span: Span, question: Question, known: Set[str | Decimal]) -> bool:
     """As in "Paris or Lyon" and "Paris, Lyon, Nice". `known` holds the meanings of the references' words."""
+    if _is_one_guess_of_several(words, span):
+        return True
     series, mention = series_around(words, span), words[span.start : span.end + 1]  # with its unit
     rivals = [item for item in series.others if _is_rival(words[slice(*item)], mention, question, known)]
     if not rivals:
@@ -119,6 +121,13 @@ def is_hedged(words: Words, span: Span, question: Question, known: Set[str | Dec
         return is_pair and not around
     # "Written by Ann, Bo and Cy" credits them all, and "it is yellow, soft and sweet" goes on to describe.
     return not (around and "and" in series.links and (question.says("who|where") or not is_name_or_number))
+
+
+def _is_one_guess_of_several(words: Words, span: Span) -> bool:
+    """As in "maybe Paris, maybe Lyon"."""
+    nearby = range(max(span.start - REACH, 0), min(span.end + REACH, len(words)))
+    guesses = [index for index in nearby if words[index].text in GUESSES]
+    return any(span.start - 4 <= index < span.start for index in guesses) and len(guesses) > 1
 
 
 def _is_rival(item: Words, mention: Words, question: Question, known: Set[str | Decimal]) -> bool:
@@ -198,7 +207,7 @@ def _past_link(words: Words, index: int, step: int) -> tuple[int, str]:
         word = words[position]
         if link in ("", ","):
             link = _mark(words[max(position, position - step)].gap) or link
-        if word.text in ALTERNATIVES or word.text in GUESSES or word.text == "and":
+        if word.text in ALTERNATIVES or word.text == "and":
             link = "and" if word.text == "and" else "or"
         elif word.text not in _FILLERS and not _is_bullet(words, position):
             return position, link

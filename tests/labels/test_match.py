@@ -221,6 +221,8 @@ STANCES = [
             "Not Lyon but Paris",
             "I'm not sure, but I think Paris.",
             "Maybe Paris",
+            "Paris could be the answer.",
+            "Paris. It might be the loveliest city.",
             "Paris is not a small city.",
         ],
         [
