@@ -11,7 +11,7 @@ LENS_3 := $(VENV)/transformer-lens-3
 # The models in tests are tiny, so a process for each core is faster than threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: install demo test test-lens-4 test-lens-3 lint format docs notebooks study figures detector detector-controls drills benchmarks
+.PHONY: install demo test test-lens-4 test-lens-3 test-manual lint format docs notebooks study figures detector detector-controls drills benchmarks
 
 install: $(VENV)/.installed
 
@@ -28,15 +28,23 @@ $(LENS_3)/.installed: $(VENV)/.installed
 demo: install
 	$(BIN)/mechuq demo
 
-test: lint docs test-lens-4 test-lens-3
+# Lint, the manual's build and TransformerLens 3.9 take one core each, so they run beside the main tests.
+test: $(LENS_3)/.installed
+	$(MAKE) --jobs 2 lint test-lens-4 test-lens-3 docs
 
 test-lens-4: install
 	$(PYTEST)
 
-# Only what touches TransformerLens itself, in one process beside the others, to keep CI short.
+# Only what touches TransformerLens itself. The slowest comparisons take just its HookedTransformers here, since
+# tests/model and tests/engine check each of its bridges. `make drills` runs them on those too.
+TEST_LENS_3 := PYTHONPATH=$(LENS_3) $(PYTEST) -m "not hub" tests/model tests/hooks tests/engine/test_forward.py tests/flue \
+	tests/dud tests/patching/test_patch.py tests/patching/test_sweeps.py::test_every_site_equals_the_plain_loop
 test-lens-3: $(LENS_3)/.installed
-	PYTHONPATH=$(LENS_3) $(PYTEST) -n 0 -m "not hub" tests/model tests/hooks tests/engine/test_forward.py tests/flue \
-		tests/dud tests/patching/test_patch.py tests/patching/test_sweeps.py::test_every_site_equals_the_plain_loop
+	$(TEST_LENS_3) -n 0 -k "hooked or granite or not (test_tracer or test_sweeps or test_identity or test_other_additive)"
+
+# MANUAL is another checkout, whose pages and notebooks then run against this code.
+test-manual: install
+	MECHUQ_MANUAL="$(or $(MANUAL),.)" $(PYTEST) tests/manual
 
 lint: install
 	$(BIN)/ruff check .
@@ -76,8 +84,9 @@ detector-controls: detector
 	$(BIN)/python -m training.evidence "$(DATA)"
 	$(BIN)/python -m training.rivals "$(DATA)"
 
-drills: install
+drills: $(LENS_3)/.installed
 	$(BIN)/pytest -q drills
+	$(TEST_LENS_3)
 
 # With DATA=<a question file>, it also runs the model on that, to show what each shortcut loses.
 benchmarks: install
