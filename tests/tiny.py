@@ -50,6 +50,59 @@ FURTHER = {
     "phi3": _GROUPED | {"sliding_window": 6},
     "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
+
+# Windows and chunks hold 12 tokens, so only longer prompts test them.
+WINDOW = 12
+_CURRENT = _GROUPED | {"pad_token_id": 1}
+_SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA = _CURRENT | _SLIDING | {"head_dim": 8}
+_GEMMA_4 = _GEMMA | {"global_head_dim": 16, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+_LAYER_INPUTS = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+_QWEN_3_5 = _CURRENT | {
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_EYE = {"hidden_size": 16, "intermediate_size": 16}
+_VIT = _EYE | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+# Current families, which have tests of their own. A name is a `model_type`, and what follows a dash a variant of it.
+FAMILIES = {
+    "smollm3": _CURRENT,
+    "olmo3": _CURRENT | _SLIDING,
+    "gpt_oss": _GEMMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "llama4_text": _CURRENT
+    | {"head_dim": 8, "intermediate_size_mlp": 64, "num_local_experts": 4, "interleave_moe_layer_step": 2}
+    | {"attention_chunk_size": WINDOW, "floor_scale": WINDOW},
+    "deepseek_v3": {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16}
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
+    | {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "granite": _CURRENT
+    | {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0, "attention_multiplier": 0.125},
+    "gemma4_text": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_text-inputs": _GEMMA_4 | _LAYER_INPUTS | {"num_kv_shared_layers": 2},
+    "qwen3_5_text": _QWEN_3_5,
+    "lfm2": _CURRENT | {"layer_types": ["conv", "conv", "full_attention", "conv"], "block_multiple_of": 8},
+    # These also read images.
+    "gemma3": {"text_config": _GEMMA, "vision_config": _VIT, "mm_tokens_per_image": 4},
+    "gemma4": {"text_config": _GEMMA_4},
+    "mistral3": {
+        "text_config": _CURRENT | {"model_type": "mistral", "head_dim": 8, "sliding_window": None},
+        "vision_config": _VIT | {"model_type": "pixtral", "head_dim": 8},
+    },
+    "qwen3_5": {
+        "text_config": _QWEN_3_5,
+        "vision_config": _EYE | {"depth": 1, "num_heads": 2, "out_hidden_size": D_MODEL, "num_position_embeddings": 16},
+    },
+}
 # Every architecture as a bridge and, where TransformerLens has one, as a HookedTransformer.
 MODELS = [*SUPPORTED, *(f"{architecture}-hooked" for architecture in SUPPORTED if LENS_3)]
 
@@ -80,14 +133,22 @@ def _trained_tokenizer():
 def hf_model(architecture="llama", seed=0, **overrides):
     """A fresh Hugging Face model. Wrapping changes a model, so an oracle needs a copy of its own."""
     architecture = architecture.removesuffix("-hooked")
-    own = (SUPPORTED | FURTHER).get(architecture, {})
-    config = transformers.AutoConfig.for_model(architecture, **_SHAPE | own | overrides)
+    own = copy.deepcopy((SUPPORTED | FURTHER | FAMILIES).get(architecture, {}))
+    if "text_config" in own:
+        kind = transformers.AutoModelForImageTextToText
+        settings = own | {"text_config": _SHAPE | own["text_config"] | overrides}
+    else:
+        kind, settings = transformers.AutoModelForCausalLM, _SHAPE | own | overrides
+    config = transformers.AutoConfig.for_model(architecture.removesuffix("-inputs"), **settings)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start at one or zero, which would hide their being skipped
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):  # Gemma 4's starts at one too
+                buffer.fill_(0.8)
     model.config.architectures = [type(model).__name__]
     return model
 
