@@ -41,6 +41,7 @@ nav:
       - api.md
       - formats.md
       - guarantees.md
+      - CHANGELOG.md
   - Adding to mechuq:
       - extending.md
       - engine.md

@@ -54,6 +54,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name in _PARTS:
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:

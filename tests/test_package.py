@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
+
+import mechuq
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,3 +24,12 @@ def test_the_wheel_runs_the_demo_away_from_the_checkout(folder_of, tmp_path):
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True).stdout
     assert output.startswith(str(site))
     assert "<h3>Restoration curves" in (tmp_path / "out/report/index.html").read_text(encoding="utf-8")
+
+
+def test_the_version_is_that_of_the_project():
+    assert mechuq.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+
+def test_tab_completion_shows_the_public_names_and_each_exists():
+    assert "trace" in dir(mechuq) and not [name for name in dir(mechuq) if name.startswith("_")]
+    assert all(getattr(mechuq, name) for name in dir(mechuq))

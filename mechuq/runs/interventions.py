@@ -16,7 +16,6 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from mechuq.engine.model import Model
 from mechuq.model import lens as lenses
@@ -198,7 +197,7 @@ def _user_hooks(model: Model) -> list[WatchedHook]:
         return []
     with lenses.without_user_hooks(model.modules):
         built_in = set(every())
-    tables = {table: getattr(nn.modules.module, f"_global{table}") for table in lenses.HOOK_TABLES}
+    tables = {table: getattr(nn.modules.module, f"_global{table}", {}) for table in lenses.HOOK_TABLES}
     on_all = [(None, table, key) for table, hooks in tables.items() for key in hooks]
     return [WatchedHook(model, *where) for where in [*on_all, *every()] if where not in built_in]
 
@@ -217,7 +216,11 @@ def _has_state(stored: StoredHook, hook: WatchedHook) -> bool:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """Those among a module's arguments or outputs, however they are nested."""
+    if isinstance(value, Mapping | tuple | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [tensor for item in items for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

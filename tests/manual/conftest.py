@@ -12,11 +12,11 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from mechuq.labels.llm_backends import Reply
 
 import mechuq
 from mechuq.data.sources import DEMO_FILE
 from mechuq.detector.checking import kept_reader
+from mechuq.labels.llm_backends import Reply
 from tests import tiny
 from tests.manual.pages import quoted_texts
 from tests.standins import quick_statistics, replace
