@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from mechuq.model.precision import is_widening, widened_product
+
 # For so many rows, MKL multiplies up to twice as fast with the weights on the left.
 _FEW_ROWS = range(4, 65)
 _USUAL_ROWS = 256
@@ -20,6 +22,8 @@ _USUAL_ROWS = 256
 MKL_IS_SLOW = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
+    # torch has no public call for oneDNN's product. Without these private ones, MKL does the work.
+    and all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.cpu, "get_capabilities")  # an older torch does not name its processor
     and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
@@ -68,6 +72,8 @@ class Projection(nn.Module):
             return self.module(x.to(weight.device))
         weight = weight.detach().T if isinstance(self.module, Conv1D) else weight.detach()
         bias, x = None if bias is None else bias.detach(), x.to(weight.device)
+        if is_widening():
+            return widened_product(product, x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
         if _suits_one_dnn(x) and (packed := self._laid_out(weight)).is_mkldnn:
             return _one_dnn(x, weight, bias, packed)
         return product(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
