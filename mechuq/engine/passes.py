@@ -36,7 +36,7 @@ def forward(
     """
     if not rows:
         return []
-    longest = max(row.past.length + row.count for row in rows)
+    longest = max(row.length for row in rows)
     model.begin_pass(longest)
     is_fast = takes_fast_path(model, rows, record)
     if not (is_fast or model.shortcuts.fork):

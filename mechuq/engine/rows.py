@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine.cache import NO_PAST, Past
+from mechuq.engine.tiles import Spans
 from mechuq.hooks import Edit, Hook, hook_name
 from mechuq.model.device import stack_on_cpu
 
@@ -40,6 +43,7 @@ class Row:
         summary: What to keep of the attention patterns of the `last` positions, which are too large to keep whole.
         prompt_length: How many tokens of the sequence, with its past, are the prompt. Negative positions of edits
             count back from there. Without it, the row's own count from its end, and the model's are refused.
+        step: Makes this a step of generation, alone in its pass, in which each of `ids` ends a sequence of its own.
     """
 
     ids: Int[Tensor, " pos"]
@@ -51,14 +55,24 @@ class Row:
     entry: Entry | None = None
     summary: Summary | None = None
     prompt_length: int | None = None
+    step: Spans | None = None
 
     @property
     def count(self) -> int:
         return self.ids.shape[0]
 
     @property
+    def length(self) -> int:
+        """That of its sequence, or of a step's longest."""
+        return int(self.step.length.max()) if self.step else self.past.length + self.count
+
+    @property
+    def positions(self) -> Int[np.ndarray, " pos"]:
+        return self.step.length - 1 if self.step else np.arange(self.past.length, self.length)
+
+    @property
     def placed_edits(self) -> list[Edit]:
-        return [edit.placed(self.prompt_length or self.past.length + self.count) for edit in self.edits]
+        return [edit.placed(self.prompt_length or self.length) for edit in self.edits]
 
     @property
     def first_layer(self) -> int:
@@ -89,6 +103,12 @@ class Output:
     states: Float[Tensor, "last layer d_model"]
     by_site: BySite = field(default_factory=dict)
     summaries: Sequence[Sequence[Tensor]] = ()
+
+    @classmethod
+    def joined(cls, outputs: Sequence["Output"]) -> "Output":
+        """End to end, without summaries."""
+        by_site = {site: torch.cat([one.by_site[site] for one in outputs], dim=1) for site in outputs[0].by_site}
+        return cls(torch.cat([one.final for one in outputs]), torch.cat([one.states for one in outputs]), by_site)
 
     def stacked_summaries(self) -> list[Float[Tensor, "layer ..."]]:
         """Each part of the summary with all its layers, on the CPU."""
