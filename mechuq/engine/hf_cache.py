@@ -13,10 +13,12 @@ from mechuq.model.network import Network
 
 
 def can_adopt(model: Network, theirs: Any, columns: int) -> bool:
-    """Not if a sliding window has dropped some of the first `columns`, or the cache is quantised."""
+    """Not if a sliding window has dropped some of the first `columns`, or the cache is quantised or holds latents."""
+    if not model.is_fast or hasattr(model.lens.original_model.config, "kv_lora_rank"):
+        return False
     keys = [getattr(layer, "keys", None) for layer in getattr(theirs, "layers", ())]
     is_whole = all(one is not None and one.ndim == 4 and one.shape[2] >= columns for one in keys)
-    return model.is_fast and len(keys) == model.n_layers and is_whole
+    return len(keys) == model.n_layers and is_whole
 
 
 def adopt(model: Network, theirs: Any, columns: dict[int, Int[np.ndarray, " pos"]]) -> list[Past]:

@@ -30,7 +30,8 @@ def run(model: Network, rows: Sequence[Row], taps: Taps) -> Packed:
     names = dict.fromkeys(name for row in rows for name, _ in row.hooks)
     hooks = with_taps(model, taps, [(name, partial(_row_by_row, rows=rows, name=name)) for name in names])
     if taps.summaries:
-        hooks += [(hook_name("pattern", layer), partial(_summarise, taps=taps)) for layer in range(model.n_layers)]
+        layers = model.layers_with("pattern")
+        hooks += [(hook_name("pattern", layer), partial(_summarise, taps=taps)) for layer in layers]
     ids = torch.stack([row.ids for row in rows])
     if rows[0].entry:  # one row stands in below the first entry, since a bridge can only grow a batch of one
         ids, hooks = ids[:1], [*hooks, *_joins(rows)]
@@ -49,6 +50,7 @@ def with_taps(model: Network, taps: Taps, hooks: Sequence[Hook]) -> list[Hook]:
 
     for site in taps.record.sites:
         model.require_site(site)
+    model.sites.require_writable(hook_name(*place) for place in taps.own.pieces)
     after = [*taps.own.pieces, *(("resid_post", layer) for layer in taps.record.layers)]
     after += [(site, 0 if site == "embed" else layer) for site in taps.record.sites for layer in range(model.n_layers)]
     return [*at(taps.standing.pieces, taps.before_hooks), *hooks, *at(after, taps.after_hooks)]
@@ -104,12 +106,21 @@ class _Continuation:
         self.written = np.concatenate([after.slots[self.length :] for after in afters]) if afters else None
 
     def whole(self, layer: int, new: KeysValues) -> KeysValues:
-        assert self.cache is not None
-        (keys, values), entries = new, torch.cat(new, dim=-1).transpose(1, 2)
-        if self.written is not None:
-            self.cache.write(layer, send(self.written, keys.device), entries.flatten(0, 1))
+        keys, values = new
+        whole = self._extended(layer, torch.cat(new, dim=-1).transpose(1, 2)).transpose(1, 2)
         if not self.length:
             return new
-        before = self.cache.layers[layer][send(self.read[: len(keys)], keys.device)].expand(len(keys), -1, -1, -1)
-        whole = torch.cat([before, entries], dim=1).transpose(1, 2)
         return whole[..., : keys.shape[-1]].to(keys.dtype), whole[..., keys.shape[-1] :].to(values.dtype)
+
+    def whole_input(self, layer: int, new: Resid) -> Resid:
+        return self._extended(layer, new[:, :, None])[:, :, 0].to(new.dtype)
+
+    def _extended(self, layer: int, entries: Float[Tensor, "batch pos head width"]) -> Tensor:
+        """Keep the entries, if the rows ask for that, and put those of their pasts before them."""
+        assert self.cache is not None
+        if self.written is not None:
+            self.cache.write(layer, send(self.written, entries.device), entries.flatten(0, 1))
+        if not self.length:
+            return entries
+        before = self.cache.layers[layer][send(self.read[: len(entries)], entries.device)]
+        return torch.cat([before.expand(len(entries), -1, -1, -1), entries], dim=1)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, PreTrainedModel
 
 from mechuq.errors import MechuqError
 from mechuq.model import lens as lenses
@@ -27,6 +27,7 @@ from mechuq.model.sites import split_value_heads
 from mechuq.model.weights import checksums, named_weights
 
 _FOR_GENERATING = ("generate", "_cache", "_compiled_call")
+_OF_THE_CHECKPOINT = ("generation_config", "name_or_path", "hf_device_map", "hf_quantizer", "is_quantized")
 
 
 def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Lens:
@@ -43,7 +44,26 @@ def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = Fals
         )
     reconnect_adapters(lens)
     split_value_heads(lens)
+    lenses.name_mixers_as_attention(lens)
     return lens.eval()
+
+
+def text_only(inner: Any) -> Any:
+    """The language model of one that also reads images or sound, around the same modules. Any other model itself."""
+    config = getattr(inner.config, "text_config", None)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return inner
+    decoder, kind = inner.get_decoder(), MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if isinstance(decoder, kind):  # Llama 4 holds a whole one
+        text = decoder
+    else:
+        with torch.device("meta"):
+            text = kind(decoder.config)
+        setattr(text, text.base_model_prefix, decoder)
+        text.set_output_embeddings(inner.get_output_embeddings())
+    vars(text).update({name: value for name, value in vars(inner).items() if name in _OF_THE_CHECKPOINT})
+    text.config.architectures = [kind.__name__]
+    return text.eval()
 
 
 def _own_copy(tokenizer: Any) -> Any:
@@ -102,9 +122,9 @@ def bridged_twin(inner: Any, tokenizer: Any) -> Lens:
         with blaming(f"mechuq cannot use {name_of(inner)}", Source("")), _hooked_calls(twin) as names:
             twin.set_attn_implementation("eager")
             require_finite(before := trial_logits(twin))
-            hooked, lens = {*names}, bridge(twin, tokenizer, name_of(inner))
+            hooked, lens = {*names}, bridge(text_only(twin), tokenizer, name_of(inner))
             names.clear()
-            require_unchanged(twin, before)
+            require_unchanged(lens.original_model, before)
     if skipped := hooked - names:
         raise MechuqError(f"TransformerLens would skip your hook on {min(skipped)}: put it on the layer, or remove it.")
     return lens

@@ -40,6 +40,11 @@ def window(lens: Lens) -> int:
     return max(stated, int(original * (rope.get("factor") or 1))) if rope.get("rope_type") == "yarn" else stated
 
 
+def reads_only_the_stream(lens: Lens) -> bool:
+    """A layer of the smaller Gemma 4s also reads the embeddings, and the keys and values of a layer below."""
+    return not any(getattr(_config(lens), name, 0) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"))
+
+
 def adjustable(lens: Lens) -> dict[str, Any]:
     """The settings that people edit in a checkpoint, which change its answers and not its weights."""
     found = {key: _rope(lens).get(key) for key in ("rope_type", "rope_theta", "factor")}

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
@@ -21,6 +21,7 @@ Resid = Float[Tensor, "batch pos d_model"]
 Heads = Float[Tensor, "batch head pos d_head"]
 KeysValues = tuple[Heads, Heads]
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MIXERS = ("linear_attn", "conv", "mamba", "mixer", "ssm")
 _hook_tables = attrgetter(*HOOK_TABLES)
 
 
@@ -32,9 +33,12 @@ class Continuation(Protocol):
     def whole(self, layer: int, new: KeysValues) -> KeysValues:
         """All that a layer attends to, given what the pass adds."""
 
+    def whole_input(self, layer: int, new: Resid) -> Resid:
+        """Likewise all that a layer's mixer has read."""
+
 
 class Observer(partial[None]):
-    """A torch hook of ours that only reads, and so does not count as one of the user's."""
+    """A torch hook of ours that changes no result, and so does not count as one of the user's."""
 
 
 def is_lens(candidate: object) -> bool:
@@ -49,6 +53,24 @@ def hugging_face_model(lens: Lens) -> Any:
 def path_of_blocks(lens: Lens) -> str:
     """Where a bridge's model keeps its layers, such as "model.layers"."""
     return lens.adapter.component_mapping["blocks"].name
+
+
+def mixers(lens: Lens) -> dict[int, Any]:
+    """By layer, what a hybrid has in place of attention: the bridge of its linear attention, convolution or SSM."""
+    return {layer: lens.blocks[layer]._modules[name] for layer, name in _mixer_names(lens).items()}
+
+
+def _mixer_names(lens: Lens) -> dict[int, str]:
+    without_attention = [(layer, block) for layer, block in enumerate(lens.blocks) if "attn" not in block._modules]
+    return {layer: name for layer, block in without_attention for name in _MIXERS if name in block._modules}
+
+
+def name_mixers_as_attention(lens: Lens) -> None:
+    """Give the output of each mixer the name `hook_attn_out` too, which the bridge leaves unused in its layer."""
+    for layer, name in _mixer_names(lens).items():
+        block = lens.blocks[layer]
+        if hook_name("attn_out", layer) not in lens.hook_dict:
+            block.hook_aliases = block.hook_aliases | {"hook_attn_out": f"{name}.hook_out"}
 
 
 def final_states(
@@ -81,7 +103,23 @@ def logits(lens: Lens, ids: Int[Tensor, "batch pos"], cache: Continuation | None
         )
     if cache is None:
         return lens.original_model(ids, use_cache=False).logits
-    return lens.original_model(ids, past_key_values=_BridgeCache(cache), use_cache=True).logits
+    with ExitStack() as hooks:
+        for layer, mixer in mixers(lens).items():
+            hooks.enter_context(mixer.register_forward_pre_hook(Observer(_reread, cache, layer), with_kwargs=True))
+            hooks.enter_context(mixer.hook_out.register_forward_hook(Observer(_only_new, cache), prepend=True))
+        return lens.original_model(ids, past_key_values=_BridgeCache(cache), use_cache=True).logits
+
+
+def _reread(cache: Continuation, layer: int, mixer: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """A mixer's state cannot be cut back to a prefix. So its inputs are cached, and it reads them all again."""
+    others = {name: None if isinstance(value, Cache) else value for name, value in options.items()}
+    if inputs:
+        return (cache.whole_input(layer, inputs[0]), *inputs[1:]), others
+    return inputs, others | {"hidden_states": cache.whole_input(layer, options["hidden_states"])}
+
+
+def _only_new(cache: Continuation, point: nn.Module, inputs: object, output: Resid) -> Resid:
+    return output[:, cache.length :]
 
 
 def readout(lens: Lens, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
@@ -186,6 +224,6 @@ def without_dropout(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _is_built_in(module: nn.Module, hook: object) -> bool:
-    origin = getattr(hook, "__module__", None) or ""
+    origin = getattr(hook.func if isinstance(hook, partial) else hook, "__module__", None) or ""
     is_a_librarys = not isinstance(module, HookPoint) and origin.startswith(("transformer_lens.", "transformers."))
     return is_a_librarys or isinstance(hook, Observer)

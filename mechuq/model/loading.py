@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model.adapters import add_adapter
-from mechuq.model.bridging import bridge
+from mechuq.model.bridging import bridge, text_only
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.device import chosen_device
@@ -51,6 +51,7 @@ def load_checkpoint(
     with blaming_model(checkpoint.source):
         unbridged = trial_logits(inner)
     require_finite(unbridged)
+    inner = text_only(inner)
     model = wrap(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
     require_unchanged(inner, unbridged)
     model.saved_as, model.given_template = saved_as, checkpoint.tokenizer.chat_template if chat_template else None
@@ -70,8 +71,11 @@ class _Checkpoint:
 
     def weights(self, dtype: str | torch.dtype, place: Place) -> Any:
         with blaming_model(self.source, self.base):
+            config = self._read(AutoConfig, self.base)
+            is_only_for_images = hasattr(config, "text_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+            has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
             inner, loading = self._read(
-                AutoModelForCausalLM,
+                AutoModelForImageTextToText if is_only_for_images and not has_code else AutoModelForCausalLM,
                 self.base,
                 dtype=dtype,
                 device_map=place,
@@ -103,7 +107,7 @@ class _Checkpoint:
             config = self._read(AutoConfig, self.base)
         if config.dtype == torch.float16 or hasattr(config, "quantization_config"):
             return None
-        return describe_weights(self.bridge(self.weights("auto", "cpu"), "cpu"))
+        return describe_weights(self.bridge(text_only(self.weights("auto", "cpu")), "cpu"))
 
     def _read(self, auto_class: Any, source: Source, **options: Any) -> Any:
         return auto_class.from_pretrained(

@@ -160,6 +160,20 @@ class Network:
         """Whether every layer has this site, holding what its name says, at one size."""
         return self.sites.refusal(site) is None
 
+    def layers_with(self, site: str) -> list[int]:
+        """The layers in which a site holds what its name says. A hybrid has heads in only some."""
+        return self.sites.layers_with(site)
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether `resid_post = resid_pre + attn_out + mlp_out` in every layer."""
+        return self.sites.is_additive
+
+    @property
+    def can_skip_layers(self) -> bool:
+        """Whether a layer reads nothing of those below but the stream, so that a pass may start there."""
+        return configuration.reads_only_the_stream(self.lens)
+
     def require_site(self, site: str) -> None:
         if refusal := self.sites.refusal(site):
             raise MechuqError(refusal)
@@ -197,7 +211,7 @@ class Network:
             self.edits, self._longest_pass = before, max(longest, self._longest_pass)
 
     def require_editable(self, edit: Edit) -> Edit:
-        self.sites.require(hook_name(edit.site, layer) for layer in edit.layers)
+        self.sites.require_writable(hook_name(edit.site, layer) for layer in edit.layers)
         edit.require_within(self.window)
         if max(edit.heads or [0]) >= self.lens.cfg.n_heads:
             raise MechuqError(f"The model has {self.lens.cfg.n_heads} heads a layer, so not {edit.heads}.")

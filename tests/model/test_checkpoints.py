@@ -27,8 +27,6 @@ OTHERS = dict.fromkeys(["phi", "phi3", "olmo", "olmo2", "stablelm", "cohere", "s
     "opt": OPT,
     "granite": GROUPED | {"residual_multiplier": 0.3},
 }
-# TransformerLens 3.9 computes Cohere wrongly, and 4 puts Granite's hooks before its outputs are scaled.
-REFUSED, REASON = ("cohere", "other logits") if tiny.LENS_3 else ("granite", "resid_post is not resid_pre")
 
 
 def edit(path, **changes):
@@ -36,7 +34,7 @@ def edit(path, **changes):
 
 
 @pytest.mark.filterwarnings("ignore:This model failed the test")  # OPT flattens its batch, so it cannot fork
-@pytest.mark.parametrize("architecture", [name for name in OTHERS if name != REFUSED])
+@pytest.mark.parametrize("architecture", [name for name in OTHERS if name != "cohere" or not tiny.LENS_3])
 def test_other_additive_architectures_work(tmp_path, architecture):
     model = mechuq.load(tiny.save(tmp_path, architecture, **OTHERS[architecture]))
     exact, plain = (trace_ids(model, PROMPT, ANSWER, method=method) for method in ("exact", "reference"))
@@ -45,17 +43,15 @@ def test_other_additive_architectures_work(tmp_path, architecture):
     assert_close(exact.p_restored, plain.p_restored, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "settings", "message"),
-    [
-        ("opt", OPT | {"do_layer_norm_before": False}, "resid_post is not resid_pre"),
-        (REFUSED, OTHERS[REFUSED], REASON),
-        ("mamba", {}, "lacks a hook on attention"),
-    ],
-)
-def test_the_rest_are_refused(tmp_path, architecture, settings, message):
-    with pytest.raises(MechuqError, match=message):
-        mechuq.load(tiny.save(tmp_path, architecture, **settings))
+def test_a_model_without_a_final_norm_is_refused(tmp_path):
+    with pytest.raises(MechuqError, match="no final norm"):
+        mechuq.load(tiny.save(tmp_path, "opt", **OPT, do_layer_norm_before=False))
+
+
+@pytest.mark.skipif(not tiny.LENS_3, reason="only TransformerLens 3.9 computes Cohere wrongly")
+def test_a_model_that_the_bridge_changes_is_refused(tmp_path):
+    with pytest.raises(MechuqError, match="other logits"):
+        mechuq.load(tiny.save(tmp_path, "cohere", **GROUPED))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ FAMILIES = {
     "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": VALUE_SIZE}
     | {"qk_rope_head_dim": 2, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 16}
     | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
-    "gpt_oss": {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": {"layer_types": ["sliding_attention", "full_attention"]},
     "mixtral": {},
     "qwen3_next": {"num_key_value_heads": 2, "head_dim": 8, "layer_types": ["full_attention"] * 2}
     | {"mlp_only_layers": [0, 1]},
