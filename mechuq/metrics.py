@@ -109,7 +109,7 @@ def measures(model: Model, metric: Any, cleans: Sequence[Row]) -> list[Measure]:
 
 def _ready(model: Model, metric: Metric, ids: Sequence[int], clean: Tensor | None) -> Measure:
     def measure(states: Float[Tensor, "row last d_model"]) -> Float[Tensor, " row"]:
-        target = None if clean is None else model.readout(clean[None, -1:])[0].detach()
+        target = None if clean is None else model.readout(clean[None, -1:].to(states.dtype))[0].detach()
         chunks = states[None, :, -1].split(model.readout_chunk, dim=1)
         return torch.cat([metric.formula(model.readout(chunk)[0], target, *ids) for chunk in chunks])
 

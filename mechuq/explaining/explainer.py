@@ -8,6 +8,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ from mechuq.hooks import Edit
 from mechuq.model.chats import Message, holds
 from mechuq.model.decoding import Decoding
 from mechuq.model.lens import Lens
+from mechuq.model.precision import in_float32
 from mechuq.model.tasks import PromptStyle
 
 MOST_TOKENS = 24
@@ -66,6 +68,7 @@ def explain(
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
     prepend_bos: bool | None = None,
+    float32: bool = True,
     seed: int = 0,
 ) -> Explanation:
     """Find the words, heads and MLPs that raise or lower the model's confidence in an answer, and test them.
@@ -81,6 +84,7 @@ def explain(
         style: The words around the question.
         decoding: Where the answer ends.
         prepend_bos: Whether a base model's prompt starts with BOS. For a text as it is, the default is the lens's.
+        float32: Compute a 16-bit model's effects in float32. False is faster, but small effects are then noise.
         seed: Chooses the random parts that the strongest are set beside.
     """
     case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
@@ -95,7 +99,7 @@ def explain(
     start, at, ids = first + shown.start, at - shown.start, case.answer.ids[shown]
     before, tokens = pieces[:start], pieces[first:][shown]
 
-    with fixed_weights():
+    with fixed_weights(), in_float32(wrapped.lens) if float32 else nullcontext():
         ablator = Ablator(wrapped, case.ids[:start], ids, None if other is None else (at, other), shown.start)
         words = stretches(ablator, before, _regions(case, pieces[:first]), at)
         heads = ablator.by_head()

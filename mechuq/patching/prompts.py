@@ -120,7 +120,7 @@ def _listed(given: Any, name: str) -> list[Any]:
             return _listed(ids, name)
         pairs = zip(_listed(ids, name), _listed(mask, name), strict=True)
         return [_Unpadded(torch.as_tensor(row)[torch.as_tensor(real).bool()]) for row, real in pairs]
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+    if isinstance(given, str | Mapping) or not _has_items(given):
         return [given]
     items = list(given)
     if _is_ids(items, batch=False) or _is_chat(items):
@@ -129,7 +129,11 @@ def _listed(given: Any, name: str) -> list[Any]:
 
 
 def _first(prompt: Any) -> Any:
-    return next(iter(prompt), None) if isinstance(prompt, Iterable) and getattr(prompt, "ndim", 1) else None
+    return next(iter(prompt), None) if _has_items(prompt) else None
+
+
+def _has_items(given: Any) -> bool:
+    return isinstance(given, Iterable) and getattr(given, "ndim", None) != 0
 
 
 def _is_ids(prompt: Any, batch: bool = True) -> bool:

@@ -140,7 +140,8 @@ class Patch:
         require_format(path, values.pop("format_version"), FORMAT_VERSION)
         if isinstance(values["ids"], list):
             values["ids"] = [torch.tensor(ids) for ids in values["ids"]]
-        return cls(**values | {"screening": values["screening"] and Screening(**values["screening"])})
+        values["screening"] = values["screening"] and Screening(**values["screening"])
+        return cls(**values)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}

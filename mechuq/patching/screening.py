@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -90,17 +91,23 @@ class Budget:
 
 
 def screened_effects(
-    over_trials: Callable[[Method], list[Outcome]], budget: Budget
+    over_trials: Callable[[Method], list[Outcome]], budget: Budget, exactly: Callable[[], AbstractContextManager[None]]
 ) -> tuple[list[Outcome], Bool[Tensor, "site layer ..."], Screening]:
-    """Each trial's effects, which cells are exact, and how far off the others are. All are of the metric's mean."""
+    """Each trial's effects, which cells are exact, and how far off the others are. All are of the metric's mean.
+
+    The exact ones are computed inside `exactly()`.
+    """
     outcomes = over_trials(partial(integrated_effects, steps=budget.steps))
     estimates, slopes = _mean(outcomes), _mean(over_trials(gradient_effects))
     largest, sampled = budget.chosen(torch.maximum(estimates.abs(), slopes.abs()).numpy())
     places, exact = np.concatenate([largest, sampled]), torch.as_tensor(budget.costs == 0)
     if len(places):
         wanted = [tuple(index) for index in np.transpose(np.unravel_index(places, exact.shape)).tolist()]
-        for outcome, found in zip(outcomes, over_trials(partial(exact_effects, wanted=wanted)), strict=True):
+        with exactly():
+            patched = over_trials(partial(exact_effects, wanted=wanted))
+        for outcome, found in zip(outcomes, patched, strict=True):
             outcome.effects.view(-1)[places] = found.effects.reshape(len(places), -1).mean(-1)
+        outcomes = [found._replace(effects=own.effects) for own, found in zip(outcomes, patched, strict=True)]
         exact.view(-1)[places] = True
     true = _mean(outcomes)[sampled]
     errors = (estimates[sampled] - true).abs()

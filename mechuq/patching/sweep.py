@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.metrics import Metric, measures
 from mechuq.model.lens import Lens
+from mechuq.model.precision import in_float32, is_widening
 from mechuq.patching.corruption import corrupted, mean_activations, mean_columns
 from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
 from mechuq.patching.exact import exact_effects, plain_effects
@@ -51,6 +53,7 @@ def patch(
     last: int | None = None,
     restore: str = "all",
     prepend_bos: bool | None = None,
+    float32: bool = True,
     memory: int | None = None,
 ) -> Patch:
     """Patch the activations of one pass into another, a cell at a time, and measure the logits.
@@ -77,6 +80,7 @@ def patch(
         last: Give a function only this many last positions. This is much faster than all of them.
         restore: "last" patches only those positions.
         prepend_bos: Whether a text starts with BOS. The default is that of `lens.to_tokens`.
+        float32: Compute a 16-bit model's exact effects in float32. False is faster, but small effects are then noise.
         memory: A budget in bytes for one pass. The default is 1 GiB on a CPU, and an eighth of a GPU's free memory.
     """
     wrapped = as_model(model)
@@ -99,10 +103,12 @@ def patch(
     wanted = slice(-last if last else None, None) if restore == "last" else positions
     chosen = whole.narrowed(prompts, wanted)
     grid = Grid.of(wrapped, chosen.labels, by, sites, layers, window, heads, neurons)
-    if ablate is None:
-        trials = _patchings(wrapped, chosen.columns, cleans, others, metric, direction)
-    else:
-        trials = _ablations(grid, whole, chosen.columns, cleans, others, metric, ablate)
+    exactly = partial(in_float32, wrapped.lens) if float32 and method != "gradient" else nullcontext
+    with exactly():
+        if ablate is None:
+            trials = _patchings(wrapped, chosen.columns, cleans, others, metric, direction)
+        else:
+            trials = _ablations(grid, whole, chosen.columns, cleans, others, metric, ablate)
     if (size := len(trials) * math.prod(grid.shape)) > MOST_VALUES:
         raise MechuqError(f"This sweep has {size:,} values, and the limit is {MOST_VALUES:,}: choose fewer cells.")
 
@@ -110,9 +116,10 @@ def patch(
     exact, screening = torch.full(grid.shape, method != "gradient"), None
     with weights_laid_out(grid, trials, method):
         if method == "screened":
-            outcomes, exact, screening = screened_effects(over_trials, Budget.of(grid, trials, share))
+            outcomes, exact, screening = screened_effects(over_trials, Budget.of(grid, trials, share), exactly)
         else:
-            outcomes = over_trials(METHODS[method])
+            with exactly():
+                outcomes = over_trials(METHODS[method])
     found = _averaged(grid, trials, outcomes, exact, len(prompts), direction, method)
     texts = [token_texts(wrapped, prompt.ids) for prompt in prompts]
     is_lone = len(prompts) == 1
@@ -183,17 +190,17 @@ def _ablations(
 
 
 class _OverTrials:
-    """Applies a method to all trials, a batch at a time. If one batch holds all, its passes serve every method."""
+    """Applies a method to all trials, a batch at a time. A lone batch serves all methods of one precision."""
 
     def __init__(self, grid: Grid, trials: Sequence[Trial], sites: Sequence[str], memory: int | None) -> None:
         self._batches, self._count = partial(batches, grid, trials, sites, memory), len(trials)
-        self._only: Batch | None = None
+        self._only: dict[bool, Batch] = {}
 
     def __call__(self, method: Method) -> list[Outcome]:
         outcomes: list[Outcome] = []
         with tqdm(desc="Patching", total=self._count, unit="trial", delay=10, leave=False) as progress:
-            for batch in [self._only] if self._only else self._batches():
-                self._only = batch if len(batch.trials) == self._count else None
+            for batch in [self._only[is_widening()]] if is_widening() in self._only else self._batches():
+                self._only = {is_widening(): batch} if len(batch.trials) == self._count else {}
                 _require_one_shape([source.metric for source in batch.sources])  # before the work, if it shows
                 outcomes += method(batch)
                 _require_one_shape([outcome.base for outcome in outcomes])
