@@ -1,18 +1,45 @@
-"""Causal tracing with Hugging Face forward hooks alone: no TransformerLens, and nothing of mechuq."""
+"""Causal tracing and ablation with Hugging Face forward hooks alone: no TransformerLens, and nothing of mechuq."""
+
+from contextlib import ExitStack
 
 import torch
+
+_ATTENTION = ("self_attn", "attn", "attention", "linear_attn", "conv")
+
+
+def blocks(model):
+    body = _part(model, "model", "transformer", "gpt_neox", "base_model")
+    return _part(getattr(body, "language_model", body), "layers", "h")
+
+
+def _part(module, *names):
+    return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
 def modules(model):
     """For each layer, the two modules whose outputs are added to the residual stream."""
-    kind = model.config.model_type
-    if kind == "gpt2":
-        return [(block.attn, block.mlp) for block in model.transformer.h]
-    if kind == "gpt_neox":
-        return [(block.attention, block.mlp) for block in model.gpt_neox.layers]
-    if kind == "gemma2":
-        return [(block.post_attention_layernorm, block.post_feedforward_layernorm) for block in model.model.layers]
-    return [(block.self_attn, block.mlp) for block in model.model.layers]
+    if hasattr(blocks(model)[0], "post_feedforward_layernorm"):
+        return [(block.post_attention_layernorm, block.post_feedforward_layernorm) for block in blocks(model)]
+    return [(_part(block, *_ATTENTION), _part(block, "mlp", "feed_forward")) for block in blocks(model)]
+
+
+def without_head(block, head, of):
+    def ablate(module, inputs):
+        inputs[0].unflatten(-1, (of, -1))[..., head, :] = 0
+
+    return _part(block.self_attn, "o_proj", "out_proj").register_forward_pre_hook(ablate)
+
+
+def without_neuron(blocks, neuron):
+    def ablate(module, inputs):
+        inputs[0][..., neuron] = 0
+
+    stack = ExitStack()
+    for block in blocks:
+        stack.enter_context(
+            _part(_part(block, "mlp", "feed_forward"), "down_proj", "w2").register_forward_pre_hook(ablate)
+        )
+    return stack
 
 
 @torch.no_grad()
@@ -32,7 +59,8 @@ def trace(model, prompt, answer, noise, restore="all"):
         clean[module] = (output[0] if isinstance(output, tuple) else output).clone()
 
     def put_back(module, inputs, output):
-        (output[0] if isinstance(output, tuple) else output)[:, start:] = clean[module][:, start:]
+        own = output[0] if isinstance(output, tuple) else output
+        own[..., start:, :] = clean[module][..., start:, :]  # Llama 4's experts drop the batch's axis
 
     def corrupt(module, inputs, output):
         output[:, : len(prompt)] += noise

@@ -1,5 +1,6 @@
 """The KV cache: one pool of slots for all the rows of a batch, in which rows with a common prefix share its slots."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from mechuq.model.device import send
 Slots = Int[np.ndarray, "*row pos"]
 # A token's key and value lie side by side, so that one lookup fetches both.
 Entries = Float[Tensor, "slot key_head key_and_value"]
+MixerState = dict[str, Tensor]  # what a linear attention or convolution keeps of its past
 
 
 class KVCache:
@@ -20,6 +22,7 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.used = capacity, 0
         self.layers: dict[int, Entries] = {}
+        self.mixer_states: dict[int, dict[int, MixerState]] = defaultdict(dict)  # by layer, and a past's last slot
 
     def extend(self, past: "Past", count: int) -> "Past":
         """`past` with slots for `count` more tokens, which a pass must fill before another reads them."""

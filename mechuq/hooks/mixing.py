@@ -117,7 +117,7 @@ def ensemble_measures(
     mean = probs.mean(-2)
     mean_entropy = -probs.mul_(log_probs).sum(-1).mean(-1)
     total_entropy = -(mean * mean.log()).sum(-1)
-    index = torch.as_tensor(token).to(log_probs.device, non_blocking=not log_probs.is_cpu)[..., None, None]
+    index = torch.as_tensor(token).to(log_probs.device, non_blocking=log_probs.is_cuda)[..., None, None]
     surprisal = -log_probs.gather(-1, index.expand(*log_probs.shape[:-1], 1)).mean((-2, -1))
     return torch.stack([mean_entropy, total_entropy, total_entropy - mean_entropy, surprisal], dim=-1)
 

@@ -32,6 +32,7 @@ _OF_THE_CHECKPOINT = ("generation_config", "name_or_path", "hf_device_map", "hf_
 
 def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Lens:
     """`options` are those of `boot_transformers`."""
+    dispatched = {module: module.forward for module in inner.modules() if hasattr(module, "_hf_hook")}
     with blaming_quantisation(inner):
         _keep_the_bridge_from_running_code(inner, trust_remote_code)
         lens = TransformerBridge.boot_transformers(
@@ -42,6 +43,9 @@ def bridge(inner: Any, tokenizer: Any, name: str, trust_remote_code: bool = Fals
             trust_remote_code=trust_remote_code,
             **options,
         )
+    for module, forward in dispatched.items():
+        if module.forward is not forward:  # Falcon's adapter overwrites accelerate's, which moves inputs between GPUs
+            module._old_forward, module.forward = module.forward, forward
     reconnect_adapters(lens)
     split_value_heads(lens)
     lenses.name_mixers_as_attention(lens)
@@ -97,7 +101,8 @@ def language_model(candidate: object) -> Any:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None
+    """torch has no public way to ask. If it renames these marks, a compiled module passes for a plain one."""
+    return hasattr(module.forward, "_torchdynamo_orig_callable") or vars(module).get("_compiled_call_impl") is not None
 
 
 def name_of(inner: Any) -> str:

@@ -11,6 +11,7 @@ from mechuq.errors import MechuqError
 from mechuq.model import lens as lenses
 from mechuq.model.architectures import bare
 from mechuq.model.lens import Lens
+from mechuq.model.precision import in_float32
 
 _TOKENS = 8
 
@@ -39,7 +40,8 @@ def trial_ids(lens: Lens) -> Int[Tensor, " pos"]:
 @torch.no_grad()
 def trial_logits(inner: PreTrainedModel) -> Float[Tensor, "1 pos vocab"]:
     device = "cpu" if inner.device.type == "meta" else inner.device  # offloaded
-    return inner(torch.arange(1, 5, device=device)[None], use_cache=False).logits.to(inner.dtype)
+    with in_float32(inner):
+        return inner(torch.arange(1, 5, device=device)[None], use_cache=False).logits.float()
 
 
 def require_unchanged(inner: PreTrainedModel, before: Float[Tensor, "1 pos vocab"]) -> None:

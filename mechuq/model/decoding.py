@@ -76,7 +76,7 @@ class Draft:
         self.ids.append(token)
         if (stop := self.decoding.stop_at) and self._has_reached(stop):
             self._end_before(stop)
-        elif not self.decoding.multiline and "\n" in (piece := self.text.decode([token])):
+        elif not self.decoding.multiline and "\n" in (piece := self.text.piece(token)):
             self.ended = "\n" in self._answer_so_far().lstrip()
             if self.ended and self._ends_line_at_once(piece):
                 self.ids.pop()

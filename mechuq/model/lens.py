@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformer_lens.hook_points import HookPoint
 from transformers import Cache, DynamicCache
 
@@ -101,13 +102,16 @@ def logits(lens: Lens, ids: Int[Tensor, "batch pos"], cache: Continuation | None
         return lens(
             ids, attention_mask=torch.ones_like(ids), past_kv_cache=cache and _HookedCache(cache, ids, lens.cfg)
         )
-    if cache is None:
-        return lens.original_model(ids, use_cache=False).logits
-    with ExitStack() as hooks:
+    inner = lens.original_model
+    with ExitStack() as stack:
+        if inner.dtype.itemsize < 4:
+            stack.enter_context(_WideScores())
+        if cache is None:
+            return inner(ids, use_cache=False).logits
         for layer, mixer in mixers(lens).items():
-            hooks.enter_context(mixer.register_forward_pre_hook(Observer(_reread, cache, layer), with_kwargs=True))
-            hooks.enter_context(mixer.hook_out.register_forward_hook(Observer(_only_new, cache), prepend=True))
-        return lens.original_model(ids, past_key_values=_BridgeCache(cache), use_cache=True).logits
+            stack.enter_context(mixer.register_forward_pre_hook(Observer(_reread, cache, layer), with_kwargs=True))
+            stack.enter_context(mixer.hook_out.register_forward_hook(Observer(_only_new, cache), prepend=True))
+        return inner(ids, past_key_values=_BridgeCache(cache), use_cache=True).logits
 
 
 def _reread(cache: Continuation, layer: int, mixer: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -123,7 +127,13 @@ def _only_new(cache: Continuation, point: nn.Module, inputs: object, output: Res
 
 
 def readout(lens: Lens, resid: Resid) -> Float[Tensor, "batch pos vocab"]:
-    return capped(lens, lens.unembed(lens.ln_final(resid)))
+    return capped(lens, lens.unembed(final_norm(lens, resid)))
+
+
+def final_norm(lens: Lens, resid: Resid) -> Resid:
+    """On the norm's own GPU, since a bridge's norm passes by accelerate's hook."""
+    weight = next(lens.ln_final.parameters(), resid)
+    return lens.ln_final(resid if weight.is_meta else resid.to(weight.device))
 
 
 def capped(lens: Lens, raw: Float[Tensor, "... vocab"]) -> Float[Tensor, "... vocab"]:
@@ -135,6 +145,21 @@ def capped(lens: Lens, raw: Float[Tensor, "... vocab"]) -> Float[Tensor, "... vo
 
 class _Finished(BaseException):
     """Ends a pass early. It is no `Exception`, so that no handler inside the model takes it for a failure."""
+
+
+class _WideScores(TorchFunctionMode):
+    """Eager attention multiplies queries by keys in float32, as fused attention does.
+
+    With large key biases, scores reach thousands. bfloat16 rounds them by more than they differ, and float16 overflows.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        is_product = function in (torch.matmul, Tensor.matmul, Tensor.__matmul__) and len(arguments) == 2
+        if not (is_product and arguments[0].ndim == arguments[1].ndim == 4 and arguments[1].element_size() == 2):
+            return function(*arguments, **options or {})
+        left, right = arguments
+        are_keys = right.shape[-2] > 1 and right.stride(-2) == 1  # which come transposed, and values do not
+        return left.float() @ right.float() if are_keys else left.to(right.dtype) @ right
 
 
 class _BridgeCache(DynamicCache):
@@ -181,7 +206,7 @@ def all_modules(lens: Lens) -> list[nn.Module]:
 
 def has_user_hooks(modules: Sequence[nn.Module]) -> bool:
     """Forward or backward, added through TransformerLens or through torch, on these modules or on all."""
-    return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES) or bool(_hooked(modules))
+    return any(getattr(nn.modules.module, f"_global{table}", None) for table in HOOK_TABLES) or bool(_hooked(modules))
 
 
 def user_hooks(modules: Sequence[nn.Module]) -> list[object]:

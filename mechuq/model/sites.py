@@ -21,6 +21,7 @@ from mechuq.model import lens as lenses
 from mechuq.model.architectures import bare
 from mechuq.model.checks import is_close, require_finite
 from mechuq.model.lens import Lens, Resid
+from mechuq.model.precision import in_float32
 
 _QUERIES, _KEYS, _NEURONS = ("q", "rot_q", "z"), ("k", "rot_k", "v"), ("pre", "pre_linear", "post")
 
@@ -57,7 +58,8 @@ class Sites:
         tokens = 3 if lens.cfg.n_heads != 3 else 5  # so that positions cannot pass for heads
         ids = torch.arange(1, tokens + 1, device=device)[None]
         self._measure_units(ids)
-        self.is_additive = self._try_modules(ids)
+        with in_float32(lens):  # since rounding to 16 bits would hide a small term
+            self.is_additive = self._try_modules(ids)
 
     def _measure_units(self, ids: Int[Tensor, "1 pos"]) -> None:
         places, points = self._places((*_QUERIES, *_KEYS, *_NEURONS)), self._lens.hook_dict

@@ -1,8 +1,8 @@
 """Between text and token ids, with the model's own tokenizer."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -102,6 +102,11 @@ class Text:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def piece(self) -> Callable[[int], str]:
+        """The text of one token by itself, remembered, since generation asks for it at every step of every row."""
+        return cache(lambda token: self.decode([token]))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each token. A character that spans tokens goes to the one that completes it."""
