@@ -13,12 +13,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mechuq.engine import tiles
 from mechuq.engine.cache import Entries, KVCache
-from mechuq.engine.projection import MKL_IS_SLOW
 from mechuq.engine.rows import Pattern, Row
+from mechuq.model.architectures import Reach
 from mechuq.model.device import send
 
 Heads = Float[Tensor, "token head d_head"]
-Tiled = Float[Tensor, "tile key_head item d_head"]
+Tiled = Float[Tensor, "*tile key_head item d_head"]
 Mask = Float[Tensor, "#tile 1 query key"]
 
 # Not cuDNN, which an H100 prefers: it plans anew for every shape, and has given NaN gradients with a mask.
@@ -28,11 +28,15 @@ _CPU_SCORES, _GPU_SCORES = 2**20, 2**26
 
 
 class Scoring(NamedTuple):
-    """What a layer's scores are multiplied by, and its sliding window and soft cap if it has them."""
+    """What a layer's scores are multiplied by, which keys count, and its soft cap and sinks if it has them.
+
+    A head's sink is a score beside those of its keys, which takes attention and adds nothing.
+    """
 
     scale: float
-    window: int | None
-    cap: float | None
+    reach: Reach
+    cap: float | None = None
+    sinks: Float[Tensor, " head"] | None = None
 
 
 class Attention:
@@ -54,7 +58,8 @@ class Attention:
                 for row, start in zip(rows, starts, strict=False)
             ]
         self._touched_on: dict[torch.device, Tensor] = {}
-        self._layout: _Layout | None = None
+        self._step = rows[0].step
+        self._layouts: dict[tuple[torch.Size, bool], _Layout] = {}
         self._laid_out_for: tuple[int, torch.device, bool] | None = None
 
     def __call__(self, queries: Heads, entries: Entries, scoring: Scoring, only_last: bool) -> Heads:
@@ -62,28 +67,31 @@ class Attention:
 
         With `only_last`, the results are meaningless but at each row's `last` positions.
         """
-        if self._layout is None or self._laid_out_for != (len(queries), queries.device, only_last):
+        if self._laid_out_for != (len(queries), queries.device, only_last):
+            self._layouts, self._laid_out_for = {}, (len(queries), queries.device, only_last)
+        # Fused attention has no cap and no sinks, and holds every score if values differ from keys in size.
+        is_fused = scoring.cap is None and scoring.sinks is None and entries.shape[-1] == 2 * queries.shape[-1]
+        kind = (queries.shape[1:] + entries.shape[1:], is_fused)
+        if kind not in self._layouts:
             rows = zip(np.cumsum(self.counts), self.lasts if only_last else self.counts, self.slots, strict=True)
             spans = [tiles.Span(end - count, count, slots) for end, count, slots in rows if end <= len(queries)]
-            self._layout = _Layout(spans, queries, entries, _is_fused(scoring, entries))
-            self._laid_out_for = (len(queries), queries.device, only_last)
-        return self._layout.attend(queries.to(entries.dtype), entries, scoring)
+            self._layouts[kind] = _Layout(self._step or spans, queries, entries, is_fused)
+        return self._layouts[kind].attend(queries.to(entries.dtype), entries, scoring)
 
     def patterns(self, queries: Heads, entries: Entries, scoring: Scoring, row: int) -> Iterator[Pattern]:
         """Those of a row's `last` positions, which fused attention never holds, a few queries at a time."""
         slots, end, last = self.slots[row], sum(self.counts[: row + 1]), self.lasts[row]
-        keys = entries.index_select(0, send(slots, entries.device))[..., : queries.shape[-1]].permute(1, 2, 0)
+        keys = entries.index_select(0, send(slots, entries.device))[..., : queries.shape[-1]].transpose(0, 1).float()
         positions = torch.arange(len(slots), device=keys.device)
         size = max(1, (_CPU_SCORES if keys.is_cpu else _GPU_SCORES) // (queries.shape[1] * len(slots)))
         seen = len(slots) - last
         for some in queries[end - last : end].split(size):
             seen += len(some)
-            grouped = (some * scoring.scale).to(keys.dtype).transpose(0, 1).reshape(len(keys), -1, keys.shape[1])
-            scores = (grouped @ keys[..., :seen]).float().view(-1, len(some), seen)
-            scores = scores if scoring.cap is None else scoring.cap * torch.tanh(scores / scoring.cap)
-            back = positions[seen - len(some) : seen, None] - positions[:seen]
-            hidden = (back < 0) | (back >= (scoring.window or seen))
-            yield scores.add_(torch.where(hidden, -torch.inf, 0.0)).softmax(-1)
+            hidden = scoring.reach.hides(positions[seen - len(some) : seen, None], positions[:seen])
+            mask = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(queries.shape[1] // len(keys), dim=0)
+            grouped = some.unflatten(1, (len(keys), -1)).transpose(0, 1).flatten(1, 2)
+            pattern = _pattern(grouped, keys[:, :seen], mask, scoring)
+            yield pattern.unflatten(1, (len(some), -1)).transpose(1, 2).flatten(0, 1)
 
     def entries(self, layer: int, keys: Heads, values: Heads) -> Entries:
         """All that the rows attend to in this layer: their own keys and values, and those of their pasts."""
@@ -106,8 +114,10 @@ class _Layout:
     back to storing the whole pattern.
     """
 
-    def __init__(self, spans: Sequence[tiles.Span], queries: Heads, entries: Entries, is_fused: bool) -> None:
-        (self.tokens, self.heads, _), self.device = queries.shape, queries.device
+    def __init__(
+        self, spans: Sequence[tiles.Span] | tiles.Spans, queries: Heads, entries: Entries, is_fused: bool
+    ) -> None:
+        (self.tokens, self.heads, _), self.device, self.is_fused = queries.shape, queries.device, is_fused
         key_heads, limits = entries.shape[1], tiles.CPU_LIMITS if queries.is_cpu else tiles.GPU_LIMITS
         mask_bytes = self.heads // key_heads * torch.float32.itemsize
         pair_bytes = mask_bytes if is_fused else mask_bytes * key_heads  # which then holds every head's scores
@@ -127,9 +137,9 @@ class _Layout:
     def attend(self, queries: Heads, entries: Entries, scoring: Scoring) -> Heads:
         flat = queries.flatten(0, 1)
         with sdpa_kernel(BACKENDS):
-            mixed = [bucket.attend(flat, entries, scoring) for bucket in self.buckets]
+            mixed = [bucket.attend(flat, entries, scoring, self.is_fused) for bucket in self.buckets]
         joined = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
-        return joined.index_select(0, self._origins).view_as(queries)
+        return joined.index_select(0, self._origins).view(self.tokens, self.heads, -1)
 
 
 class _Bucket:
@@ -146,46 +156,47 @@ class _Bucket:
         if all((axis == axis[:, :1]).all() for axis in places):  # as for the branches of one trace: one mask serves all
             places = [axis[:, :1].copy() for axis in places]
         self.queries, self.keys = send(places[0], device)[..., None], send(places[1], device)[:, :, None]
-        self._masks: dict[int | None, Mask] = {}
+        self._masks: dict[Reach, Mask] = {}
 
     def attend(
-        self, flat: Float[Tensor, "token*head d_head"], entries: Entries, scoring: Scoring
+        self, flat: Float[Tensor, "token*head d_head"], entries: Entries, scoring: Scoring, is_fused: bool
     ) -> Float[Tensor, "fetched d_head"]:
         d_head = flat.shape[-1]
         queries = flat.index_select(0, self.query_index).view(self.tiles, -1, self.key_heads, d_head).transpose(1, 2)
         fetched = entries.index_select(0, self.key_index).view(self.tiles, -1, *entries.shape[1:]).transpose(1, 2)
-        (keys, values), mask = fetched.split(d_head, dim=-1), self._mask(scoring.window, flat.dtype)
-        if _is_fused(scoring, entries):
+        keys, values, mask = fetched[..., :d_head], fetched[..., d_head:], self._mask(scoring.reach, flat.dtype)
+        if is_fused:
             mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
-        elif scoring.cap is None:
-            mixed = ((queries * scoring.scale) @ keys.mT).add_(mask).softmax(-1) @ values
         else:
-            mixed = _capped_attention(queries, keys, values, mask, scoring.scale, scoring.cap)
-        return mixed.transpose(1, 2).reshape(-1, d_head)
+            mixed = _pattern(queries, keys, mask, scoring).to(values.dtype) @ values
+        return mixed.transpose(1, 2).flatten(0, 2)
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Mask:
-        if window in self._masks:
-            return self._masks[window]
+    def _mask(self, reach: Reach, dtype: torch.dtype) -> Mask:
+        if reach in self._masks:
+            return self._masks[reach]
         (query_position, query_owner), (key_position, key_owner) = self.queries, self.keys
-        hidden = (key_position > query_position) | ((key_owner != query_owner) & (key_owner != tiles.SHARED))
-        if window is not None:
-            hidden |= key_position <= query_position - window
+        hidden = reach.hides(query_position, key_position) | ((key_owner != query_owner) & (key_owner != tiles.SHARED))
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         mask = mask[:, :, None].expand(-1, -1, self.group, -1).flatten(1, 2)[:, None]
         if self.keeps_masks:
-            self._masks[window] = mask
+            self._masks[reach] = mask
         return mask
 
 
-def _is_fused(scoring: Scoring, entries: Entries) -> bool:
-    """On a CPU, fused attention multiplies with MKL. Where that is slow, plain products in bfloat16 are faster."""
-    return scoring.cap is None and not (MKL_IS_SLOW and entries.is_cpu and entries.dtype == torch.bfloat16)
+def _pattern(queries: Tiled, keys: Tiled, mask: Tensor, scoring: Scoring) -> Float[Tensor, "... key_head query key"]:
+    """In float32, as fused attention computes it: with large key biases, 16 bits round scores by more than they differ.
 
-
-def _capped_attention(queries: Tiled, keys: Tiled, values: Tiled, mask: Mask, scale: float, cap: float) -> Tiled:
-    """With Gemma-2's soft cap on the scores, which fused attention lacks.
-
-    tanh(x) is 2 sigmoid(2x) - 1, and softmax ignores the constant. On a CPU, a sigmoid is several times as fast.
+    The heads that share a key head take turns among its queries.
     """
-    squashed = ((queries * (2 * scale / cap)) @ keys.mT).float().sigmoid_()
-    return torch.add(mask, squashed, alpha=2 * cap).softmax(-1).to(values.dtype) @ values
+    queries, keys = queries.float(), keys.float()
+    with torch.autocast(queries.device.type, enabled=False):
+        scores = (queries * (scoring.scale if scoring.cap is None else 2 * scoring.scale / scoring.cap)) @ keys.mT
+    if scoring.cap is None:
+        scores = scores.add_(mask)
+    else:  # tanh(x) is 2 sigmoid(2x) - 1. On a CPU, a sigmoid is several times as fast.
+        scores = torch.add(mask.float() - scoring.cap, scores.sigmoid_(), alpha=2 * scoring.cap)
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    sinks = scoring.sinks.float().view(scores.shape[-3], -1)
+    column = sinks.repeat(1, scores.shape[-2] // sinks.shape[1])[..., None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]

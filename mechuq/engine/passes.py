@@ -39,7 +39,7 @@ def forward(
     longest = max(row.length for row in rows)
     model.begin_pass(longest)
     is_fast = takes_fast_path(model, rows, record)
-    if not (is_fast or model.shortcuts.fork):
+    if not model.shortcuts.fork:
         rows = [replace(row, entry=None) for row in rows]
     cache, rows = _in_one_cache(rows)
     order = sorted(range(len(rows)), key=lambda index: rows[index].first_layer)
@@ -62,7 +62,7 @@ def one_pass(
 
 def takes_fast_path(model: Network, rows: Sequence[Row], record: Record = NOTHING) -> bool:
     """Whether the model's own blocks have every site that these rows touch."""
-    if not model.is_fast:
+    if not model.is_fast or not all(map(model.has_site, record.sites)):
         return False
     sites = {*record.sites, *(edit.site for edit in model.edits), *(edit.site for row in rows for edit in row.edits)}
     names = {name for row in rows for name, _ in row.hooks}

@@ -1,67 +1,91 @@
-"""Where a model's modules lie: in the architectures that the fast path knows, and beneath a bridge's wrappers.
-
-A new architecture needs a line in `ARCHITECTURES`, if its attention goes through transformers' `AttentionInterface`
-and is causal but for the `sliding_window` and `softcap` that it passes there. Loading tests it against its bridge.
-"""
+"""What a model's own modules are, beneath a bridge's wrappers. It is read off the model, and no family is listed."""
 
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
+from transformers import AttentionMaskInterface
 
-from mechuq.model.lens import HOOK_TABLES, Lens, hugging_face_model
+from mechuq.model.device import device_of
+from mechuq.model.lens import HOOK_TABLES, Lens, hugging_face_model, path_of_blocks
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """The names of modules in a block.
-
-    Attributes:
-        attn_out: The one whose output attention adds to the stream.
-        mlp_out: Likewise for the MLP.
-        down: The MLP's own that reads its neurons. A mixture of experts has none.
-        qkv_by_head: Whether a joint projection gives each head's query, key and value together.
-    """
-
-    attn_out: str = "self_attn"
-    mlp_out: str = "mlp"
-    down: str | None = "down_proj"
-    qkv_by_head: bool = False
+_MASK_READER = "mechuq_reach"
+_FARTHEST = 2**20
 
 
-_LIKE_LLAMA = Architecture()
-_EXPERTS = Architecture(down=None)
-_NORMED_OUTPUTS = Architecture("post_attention_layernorm", "post_feedforward_layernorm")
+class Reach(NamedTuple):
+    """How far back a layer attends: over a sliding window, within chunks, or to the start."""
 
-ARCHITECTURES = {
-    "gemma": _LIKE_LLAMA,
-    "gemma2": _NORMED_OUTPUTS,
-    "gemma3_text": _NORMED_OUTPUTS,
-    "gpt2": Architecture("attn", down="c_proj"),
-    "gpt_neox": Architecture("attention", down="dense_4h_to_h", qkv_by_head=True),
-    "llama": _LIKE_LLAMA,
-    "mistral": _LIKE_LLAMA,
-    "mixtral": _EXPERTS,
-    "olmo2": _NORMED_OUTPUTS,
-    "phi3": _LIKE_LLAMA,
-    "qwen2": _LIKE_LLAMA,
-    "qwen3": _LIKE_LLAMA,
-    "qwen3_moe": _EXPERTS,
-}
+    window: int | None = None
+    chunk: int | None = None
+
+    def hides(self, query: Int[Tensor, "..."], key: Int[Tensor, "..."]) -> Tensor:
+        """Whether the key at one position is hidden from the query at another."""
+        hidden = key > query
+        if self.window:
+            hidden |= key <= query - self.window
+        if self.chunk:
+            hidden |= key < query - query % self.chunk
+        return hidden
 
 
-def architecture_of(lens: Lens) -> Architecture | None:
-    """None for a model that can run only through TransformerLens, as an offloaded one does."""
-    inner = hugging_face_model(lens)
-    if inner is None or any(parameter.is_meta for parameter in inner.parameters()):
-        return None
-    config = inner.config.get_text_config()
-    return None if getattr(config, "use_bidirectional_attention", False) else ARCHITECTURES.get(config.model_type)
+class StandIn(nn.Module):
+    """In place of a block. It tells `note` what the block would be given beside the stream."""
+
+    def __init__(self, note: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:
+        super().__init__()
+        self.note = note
+
+    def forward(self, resid: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        self.note(arguments, options)
+        return resid
+
+
+def decoder_of(lens: Lens) -> Any:
+    """The module that embeds tokens and calls the blocks. Llama 4's `get_decoder` gives the whole model."""
+    return hugging_face_model(lens).get_submodule(path_of_blocks(lens).rpartition(".")[0])
+
+
+def config_for(lens: Lens, implementation: str) -> Any:
+    """A copy of the language model's configuration that names another implementation of attention."""
+    config = copy.deepcopy(hugging_face_model(lens).config.get_text_config())
+    config._attn_implementation = implementation
+    return config
+
+
+@torch.no_grad()
+def reaches(lens: Lens) -> list[Reach | None]:
+    """Each layer's, from the rule by which the model makes its mask. None for a layer that is given no such mask."""
+    found: list[Reach | None] = []
+
+    def note(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        found.append(next((one for one in (*arguments, *options.values()) if isinstance(one, Reach)), None))
+
+    stand_ins = {bare(block): StandIn(note) for block in lens.blocks} | {bare(lens.ln_final): nn.Identity()}
+    stem = unwrapped(decoder_of(lens), config_for(lens, _MASK_READER), stand_ins.get)
+    ones = torch.ones(1, 1, dtype=torch.long, device=device_of(lens.embed))
+    stem(ones, attention_mask=ones, use_cache=False)
+    return found
+
+
+def _read_mask(
+    mask_function: Callable[..., Tensor], device: torch.device, config: Any, local_size: int | None = None, **_: Any
+) -> Reach | None:
+    """The rule is tried on positions around the ends of a window, and far beyond, which takes no pass."""
+    size = local_size or 1
+    farthest = max(3 * size, min(config.max_position_embeddings, _FARTHEST))
+    queries = torch.tensor([[0], [size - 1], [size], [2 * size + size // 2], [farthest - 1]], device=device)
+    keys, first = torch.arange(farthest, device=device)[None], queries.new_zeros(1, 1)
+    hidden = ~mask_function(first, first, queries, keys)
+    candidates = (Reach(), Reach(window=local_size), Reach(chunk=local_size))
+    return next((reach for reach in candidates if torch.equal(reach.hides(queries, keys), hidden)), None)
+
+
+AttentionMaskInterface.register(_MASK_READER, _read_mask)
 
 
 def bare(module: Any) -> Any:
@@ -88,6 +112,12 @@ def unwrapped(module: nn.Module, config: Any, substitute: Callable[[Any], nn.Mod
     if "config" in state:
         state["config"] = config
     return twin
+
+
+def owners(block: nn.Module) -> dict[nn.Module, tuple[nn.Module, str]]:
+    """For each hook point in a bridge's block, the bridge that holds it and its name there, such as "hook_out"."""
+    children = [(child, bridge, name) for bridge in block.modules() for name, child in bridge._modules.items()]
+    return {child: (bridge, name) for child, bridge, name in children if child and name in ("hook_in", "hook_out")}
 
 
 def is_adapted(module: nn.Module) -> bool:

@@ -10,7 +10,6 @@ import mechuq
 from mechuq import hooks
 from mechuq.engine import NO_PAST, Entry, Record, Row, forward, memory, passes, prefill, tiles
 from mechuq.hooks import Edit
-from mechuq.model.architectures import ARCHITECTURES
 from mechuq.model.prompts import Prompt
 from tests import tiny
 from tests.tiny import D_MODEL, N_LAYERS, random_ids
@@ -41,15 +40,11 @@ def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def test_every_fast_architecture_is_tested():
-    assert set(ARCHITECTURES) == {*tiny.SUPPORTED, *tiny.FURTHER}
-
-
 @pytest.mark.parametrize("name", EVERY)
 @torch.no_grad()
 def test_rows_with_shared_prefixes_give_hugging_faces_logits(model_of, name):
     model, oracle = model_of(name), tiny.hf_model(name)
-    assert model.is_fast == (name in ARCHITECTURES)
+    assert model.is_fast == (not name.endswith("-hooked"))
     starts = prefill(model, [Prompt(ids) for ids in SEQUENCES])
     more = [random_ids(count, count) for count in (1, 8, 2, 5, 1, 3)]
     outputs = forward(model, [Row(ids, start.past, last=len(ids)) for start, ids in zip(starts, more, strict=True)])
