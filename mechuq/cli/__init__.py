@@ -1,6 +1,7 @@
 """The command line. It parses arguments, and imports the rest only once they are known to be sound."""
 
 import io
+import logging
 import signal
 import sys
 import warnings
@@ -52,7 +53,12 @@ def main() -> None:
     warnings.formatwarning = lambda message, *where, **details: f"Warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    log, to_stderr = logging.getLogger("mechuq"), logging.StreamHandler()  # such as a model's device and dtype
+    log.setLevel(logging.INFO)
+    log.addHandler(to_stderr)
     try:
         app(prog_name="mechuq", windows_expand_args=False)  # which would change a prompt with * or $ in it
     except (MechuqError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        log.removeHandler(to_stderr)

@@ -1,14 +1,16 @@
 """How much goes into one batch, or one pass, and what to do when that was too much."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import psutil
 import torch
 
 from mechuq.hooks import hook_name
-from mechuq.model.device import free_memory
+from mechuq.model.device import free_memory, gpus_of, is_out_of_memory, total_memory
+from mechuq.model.lens import hugging_face_model
 from mechuq.model.network import Network
+from mechuq.model.precision import activation_dtype
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,19 +25,21 @@ _CPU_MOST_ROWS, _GPU_MOST_ROWS = 256, 1024
 def budget(model: Network) -> int:
     """The bytes that a batch may hold. On a CPU they do not depend on what else runs, so that batches repeat."""
     if model.device.type == "cuda":
-        return free_memory(model.device) // 2
-    return min(_CPU_BUDGET, psutil.virtual_memory().total // 4)
+        spread = gpus_of(getattr(hugging_face_model(model.lens), "hf_device_map", {}))
+        return min(map(free_memory, spread or [model.device])) // 2
+    beside_weights = total_memory() - model.n_weights * model.dtype.itemsize
+    return min(_CPU_BUDGET, max(beside_weights, total_memory() // 4) // 4)  # offloaded weights take none of it
 
 
 def working_bytes(model: Network) -> int:
     """About what one layer holds for a token."""
-    return (8 * model.d_model + 3 * mlp_width(model)) * model.dtype.itemsize
+    return (8 * model.d_model + 3 * mlp_width(model)) * activation_dtype(model.dtype).itemsize
 
 
 def site_bytes(model: Network, site: str = "resid_post") -> int:
     """What one site's activations take for a token, in all layers."""
     width = mlp_width(model) if ".mlp." in hook_name(site) else model.d_model
-    return model.n_layers * width * model.dtype.itemsize
+    return model.n_layers * width * activation_dtype(model.dtype).itemsize
 
 
 def mlp_width(model: Network) -> int:
@@ -45,7 +49,21 @@ def mlp_width(model: Network) -> int:
 def cache_bytes(model: Network) -> int:
     """What a token's keys and values take, in all layers."""
     cfg = model.lens.cfg
-    return 2 * model.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * model.dtype.itemsize
+    return (
+        2
+        * model.n_layers
+        * (cfg.n_key_value_heads or cfg.n_heads)
+        * cfg.d_head
+        * activation_dtype(model.dtype).itemsize
+    )
+
+
+def row_bytes(model: Network) -> int:
+    """What a row takes whatever its length: its `logits_bytes`, and the states of a hybrid's linear attention."""
+    config = getattr(hugging_face_model(model.lens), "config", None)
+    shape = [getattr(config, f"linear_{size}", 0) for size in ("num_value_heads", "key_head_dim", "value_head_dim")]
+    layers = [*(getattr(config, "layer_types", None) or ())].count("linear_attention")
+    return logits_bytes(model) + layers * math.prod(shape) * torch.float32.itemsize
 
 
 def logits_bytes(model: Network) -> int:
@@ -61,7 +79,7 @@ def most_rows(model: Network) -> int:
 def answers_at_once(model: Network, tokens: int) -> int:
     """How many answers of so many tokens can be generated beside a batch of prompts."""
     return min(
-        most_rows(model), budget(model) // 2 // (min(tokens, model.window) * cache_bytes(model) + logits_bytes(model))
+        most_rows(model), budget(model) // 2 // (min(tokens, model.window) * cache_bytes(model) + row_bytes(model))
     )
 
 
@@ -69,7 +87,7 @@ def tokens_per_pass(model: Network, is_fast: bool, longest: int, memory: int | N
     """For rows of up to `longest` tokens with their pasts."""
     per_token = working_bytes(model)
     if not is_fast:  # eager attention holds scores, masked scores and the pattern
-        per_token += 3 * model.lens.cfg.n_heads * longest * model.dtype.itemsize
+        per_token += 3 * model.lens.cfg.n_heads * longest * activation_dtype(model.dtype).itemsize
     most = (budget(model) // 4 if memory is None else memory) // per_token
     if model.device.type != "cpu":
         return min(most, _GPU_MOST_TOKENS)
@@ -89,10 +107,6 @@ def in_groups(items: Iterable[T], size: Callable[[T], float], limit: float) -> I
         total += own
     if group:
         yield group
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def halving(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> Iterator[R]:

@@ -111,7 +111,8 @@ def load(
         device: CUDA where there is one, and otherwise the CPU. "auto" spreads the model over all GPUs,
             and a dict is a `device_map` of Hugging Face's.
             Apple's MPS has given silently wrong results, so it is used only when named.
-        dtype: The checkpoint's own on CUDA, and otherwise float32.
+        dtype: The checkpoint's own on CUDA, and otherwise float32. A GPU without bfloat16, such as a T4, gets
+            float32 in its place if that fits in half its memory, and else float16.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Whether to run code that comes with the checkpoint.
         chat: False gives plain-text prompts to a base model that ships a chat template, as Qwen's do.

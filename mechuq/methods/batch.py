@@ -3,9 +3,10 @@
 A batch has as many as memory holds, and on a CPU no more than take about a minute.
 """
 
+import math
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,14 +16,23 @@ from mechuq.data import Example
 from mechuq.engine import memory
 from mechuq.engine.cache import common_length
 from mechuq.engine.case import Case, Need
-from mechuq.engine.memory import in_groups, is_out_of_memory
+from mechuq.engine.memory import in_groups
 from mechuq.engine.model import Model
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
 from mechuq.methods.config import MethodConfig
+from mechuq.model.device import is_out_of_memory
 
 # An interruption loses the batch that is being answered.
 _CPU_OPERATIONS, _LEAST_ROWS = 4e12, 8
+# Memory may have been short only for a while, so each batch may be this much larger than the last.
+_RECOVERY = 1.25
+_WHOLE_BATCH = "bytes of a batch"
+
+
+def _limits(session: Session) -> dict[Hashable, float]:
+    """What running out of memory has taught: the largest group of each need, and the largest batch."""
+    return session.once("limits", dict)
 
 
 class Batch:
@@ -31,6 +41,7 @@ class Batch:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.waiting: deque[Case] = deque()
+        self.rows = self.bytes = 0
         self._most: int | None = None
 
     def __iter__(self) -> Iterator[Case]:
@@ -40,13 +51,14 @@ class Batch:
     def compute(self, asker: Case, need: Need[Any]) -> None:
         """Enter the result in the ledger of `asker`, and in those of as many waiting cases as fit."""
         while True:
-            group = next(in_groups(self._ready(asker, need), need.size, need.most))
+            most = min(need.most, _limits(self.session).get(need.key, math.inf))
+            group = next(in_groups(self._ready(asker, need), need.size, most))
             try:
                 return need.compute(group)
             except Exception as error:
                 if len(group) == 1:
                     raise
-                self._shrink(len(group), error)
+                self._shrink(group, need, error)
 
     def _ready(self, asker: Case, need: Need[Any]) -> Iterator[Case]:
         yield asker
@@ -57,15 +69,19 @@ class Batch:
             if case is not asker and is_wanted and _can(case, need):  # a waiting case asks too, in `_can`
                 yield case
 
-    def _shrink(self, size: int, error: Exception) -> None:
-        if is_out_of_memory(error):
-            self._most = self.session.batch_size = size // 2
-            return
-        self._most = 1
-        warnings.warn(
-            f"A batch of {size} examples failed ({type(error).__name__}: {error}), so each is now done alone.",
-            stacklevel=2,
-        )
+    def _shrink(self, group: Sequence[Case], need: Need[Any], error: Exception) -> None:
+        if not is_out_of_memory(error):
+            self._most = 1
+            warnings.warn(
+                f"A batch of {len(group)} examples failed ({type(error).__name__}: {error}), "
+                "so each is now done alone.",
+                stacklevel=2,
+            )
+        elif 2 * len(group) > (self._most or self.rows):
+            self._most = len(group) // 2
+            _limits(self.session)[_WHOLE_BATCH] = self.bytes * self._most / self.rows
+        else:  # a small part of the batch, so this work is to blame, and other work need not slow down
+            _limits(self.session)[need.key] = sum(map(need.size, group)) / 2
 
 
 def _can(case: Case, need: Need[Any]) -> bool:
@@ -86,9 +102,10 @@ def batched(session: Session, cases: Iterable[Case]) -> Iterator[Case]:
     for case in cases:
         if not load.take(case):
             yield from batch
+            _limits(session).update({key: most * _RECOVERY for key, most in _limits(session).items()})
             batch, load = Batch(session), _Load(session)
             load.take(case)
-        case.batch = batch
+        case.batch, batch.rows, batch.bytes = batch, load.rows, load.bytes
         batch.waiting.append(case)
     yield from batch
 
@@ -103,8 +120,8 @@ class _Load:
     def __init__(self, session: Session) -> None:
         self.session, model = session, session.model
         self.most_rows = 1 if model.has_user_hooks else session.batch_size or memory.most_rows(model)
-        self.most_bytes = memory.budget(model)
-        self.most_tokens = _CPU_OPERATIONS / (2 * model.n_weights) if model.device.type == "cpu" else float("inf")
+        self.most_bytes = min(memory.budget(model), _limits(session).get(_WHOLE_BATCH, math.inf))
+        self.most_tokens = _CPU_OPERATIONS / (2 * model.n_weights) if model.device.type == "cpu" else math.inf
         self.rows = self.bytes = self.tokens = 0
         self._last_ids = torch.zeros(0, dtype=torch.long)
 
@@ -128,7 +145,7 @@ class _Load:
         recorded = sites * (len(prompt.ids) - prompt.query_start) + (memory.site_bytes(model) + sites) * answer
         size = (own + answer) * memory.cache_bytes(model) + recorded
         likely = answer // 4 if case.most_new_tokens else answer  # most answers end long before their limit
-        return size + memory.logits_bytes(model), own + likely
+        return size + memory.row_bytes(model), own + likely
 
 
 def sites_for(model: Model, configs: Sequence[MethodConfig]) -> list[str]:

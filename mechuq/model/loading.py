@@ -1,6 +1,7 @@
 """Loading a Hugging Face checkpoint into TransformerLens."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from mechuq.model.adapters import add_adapter
 from mechuq.model.bridging import bridge, text_only
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
-from mechuq.model.device import chosen_device
+from mechuq.model.device import Place, chosen_device, chosen_dtype, gpus_of, log, requiring_room
 from mechuq.model.fingerprint import Description
 from mechuq.model.hub import Source, base_of, blaming_model, has_tokenizer, load_tokenizer
 from mechuq.model.lens import Lens
@@ -20,7 +21,6 @@ from mechuq.model.network import Network
 from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.model.weights import describe_weights
 
-Place = str | dict[str, int | str]
 Wrapper = TypeVar("Wrapper", bound=Network)
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -41,20 +41,23 @@ def load_checkpoint(
     _require_no_offloading_from_gpu(place)
     if isinstance(dtype, str):
         require_choice("dtype", dtype, _DTYPES)
-    on_gpu = torch.cuda.is_available() and (isinstance(place, dict) or place.startswith(("cuda", "auto")))
 
     checkpoint = _Checkpoint(Source(name, revision), trust_remote_code)
     settle_template(checkpoint.tokenizer, checkpoint.base.name, chat, chat_template)
-    saved_as = checkpoint.describe_unrounded() if dtype in ("float16", torch.float16) else None
-    inner = checkpoint.weights(dtype or ("auto" if on_gpu else torch.float32), place)
-    _require_no_offloading_from_gpu(getattr(inner, "hf_device_map", place))
-    with blaming_model(checkpoint.source):
-        unbridged = trial_logits(inner)
-    require_finite(unbridged)
-    inner = text_only(inner)
-    model = wrap(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
-    require_unchanged(inner, unbridged)
+    dtype = chosen_dtype(dtype, place, checkpoint.config.dtype, checkpoint.count_weights)
+    with requiring_room(name, place):
+        saved_as = checkpoint.describe_unrounded() if dtype in ("float16", torch.float16) else None
+        inner = checkpoint.weights(dtype, place)
+        _require_no_offloading_from_gpu(getattr(inner, "hf_device_map", place))
+        with blaming_model(checkpoint.source):
+            unbridged = trial_logits(inner)
+        require_finite(unbridged)
+        inner = text_only(inner)
+        model = wrap(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
+        require_unchanged(inner, unbridged)
     model.saved_as, model.given_template = saved_as, checkpoint.tokenizer.chat_template if chat_template else None
+    devices = gpus_of(getattr(inner, "hf_device_map", {})) or [model.device]
+    log.info("Loaded %s on %s, in %s.", name, " and ".join(map(str, devices)), str(model.dtype).removeprefix("torch."))
     return model
 
 
@@ -69,13 +72,27 @@ class _Checkpoint:
         with blaming_model(source, owner):
             self.tokenizer = load_tokenizer(owner, trust_remote_code=trust_remote_code)
 
+    @cached_property
+    def config(self) -> Any:
+        with blaming_model(self.source, self.base):
+            return self._read(AutoConfig, self.base)
+
+    @property
+    def _auto_class(self) -> Any:
+        config = self.config
+        is_only_for_images = hasattr(config, "text_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        return AutoModelForImageTextToText if is_only_for_images and not has_code else AutoModelForCausalLM
+
+    def count_weights(self) -> int:
+        """Without reading them."""
+        with blaming_model(self.source, self.base), torch.device("meta"):
+            return self._auto_class.from_config(self.config, trust_remote_code=self.trust_remote_code).num_parameters()
+
     def weights(self, dtype: str | torch.dtype, place: Place) -> Any:
         with blaming_model(self.source, self.base):
-            config = self._read(AutoConfig, self.base)
-            is_only_for_images = hasattr(config, "text_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-            has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
             inner, loading = self._read(
-                AutoModelForImageTextToText if is_only_for_images and not has_code else AutoModelForCausalLM,
+                self._auto_class,
                 self.base,
                 dtype=dtype,
                 device_map=place,
@@ -103,9 +120,7 @@ class _Checkpoint:
 
     def describe_unrounded(self) -> Description | None:
         """The weights as they were saved, whose hashes cannot be worked out from a copy in float16."""
-        with blaming_model(self.source, self.base):
-            config = self._read(AutoConfig, self.base)
-        if config.dtype == torch.float16 or hasattr(config, "quantization_config"):
+        if self.config.dtype == torch.float16 or hasattr(self.config, "quantization_config"):
             return None
         return describe_weights(self.bridge(text_only(self.weights("auto", "cpu")), "cpu"))
 

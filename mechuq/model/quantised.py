@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+from mechuq.model.device import is_out_of_memory
 
 
 def keep_four_bits_unpacked(inner: Any) -> None:
@@ -21,7 +21,7 @@ def blaming_quantisation(inner: Any) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not getattr(inner, "is_quantized", False) or isinstance(error, torch.OutOfMemoryError):
+        if not getattr(inner, "is_quantized", False) or is_out_of_memory(error):
             raise
         raise ValueError(
             "TransformerLens cannot read its quantised weights, as where queries, keys and values share one matrix, "

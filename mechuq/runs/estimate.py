@@ -98,9 +98,8 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
             with suppress(MechuqError):  # which the trial records
                 _ = first.clean
             longest, _ = cost(members[-1:])  # also fills the caches that later ones find
-            count = min(
-                len(members), max(_FEW, min(len(first.batch.waiting) + 1, int(_TRIAL_SECONDS / max(longest, 1e-3))))
-            )
+            in_batch = 1 + len(first.batch.waiting if first.batch else ())
+            count = min(len(members), max(_FEW, min(in_batch, int(_TRIAL_SECONDS / max(longest, 1e-3)))))
             del first
             middles = [members[int((part + 0.5) * len(members) / count)] for part in range(count)]
             total, timed = total + cost(middles) * len(members) / count, timed + count

@@ -1,6 +1,7 @@
 """Every method on a GPU against the CPU. A pretended GPU checks where tensors lie; the tests marked gpu need CUDA."""
 
 from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from mechuq.engine.generation import draw_samples
 from mechuq.methods.config import configure
 from mechuq.model.prompts import Prompt
 from tests import tiny
-from tests.pretend_gpu import PretendGPU, move
+from tests.pretend_gpu import PretendGPU
 
 PROMPT, ANSWER = tiny.random_ids(14), tiny.random_ids(3, seed=1)
 TRACERS = [{}, {"restore": "answer"}, {"method": "gradient"}]
@@ -24,17 +25,12 @@ TWO_GPUS = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm
 TWO_GPUS |= {f"model.layers.{layer}": layer // 2 for layer in range(tiny.N_LAYERS)}
 
 
-@pytest.fixture
-def pretended(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
-    monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: {})
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: torch.zeros(1, device="cuda:0").item())  # a wait
-
-    def load(folder, device_map=None):
-        model = mechuq.load(folder, "cpu")
-        for name, index in (device_map or {"": 0}).items():
-            move(model.lens.original_model.get_submodule(name), f"cuda:{index}")
-        return model
+@pytest.fixture(scope="module")
+def pretended():
+    @cache
+    def load(folder, device="cuda"):
+        with PretendGPU():
+            return mechuq.load(folder, device)
 
     return load
 
@@ -70,7 +66,7 @@ def test_no_method_mixes_devices(pretended, folder_of, model_of, tmp_path, name)
 
 
 def test_tensors_follow_a_model_over_two_devices(pretended, folder_of, model, tmp_path):
-    assert_runs_as_on_the_cpu(pretended(folder_of("llama"), TWO_GPUS), model, tmp_path, mode=PretendGPU())
+    assert_runs_as_on_the_cpu(pretended(folder_of("llama"), "auto"), model, tmp_path, mode=PretendGPU())
 
 
 def test_llm_check_factorises_on_the_models_device(pretended, folder_of, tmp_path, monkeypatch):
