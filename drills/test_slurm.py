@@ -1,6 +1,7 @@
 """A run on a real Slurm of one node, which this test starts. It needs root, slurmctld, slurmd and slurm-client."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import mechuq
+from mechuq.runs.slurm import submit
 from tests import tiny
 
 CONFIGURATION = """
@@ -29,13 +31,15 @@ SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 SchedulerParameters=sched_interval=2
 KillWait=2
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=low Nodes=ALL PriorityTier=1 Default=YES
 PartitionName=high Nodes=ALL PriorityTier=2
 """
@@ -78,11 +82,27 @@ def slurm(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.usefixtures("slurm")
+def test_a_job_gets_cores_and_memory_and_plans_by_them(tmp_path, monkeypatch):
+    def work(shard):
+        import torch
+
+        from mechuq.model.device import total_memory
+
+        print("found", total_memory() // 2**20, torch.get_num_threads(), os.environ["OMP_NUM_THREADS"])
+
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    (job,) = submit(work, 1, tmp_path, {})
+    wait_until(lambda: not shell("squeue", "-h"))
+    assert re.search(r"found 6000 [12] 2", job.stdout()), job.stderr()
+
+
+@pytest.mark.usefixtures("slurm")
 def test_an_array_survives_preemption_and_the_time_limit(tmp_path):
     model, out = tiny.save(tmp_path / "model"), tmp_path / "my run"
     logs = tmp_path / "my run-slurm"
     options = ["--model", model, "--data", "demo", "--out", out, "--methods", METHODS, "--limit", EXAMPLES]
-    job = shell(sys.executable, "-m", "mechuq", "run", *options, "--slurm", "--shards", 2).split()[2].rstrip(",")
+    options += ["--slurm", "--shards", 2, "--sbatch", "cpus-per-task=1", "--sbatch", "mem=3G"]  # both at once
+    job = shell(sys.executable, "-m", "mechuq", "run", *options).split()[2].rstrip(",")
 
     def starts():
         """How often a task has begun to answer."""
@@ -104,6 +124,7 @@ def test_an_array_survives_preemption_and_the_time_limit(tmp_path):
         map(type(logs).read_text, logs.glob("*.err"))
     )
     wait_until(lambda: not queue())
+    assert all("on cpu, in float32" in log.read_text() for log in logs.glob("*.err"))
 
     found = mechuq.open_run(out)
     expected = mechuq.run(mechuq.load(model), "demo", tmp_path / "whole", METHODS, limit=EXAMPLES, progress=False)

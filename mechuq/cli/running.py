@@ -38,7 +38,7 @@ DryRun = Annotated[bool, option("Only print the time, memory and disk that it ne
 Shard = Annotated[str | None, option("Do only this share of the examples.", metavar="I/N")]
 Slurm = Annotated[bool, option("Submit the shards as a Slurm job array.", "--slurm")]
 Shards = Annotated[int | None, option(f"How many shards to submit. [default: {SHARDS}]")]
-Sbatch = Annotated[list[str] | None, option("An option of sbatch, such as gpus=1.", metavar="OPTION=VALUE")]
+Sbatch = Annotated[list[str] | None, option("An option of sbatch, such as gpus=1 or mem=64G.", metavar="OPTION=VALUE")]
 
 _WIDEST = 100
 _FOOTER = """Run some with `mechuq run --methods a,b`, and change a setting with `--set NAME.KEY=VALUE`.

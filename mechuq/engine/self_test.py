@@ -16,12 +16,12 @@ from torch import Tensor
 
 from mechuq.engine.blocks import blocks_of
 from mechuq.engine.cache import NO_PAST, KVCache, Past
-from mechuq.engine.memory import is_out_of_memory
 from mechuq.engine.passes import one_pass
 from mechuq.engine.rows import NOTHING, Entry, Row
 from mechuq.hooks import Edit, Hook, hook_name
 from mechuq.model import lens as lenses
 from mechuq.model.checks import is_close, require_finite, trial_ids
+from mechuq.model.device import is_out_of_memory
 from mechuq.model.lens import Lens
 from mechuq.model.network import Network, Shortcuts
 from mechuq.model.precision import in_float32
