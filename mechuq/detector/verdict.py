@@ -1,6 +1,5 @@
-"""What a detector says of one answer, with its figure and its view in a notebook."""
+"""What a detector says of one answer."""
 
-import html
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
 
@@ -8,20 +7,14 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float
-from plotly.colors import hex_to_rgb
 
 from mechuq.data.segmenting import marked_spans, sentence_spans, token_offsets
-from mechuq.drawing.look import Look, Style
-from mechuq.drawing.marked import marked_answers
-from mechuq.drawing.pages import coloured_answer
-from mechuq.drawing.panels import Panels
-from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band
-from mechuq.errors import MechuqError
+from mechuq.drawing.look import Style
+from mechuq.drawing.verdict import verdict_html, verdict_profile
 from mechuq.probes.tokens import Marks
 
 LEAST_RISK = 1e-6
 _DIGITS = 6
-_DARKEST, _FURTHEST = 4, 3
 
 
 class Span(NamedTuple):
@@ -98,36 +91,10 @@ class Verdict:
 
     def plot(self, **style: Unpack[Style]) -> go.Figure:
         """DUD's score by layer, over the median and spread of right answers. It takes `width`, `font` and `names`."""
-        if self.deviations is None:
-            raise MechuqError("Only DUD's verdict on an answer that is not empty has a profile.")
-        panels = Panels(Look.of(**style), [""], left=32)
-        for module, sites in self.deviations.sort_values("layer").groupby("module"):
-            colour, name, layers = MODULE_COLOURS[module], MODULE_NAMES[module], sites["layer"]
-            typical, dotted = sites["typical"], {"color": colour, "dash": "2px,2px", "width": 1.2}
-            panels.add(0, **interval_band(layers, typical - sites["spread"], typical + sites["spread"], colour))
-            panels.add(0, name, x=layers, y=sites["score"], mode="lines", line={"color": colour})
-            panels.add(0, f"{name}, typical", x=layers, y=typical, mode="lines", line=dotted)
-        return panels.figure("Layer", "Score")
+        return verdict_profile(self, **style)
 
     def _repr_html_(self) -> str:
-        decision = "" if self.keep is None else ": keep" if self.keep else ": abstain"
-        if self.sentence_offsets or self.risk is None:
-            notes = [f"The detector says{decision}."] if decision else []
-            return marked_answers([self.to_dict()], [self.source], notes=notes)
-        parts = [f"<p><b>Risk {self.risk:.2f}{decision}</b> ({html.escape(str(self.method))})</p>"]
-        if self.token_risk is None:
-            parts.append(coloured_answer([self.answer or "(empty answer)"], [self.risk], "The answer's risk"))
-        else:
-            parts.append(coloured_answer(self.tokens, self.token_risk.tolist(), "The risk at each token"))
-        if self.deviations is not None:
-            furthest = ", ".join(
-                f"{MODULE_NAMES[site.module]} {site.layer} ({site.deviation:+.1f})"
-                for site in self.deviations.head(_FURTHEST).itertuples()
-            )
-            caption = f"{self.quadrant}. Furthest from right answers, in units of their spread: {furthest}"
-            parts.append(f"{_strip(self.deviations)}<small>{caption}</small>")
-        parts += [f"<p>Warning: {html.escape(warning)}</p>" for warning in self.warnings]
-        return "".join(parts)
+        return verdict_html(self)
 
     def __repr__(self) -> str:
         decision = "" if self.keep is None else ", keep" if self.keep else ", abstain"
@@ -156,18 +123,3 @@ def marked(answer: str, tokens: list[str], method: str, risks: Marks) -> Verdict
         spans=[Span(start, end, risk, answer[start:end]) for start, end, risk in found],
         sentence_offsets=bounds,
     )
-
-
-def _strip(deviations: pd.DataFrame) -> str:
-    """A row per module and a cell per layer, darker where the score is further from those of right answers."""
-    rows = []
-    for module, sites in deviations.sort_values("layer").groupby("module"):
-        colour = ",".join(map(str, hex_to_rgb(MODULE_COLOURS[module])))
-        cells = "".join(
-            f'<span title="{site.score:.3f}, against {site.typical:.3f}" style="flex:1;text-align:center;'
-            f'background:rgba({colour},{0.8 * min(1, abs(site.deviation) / _DARKEST):.2f})">{site.layer}</span>'
-            for site in sites.itertuples()
-        )
-        label = f'<span style="width:5em">{MODULE_NAMES[module]}</span>'
-        rows.append(f'<div style="display:flex;gap:1px;line-height:2">{label}{cells}</div>')
-    return f'<div style="max-width:70em;margin-top:1em;font-size:0.8em">{"".join(rows)}</div>'
