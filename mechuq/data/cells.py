@@ -26,9 +26,10 @@ _TRUTH = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
 _PASSAGE_KEYS = ["text", "content", "contents", "page_content"]
 # What a retriever notes about a passage, which is no part of what the passage says.
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(id|uuid|url|uri)|.*[a-z]Id|source|file_?(name|path)|page(_number|_label)?|(chunk_|start_)?index|"
-    r"((relevance|similarity|retrieval|rerank)_)?score|rank|distance|similarity|embedding|has_?answer"
+    r"(doc|document|refdoc|chunk|passage|psg|node|file|source|page|parent)?(id|uuid|url|uri)|source|file(name|path)|"
+    r"page(number|label)?|(chunk|start)?index|embedding|hasanswer"
 )
+_RELEVANCE = re.compile(r"(relevance|similarity|retrieval|rerank)?score|distance|similarity")
 _LEAST_PASSAGE_WORDS = 10
 LOOKED_AT = 100  # cells, to tell what a column holds
 _FINAL_NUMBER = re.compile(r"(?<!#)####\s*(\$?-?\$?\.?\d[\d,./]*%?)\Z")
@@ -193,6 +194,8 @@ def _passages(value: Any) -> Iterator[str]:
             yield as_json(value)
     elif hasattr(value, "columns") and hasattr(value, "to_json"):
         yield value.to_json(orient="records", date_format="iso", force_ascii=False)
+    elif hasattr(value, "to_dict") and is_list(value) and all(isinstance(key, str) for key in value.index):
+        yield from _passages(value.to_dict())  # a row of a DataFrame
     elif is_list(value) or isinstance(value, Iterator):
         items = list(value)
         if any(isinstance(item, Number | Numeral) and item == item for item in items):
@@ -218,10 +221,17 @@ def _is_retrieved(record: Mapping[Any, Any]) -> bool:
 
 
 def _is_bookkeeping(record: Any) -> bool:
-    return isinstance(record, Mapping) and all(
-        _BOOKKEEPING.fullmatch(str(key)) or is_blank(value) or (key in ("metadata", "meta") and _is_bookkeeping(value))
-        for key, value in record.items()
-    )
+    return isinstance(record, Mapping) and all(is_blank(value) or _is_note(key, value) for key, value in record.items())
+
+
+def _is_note(key: Any, value: Any) -> bool:
+    """A retriever's score is a fraction and its rank a count, unlike a review's 4 or a match's "3-1"."""
+    name = str(key).replace("_", "").lower()
+    if name in ("metadata", "meta"):
+        return _is_bookkeeping(value)
+    if _RELEVANCE.fullmatch(name):
+        return re.fullmatch(r"-?\d*\.\d+(e-\d+)?", str(value)) is not None
+    return str(value).isdecimal() if name == "rank" else _BOOKKEEPING.fullmatch(name) is not None
 
 
 def _is_text(value: Any) -> bool:

@@ -83,7 +83,7 @@ def text_of(turn: Mapping[str, Any]) -> str:
     if not is_list(content):
         return as_json(content) if isinstance(content, Mapping) else str(content)
     # Anthropic's API cuts a text wherever a citation starts or ends.
-    is_cut = any(_kind(part) == "text" and not cells.is_blank(part.get("citations")) for part in content)
+    is_cut = any(_kind(part) == "text" and not cells.is_blank(part.get("citations")) for part in _parts(turn))
     is_result = _role(turn) == "tool"
     return ("" if is_cut else "\n").join(_part_text(part, is_result) for part in content if _kind(part) not in _UNSAID)
 
@@ -127,9 +127,10 @@ def _item(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     calling = {"role": "assistant", "tool_calls": [call]}
     if "call_id" in given:  # the user's own tool, whose result is a later item
         return [calling]
+    found = given.get("output", given.get("outputs"))
     if "results" in given:
         found = [cells.passage(result.get("text") or result) for result in given["results"]]
-    elif (found := given.get("output", given.get("outputs"))) is None:
+    if found is None:
         return []  # as for a search of the web, whose pages are not logged
     return [calling, {"role": "tool", "content": found, "tool_call_id": given.get("id")}]
 

@@ -1,21 +1,19 @@
 """Multiple choice: a row's options, in one cell or in a column each, and which of them an answer names."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from numbers import Number
 from string import ascii_lowercase
 from typing import Any
 
 from mechuq.data import cells
-from mechuq.data.cells import Numeral, is_list, unpacked
+from mechuq.data.cells import is_list, unpacked
 from mechuq.data.columns import Record, folded, spellings_of, value_of
 from mechuq.data.example import MOST_OPTIONS, option_letter
 from mechuq.errors import MechuqError
 
-# How a table's answers may name an option. Where several fit as many rows, the earlier is taken.
+# How a table's answers may name an option.
 READINGS = {
     "letter": "the options' letters",
     "text": "the options' texts",
@@ -84,28 +82,22 @@ def names_an_option(answer: Any, options: Sequence[str]) -> bool:
 
 
 def choose_reading(questions: Iterable[tuple[Any, Sequence[str]]]) -> str:
-    """The reading that fits most of the answers, each given with its options. A tie that matters gets a warning."""
-    named = [(name, options) for answer, options in questions for name in _names(answer, options)]
-    found = [_places(name, options) for name, options in named]
-    fits = Counter(way for places in found for way in places)
+    """The reading that fits most of the answers, each given with its options. A tie that matters is refused."""
+    named = [
+        (name, options, _places(name, options)) for answer, options in questions for name in _names(answer, options)
+    ]
+    fits = Counter(way for _, _, places in named for way in places)
     best = [way for way in READINGS if fits[way] == max(fits.values(), default=0)]
-    if all(isinstance(name, Numeral | Number) for name, _ in named):
-        best.sort(key=lambda way: not way.startswith("from"))  # JSON's 2, unlike its "2", is a place
-    reading, *rivals = best
-    for rival in rivals:
-        for (name, options), places in zip(named, found, strict=True):
-            if reading in places and rival in places and places[reading] != places[rival]:
-                warnings.warn(
-                    f"The answers are read as {READINGS[reading]}, so {name} is {options[places[reading]]!r:.60}. "
-                    f"They could also be {READINGS[rival]}: if so, write them as {_unambiguous(reading)}.",
-                    stacklevel=6,
-                )
-                return reading
-    return reading
-
-
-def _unambiguous(reading: str) -> str:
-    return READINGS["from 0"] if reading == "letter" else "letters"
+    for name, options, places in named:
+        meant = {places[way]: way for way in reversed(best) if way in places}
+        if len(meant) > 1:
+            either = " or ".join(f"{options[at]!r:.60} (as {READINGS[way]})" for at, way in sorted(meant.items()))
+            example = f"{option_letter(min(meant))}. {options[min(meant)]}"
+            raise MechuqError(
+                f"The answer {name} could be {either}, and no other row settles it: "
+                f"write each answer as a letter with its option, such as {example!r:.60}."
+            )
+    return best[0]
 
 
 def _names(answer: Any, options: Sequence[str]) -> list[Any]:

@@ -71,8 +71,8 @@ def _reply(record: Record) -> Record:
     """The responses in a reply, several where the request's `n` was above 1, and the server's steps before them."""
     for body in [*(_body(record.get(key)) for key in REPLY_KEYS), _body(record.get("result")).get("message"), record]:
         match body:
-            case {"choices": [{"message": _} | {"text": _, "finish_reason": _} | {"text": _, "index": _}, *_]}:
-                return {"response": [choice.get("message") or choice["text"] for choice in body["choices"]]}
+            case {"choices": [{"message": _} | {"text": _, "finish_reason": _} | {"text": _, "index": _}, *_] as said}:
+                return {"response": [choice.get("message") or choice["text"] for choice in said]}
             case {"output": [{"type": str(kind)}, *_] as items} if kind.endswith(_ITEMS):  # OpenAI's Responses
                 steps, message = read_reply(items)
             case {"type": "message", "role": "assistant", "content": content}:  # Anthropic's Messages
@@ -88,8 +88,8 @@ def _failure(record: Record) -> str:
     reply = reply if isinstance(reply, Mapping) else {}
     errors = [record.get("error"), reply.get("error"), _body(reply).get("error")]
     match record.get("result"):  # in Anthropic's batches
-        case {"type": "errored" | "canceled" | "expired" as state} as result:
-            errors.append(_body(result.get("error")).get("error") or state)
+        case {"type": "errored" | "canceled" | "expired" as state}:
+            errors.append(_body(record["result"].get("error")).get("error") or state)
     if error := next((error for error in errors if not cells.is_blank(error) and error is not False), None):
         return str(error.get("message") or error if isinstance(error, Mapping) else error)
     status = cells.text(reply.get("status_code")).removesuffix(".0")
@@ -141,7 +141,7 @@ def _is_vllm(records: Sequence[Record]) -> bool:
 def _deepeval(record: Record) -> Record:
     """`retrieval_context` is what the system saw, and `context` what it should have seen."""
     turns = unpacked(record.get("turns")) or []
-    seen = []
+    seen: list[Any] = []
     for step in [record, *map(fold_keys, turns)]:
         calls = unpacked(step.get("toolscalled")) or []
         seen += [cells.passage(step.get("retrievalcontext"))]

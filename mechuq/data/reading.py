@@ -2,7 +2,6 @@
 
 import os
 import reprlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -43,7 +42,7 @@ def read_examples(
             hotpotqa, nq_open, svamp, mmlu, arc, arc_easy, gsm8k, truthfulqa, truthfulqa_mc or demo.
         context: Whether questions come with their passage. By default they do in SQuAD, HaluEval and your own data.
         pairs: Give HaluEval's right and hallucinated answers as two examples to score.
-        split: For a dataset from the hub. The default is the one that scores are usually reported on.
+        split: A workbook's sheet, or a split on the hub, where the default is the one that is usually reported on.
         columns: Your names for columns, such as `{"question": "Frage"}`. With `""`, no column plays that part.
         encoding: Of a text file.
         templated: Take each question as the whole prompt, already in the model's format.
@@ -104,7 +103,7 @@ def _columns_to_check(
     """The user's columns, and those of the responses and the sources where their names are not the usual ones."""
     roles = find_roles(records, layout, {"answer": "", **named})
     first = _examples(records[: cells.LOOKED_AT], roles, "", rows_of)
-    found = {}
+    found: dict[str, str] = {}
     if "response" not in {*roles.used(), *named} and all(example.response is None for example in first):
         found |= response_column(roles, records)
     if "context" not in named:
@@ -197,11 +196,11 @@ def _checked(examples: list[Example], roles: Roles, context: bool | None) -> Exa
     # Only now, since a passage that is withheld may be of any size.
     examples = [_within_limits(example, f"Question {number}") for number, example in enumerate(examples, 1)]
     report_errors(examples)
-    if "response" in used and all(example.response == "" for example in examples if not example.error):
-        warnings.warn(
-            f"The column {used['response'][0]!r} is blank in every row, so every answer is empty and wrong: "
-            "remove it if the model is to answer.",
-            stacklevel=4,
+    answers = {(example.response, example.correct) for example in examples if not example.error}
+    if "response" in used and answers == {("", None)}:  # a label would show that a blank is meant
+        raise MechuqError(
+            f"The column {used['response'][0]!r} is blank in every row: remove it if the model is to answer, "
+            "or name another as the response with the columns option."
         )
     read = {column for columns in used.values() for column in columns}
     return Examples(

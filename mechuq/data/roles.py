@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 from numbers import Number
+from string import digits
 from typing import Any
 
 from mechuq.data import cells
@@ -22,13 +23,16 @@ ADDED_ROLES = ["response", "correct", "group", "choices", "samples", "templated"
 RIGHT_OPTION_NAMES = ["answer_idx", "answer_index", "answer_letter", "correct_option", "correct_choice", "label"]
 _MOST_WORDS_OF_A_NAME = 3
 _FILE_OR_ADDRESS = re.compile(
-    r"\w+://\S+|[^\n]{1,100}\.(pdf|txt|md|docx?|html?|csv|jsonl?|xlsx|pptx)(#\S*)?", re.IGNORECASE
+    r"(\w+://|[a-z]:\\|[.~]?/\w+/)\S+|[^\n]{1,100}\.(pdf|txt|md|docx?|html?|csv|jsonl?|xlsx|pptx)(#\S*)?", re.IGNORECASE
 )
-_LOOKS_GENERATED = re.compile(r"output|response|^pred|generat|completion|reply|summary|answer|^result")
+_LOOKS_GENERATED = re.compile(
+    r"output|response|^pred|generat|completion|reply|summary|answer|^result|hypothesis|candidate|^assistant|^modelout|"
+    r"^(llm|bot|(chat)?gpt|claude|gemini|llama|mistral|qwen)"
+)
 _LOOKS_GOLD = re.compile(r"gold|reference|expected|correct|true|truth|ideal|target|alias")
 _LOOKS_NEEDED = re.compile(
-    r"^[a-d]$|^ans$|^docs?$|^ctxs?$|^refs?$|^labels?$|^outputs?$|^support|option|choice|candidate|distractor|^ending|"
-    r"passage|context|document|evidence|paragraph|snippet|chunk|retriev|knowledge|article|"
+    r"^[a-d]$|^ans$|^docs?$|^ctxs?$|^refs?$|^labels?$|^outputs?$|^support|^instruction$|option|choice|candidate|"
+    r"distractor|^ending|passage|context|document|evidence|paragraph|snippet|chunk|retriev|knowledge|article|"
     r"answer|(?<!p)reference|gold|truth|target|solution|expected|ideal|alias|response"
 )
 _IS_ABOUT_ONE = re.compile(
@@ -178,14 +182,16 @@ def find_roles(records: Sequence[Record], layout: Layout, named: Mapping[str, st
 
 def response_column(roles: Roles, records: Sequence[Record]) -> dict[str, str]:
     """In data to check that has no usual column of responses, the one that holds them, as the columns option."""
+    filled = {column: values for column in roles.unread() if (values := _cells(column, records))}
+    usual = [column for column in filled if folded(column) in names.RESPONSE_NAMES]
+    if not usual:
+        return {}
+    are_words = any(map(_has_words, filled[usual[0]]))  # then a column of numbers holds scores, and not responses
     candidates = [
         column
-        for column in roles.unread()
-        if (values := _cells(column, records))
-        and (folded(column) in names.RESPONSE_NAMES or (_may_be_a_response(column) and any(map(_has_words, values))))
+        for column, values in filled.items()
+        if column in usual or (_may_be_a_response(column) and (any(map(_has_words, values)) or not are_words))
     ]
-    if not any(folded(column) in names.RESPONSE_NAMES for column in candidates):
-        return {}
     if len(candidates) > 1:
         raise ambiguous("response", candidates, roles.found)
     return {"response": candidates[0]}
@@ -195,9 +201,11 @@ def source_column(roles: Roles, records: Sequence[Record], are_chats: bool) -> d
     """In data to check, the column of sources if it has no usual name, as the columns option."""
     unread = [column for column in roles.unread() if _cells(column, records)]
     if taken := roles.used().get("context"):
-        rivals = [column for column in unread if KNOWN.get(folded(column)) == "context" and _may_play(column, records)]
-        if rivals and "context" in roles.picked:
+        alike = [column for column in unread if KNOWN.get(folded(column).rstrip(digits)) == "context"]
+        if "context" in roles.picked and (rivals := [column for column in alike if _may_play(column, records)]):
             raise ambiguous("context", [*taken, *rivals], roles.found)
+        if "context" in roles.picked and _holds_names(taken[0], records, 0):
+            raise _only_names(taken[0], records, roles)
         return {}
     # Beside a chat, `text` is that chat in a model's format, with its answer.
     wanted = {*names.SOURCE_NAMES, *map(folded, names.DOCUMENT_NAMES)} - {*(names.ANY_TEXT_NAMES if are_chats else ())}
@@ -206,9 +214,13 @@ def source_column(roles: Roles, records: Sequence[Record], are_chats: bool) -> d
     if len(texts) > 1 or (len(candidates) > 1 and any(folded(column) in names.ANY_TEXT_NAMES for column in texts)):
         raise ambiguous("context", candidates, roles.found)
     if candidates and not texts and not are_chats:
-        fault = f"The column {candidates[0]!r} holds names such as {_cells(candidates[0], records)[0]!r:.60}"
-        raise no_column(f"{fault}, and no usual column holds the context", roles.found)
+        raise _only_names(candidates[0], records, roles)
     return {"context": texts[0]} if texts else {}
+
+
+def _only_names(column: str, records: Sequence[Record], roles: Roles) -> MechuqError:
+    fault = f"The column {column!r} holds names such as {_cells(column, records)[0]!r:.60}"
+    return no_column(f"{fault}, and no usual column holds the context", roles.found)
 
 
 def warn_of_ignored(roles: Roles, records: Sequence[Record]) -> None:
@@ -299,5 +311,6 @@ def _holds_names(column: str, records: Sequence[Record], most_words: int) -> boo
     are_names = []
     for cell in _cells(column, records):
         with suppress(MechuqError):  # the row gets its error later
-            are_names.append(all(map(is_name, cells.passage(cell).splitlines())))
+            if lines := cells.passage(cell).splitlines():
+                are_names.append(all(map(is_name, lines)))
     return 2 * sum(are_names) > len(are_names)

@@ -67,15 +67,16 @@ def read_records(source: Any, split: str | None, encoding: str, named: Collectio
     if _is_instance(source, "datasets", "DatasetDict"):
         require_choice("split", split, source)
         return "data", _with_label_names(source[split])
-    if split is not None:
-        raise MechuqError("Only a dataset from the hub has splits: leave out the split option.")
+    is_workbook = isinstance(source, str | os.PathLike) and _unzipped(Path(source)).suffix.lower() == ".xlsx"
+    if split is not None and not is_workbook:
+        raise MechuqError("Only a dataset from the hub has splits, and a workbook sheets: leave out the split option.")
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if source != "" and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             return path.resolve().name, _read_folder(path, encoding, named)
         if not os.path.isfile(path):  # noqa: PTH113
             raise MechuqError(f"This is neither a file nor the name of a dataset ({', '.join(NAMES)}).")
-        return _unzipped(path).stem, _read_rows(path, encoding, named)
+        return _unzipped(path).stem, _read_rows(path, encoding, named, split)
     if isinstance(source, dict):
         return "data", records_of(source, named)
     return "data", _in_memory(source)
@@ -133,7 +134,7 @@ def read_file(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
     return records
 
 
-def _read_rows(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
+def _read_rows(path: Path, encoding: str, named: Collection[str], sheet: str | None = None) -> list[Any]:
     """As `read_file`, with a `BadRecord` for each line that cannot be read."""
     suffix = _unzipped(path).suffix.lower()
     require_choice("file type", suffix, SUFFIXES)
@@ -149,7 +150,7 @@ def _read_rows(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
     if suffix == ".eval":
         return _read_inspect_log(file)
     if suffix == ".xlsx":
-        return read_workbook(file, named)
+        return read_workbook(file, named, sheet)
     if suffix in JSON_SUFFIXES:
         return read_json(_decoded(file, encoding), named)
     return read_delimited(_decoded(file, encoding), SEPARATOR_BY_SUFFIX[suffix], named)

@@ -4,7 +4,6 @@ import csv
 import datetime
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import dropwhile, islice, zip_longest
@@ -12,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from mechuq.data.columns import KNOWN, RESPONSE_NAMES, ROLES, SOURCE_NAMES, folded, no_column, refuse_repeats
 from mechuq.data.example import BadRecord
-from mechuq.errors import MechuqError
+from mechuq.errors import MechuqError, require_choice
 
 SEPARATORS = ",\t;|"
 _FENCE = ["```"]  # the end of a table copied from a chat
@@ -61,16 +60,22 @@ def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> l
     return _records_under(header, rows, separator)
 
 
-def read_workbook(file: IO[bytes], named: Collection[str]) -> list[Any]:
-    """The records of the first sheet among those whose header has the most known names."""
+def read_workbook(file: IO[bytes], named: Collection[str], title: str | None) -> list[Any]:
+    """The records of the sheet with that title, or else of the only one that holds a table."""
     sheets = _sheets(file)
     if not sheets:
         return []
     headers = {title: _find_header(rows, named) for title, rows in sheets.items()}
-    title = max(headers, key=lambda title: headers[title].known)
+    if title is None:
+        tables = [title for title, rows in sheets.items() if rows[-1].line > headers[title].line]
+        title = max(tables or sheets, key=lambda title: headers[title].known)
+        least = min(headers[title].known, (0, 2))  # a sheet of notes may have a lone heading such as "Summary"
+        if any(least) and len(tables := [repr(table) for table in tables if headers[table].known >= least]) > 1:
+            raise MechuqError(
+                f"The sheets {' and '.join(tables)} each hold a table: name one with the split option, or keep one."
+            )
+    require_choice("sheet", title, sheets)
     _require_header(headers[title], sheets[title][0].cells)
-    if others := [repr(other) for other in sheets if other != title and headers[other].known[0]]:
-        warnings.warn(f"Only the sheet {title!r} is read, and not {', '.join(others)}.", stacklevel=6)
     # A cell beside the table is a note, where in a CSV it would be a text that was split.
     width = headers[title].width
     return _records_under(headers[title], [Row(row.line, row.cells[:width]) for row in sheets[title]])
@@ -173,7 +178,7 @@ def _shown(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
     match cell.value:
-        case None:
+        case value if value is None or cell.data_type == "e":  # such as the #N/A of a lookup that found nothing
             return ""
         case bool(value):
             return str(value).lower()
@@ -216,10 +221,9 @@ def _records_under(header: Header, rows: Iterable[Row], separator: str = ",") ->
     names, width = header.names, header.width
     records: list[Any] = []
     for line, cells, error in rows:
-        # Files joined end to end repeat the header, with its byte order mark.
-        if line <= header.line or [cells[0].strip('\ufeff" '), *map(str.strip, cells[1:])] == names:
-            continue
-        if cells == _FENCE:
+        # Files joined end to end repeat the header, with its byte order mark, and so do cells that are merged with it.
+        repeated = [name == cell.strip('\ufeff" ') for name, cell in zip_longest(names, cells, fillvalue="") if name]
+        if line <= header.line or 2 * sum(repeated) > len(repeated) or cells == _FENCE:
             continue
         if _filled(cells[width:]):
             error = (

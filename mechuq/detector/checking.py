@@ -272,7 +272,7 @@ def _checkable(example: Example) -> tuple[Source, str]:
 
 def _record(example: Example, found: Verdict | Exception) -> Row:
     answer = example.response and example.response_lead + example.response
-    empty = {"question": example.question, "answer": answer, "spans": [], "sentences": [], "warnings": []}
+    empty: Row = {"question": example.question, "answer": answer, "spans": [], "sentences": [], "warnings": []}
     own = found.to_dict() if isinstance(found, Verdict) else failure(found)
     return dict.fromkeys(CHECK_COLUMNS) | empty | own
 

@@ -1,5 +1,6 @@
 """Files of scores, and the work that leads to one. Nothing that a user wrote, or that was scored before, is lost."""
 
+import hashlib
 import io
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -21,8 +22,6 @@ from mechuq.storing import Row, digest, to_csv, write_whole
 CHECK_COLUMNS = ("id", "risk", "spans", "sentences", "question", "answer", "method", "warnings", "error")
 SCORE_COLUMNS = ("id", "question", "answer", "risk", "keep", "quadrant", "warnings", "error")
 _MOST_ON_A_PAGE = 1000
-_OPTIONAL = ("keep", "quadrant")
-_OF_A_SPAN = {"start", "end", "risk", "text", "evidence"}
 _OPENS_A_JOURNAL = regex.compile(rb'\r?\n\["[0-9a-f]{16}", \{')
 
 # From examples to the index and the record of each, in any order. That of a failure also says if it is `final`.
@@ -82,12 +81,13 @@ class Journal:
 class ScoreFile:
     """Where a command writes its scores: as JSON lines if the name ends in `.jsonl`, and otherwise as CSV.
 
-    Earlier scores there are replaced, unless a key, a column or a line was added to them, or a risk would be lost.
+    Earlier scores there are replaced only if they are as they were written, which a hidden file of checksums tells.
     """
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path, self.columns = path.expanduser(), columns
         self._is_jsonl = self.path.suffix.lower() == ".jsonl"
+        self._checksums = self.path.with_name(f".{self.path.name}.sha256")
         self._earlier()
         self.journal = Journal(self.path.with_name(f"{self.path.name}.unfinished"))
 
@@ -97,7 +97,8 @@ class ScoreFile:
         if not any(map(_has_risk, records)):
             raise MechuqError(" ".join([f"No answer got a risk, so {self.path} was not written.", *failures[:1]]))
         text = "".join(f"{json.dumps(record)}\n" for record in records) if self._is_jsonl else _as_csv(records)
-        had_a_risk = {(row["id"], row["question"]) for row in self._earlier() if _has_risk(row)}
+        earlier = self._earlier()
+        had_a_risk = {(row["id"], row["question"]) for row in self._parsed(earlier) if _has_risk(row)}
         for row in self._parsed(text):
             if not _has_risk(row) and (row["id"], row["question"]) in had_a_risk:
                 raise MechuqError(
@@ -105,34 +106,28 @@ class ScoreFile:
                     f"try again, or move that file. {row['error']}"
                 )
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        # With the earlier checksum too, a command that is killed between the two writes can be run again.
+        write_whole(self._checksums, f"{_checksum(earlier.encode())}\n{_checksum(text.encode())}\n".encode())
         write_whole(self.path, text.encode())
         if self.journal.path and self.journal.is_final:
             self.journal.path.unlink(missing_ok=True)
 
-    def _earlier(self) -> list[Row]:
+    def _earlier(self) -> str:
         if not self.path.exists():
-            return []
-        with suppress(ValueError, TypeError, AttributeError):
-            rows = self._parsed(self.path.read_bytes().decode())
-            if rows and all(map(self._is_ours, rows)):
-                return rows
-        raise MechuqError(
-            f"{self.path} was not written by this command, or was added to, and would be replaced: choose another file."
-        )
+            return ""
+        content = self.path.read_bytes()
+        is_unchanged = self._checksums.exists() and _checksum(content) in self._checksums.read_text().split()
+        if not (is_unchanged and self._parsed(content.decode())[0].keys() <= {*self.columns}):
+            raise MechuqError(
+                f"{self.path} was not written by this command, or was changed since, and would be replaced: "
+                "move it, or choose another file."
+            )
+        return content.decode()
 
     def _parsed(self, text: str) -> list[Row]:
-        if self._is_jsonl:
-            return [json.loads(line) for line in text.split("\n") if line.strip()]
-        table = pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False)
-        is_as_written = table.to_csv(index=False, lineterminator="\n") == text  # no row has more cells, or fewer
-        return table.to_dict("records") if is_as_written else []
-
-    def _is_ours(self, row: Row) -> bool:
-        lists = [row.get(name, []) for name in ("spans", "sentences")]
-        spans = [span for items in lists for span in (json.loads(items) if isinstance(items, str) else items)]
-        spans += [span["evidence"] for span in spans if span.get("evidence")]
-        has_our_keys = {*row, *_OPTIONAL} == {*self.columns, *_OPTIONAL} and row.keys() <= {*self.columns}
-        return has_our_keys and all(span.keys() <= _OF_A_SPAN for span in spans)
+        if self._is_jsonl or not text:
+            return [json.loads(line) for line in text.split("\n") if line]
+        return pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False).to_dict("records")
 
 
 def write_checked_page(path: Path, records: Sequence[Row], examples: Sequence[Example], note: str) -> None:
@@ -144,6 +139,10 @@ def write_checked_page(path: Path, records: Sequence[Row], examples: Sequence[Ex
         counts += f" This page has the first {len(shown):,}, and the file of scores has all."
     sources = [Source.of(example).text if record["risk"] else "" for record, example in shown]
     write_page(path, title, marked_answers([record for record, _ in shown], sources, title, [counts, note]))
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _has_risk(row: Row) -> bool:

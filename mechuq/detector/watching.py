@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -151,7 +151,7 @@ class _Live:
     def report_ends(self, follower: Follower, verdicts: Sequence[Verdict]) -> None:
         for row, (draft, verdict) in enumerate(zip(follower.drafts, verdicts, strict=True)):
             if row not in self.ended:
-                self._report(row, draft.text.decode(draft.ids), verdict.risk)
+                self._report(row, draft.text.decode(draft.ids), cast(float, verdict.risk))
 
     def _risk_so_far(self, follower: Follower, row: int, answer: Answer) -> float:
         try:

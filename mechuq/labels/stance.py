@@ -42,12 +42,16 @@ _SEVERAL = "|".join(
     ]
 )
 # The last words of the places that most often end an address.
-_REGIONS = word_set(
-    """africa america asia europe usa us states uk kingdom britain england scotland wales ireland france germany italy
-    spain portugal netherlands belgium switzerland austria greece poland sweden norway denmark finland russia turkey
-    egypt israel india china japan korea australia zealand canada mexico brazil argentina peru chile california texas
-    florida massachusetts illinois pennsylvania ontario"""
+_COUNTRIES = word_set(
+    """usa us states uk kingdom britain ireland france germany italy spain portugal netherlands belgium switzerland
+    austria greece poland sweden norway denmark finland russia turkey egypt israel india china japan korea australia
+    zealand canada mexico brazil argentina peru chile"""
 )
+_REGIONS = _COUNTRIES | word_set(
+    """africa america asia europe england scotland wales california texas florida massachusetts illinois pennsylvania
+    ontario"""
+)
+_DIVISIONS = word_set("county province region district prefecture state")
 
 
 class Series(NamedTuple):
@@ -168,10 +172,13 @@ def _is_address(words: Words, span: Span, series: Series, question: Question) ->
     is_one_line = not any("\n" in word.gap for word in words[start + 1 : end])
     if not (is_one_line and words[start].is_capital and series.links == {","}):
         return False
+    narrowest, *wider = (words[item.end - 1].text for item in sorted([span, *series.others]))
+    if narrowest in _COUNTRIES and not _COUNTRIES.isdisjoint(wider):
+        return False
     before = [word.text for word in words[max(start - 2, 0) : start] if word.text not in ARTICLES][-1:]
     is_place = question.says("where|continent|located") or not {"in", "on", "at", "near", "from"}.isdisjoint(before)
-    narrowest = min(span, *series.others)
-    widens = words[end - 1].text in _REGIONS and words[narrowest.end - 1].text not in _REGIONS
+    is_divided = narrowest not in _DIVISIONS and not _DIVISIONS.isdisjoint(wider)
+    widens = narrowest not in _REGIONS and (wider[-1] in _REGIONS or is_divided)
     return (is_place and len(series.others) <= 2) or (widens and len(series.others) <= 4)
 
 

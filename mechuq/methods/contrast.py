@@ -103,7 +103,8 @@ def contrast(model: Model, source: Source, responses: Sequence[Ids], layers: Seq
     offsets = token_offsets(model.text.pieces(source_ids), source.text)
     # A long response leaves less room for the source, so only those that split it alike share passes.
     parts = {length: in_parts(model, source, source_ids, length) for length in set(map(len, responses))}
-    alike, found = defaultdict(list), {}
+    alike = defaultdict(list)
+    found: dict[int, Contrast] = {}
     for index, ids in enumerate(responses):
         alike[tuple((part.first, part.positions) for part in parts[len(ids)])].append(index)
     for indices in alike.values():

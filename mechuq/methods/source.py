@@ -23,6 +23,8 @@ WORDS = (
     "negated", "denied", "denied_but_said", "affirmed_but_negated",
 )  # fmt: skip
 
+# What tables and logs write where a value is missing.
+_NOTHING = re.compile(r"[-–—?.]{0,3}|\{\}|#?n/a|<na>|nan|null|none|undefined", re.I)
 _CLOCK = re.compile(r"\b([01]?\d|2[0-4]):[0-5]?\d\b")
 _NEGATION = re.compile(r"\b(?:no|not|never|without|nor|neither|lack\w*|cannot|unavailable|unknown)\b|n['’]t\b", re.I)
 _TURN = re.compile(r"[.;!?\n]|\b(?:but|however|although|while|though)\b", re.I)
@@ -76,8 +78,10 @@ class Source:
 
         It holds facts if it is mostly statements, or if one shares two content words with the question and the answer.
         """
-        if not self.is_the_prompt or not self.text.strip():
-            return bool(self.text.strip())
+        if _NOTHING.fullmatch(self.text.strip()):
+            return False
+        if not self.is_the_prompt:
+            return True
         sentences = [self.text[start:end] for start, end in self.sentences]
         statements = [sentence for sentence in sentences if not _INSTRUCTION.search(sentence)]
         impersonal = sum(len(sentence) for sentence in statements if not _SECOND_PERSON.search(sentence))

@@ -72,3 +72,18 @@ def test_documents_are_the_context(asked):
 def test_the_names_or_number_of_documents_are_no_context(documents):
     with pytest.warns(UserWarning, match="Not read: 'documents'"):
         assert read_examples([{"question": "When?", "documents": documents}])[0].context is None
+
+
+@pytest.mark.parametrize(
+    "field", [{"order_id": 55}, {"score": 4}, {"score": "3-1"}, {"distance": "5 km"}, {"rank": "major"}]
+)
+def test_a_fact_is_not_taken_for_a_retrievers_note(read, field):
+    record = {"text": "It is so.", **field}
+    (example,) = read("q.jsonl", [{"question": "What?", "context": record}])
+    assert example.context == lone_example("What?", record).context == json.dumps(record)
+
+
+def test_a_row_of_a_table_keeps_its_names():
+    row = pd.DataFrame({"name": ["Lamp"], "price": [129]}).iloc[0]
+    assert lone_example("What?", row).context == '{"name": "Lamp", "price": 129}'
+    assert lone_example("What?", pd.Series(["One.", "Two."])).context == "One.\nTwo."

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mechuq.data import read_examples
+from mechuq.data import read_examples, read_responses
 from mechuq.errors import MechuqError
 
 CLEAN = 'question,answer\n"Zürich, or Bern?",NA\nVersion?,1.10\n'
@@ -151,9 +151,34 @@ def test_a_workbook_gives_what_its_cells_show(tmp_path):
     sheet["C6"].number_format, sheet["C7"].number_format, sheet["E5"] = "0%", "0000", "A note"
     book.create_sheet("More").append(["question"])
     book.save(tmp_path / "q.xlsx")
-    with pytest.warns(UserWarning, match="Only the sheet 'Quiz' is read, and not 'More'"):
-        examples = read_examples(tmp_path / "q.xlsx")
+    examples = read_examples(tmp_path / "q.xlsx")
     assert [example.references[0] for example in examples] == ["1969", "2.5", "10%", "0042", "1969-07-20", "true", "NA"]
+
+
+@pytest.mark.parametrize("header", [["question", "response"], ["article", "summary"]])
+def test_of_two_sheets_with_tables_one_must_be_named(tmp_path, header):
+    book = openpyxl.Workbook()
+    tables = {month: [header, [f"It rained in {month}.", month]] for month in ("May", "June")}
+    for title, rows in {"Notes": [["Summary"], ["Two days."]], **tables}.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path := tmp_path / "q.xlsx")
+    with pytest.raises(MechuqError, match="The sheets 'May' and 'June' each hold a table"):
+        read_responses(path)
+    assert [example.response for example in read_responses(path, split="June")] == ["June"]
+    with pytest.raises(MechuqError, match="Unknown sheet 'July'"):
+        read_responses(path, split="July")
+
+
+def test_a_header_of_two_rows_is_no_question_and_an_error_no_text(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["question", "context", "notes"], [None, None, "by whom"], ["Who?", "#N/A"]]:
+        book.active.append(row)
+    book.active.merge_cells("A1:A2")
+    book.active.merge_cells("B1:B2")
+    book.save(tmp_path / "q.xlsx")
+    assert [(example.question, example.context) for example in read_examples(tmp_path / "q.xlsx")] == [("Who?", None)]
 
 
 def test_columns_used_and_ignored():
@@ -171,9 +196,11 @@ def test_a_part_can_be_left_without_a_column():
     assert (example.choices, example.response) == (None, None)
 
 
-def test_a_blank_response_column_gets_a_warning(read):
-    with pytest.warns(UserWarning, match="'response' is blank in every row"):
+def test_a_blank_response_column_is_refused_unless_it_is_labelled(read):
+    with pytest.raises(MechuqError, match="'response' is blank in every row"):
         read("q.csv", "question,response\nWho?,\nWhy?, ")
+    assert read("q.csv", "question,response\nWho?,", columns={"response": ""})[0].response is None
+    assert read("q.csv", "question,response,correct\nWho?,,no")[0].response == ""
 
 
 def test_ids_are_those_of_version_1():

@@ -99,3 +99,20 @@ def test_a_folder_is_read_without_the_scores_that_were_written_into_it(tmp_path)
     (tmp_path / "checked.jsonl").write_text(json.dumps(checked))
     pd.DataFrame([checked]).to_csv(tmp_path / "checked.csv", index=False)
     assert read_responses(tmp_path) == before and len(before) == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"context": "a.pdf", "text": "It opens.", "response": "Yes."}, "'context' holds names such as 'a.pdf'"),
+        ({"source": r"C:\docs\a", "response": "Yes."}, "'source' holds names"),
+        ({"context": "It opens.", "context_2": "It shuts.", "response": "Yes."}, "'context' or 'context_2'"),
+        ({"context": "It opens.", "answer": "Yes.", "gpt4": "No."}, "'answer' or 'gpt4'"),
+        ({"context": "It opens.", "answer": "Yes.", "hypothesis": "No."}, "'answer' or 'hypothesis'"),
+        ({"context": "It opens.", "answer": 9, "pred": 10}, "'answer' or 'pred'"),
+        ({"context": "It opens.", "response": "", "output": "No."}, "'response' is blank in every row"),
+    ],
+)
+def test_neither_a_reference_nor_a_file_name_nor_half_a_source_is_checked(columns, message):
+    with pytest.raises(MechuqError, match=message):
+        read_responses([{"question": "When?", **columns}])

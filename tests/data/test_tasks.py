@@ -147,18 +147,19 @@ def test_the_whole_column_tells_how_answers_name_options(options, answers, right
 
 
 @pytest.mark.parametrize(
-    ("options", "answer", "right", "rival"),
+    ("options", "answer", "either", "settled"),
     [
-        (CITIES, 2, "Lima", "counted from 1"),
-        (["1", "2", "3", "4"], 2, "3", "counted from 1"),
-        (["1", "2", "3", "4"], "2", "2", "counted from 0"),
-        (["B", "A", "O"], "A", "B", "texts"),
+        (CITIES, 2, "'Rome' .*from 1.* or 'Lima' .*from 0", "B. Rome"),
+        (["1", "2", "3", "4"], 2, "'2' .*texts.* or '3' .*from 0", "B. 2"),
+        (["1", "2", "3", "4"], "2", "'2' .*texts.* or '3' .*from 0", "B. 2"),
+        (["B", "A", "O"], "A", "'B' .*letters.* or 'A' .*texts", "A. B"),
     ],
 )
-def test_an_ambiguous_answer_gets_a_warning(read, options, answer, right, rival):
-    with pytest.warns(UserWarning, match=f"so {answer} is '{right}'. They could also be .*{rival}"):
-        (example,) = read("q.jsonl", [{"question": "Which?", "choices": options, "answer": answer}])
-    assert example.references == [right]
+def test_an_ambiguous_answer_is_refused_with_a_way_to_write_it(read, options, answer, either, settled):
+    row = {"question": "Which?", "choices": options}
+    with pytest.raises(MechuqError, match=f"The answer {answer} could be {either}.*such as '{settled}'"):
+        read("q.jsonl", [row | {"answer": answer}])
+    assert read("q.jsonl", [row | {"answer": settled}])[0].references == [settled[3:]]
 
 
 def test_operands_and_settings_are_no_options():

@@ -84,6 +84,11 @@ def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeyp
     assert record["risk"] is None and "no passage or tool result" in record["error"]
 
 
+@pytest.mark.parametrize("context", ["N/A", "nan", "None", "null", "-", "{}"])
+def test_a_mark_for_a_missing_value_is_no_source(context):
+    assert mechuq.Checker().check("What is the capital of Australia?", "Canberra.", context).risk is None
+
+
 def test_a_row_gets_what_it_gets_alone(model, detector, monkeypatch):
     monkeypatch.setattr(model, "window", 250)
     checker, answers = mechuq.Checker(model, detector), ["It sells jam.", "It opens at nine. " * 7]
@@ -181,20 +186,25 @@ def test_the_same_command_tries_only_the_failed_row_again(command, log, monkeypa
     assert not list(Path().glob("*.unfinished"))
 
 
-@pytest.mark.parametrize(
-    ("name", "edit"),
-    [
-        ("scores.jsonl", lambda text: text.replace('{"id": "empty",', '{"id": "empty", "reviewer": "ok",')),
-        ("scores.jsonl", lambda text: text.replace('"evidence": {', '"evidence": {"reviewer": "ok", ', 1)),
-        ("scores.jsonl", lambda text: text + "Looked at by Ada\n"),
-        ("scores.csv", lambda text: text.removesuffix("\n") + ",ok\n"),
-        ("scores.csv", lambda text: text + "Looked at by Ada\n"),
-    ],
-)
-def test_scores_that_were_added_to_are_kept(command, log, name, edit):
+EDITS = [
+    ("scores.jsonl", lambda text: text.replace('{"id": "empty",', '{"id": "empty", "reviewer": "ok",')),
+    ("scores.jsonl", lambda text: text.replace('"evidence": {', '"evidence": {"reviewer": "ok", ', 1)),
+    ("scores.jsonl", lambda text: text + "Looked at by Ada\n"),
+    ("scores.csv", lambda text: text.removesuffix("\n") + ",ok\n"),
+    ("scores.csv", lambda text: text + "Looked at by Ada\n"),
+    ("scores.csv", lambda text: text.replace("token_probe", "looked at", 1)),
+    ("scores.jsonl", lambda text: text.replace('"risk": 0', '"risk": 1', 1)),
+    ("scores.jsonl", lambda text: text.partition("\n")[2]),
+]
+
+
+@pytest.mark.parametrize("name", ["scores.jsonl", "scores.csv"])
+def test_scores_that_were_changed_are_kept(command, log, name):
     assert command(f"{log} --out {name}")[0] == command(f"{log} --out {name}")[0] == 0
-    Path(name).write_bytes(edited := edit(Path(name).read_bytes().decode()).encode())
-    assert "was added to" in command(f"{log} --out {name}")[0] and Path(name).read_bytes() == edited
+    written = Path(name).read_bytes().decode()
+    for edited in (edit(written).encode() for kind, edit in EDITS if kind == name):
+        Path(name).write_bytes(edited)
+        assert "was changed since" in command(f"{log} --out {name}")[0] and Path(name).read_bytes() == edited
 
 
 @pytest.mark.parametrize(("longest", "message"), [(0, "No answer got a risk"), (50, "has none now")])

@@ -334,6 +334,8 @@ ADDRESSES = [
     ("Which city held the games?", "Atlanta", ["Atlanta, Georgia, USA", "Near Atlanta, Fulton, Georgia"], []),
     ("Which county is Dover in?", "Kent", ["Dover, Kent, England, United Kingdom"], ["Kent, Essex, Surrey"]),
     ("Which country won?", "Spain", [], ["Spain, Italy, France", "I think Spain, Italy, France"]),
+    ("Where is Madrid?", "Spain", ["Castile, Spain, Europe"], ["France, Spain, Italy", "In France, Spain, Italy."]),
+    ("Which town was Elvis born in?", "Tupelo", ["Tupelo, Lee County, Mississippi."], ["Tupelo, Memphis, Nashville"]),
 ]
 YES_AND_NO = [
     (
