@@ -4,6 +4,7 @@ model        `Model` and `load`; `self_test` finds the shortcuts that a model al
 rows         what goes in and comes out; `taps` applies the rows' edits, and records activations
 passes       `forward` splits rows into passes by `memory`, and sends each down the fast path or the slow one
 blocks       the fast path: the model's own blocks, with `projection`, and `attention` over `tiles` and the `cache`
+recurrence   a hybrid's linear attention or convolution, on the fast path
 through_lens the slow path: TransformerLens, for other architectures and for users' hooks
 reading      prompts and given answers; `generation` generates and samples answers, with the `samplers`
 case         one answered example, in a `session`

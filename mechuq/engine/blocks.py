@@ -26,6 +26,7 @@ from transformers.pytorch_utils import Conv1D
 from mechuq.engine.attention import Attention, Scoring
 from mechuq.engine.cache import KVCache
 from mechuq.engine.projection import Projection, no_weight_gradients
+from mechuq.engine.recurrence import mix
 from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.hooks import hook_name
@@ -106,14 +107,18 @@ class Blocks:
                 self._substitutes[joint] = _JointProjection(joint, [*map(bare, parts)], self._copy, groups)
 
         points, self._taps = lens.hook_dict, dict[str, nn.Module]()
+        mixers = lenses.mixers(lens)
         for layer, block in enumerate(lens.blocks):
-            self._tap_heads(block, layer, model.sites.shapes)
+            if layer in mixers:
+                self._substitutes[bare(mixers[layer])] = _Mixer(self._copy(mixers[layer]), layer)
+            else:
+                self._tap_heads(block, layer, model.sites.shapes)
             self._tap_modules(block, layer, points, model.sites.shapes)
         self.layers = [self._copy(block) for block in lens.blocks]
         reached = {module for block in self.layers for module in block.modules()}
         self.hook_names = {hook_name("embed"), *(name for name, tap in self._taps.items() if tap in reached)}
         layers = range(len(self.layers))
-        self.hook_names |= {hook_name(site, layer) for site in ("resid_pre", "z", "resid_post") for layer in layers}
+        self.hook_names |= {hook_name(site, layer) for site in ("resid_pre", "resid_post") for layer in layers}
         self.hook_names -= model.sites.refusals.keys()
         self.sites = ["embed", *(site for site in _SITES if {hook_name(site, i) for i in layers} <= self.hook_names)]
         self.final_norm, self.unembed = self._copy(lens.ln_final), self._copy(lens.unembed)
@@ -151,8 +156,10 @@ class Blocks:
         return lenses.capped(self.lens, self.unembed(self.final_norm(resid.to(device))))
 
     def _tap_heads(self, block: Any, layer: int, shapes: dict[str, tuple[int, ...]]) -> None:
-        """After the projections to queries, keys and values, or after the joint one."""
+        """After the projections to queries, keys and values, or after the joint one, and before that of the output."""
         projections = block.attn._modules
+        if (name := hook_name("z", layer)) in shapes:
+            self._tap(projections["o"], partial(TapMixedValues, shape=shapes[name]), "z", layer)
         for name in ["qkv"] if "qkv" in projections else "qkv":
             names = [hook_name(site, layer) for site in name]
             if name in projections and all(one in shapes for one in names):
@@ -175,7 +182,9 @@ class Blocks:
         if hook_name("resid_mid", layer) in points and not self.lens.cfg.parallel_attn_mlp:
             self._taps[hook_name("resid_mid", layer)] = tap
 
-    def _tap(self, bridge: nn.Module, kind: type["_Tap"], site: str, layer: int, scale: float = 1.0) -> nn.Module:
+    def _tap(
+        self, bridge: nn.Module, kind: Callable[..., "_Tap"], site: str, layer: int, scale: float = 1.0
+    ) -> nn.Module:
         tap = kind(self._copy(bridge), site, layer, scale)
         self._substitutes[bare(bridge)] = self._taps[hook_name(site, layer)] = tap
         return tap
@@ -241,7 +250,7 @@ def _groups(lens: Lens, joint: Any, parts: list[Any]) -> int:
 
 
 class _NoCache:
-    """What blocks get for a cache. One that keeps more than keys and values there, as a convolution does, fails."""
+    """What blocks get for a cache. One that keeps more than keys and values there, but in a `_Mixer`, fails."""
 
     def update(self, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         return keys, values
@@ -277,7 +286,7 @@ def _attend(
     only_last = layer == len(state.calls) - 1 and not state.taps.sees_every_token
     entries, scoring = state.attention.entries(layer, keys, values), Scoring(scaling, reach, softcap, s_aux)
     state.taps.summarise(partial(state.attention.patterns, queries, entries, scoring))
-    return state.taps("z", layer, state.attention(queries, entries, scoring, only_last))[None], None
+    return state.attention(queries, entries, scoring, only_last)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
@@ -295,6 +304,18 @@ class _JointProjection(nn.Module):
         if not self.are_apart():
             return self.joint(x)
         return torch.cat([part(x).unflatten(-1, (self.heads, -1)) for part in self.parts], dim=-1).flatten(-2)
+
+
+class _Mixer(nn.Module):
+    """A hybrid's linear attention or convolution, which would take the packed rows for one sequence."""
+
+    def __init__(self, module: nn.Module, layer: int) -> None:
+        super().__init__()
+        self.module, self.layer = module, layer
+
+    def forward(self, hidden_states: Resid, **options: Any) -> Resid:
+        state = current.get()
+        return mix(self.module, self.layer, hidden_states[0], state.taps.rows, state.attention.cache)[None]
 
 
 class _SiLUInPlace(nn.Module):
@@ -334,6 +355,17 @@ class _Tap(nn.Module):
 class TapBefore(_Tap):
     def forward(self, activation: Resid) -> Resid:
         return self.module(self.tap(activation))
+
+
+class TapMixedValues(TapBefore):
+    """`z`, which is taken here since Qwen3.5 gates what its attention gives. `shape` is (heads, d_head)."""
+
+    def __init__(self, module: nn.Module, site: str, layer: int, scale: float, shape: tuple[int, ...]) -> None:
+        super().__init__(module, site, layer, scale)
+        self.shape = shape
+
+    def tapped(self, packed: Packed) -> Packed:
+        return super().tapped(packed.unflatten(-1, self.shape)).flatten(1)
 
 
 class TapAfter(_Tap):

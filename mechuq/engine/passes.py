@@ -16,7 +16,7 @@ from mechuq.engine.cache import NO_PAST, KVCache, Past, copied, with_room
 from mechuq.engine.memory import halving, in_groups, tokens_per_pass
 from mechuq.engine.rows import NOTHING, Output, Record, Row
 from mechuq.engine.taps import Taps
-from mechuq.hooks import Hook
+from mechuq.hooks import Hook, hook_name
 from mechuq.model import lens as lenses
 from mechuq.model.lens import Resid
 from mechuq.model.network import Network
@@ -64,9 +64,10 @@ def takes_fast_path(model: Network, rows: Sequence[Row], record: Record = NOTHIN
     """Whether the model's own blocks have every site that these rows touch."""
     if not model.is_fast or not all(map(model.has_site, record.sites)):
         return False
-    sites = {*record.sites, *(edit.site for edit in model.edits), *(edit.site for row in rows for edit in row.edits)}
+    blocks, edits = blocks_of(model), [*model.edits, *(edit for row in rows for edit in row.edits)]
     names = {name for row in rows for name, _ in row.hooks}
-    return sites <= {*blocks_of(model).sites} and names <= blocks_of(model).hook_names
+    names |= {hook_name(edit.site, layer) for edit in edits if edit.site not in blocks.sites for layer in edit.layers}
+    return {*record.sites} <= {*blocks.sites} and names <= blocks.hook_names
 
 
 def _in_one_cache(rows: Sequence[Row]) -> tuple[KVCache, Sequence[Row]]:

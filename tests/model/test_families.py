@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq import Edit, MechuqError
 from mechuq.dud import trace_ids
-from mechuq.engine import Row, forward, greedy, prefill
+from mechuq.engine import Row, forward, greedy, prefill, recurrence
 from mechuq.model.prompts import Prompt
 from tests import oracle, tiny
 
@@ -18,7 +18,6 @@ pytestmark = pytest.mark.skipif(tiny.LENS_3, reason="3.9 lacks most of these fam
 PROMPT, ANSWER = tiny.random_ids(2 * tiny.WINDOW), tiny.random_ids(3, seed=1)
 NOISE = torch.randn(len(PROMPT), tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
 NOISE[:5] = 0  # so that a prefix is cached
-WITH_IMAGES = [name for name, settings in tiny.FAMILIES.items() if "text_config" in settings]
 HYBRIDS = ["qwen3_5_text", "lfm2"]
 plain = cache(tiny.hf_model)
 
@@ -63,6 +62,23 @@ def test_a_batch_generates_what_hugging_face_does_for_each_prompt(family, name, 
         logits = plain(name)(torch.cat([ids, answer.ids])[None]).logits[0, len(ids) - 1 : -1]
         assert len(answer.ids) and torch.equal(answer.ids, logits.argmax(-1))
         assert_close(reading.log_probs, logits.log_softmax(-1).amax(-1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_step_of_a_hybrid_reads_one_token_of_every_row_at_once(family, name, monkeypatch):
+    model, shapes, run = family(name), set(), recurrence._run
+    starts = prefill(model, [Prompt(PROMPT), Prompt(PROMPT[3:])], room=4)
+    monkeypatch.setattr(recurrence, "_run", lambda mixer, x, before: shapes.add(x.shape[:2]) or run(mixer, x, before))
+    greedy(model, starts, mechuq.Decoding(2, multiline=True))
+    assert shapes == {(2, 1)}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrids_gradients_are_the_same_on_both_paths(family, name, monkeypatch):
+    fast = trace_ids(family(name), PROMPT, ANSWER, NOISE, method="gradient")
+    monkeypatch.setattr(family(name), "fast", False)
+    slow = trace_ids(family(name), PROMPT, ANSWER, NOISE, method="gradient")
+    assert_close(fast.scores, slow.scores, atol=1e-4, rtol=1e-3)
 
 
 def test_a_model_that_also_reads_images_is_left_whole_and_is_the_one_that_load_gives(family):
