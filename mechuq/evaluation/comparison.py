@@ -12,15 +12,13 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.heldout import Mask, Values, held_out, labels, raw_scores, registered_probe, usable
-from mechuq.evaluation.intervals import Gaps, interval, resample
+from mechuq.evaluation.intervals import FEWEST_GROUPS, Gaps, estimate, interval, with_intervals
 from mechuq.evaluation.metrics import auroc, bin_gaps, prr
 from mechuq.model.fingerprint import same_weights
 from mechuq.runs import Run
 from mechuq.runs.results import is_nearly_all
 
 METRICS = ("auroc", "ece", "prr")
-# Fewer groups have so few distinct resamples that an interval would mislead.
-FEWEST_GROUPS = 5
 _NO_INTERVAL = (np.nan, np.nan)
 CONTROLS = ("length", "question_only")
 COLUMNS = [
@@ -154,19 +152,14 @@ class Bootstrap(NamedTuple):
             gaps = np.array([np.nan]) if risk is None else bin_gaps(truth, risk[chosen])
             return np.array([auroc(truth, score[chosen]), np.abs(gaps).sum(), prr(truth, score[chosen]), *gaps])
 
-        values, gaps = np.split(metrics_and_gaps(np.arange(len(wrong))), [len(METRICS)])
-        if (n_groups := len(np.unique(groups))) < FEWEST_GROUPS:
-            return cls(values, np.full((1, len(METRICS)), np.nan))
-        draws, gap_draws = np.split(resample(metrics_and_gaps, groups, run.seed, resamples), [len(METRICS)], axis=1)
-        return cls(values, draws, gaps=None if risk is None else Gaps.of(gaps, gap_draws, n_groups))
+        found = estimate(metrics_and_gaps, groups, run.seed, resamples)
+        (values, gaps), (draws, gap_draws) = (np.split(one, [len(METRICS)], axis=-1) for one in found)
+        has_gaps = (n_groups := len(np.unique(groups))) >= FEWEST_GROUPS and risk is not None
+        return cls(values, draws, gaps=Gaps.of(gaps, gap_draws, n_groups) if has_gaps else None)
 
     def named(self) -> dict[str, float]:
         intervals = _intervals(self.draws, self.gaps.interval() if self.gaps else _NO_INTERVAL)
-        return {
-            f"{metric}{end}": float(number)
-            for metric, value, ends in zip(METRICS, self.values, intervals, strict=True)
-            for end, number in zip(("", "_low", "_high"), (value, *ends), strict=True)
-        }
+        return with_intervals(METRICS, self.values, intervals)
 
     def intervals_minus(self, other: "Bootstrap") -> list[tuple[float, float]]:
         """Of each metric's paired difference from another method's, on the same rows."""
@@ -212,9 +205,7 @@ def paired_aurocs(run: Run, rows: Mask, scores: Sequence[Values], resamples: int
     def aurocs(chosen: np.ndarray) -> Values:
         return np.array([auroc(wrong[chosen], score[chosen]) for score in judged])
 
-    values, draws = aurocs(np.arange(len(wrong))), np.full((1, len(scores)), np.nan)
-    if len(np.unique(groups)) >= FEWEST_GROUPS:
-        draws = resample(aurocs, groups, run.seed, resamples)
+    values, draws = estimate(aurocs, groups, run.seed, resamples)
     table = pd.DataFrame({"n": len(wrong), "auroc": values})
     table[["auroc_low", "auroc_high"]] = [interval(own) for own in draws.T]
     table["difference"] = values - values[0]

@@ -10,7 +10,7 @@ resampled. By the triangle inequality, ECE's error then lies between two bounds:
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +22,13 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation.metrics import bin_gaps
 
 Draws = Float[np.ndarray, " resample"]
+Statistic = Callable[[Int[np.ndarray, " rows"]], ArrayLike]
+# Fewer groups have so few distinct resamples that an interval would mislead.
+FEWEST_GROUPS = 5
 
 
 def resample(
-    statistic: Callable[[Int[np.ndarray, " rows"]], ArrayLike], groups: ArrayLike, seed: int, resamples: int = 1000
+    statistic: Statistic, groups: ArrayLike, seed: int, resamples: int = 1000
 ) -> Float[np.ndarray, "resamples ..."]:
     """`statistic(row_indices)`, a number or a vector, on each resample of the groups.
 
@@ -53,6 +56,25 @@ def resample(
             rng=np.random.default_rng(seed),
         )
     return result.bootstrap_distribution.T
+
+
+def estimate(
+    statistic: Statistic, groups: ArrayLike, seed: int, resamples: int = 1000
+) -> tuple[Float[np.ndarray, "..."], Float[np.ndarray, "resamples ..."]]:
+    """The statistic on all rows, and on resamples. With too few groups for an interval, those are NaN."""
+    values = np.asarray(statistic(np.arange(np.size(groups))), dtype=float)
+    if len(np.unique(groups)) < FEWEST_GROUPS:
+        return values, np.full((1, *values.shape), np.nan)
+    return values, resample(statistic, groups, seed, resamples)
+
+
+def with_intervals(names: Iterable[str], values: Iterable[float], ends: Iterable[Sequence[float]]) -> dict[str, float]:
+    """Each value under its name, and the ends of its interval under that name with `_low` and `_high`."""
+    return {
+        f"{name}{suffix}": float(number)
+        for name, value, own in zip(names, values, ends, strict=True)
+        for suffix, number in zip(("", "_low", "_high"), (value, *own), strict=True)
+    }
 
 
 def interval(values: Float[np.ndarray, " resamples"]) -> tuple[float, float]:

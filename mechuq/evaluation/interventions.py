@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.heldout import labels, usable
-from mechuq.evaluation.intervals import interval, resample
+from mechuq.evaluation.intervals import FEWEST_GROUPS, estimate, interval
 from mechuq.runs import Run
 
 _ASKED = ["question", "context", "messages"]
@@ -49,9 +49,9 @@ def changes(clean: Run, edited: Run, resamples: int = 1000) -> Changes:
 
 
 def _paired(pair: pd.DataFrame, groups: pd.Series, seed: int, resamples: int) -> dict[str, float]:
-    gaps, groups, low, high = np.diff(pair.to_numpy())[:, 0], groups[pair.index], np.nan, np.nan
-    if groups.nunique() > 1:
-        low, high = interval(resample(lambda rows: gaps[rows].mean(), groups, seed, resamples))
+    gaps, low, high = np.diff(pair.to_numpy())[:, 0], np.nan, np.nan
+    if len(pair):
+        low, high = interval(estimate(lambda rows: gaps[rows].mean(), groups[pair.index], seed, resamples)[1])
     then, now = pair.mean()
     return {"n": len(pair), "clean": then, "edited": now, "difference": now - then, "low": low, "high": high}
 
@@ -79,8 +79,9 @@ def telling_heads(run: Run, method: str | None = None, resamples: int = 1000) ->
             return np.full(flat.shape[1], np.nan)
         return (rankdata(flat[chosen], axis=0)[is_wrong].mean(0) - (count + 1) / 2) / (len(chosen) - count)
 
-    auroc = aurocs(np.arange(len(rows)))
-    draws = resample(aurocs, run.table["group"].to_numpy()[rows], run.seed, resamples)
+    if len(np.unique(groups := run.table["group"].to_numpy()[rows])) < FEWEST_GROUPS:
+        raise MechuqError(f"Heads are compared on answers in at least {FEWEST_GROUPS} groups.")
+    auroc, draws = estimate(aurocs, groups, run.seed, resamples)
     reach = np.nanpercentile(np.abs(draws - auroc).max(1), 95)
     layer, head = np.unravel_index(np.arange(flat.shape[1]), effects.shape[1:])
     table = pd.DataFrame({"layer": layer, "head": head, "auroc": auroc}).assign(

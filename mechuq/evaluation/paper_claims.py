@@ -22,7 +22,7 @@ from mechuq.evaluation.comparison import (
 )
 from mechuq.evaluation.dud import QUADRANTS, module_columns, quadrants
 from mechuq.evaluation.heldout import held_out, labels, raw_scores
-from mechuq.evaluation.intervals import interval, resample
+from mechuq.evaluation.intervals import estimate, interval
 from mechuq.evaluation.metrics import auroc
 from mechuq.evaluation.robustness import PAPERS_LABEL, suitable_labels, transferred_scores
 from mechuq.runs import Run
@@ -211,5 +211,7 @@ def _flue_auroc(run: Run) -> Measured:
 
 
 def _resampled(run: Run, what: str, rows: np.ndarray, statistic: Callable[[np.ndarray], float]) -> Measured:
-    draws = resample(lambda chosen: statistic(rows[chosen]), run.table["group"].to_numpy()[rows], run.seed)
-    return Measured(what, len(rows), statistic(rows), *interval(draws))
+    if not len(rows):
+        raise MechuqError("No answer has a score.")
+    value, draws = estimate(lambda chosen: statistic(rows[chosen]), run.table["group"].to_numpy()[rows], run.seed)
+    return Measured(what, len(rows), float(value), *interval(draws))

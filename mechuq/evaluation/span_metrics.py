@@ -13,7 +13,7 @@ from mechuq.data.segmenting import marked_spans
 from mechuq.errors import MechuqError
 from mechuq.evaluation.examples import token_values
 from mechuq.evaluation.heldout import Labelled, fold_numbers, held_out, labelled_spans, raw_scores, usable
-from mechuq.evaluation.intervals import interval, resample
+from mechuq.evaluation.intervals import estimate, interval, with_intervals
 from mechuq.probes.tokens import Marks, best_threshold
 from mechuq.runs import Run
 
@@ -94,13 +94,8 @@ def span_metrics(
         times = np.bincount(rows, minlength=len(answers))
         return [measure(times) for measure in measures]
 
-    groups, values = [answer.group for answer in answers], measured(np.arange(len(answers)))
-    draws = resample(measured, groups, seed, resamples) if len({*groups}) > 1 else np.full((1, len(METRICS)), np.nan)
-    return {
-        f"{name}{end}": number
-        for name, value, drawn in zip(METRICS, values, draws.T, strict=True)
-        for end, number in zip(("", "_low", "_high"), (value, *interval(drawn)), strict=True)
-    }
+    values, draws = estimate(measured, [answer.group for answer in answers], seed, resamples)
+    return with_intervals(METRICS, values, map(interval, draws.T))
 
 
 def _auroc(wrong: Sequence, scores: Sequence) -> Callable[[Weights], float]:

@@ -75,3 +75,8 @@ def test_a_proxys_run_tests_only_the_claim_about_proxies(tmp_path):
     run.answers["response"] = run.answers["answer"]
     [row] = evaluation.claims(run).itertuples()
     assert (row.claim, row.verdict, row.value) == ("A proxy model works", "holds", mechuq.evaluate(run)["auroc"][0])
+
+
+def test_four_groups_decide_no_claim(tmp_path):
+    [claim] = evaluation.claims(make_run(tmp_path, ["flue", "semantic_entropy"], 8)).itertuples()
+    assert (claim.claim, claim.value, claim.verdict) == ("FLUE takes a fifth of its time", 0.5, "can't tell")
