@@ -44,7 +44,7 @@ OWN: dict[str, type] = {"model": str, "data": str, "answers_of": str, "labels": 
 _CALLED = {str: "a text", bool: "true or false", int: "a whole number", list: "a list of texts", dict: "a table"}
 REPORT = "report"
 _NOWHERE = ".check"  # a folder that is planned for and never made
-_STATED = "study_loading"  # a key of the manifest
+_LOADING, _LABELS = "study_loading", "study_labels"  # keys of the manifest
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,8 @@ class Study:
         if plan.folder.exists:
             # A run takes what is left out from its folder, and a study must not. A new folder shows what the file says.
             stated = plan_run(None, source, self.out / entry.name / _NOWHERE, **entry.running)
-            surplus = [*_inherited(plan, stated), *([] if self.trial else _beyond_limits(plan))]
+            surplus = [*_inherited(plan, stated), *_deleted_labels(entry, plan)]
+            surplus += [] if self.trial else _beyond_limits(plan)
             if surplus:
                 advice = "say so in the study again, or move that folder away to start anew"
                 raise MechuqError(f"{plan.folder.path} holds {surplus[0]}: {advice}.")
@@ -274,6 +275,12 @@ def _differences(what: str, held: Mapping[str, Any], said: Mapping[str, Any]) ->
             yield f"{what} with {key}={held[key]!r}, where the study now means {said[key]!r}"
 
 
+def _deleted_labels(entry: Entry, plan: Plan) -> Iterator[str]:
+    for rule in plan.folder.manifest().get(_LABELS, ()):
+        if rule not in entry.labels and has_label(open_run(plan.folder.path), rule):
+            yield f"labels by {rule}, which is not among the run's labels"
+
+
 def _beyond_limits(plan: Plan) -> Iterator[str]:
     """What a run folder holds of examples that a limit now leaves out."""
     results = plan.folder.results()
@@ -290,22 +297,23 @@ def _is_stored(entry: Entry, plan: Plan) -> bool:
     if may_change or not plan.is_complete():
         return False
     manifest, asked = plan.folder.manifest(), entry.loading
-    if manifest["model"].get("chat_template") or any(key not in asked for key in manifest.get(_STATED, ())):
+    if manifest["model"].get("chat_template") or any(key not in asked for key in manifest.get(_LOADING, ())):
         return False
     return all(manifest["model"][key] == asked[key] for key in ("name", "dtype", "chat") if key in asked)
 
 
 def _record(entry: Entry, plan: Plan) -> None:
-    """Store the entry's label rule, also if that is none, and which options it loads its model with.
+    """Store the entry's label rule, also if that is none, its further labels, and the options that load its model.
 
-    Their defaults depend on the model and the machine, so nothing else would show that one was deleted.
+    Nothing else would show that one was deleted: a user may add labels too, and loading has defaults by the machine.
     """
     if plan.folder.manifest()["label"] != plan.label:
         with plan.folder.editing() as manifest:
             manifest["label"] = plan.label
-    if plan.folder.manifest().get(_STATED, []) != (stated := sorted(entry.loading.keys() - {"name", "device"})):
+    stated = {_LOADING: sorted(entry.loading.keys() - {"name", "device"}), _LABELS: sorted(entry.labels)}
+    if any(plan.folder.manifest().get(key, []) != value for key, value in stated.items()):
         with suppress(ReadOnlyError), plan.folder.editing() as manifest:
-            manifest[_STATED] = stated
+            manifest |= stated
 
 
 class _Models:

@@ -1,11 +1,13 @@
 """Writing tables as CSV and LaTeX, and figures as PDF, SVG and PNG. Users' text stays text in all of them.
 
-In a folder, mechuq replaces only the files that it wrote, and that nobody has edited since.
+In a folder, mechuq replaces only the files that it wrote, and that nobody has edited since. Where it has no digest to
+tell by, it moves the old file to `earlier/`.
 """
 
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,8 +28,8 @@ _LATEX = str.maketrans(
 )
 _LISTING = ".mechuq-report.json"
 _PLACES = ("*", "figures/*", "tables/*")
-_CHECKOUT_SECONDS = 2  # git and cp give the files of one folder times that differ by less
-Listing = dict[str, list[str]]  # the digests that each file may have
+_EARLIER = "earlier"
+Listing = dict[str, list[str]]  # the digests that each file may have, and none if they are not known
 
 
 def cell_text(cell: object) -> str:
@@ -103,40 +105,52 @@ def _with_fixed_ids(svg: bytes) -> bytes:
     return svg
 
 
-def require_replaceable(out: Path, main: str) -> None:
-    """Refuse a folder that holds edited files, or output of another kind. `main` is the file that marks this kind."""
+def require_replaceable(out: Path, main: str, is_ours: bool = False) -> None:
+    """Refuse a folder that holds edited files, or output of another kind.
+
+    `main` is the file that marks this kind. A folder that `is_ours` may have been copied without its hidden listing.
+    """
     if out.exists() and not out.is_dir():
         raise MechuqError(f"{out} is a file: choose a folder.")
-    listing = _read_listing(out)
+    listing = read_listing(out)
     if listing and main not in listing:
         raise MechuqError(f"{out} holds other output of mechuq's, which would be lost: choose another folder.")
-    if (out / main).exists() and main not in listing:
+    if (out / main).exists() and not (listing or is_ours):
         raise _foreign(out / main)
     for name in sorted(_present(out) & listing.keys()):
-        if _digest((out / name).read_bytes()) not in listing[name]:
+        if listing[name] and _digest((out / name).read_bytes()) not in listing[name]:
             raise edited(out / name)
 
 
-def write_folder(out: Path, main: str, contents: Mapping[str, bytes]) -> None:
+def write_folder(out: Path, main: str, contents: Mapping[str, bytes], is_ours: bool = False) -> None:
     """Write these files, and delete the earlier ones, so that none of those passes for a new one."""
-    require_replaceable(out, main)
-    earlier, present = _read_listing(out), _present(out)
-    if foreign := sorted(present.intersection(contents) - earlier.keys()):
+    require_replaceable(out, main, is_ours)
+    earlier = read_listing(out) or {name: [] for name in contents if is_ours}
+    if foreign := sorted(_present(out).intersection(contents) - earlier.keys()):
         raise _foreign(out / foreign[0])
     out.mkdir(parents=True, exist_ok=True)
     listing = {name: [_digest(content)] for name, content in contents.items()}
+    _set_aside(out, [name for name in _present(out) & earlier.keys() if not earlier[name]], listing)
     # Should the writing stop halfway, the old files and the new are both known as ours.
     _write_listing(out, earlier | {name: earlier.get(name, []) + own for name, own in listing.items()})
     for name, content in contents.items():
         write_whole(out / name, content)
-    for name in (present & earlier.keys()) - contents.keys():
+    for name in (_present(out) & earlier.keys()) - contents.keys():
         (out / name).unlink()
     _write_listing(out, listing)
 
 
-def has_digests(out: Path) -> bool:
-    """Older versions listed only the files' names."""
-    return isinstance(_stored_listing(out), dict)
+def _set_aside(out: Path, names: Iterable[str], new: Listing) -> None:
+    """Keep the files that may have been edited, unless they are about to be written again as they are."""
+    changed = [name for name in names if [_digest((out / name).read_bytes())] != new.get(name)]
+    aside = out / _EARLIER
+    while aside.exists():
+        aside /= _EARLIER
+    for name in changed:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).rename(aside / name)
+    if changed:
+        warnings.warn(f"{out} has no record of whether its files were edited: {aside} keeps them.", stacklevel=4)
 
 
 def edited(path: Path) -> MechuqError:
@@ -147,20 +161,13 @@ def _foreign(path: Path) -> MechuqError:
     return MechuqError(f"{path} was not written by mechuq, and would be replaced: choose another folder.")
 
 
-def _stored_listing(out: Path) -> Listing | list[str]:
+def read_listing(out: Path) -> Listing:
+    """Older versions listed only the files' names."""
     try:
-        return json.loads((out / _LISTING).read_bytes()) if (out / _LISTING).is_file() else {}
+        stored = json.loads((out / _LISTING).read_bytes()) if (out / _LISTING).is_file() else {}
     except ValueError as error:
         raise MechuqError(f"{out / _LISTING} is damaged: restore it, or choose another folder.") from error
-
-
-def _read_listing(out: Path) -> Listing:
-    if isinstance(stored := _stored_listing(out), dict):
-        return stored
-    # A list of names was written after its files, so a file that is newer has been edited.
-    written = (out / _LISTING).stat().st_mtime + _CHECKOUT_SECONDS
-    untouched = {name for name in _present(out) if (out / name).stat().st_mtime <= written}
-    return {name: [_digest((out / name).read_bytes())] if name in untouched else [] for name in stored}
+    return stored if isinstance(stored, dict) else {name: [] for name in stored}
 
 
 def _write_listing(out: Path, listing: Listing) -> None:

@@ -22,6 +22,8 @@ from mechuq.plots.measuring import SHARED_KINDS, measure, measure_together, with
 from mechuq.plots.numbers import Numbers
 from mechuq.runs import Run, open_run
 
+_SAME_CONFIDENCE = 0.02
+
 
 def publish(
     runs: Run | Iterable[Run],
@@ -116,7 +118,7 @@ def redraw(
                 figures |= dict.fromkeys([f"{name}.{kind}" for kind in formats], item.draw(table, look))
             shown[heading].append(item)
     written[stored.README] = readme(shown, formats, about, look).encode()
-    export.write_folder(target, stored.README, written | export.images(figures))
+    export.write_folder(target, stored.README, written | export.images(figures), stored.exists(target))
 
 
 def _checked(out: str | Path, formats: Sequence[str], style: Style) -> Path:
@@ -139,7 +141,7 @@ def _require_kept(
         require_choice("published run", name, earlier.runs)
     for about in earlier.table("runs", set(leaving) - set(replace)).itertuples():
         methods = set(earlier.table("metrics", [about.run]).get("method", []))
-        same = [run for run in runs if _is_same_run(about, run)]
+        same = [run for run in runs if _is_same_run(earlier, about, run)]
         if not any(len(run) >= about.answers and methods <= run.methods.keys() for run in same):
             fate = "be replaced by fewer answers or methods" if same else "be lost"
             raise MechuqError(
@@ -156,12 +158,18 @@ def _transfer_without(numbers: Numbers, replaced: Collection[str]) -> dict[str, 
     return dict(zip(SHARED_KINDS, kept, strict=True))
 
 
-def _is_same_run(about: Any, run: Run) -> bool:
-    """`about` is a row of the table of runs. Without a `run_id`, the model and the data are all there is to go by."""
+def _is_same_run(numbers: Numbers, about: Any, run: Run) -> bool:
+    """`about` is a row of the table of runs. Without a `run_id`, it goes by the model, the data and the answers."""
     if about.run_id:
         return about.run_id == run.manifest["run_id"]
     same_data = (run.dataset, run.given_answers) == (about.dataset, about.given_answers)
-    return same_data and same_weights(json.loads(about.weights), run.manifest["model"])
+    if not (same_data and same_weights(json.loads(about.weights), run.manifest["model"])):
+        return False
+    if (scores := numbers.table("scores", [about.run])).empty:
+        return True
+    # Another sample, prompt or edit shows in the confidence of the answers, which another device barely changes.
+    gaps = (scores["id"].map(run.table.set_index("id")["confidence"]) - scores["confidence"]).abs()
+    return gaps.median() <= _SAME_CONFIDENCE and (len(run) < about.answers or scores["id"].isin(run.table["id"]).all())
 
 
 def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tuple[str, Run]]:
@@ -170,5 +178,5 @@ def _as_published(numbers: Numbers, folders: Mapping[str, Path]) -> Iterator[tup
         with suppress(MechuqError):
             run = open_run(folders[about.run])
             methods = numbers.table("metrics", [about.run]).get("method", [])
-            if _is_same_run(about, run) and len(run) == about.answers and set(run.methods) == set(methods):
+            if _is_same_run(numbers, about, run) and len(run) == about.answers and set(run.methods) == set(methods):
                 yield about.run, run

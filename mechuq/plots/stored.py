@@ -22,7 +22,7 @@ from mechuq.drawing.look import Look, Style, given
 from mechuq.errors import MechuqError, require_choice
 from mechuq.plots import comparison, dud, export, flue, gains, maps
 from mechuq.plots.analyses import Draw
-from mechuq.plots.contents import Item, published_sections, readme
+from mechuq.plots.contents import Item, published_sections
 from mechuq.plots.numbers import Numbers
 from mechuq.storing import require_format
 
@@ -38,10 +38,7 @@ FIGURES: dict[str, Draw] = {
     "rejection": comparison.draw_rejection, "reliability": comparison.draw_reliability,
     "restoration": dud.draw_restoration, "sweeps": flue.draw_sweeps, "transfer": maps.draw_transfer,
 }  # fmt: skip
-_RETITLED = {
-    "**Does any one layer tell?**": "**AUROC of each layer's score.**",
-    "[Does any one layer tell?]": "[AUROC of each layer's score]",
-}
+_OUR_LINE = re.compile(r"#|\||\*\*|!\[|`mechuq redraw`|$")  # how each line of a README begins
 
 
 def write(folder: Path, numbers: Numbers, style: Style) -> None:
@@ -51,7 +48,7 @@ def write(folder: Path, numbers: Numbers, style: Style) -> None:
         f"{name}.parquet": one.to_parquet(index=False, compression="zstd") for name, one in numbers.tables.items()
     }
     written[_CONTENTS.name] = (json.dumps(listing, indent=1) + "\n").encode()
-    export.write_folder(folder / _CONTENTS.parent, _CONTENTS.name, written)
+    export.write_folder(folder / _CONTENTS.parent, _CONTENTS.name, written, exists(folder))
 
 
 def exists(folder: Path) -> bool:
@@ -82,17 +79,12 @@ def read_items(folder: Path, style: Style, everything: bool) -> tuple[dict[str, 
 
 
 def require_unedited(folder: Path) -> None:
-    """An older folder has no digests of its files, so its README must be one that its numbers give."""
-    export.require_replaceable(folder, README)
-    if export.has_digests(folder) or not (folder / README).exists() or not exists(folder):
-        return
-    sections, about, look = read_items(folder, {}, everything=True)
-    ours = {line for kind in ("svg", "png") for line in readme(sections, [kind], about, look).splitlines()}
-    text = (folder / README).read_text(encoding="utf-8")
-    for old, new in _RETITLED.items():
-        text = text.replace(old, new)
-    if not ours.issuperset(text.splitlines()):
-        raise export.edited(folder / README)
+    """An older folder has no digest of its README, which must then have no paragraph of the user's."""
+    export.require_replaceable(folder, README, exists(folder))
+    if (folder / README).exists() and not export.read_listing(folder).get(README):
+        lines = (folder / README).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        if not all(map(_OUR_LINE.match, lines)):
+            raise export.edited(folder / README)
 
 
 def _version(folder: Path) -> int:

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -207,16 +208,23 @@ def test_another_study_does_not_replace_published_runs_of_the_same_name(study, p
     assert contents(folder) == contents(published)
 
 
-@pytest.mark.parametrize(("methods", "count"), [(["length", "perplexity"], 20), (["length"], 30)])
-def test_a_run_of_an_older_folder_gives_way_only_to_more_of_the_same(tmp_path, methods, count):
-    mechuq.publish(make_run(tmp_path / "whole", ["length", "perplexity"], 30), folder := tmp_path / "figures", [])
+def test_a_run_of_an_older_folder_gives_way_only_to_more_of_the_same(tmp_path):
+    def made(name, count, methods=("length", "perplexity"), seed=0):
+        run = make_run(tmp_path / name, methods, wrong=[index % 2 for index in range(count)])
+        run.table["confidence"] = np.random.default_rng(seed).random(count)
+        return run
+
+    mechuq.publish(made("whole", 30), folder := tmp_path / "figures", [])
     numbers, style = stored.read(folder)
     stored.write(
         folder, Numbers({**numbers.tables, "runs": numbers.table("runs").drop(columns=["run_id", "weights"])}), style
     )
-    with pytest.raises(MechuqError, match="fewer answers or methods"):
-        mechuq.publish(make_run(tmp_path / "trial", methods, count), folder, [])
-    mechuq.publish(make_run(tmp_path / "larger", ["length", "perplexity"], 40), folder, [])
+    for run in (made("trial", 20), made("one method", 30, ["length"])):
+        with pytest.raises(MechuqError, match="fewer answers or methods"):
+            mechuq.publish(run, folder, [])
+    with pytest.raises(MechuqError, match="would be lost"):
+        mechuq.publish(made("another prompt", 40, seed=1), folder, [])
+    mechuq.publish(made("larger", 40), folder, [])
     assert stored.read(folder)[0].table("runs")["answers"].tolist() == [40]
 
 
@@ -235,12 +243,33 @@ def test_an_edited_file_is_not_replaced(study, runs, folder, name):
     assert (folder / "mine").read_bytes() == before[name]
 
 
-@pytest.mark.parametrize(("name", "later"), [("README.md", 0), ("tables/metrics.tex", 60)])
-def test_an_edit_is_seen_in_a_folder_from_before_digests(old_folder, name, later):
-    (path := old_folder / name).write_bytes(path.read_bytes() + b"My own words.")
-    os.utime(path, (0, (old_folder / ".mechuq-report.json").stat().st_mtime + later))  # as a clone, or an editor
-    with pytest.raises(MechuqError, match=f"{path.name} has been edited"):
+def test_a_paragraph_of_the_users_is_seen_in_a_folder_from_before_digests(old_folder):
+    (path := old_folder / "README.md").write_bytes(path.read_bytes() + b"My own words.")
+    with pytest.raises(MechuqError, match=r"README\.md has been edited"):
         mechuq.redraw(old_folder, [])
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_copy_of_a_folder_from_before_digests_is_redrawn_and_its_edits_are_kept(old_folder, has_listing):
+    listing, edited, readme = (old_folder / name for name in (".mechuq-report.json", "tables/metrics.tex", "README.md"))
+    edited.write_bytes(b"My own table.")
+    readme.write_bytes(readme.read_bytes().replace(b".**", b", in my words.**").replace(b"\n", b"\r\n"))
+    before = contents(old_folder)
+    os.utime(listing, (0, 0)) if has_listing else listing.unlink()  # as after `git pull`, or `cp -r figures/*`
+    with pytest.warns(UserWarning, match="earlier keeps them"):
+        mechuq.redraw(old_folder, [])
+    kept = contents(old_folder / "earlier")
+    assert kept.items() <= before.items() and {"README.md", "tables/metrics.tex"} <= kept.keys()
+    assert "tables/metrics.csv" not in kept and b"toprule" in edited.read_bytes()
+    mechuq.redraw(old_folder, [])
+    assert contents(old_folder / "earlier") == kept
+
+
+def test_a_run_is_added_to_a_folder_that_was_copied_without_its_hidden_files(study, runs, published, folder):
+    for path in list(folder.rglob(".*")):
+        path.unlink()
+    study.publish(runs[1:], folder, [])
+    assert contents(folder) == contents(published)
 
 
 def test_output_of_one_kind_does_not_replace_another(runs, page, published, folder):

@@ -111,6 +111,7 @@ def test_what_is_deleted_from_the_file_is_refused_and_its_results_stay(write, lo
         "seed = 3": "answers with seed=3, where the study now means 0",
         "shots = 1": "answers with shots=1",
         'instruction = "Be brief."': "answers with instruction='Be brief.'",
+        'labels = ["f1"]': "labels by f1",
         "multiline = true": "answers with multiline=True",
         "settings.loud.noise = 0.3": "results of loud with noise=0.3",
         'settings.loud.probe = "linear"': "results of loud with probe='linear'",
@@ -118,6 +119,7 @@ def test_what_is_deleted_from_the_file_is_refused_and_its_results_stay(write, lo
     text = ONE.format("\n".join([METHODS, "limit = 3", "settings.length.limit = 2", *lines]))
     [run] = mechuq.read_study(write(text)).run()
     mechuq.add_scores(run, "theirs", run.table.set_index("id")["confidence"])
+    mechuq.add_label(run, "exact_match")
     changes = [(line, "", message) for line, message in lines.items()]
     changes += [("limit = 3", "limit = 2", "3 answers, of which 1"), ("limit = 2", "limit = 1", "2 results of length")]
     for old, new, message in changes:
