@@ -13,8 +13,7 @@ import regex
 from tqdm.auto import tqdm
 
 from mechuq.data import Example
-from mechuq.drawing.marked import marked_answers
-from mechuq.drawing.pages import write_page
+from mechuq.drawing.pages import marked_answers, write_page
 from mechuq.errors import MechuqError
 from mechuq.methods.source import Source
 from mechuq.storing import Row, digest, to_csv, write_whole

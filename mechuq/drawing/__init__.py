@@ -1,4 +1,4 @@
-"""The drawing kit: colours and sizes (`style`), a user's choices (`look`), grids of `panels`, and HTML `pages`.
+"""The drawing kit: colours, sizes and a user's choices (`look`), grids of `panels`, and HTML `pages`.
 
 It draws arrays and tables, and knows nothing of models or runs, so each result's figure can lie beside that result.
 """

@@ -1,15 +1,16 @@
 """HTML views that show alike in Jupyter and as a file. They hold their own style and script, so they work offline."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, Template
 from plotly.colors import hex_to_rgb
 
-from mechuq.drawing.style import WRONG
+from mechuq.drawing.look import WRONG
 from mechuq.errors import MechuqError
 
 _OURS = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="mechuq">'
@@ -18,6 +19,8 @@ _PAGE = """
 <title>{{ title | truncate(80) }}</title>
 <style>body { max-width: 1240px; margin: 24px auto; padding: 0 16px; background: #fff; }</style>
 {{ view | safe }}"""
+Record = Mapping[str, Any]  # as `Verdict.to_dict` gives it
+MOST_SOURCE_CHARACTERS = 20_000
 
 
 @cache
@@ -63,3 +66,52 @@ def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str
         f'<div style="white-space:pre-wrap;font-size:1.2em;line-height:1.7">{spans or "<i>(empty answer)</i>"}</div>'
         f"<small>{html.escape(caption)} (unshaded 0, darkest {top:.1f})</small></div>"
     )
+
+
+class Segment(NamedTuple):
+    """Characters that are shown alike: in one sentence, and in one span if they have a `risk`."""
+
+    text: str
+    risk: float | None
+
+
+def marked_answers(
+    records: Sequence[Record], sources: Sequence[str], heading: str = "", notes: Sequence[str] = ()
+) -> str:
+    """HTML of checked answers, each beside its source. Of a long source, only the evidence is shown.
+
+    Unsupported words are marked, and a click on a sentence shows its evidence.
+    """
+    answers = [
+        {**record, "pieces": _answer(record), "source": _source(record, source)}
+        if record.get("risk") is not None
+        else record
+        for record, source in zip(records, sources, strict=True)
+    ]
+    return render(Path(__file__).with_name("marked.html"), answers=answers, heading=heading, notes=notes)
+
+
+def _answer(record: Record) -> list[tuple[Record | None, list[Segment]]]:
+    """Each sentence, and each gap between two, with its segments."""
+    text, by_start = record["answer"], {sentence["start"]: sentence for sentence in record["sentences"]}
+
+    def segments(start: int, end: int) -> list[Segment]:
+        inner = {edge for span in record["spans"] for edge in (span["start"], span["end"]) if start < edge < end}
+        return [Segment(text[a:b], _risk_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
+
+    edges = sorted({0, len(text), *by_start, *(sentence["end"] for sentence in record["sentences"])})
+    return [(by_start.get(start), segments(start, end)) for start, end in pairwise(edges)]
+
+
+def _risk_at(record: Record, character: int) -> float | None:
+    return next((span["risk"] for span in record["spans"] if span["start"] <= character < span["end"]), None)
+
+
+def _source(record: Record, source: str) -> list[tuple[int | None, str]]:
+    """Parts of the source, each with its start if it is some sentence's evidence."""
+    cited = {one["evidence"]["start"]: one["evidence"]["end"] for one in record["sentences"] if one["evidence"]}
+    edges, is_whole = sorted({0, len(source), *cited, *cited.values()}), len(source) <= MOST_SOURCE_CHARACTERS
+    return [
+        (start, source[start:end]) if start in cited else (None, source[start:end] if is_whole else " […] ")
+        for start, end in pairwise(edges)
+    ]

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.drawing.look import Look
-from mechuq.drawing.style import GREY, LARGE, LINE, SMALL, plain
+from mechuq.drawing.look import GREY, LARGE, LINE, SMALL, Look, plain
 
 # Pixels: of an axis's ticks, of the numbers beside them, and of a legend's row and of the symbol of its entries.
 _TICKS, _NUMBERS, _LEGEND_ROW, _LEGEND_SYMBOL = 8, 28, 19, 46

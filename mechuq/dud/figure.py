@@ -7,8 +7,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
-from mechuq.drawing.look import Look
-from mechuq.drawing.style import LINE, MODULE_COLOURS, MODULE_NAMES, all_plain, band, signed_colours
+from mechuq.drawing.look import LINE, MODULE_COLOURS, MODULE_NAMES, Look, all_plain, band, signed_colours
 
 # Pixels: of the curves, between them and the maps, and of the margins above and below.
 _CURVES, _GAP, _TOP, _BOTTOM = 160, 62, 30, 42

@@ -201,10 +201,7 @@ def _undivided(run: Run, method: str) -> Values:
     for row, (restored, corrupt) in enumerate(pairs):
         if restored is not None and corrupt is not None:
             given_back[row] = (restored - corrupt).sum(-1).flatten() / max(1, len(corrupt))
-    task = replace(task, features=given_back)
-    return out_of_fold(
-        run, usable(run, method), lambda train, test: task.fit(train).decision_function(given_back[test])
-    )
+    return out_of_fold(run, usable(run, method), replace(task, features=given_back).predict)
 
 
 def _total_effect(run: Run, method: str) -> Values:

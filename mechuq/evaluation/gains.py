@@ -147,11 +147,7 @@ def _by_size(run: Run, method: str, sizes: Sequence[int] | None) -> dict[int, Va
 
 def _from_few_labels(run: Run, method: str, size: int) -> Values:
     task = Task.of(run, method)
-
-    def predict(train: Mask, test: Mask) -> Values:
-        return task.fit(few_of(run, train, size)).decision_function(task.features[test])
-
-    return out_of_fold(run, usable(run, method), predict)
+    return out_of_fold(run, usable(run, method), lambda train, test: task.predict(few_of(run, train, size), test))
 
 
 def few_of(run: Run, train: Mask, size: int) -> Mask:

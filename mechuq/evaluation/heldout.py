@@ -182,10 +182,9 @@ class Calibration:
 
 
 def calibrated(run: Run, score: Values, fit: Callable[[Values, Mask], Calibration] = Calibration.fit) -> Values:
-    risk, wrong = np.full(len(run), np.nan), labels(run).wrong
-    for train, test in splits(run, labels(run).labelled & ~np.isnan(score)):
-        risk[test] = fit(score[train], wrong[train])(score[test])
-    return risk
+    labelled, wrong = labels(run)
+    rows = labelled & ~np.isnan(score)
+    return out_of_fold(run, rows, lambda train, test: fit(score[train], wrong[train])(score[test]))
 
 
 @dataclass(frozen=True)
@@ -226,6 +225,9 @@ class Task:
             ]
         probe.fit(self.features[rows], self.target[rows], **more)
         return probe
+
+    def predict(self, train: Mask, test: Mask) -> Values:
+        return self.fit(train).decision_function(self.features[test])
 
 
 def _cross_validate(run: Run, method: str, columns: Sequence[int] | None) -> HeldOut:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from plotly.colors import get_colorscale
 
+from mechuq.drawing.look import signed_colours
 from mechuq.drawing.pages import render
-from mechuq.drawing.style import signed_colours
 
 if TYPE_CHECKING:
     from torch import Tensor

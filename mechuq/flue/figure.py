@@ -7,9 +7,8 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
-from mechuq.drawing.look import Look, Style
+from mechuq.drawing.look import COLOUR_BAR, Look, Style, colour_bar, layer_axis
 from mechuq.drawing.panels import Panels
-from mechuq.drawing.style import COLOUR_BAR, colour_bar, layer_axis
 
 
 def similarity_figure(

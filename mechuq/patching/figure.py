@@ -8,19 +8,19 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechuq.drawing.look import Look
-from mechuq.drawing.panels import Panels
-from mechuq.drawing.style import (
+from mechuq.drawing.look import (
     INK,
     LINE,
     MODULE_COLOURS,
     SERIES,
     SMALL,
+    Look,
     all_plain,
     interval_band,
     layer_axis,
     signed_colours,
 )
+from mechuq.drawing.panels import Panels
 
 SITE_NAMES = {
     "resid_pre": "Residual stream", "resid_mid": "Residual after attention", "resid_post": "Residual after the MLP",

@@ -6,17 +6,14 @@ All take the keywords of `Style`: `width`, `font` and `names`. Given several run
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mechuq.drawing.look import Style
-from mechuq.drawing.marked import marked_answers
-from mechuq.drawing.pages import coloured_answer, write_page
-from mechuq.drawing.style import MODULE_COLOURS
+from mechuq.drawing.look import MODULE_COLOURS, Style
+from mechuq.drawing.pages import coloured_answer, marked_answers, write_page
 from mechuq.explaining.view import explanation_html
 from mechuq.flue.figure import similarity_figure
-from mechuq.plots.comparison import cost_against_auroc, method_ranking, rejection_curves, reliability
+from mechuq.plots.comparison import cost_against_auroc, method_ranking, rejection_curves, reliability, transfer_maps
 from mechuq.plots.dud import ablations, layer_auroc, noise_trial, quadrants, restoration_curves, token_cases
 from mechuq.plots.flue import cosine_map, sweeps, token_correlation
 from mechuq.plots.gains import added_value, claims, leads, learning_curves
-from mechuq.plots.maps import transfer_maps
 
 if TYPE_CHECKING:
     from mechuq.dud.result import head_map, position_map, trace_figure

@@ -21,7 +21,7 @@ from mechuq.evaluation.flue import FLUE_KINDS
 from mechuq.evaluation.gains import LEADING_KINDS, added_methods, curve_methods
 from mechuq.evaluation.paper_claims import claims_under_both_labels
 from mechuq.evaluation.robustness import quick_label_rules
-from mechuq.plots import comparison, dud, flue, gains, maps, numbers
+from mechuq.plots import comparison, dud, flue, gains, numbers
 from mechuq.plots.numbers import Numbers
 from mechuq.runs import Run
 
@@ -120,7 +120,7 @@ ANALYSES = [
                 comparison.draw_ranking, comparison.say_ranking, numbers.with_auroc),
         Summary("auroc-by-run", "Every method on every run",
                 "A costly method may be judged on a subset of a run's answers.",
-                maps.draw_overview, maps.say_overview, numbers.with_auroc_in_several, room=16),
+                comparison.draw_overview, comparison.say_overview, numbers.with_auroc_in_several, room=16),
         Summary("metrics", "Metrics", "AUROC, ECE, PRR and seconds of every run and method."),
     ]),
     Analysis("leads", evaluation.leads,
@@ -162,7 +162,7 @@ ANALYSES = [
     Analysis("transfer", None, shown=[
         Summary("transfer-1", "Does a probe carry over to other data?",
                 "These are the probes that carry over best. The diagonal is cross-validated.",
-                maps.draw_transfer, maps.say_transfer, numbers.carried_best, room=16),
+                comparison.draw_transfer, comparison.say_transfer, numbers.carried_best, room=16),
     ]),
     Analysis("added-value", evaluation.added_value, applies=added_methods, shown=[
         *_and_table(View("added-value", "Beyond the likelihoods",

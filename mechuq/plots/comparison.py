@@ -1,29 +1,44 @@
-"""Figures that set methods side by side: their ranking, cost, reliability and rejection curves.
+"""Figures that set methods side by side: their ranking, cost, reliability, rejection curves and maps of AUROC.
 
-They stand for DUD's Tables 1, 6, 7 and 9, and FLUE's Tables 1 to 3.
+They stand for DUD's Figure 5 and Tables 1, 6, 7 and 9 to 11, and FLUE's Tables 1 to 3.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Unpack
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq import evaluation
+from mechuq.drawing.look import (
+    COLOUR_BAR,
+    DEFAULT,
+    GREY,
+    INK,
+    LINE,
+    RIGHT,
+    SMALL,
+    Look,
+    Style,
+    colour_bar,
+    curve,
+    series_of,
+)
 from mechuq.drawing.panels import Panels, padded
-from mechuq.drawing.style import GREY, RIGHT, curve, series_of
 from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation import evaluate, held_out, metrics
 from mechuq.evaluation.comparison import CONTROLS, METRICS, compared_rows, on_the_same_examples
 from mechuq.evaluation.heldout import labels, raw_scores
-from mechuq.plots.style import Rows, by_run, listed, of_runs, span
+from mechuq.plots.style import Rows, by_run, listed, of_runs, share, span
 from mechuq.runs import Run
 
 _TICKS = [step * 10.0**power for power in range(-5, 5) for step in (1, 3)]
 _AUROC = ["auroc", "auroc_low", "auroc_high"]
 _SAME_TIME = 1.05  # closer times than this are ordered by the clock's noise
 _POINTS = 200
+# Light enough throughout for black numbers.
+_PALE_TO_GREEN = [[0, "#f4f4f4"], [0.4, "#d3ecd4"], [1, "#2fb388"]]
 
 
 def method_ranking(runs: Run | Iterable[Run], metric: str = "auroc", **style: Unpack[Style]) -> go.Figure:
@@ -92,11 +107,8 @@ def cost_against_auroc(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.F
     return draw_cost(evaluate(run, progress=False), Look.of(**style))
 
 
-def _timed(metrics: pd.DataFrame) -> pd.DataFrame:
-    table = metrics[metrics["auroc"].notna() & (metrics["seconds_per_answer"] > 0)]
-    if table.empty:
-        raise MechuqError("No method has both an AUROC and a measured time.")
-    return table
+def timed(metrics: pd.DataFrame) -> pd.DataFrame:
+    return metrics[metrics["auroc"].notna() & (metrics["seconds_per_answer"] > 0)]
 
 
 def unbeaten(metrics: pd.DataFrame) -> pd.Series:
@@ -106,7 +118,8 @@ def unbeaten(metrics: pd.DataFrame) -> pd.Series:
 
 
 def draw_cost(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
-    table = _timed(table)
+    if (table := timed(table)).empty:
+        raise MechuqError("No method has both an AUROC and a measured time.")
     titles, parts = by_run(table, look)
     seconds = table["seconds_per_answer"]
     relative = seconds / seconds.groupby(table.get("run", pd.Series(0, table.index))).transform("min")
@@ -216,3 +229,79 @@ def say_rejection(table: pd.DataFrame, look: Look) -> str:
         half = best.loc[(best["rejected"] - 0.5).abs().idxmin()]
         changes.append(f"from {half.random:.0%} to {half.accuracy:.0%} on {look.name(run)} ({look.name(half.method)})")
     return f"Rejecting the riskier half by the best method takes accuracy {'; '.join(changes)}."
+
+
+def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None, **style: Unpack[Style]) -> go.Figure:
+    """A map of AUROC for each probe. Rows are the training runs, and columns the test runs."""
+    return draw_transfer(evaluation.transfer(runs, methods, progress=False), Look.of(**style))
+
+
+def draw_transfer(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    if table.empty:
+        raise MechuqError("These runs have no trained method in common.")
+    names = table["train"].unique()
+    grids = {
+        method: rows.pivot(index="train", columns="test", values="auroc").reindex(index=names, columns=names)
+        for method, rows in table.groupby("method", sort=False)
+    }
+    return _maps(grids, "Tested on", "Trained on", look)
+
+
+def say_transfer(table: pd.DataFrame, look: Look) -> str:
+    is_own = table["train"] == table["test"]
+    both = table[~is_own].merge(table[is_own], on=["method", "test"], suffixes=("", "_own"))
+    both = both.dropna(subset=["auroc", "auroc_own"])
+    if both.empty:
+        return "No probe could be trained on one run and tested on another."
+    means = both.groupby("method")[["auroc", "auroc_own"]].mean()
+    best, change = means["auroc"].idxmax(), means["auroc"] - means["auroc_own"]
+    return (
+        f"Trained on another run, a probe's mean AUROC changes by {span(change, '+.2f')}. "
+        f"{look.name(best)} is then the best, with {means['auroc'][best]:.2f}."
+    )
+
+
+def draw_overview(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    grid = table.pivot(index="method", columns="run", values="auroc")
+    return _maps({"": grid.loc[best_first(table, "auroc"), table["run"].unique()]}, "Run", "Method", look)
+
+
+def say_overview(table: pd.DataFrame, look: Look) -> str:
+    firsts = leaders(table)["method"].value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    held = table[table["method"] == firsts.index[0]]
+    found = f"{look.name(firsts.index[0])} comes first most often, on {share(firsts.iloc[0], len(held))} with it."
+    papers = table[table["method"].isin(["dud", "dud_gradient", "flue", "sequence_probability"])]
+    spans = [f"{look.name(method)} has {span(rows['auroc'])}" for method, rows in papers.groupby("method")]
+    return f"{found} {'; '.join(spans)}." if spans else found
+
+
+def _maps(grids: dict[str, pd.DataFrame], x_title: str, y_title: str, look: Look) -> go.Figure:
+    """The grids have the same rows and columns."""
+    first, room, cell = next(iter(grids.values())), 0.4 * look.column, look.measure("0.00") + 4
+    rows, columns = ([look.name(name) for name in names] for names in (first.index, first.columns))
+    left, lines_down = _extent(rows, room, look)
+    panels = Panels(look, [*map(look.name, grids)], max(cell * len(columns), 80), left + 3, COLOUR_BAR, gap=10)
+    width = panels.panel_width / len(columns)
+    is_upright = max(map(look.measure, columns)) + 4 <= width
+    column_room = room if width >= 2 * LINE else 2 * room  # narrow columns have no room for a second line
+    below = LINE if is_upright else _extent(columns, column_room, look)[0] + 4
+    bare = {"showline": False, "ticks": "", "ticklabelstandoff": 3, "showgrid": False, "zeroline": False}
+    numbers = {"texttemplate": "%{z:.2f}", "textfont": {"size": SMALL, "color": INK}} if width >= cell else {}
+    for panel, grid in enumerate(grids.values()):
+        panels.add(panel, type="heatmap", z=grid.to_numpy(), coloraxis="coloraxis", hoverongaps=False, **numbers)
+        panels.xs[panel] = bare | _ticks(columns, column_room, look) | {"tickangle": 0 if is_upright else -90}
+        panels.ys[panel] = bare | _ticks(rows, room, look) | {"range": [len(rows) - 0.5, -0.5]}
+    height = max(64, len(rows) * max(LINE * lines_down, 18 if len(rows) < 10 else 0))
+    bar = colour_bar("AUROC") | {"lenmode": "pixels", "len": min(150, panels.down * height + 20)}
+    scale = {"colorscale": _PALE_TO_GREEN, "cmin": 0.5, "cmax": 1, "colorbar": bar}
+    return panels.figure(x_title, y_title, height, below, coloraxis=scale)
+
+
+def _extent(names: Sequence[str], room: float, look: Look) -> tuple[float, int]:
+    """The longest line of the names, and the most lines that one takes."""
+    broken = [look.lines(name, room) for name in names]
+    return max(look.measure(line) for lines in broken for line in lines), max(map(len, broken))
+
+
+def _ticks(names: Sequence[str], room: float, look: Look) -> dict[str, list]:
+    return {"tickvals": list(range(len(names))), "ticktext": [look.wrapped(name, room) for name in names]}

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mechuq.drawing.look import Look
 from mechuq.evaluation.comparison import METRICS, by_method
-from mechuq.plots import comparison, gains, maps
+from mechuq.plots import comparison, gains
 from mechuq.plots.analyses import ANALYSES, INTERVALS, MEANINGS, MOST_PANELS, Draw, Summary, View
 from mechuq.plots.numbers import Numbers, transfers, with_transfer_claims
 
@@ -98,7 +98,7 @@ def overall_items(numbers: Numbers) -> Iterator[Item]:
     for number, (model, table) in enumerate(transfers(numbers), 1):
         caption = f"Probes for {model}, trained on one run and tested on another, without any questions that the two "
         caption += "share. The diagonal is cross-validated."
-        for draw in (maps.draw_transfer, None):
+        for draw in (comparison.draw_transfer, None):
             yield Item(f"transfer-{number}", "Transfer", caption, table.copy, draw)
 
 

@@ -7,10 +7,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.drawing.look import DEFAULT, Look, Style
-from mechuq.drawing.panels import Panels, padded
-from mechuq.drawing.style import (
+from mechuq.drawing.look import (
     COLOUR_BAR,
+    DEFAULT,
     GREY,
     INK,
     LINE,
@@ -20,6 +19,8 @@ from mechuq.drawing.style import (
     SMALL,
     SYMBOLS,
     WRONG,
+    Look,
+    Style,
     colour_bar,
     curve,
     interval_band,
@@ -27,6 +28,7 @@ from mechuq.drawing.style import (
     series_of,
     whiskers,
 )
+from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation.dud import by_quadrant, dud_method
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH

@@ -8,9 +8,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.look import DEFAULT, SERIES, Look, Style, curve, series
 from mechuq.drawing.panels import Panels, padded
-from mechuq.drawing.style import SERIES, curve, series
 from mechuq.errors import MechuqError
 from mechuq.evaluation.flue import LENGTH_NORMALISED, correlations, flue_method
 from mechuq.flue.figure import similarity_map

@@ -8,9 +8,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.look import DEFAULT, GREY, INK, RIGHT, WRONG, Look, Style, curve, interval_band, series_of
 from mechuq.drawing.panels import Panels, padded
-from mechuq.drawing.style import GREY, INK, RIGHT, WRONG, curve, interval_band, series_of
 from mechuq.errors import MechuqError
 from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
 from mechuq.plots.style import Rows, by_run, listed, of_runs, share, span

@@ -10,6 +10,7 @@ import pandas as pd
 from mechuq.evaluation.comparison import model_numbers
 from mechuq.evaluation.dud import DUD_KINDS
 from mechuq.evaluation.paper_claims import by_claim
+from mechuq.plots.comparison import timed
 
 _MOST_PROBES = 9
 
@@ -100,7 +101,7 @@ def with_auroc_in_several(numbers: Numbers, kind: str) -> pd.DataFrame:
 
 def with_time(numbers: Numbers, kind: str) -> pd.DataFrame:
     table = without_noise_trial(numbers, kind)
-    return table[table["auroc"].notna() & (table["seconds_per_answer"] > 0)] if len(table) else table
+    return timed(table) if len(table) else table
 
 
 def with_curve(numbers: Numbers, kind: str) -> pd.DataFrame:

@@ -20,7 +20,7 @@ import pandas as pd
 
 from mechuq.drawing.look import Look, Style, given
 from mechuq.errors import MechuqError, require_choice
-from mechuq.plots import comparison, dud, export, flue, gains, maps
+from mechuq.plots import comparison, dud, export, flue, gains
 from mechuq.plots.analyses import Draw
 from mechuq.plots.contents import Item, published_sections
 from mechuq.plots.numbers import Numbers
@@ -34,9 +34,9 @@ FIGURES: dict[str, Draw] = {
     "ablations": dud.draw_ablations, "added": gains.draw_added, "agreement": flue.draw_agreement,
     "cases": dud.draw_cases, "claims": gains.draw_claims, "cosine": flue.draw_cosine, "cost": comparison.draw_cost,
     "layers": dud.draw_layers, "leads": gains.draw_leads, "learning": gains.draw_learning, "noise": dud.draw_noise,
-    "overview": maps.draw_overview, "quadrants": dud.draw_quadrants, "ranking": comparison.draw_ranking,
+    "overview": comparison.draw_overview, "quadrants": dud.draw_quadrants, "ranking": comparison.draw_ranking,
     "rejection": comparison.draw_rejection, "reliability": comparison.draw_reliability,
-    "restoration": dud.draw_restoration, "sweeps": flue.draw_sweeps, "transfer": maps.draw_transfer,
+    "restoration": dud.draw_restoration, "sweeps": flue.draw_sweeps, "transfer": comparison.draw_transfer,
 }  # fmt: skip
 _OUR_LINE = re.compile(r"#|\||\*\*|!\[|`mechuq redraw`|$")  # how each line of a README begins
 

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.drawing.look import Look
+from mechuq.drawing.look import INK, SERIES, SMALL, Look, all_plain, plain, styled, whiskers
 from mechuq.drawing.panels import Panels
-from mechuq.drawing.style import INK, SERIES, SMALL, all_plain, plain, styled, whiskers
 from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.runs import Run
 

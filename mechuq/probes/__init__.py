@@ -3,10 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mechuq.probes.combined import CombinedProbe, FusedProbe
-from mechuq.probes.linear import LinearProbe, PCAProbe, SEPProbe, SignedColumn
+from mechuq.probes.base import folds
+from mechuq.probes.linear import CombinedProbe, FusedProbe, LinearProbe, PCAProbe, SEPProbe, SignedColumn
 from mechuq.probes.registry import PROBES, make_probe, probe_kind, reads_sequences, register_probe
-from mechuq.probes.splits import folds
 from mechuq.probes.tokens import TokenProbe
 
 if TYPE_CHECKING:

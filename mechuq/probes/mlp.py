@@ -1,6 +1,7 @@
 """The multi-layer perceptrons of DUD, ICR, SAPLMA and HARP, each with its paper's settings."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar, Self
 
@@ -12,13 +13,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from mechuq.probes.base import Classifier, LogOddsMixin, Tokens, binary_labels, token_arrays
-from mechuq.probes.splits import Rows
+from mechuq.probes.base import Classifier, LogOddsMixin, Rows, Tokens, binary_labels, token_arrays
 from mechuq.probes.training import Schedule, as_tensor, restore, train
 
 _HARP_SCHEDULE = Schedule(learning_rate=1e-3, batch_size=64, epochs=50, patience=8, weight_decay=3e-4)
 
 
+@dataclass(eq=False, repr=False)
 class MLPProbe(LogOddsMixin, Classifier):
     """An MLP on X, [N, features]. A `hidden` or `schedule` of None means the paper's."""
 
@@ -26,12 +27,9 @@ class MLPProbe(LogOddsMixin, Classifier):
     paper_schedule: ClassVar[Schedule]
     z_score: ClassVar[bool] = False
 
-    def __init__(
-        self, hidden: Sequence[int] | None = None, schedule: Schedule | None = None, random_state: int | None = 0
-    ) -> None:
-        self.hidden = hidden
-        self.schedule = schedule
-        self.random_state = random_state
+    hidden: Sequence[int] | None = None
+    schedule: Schedule | None = None
+    random_state: int | None = 0
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         features = self._features(X, fitting=True)
@@ -93,16 +91,16 @@ class SaplmaProbe(MLPProbe):
         return [nn.ReLU()]
 
 
+@dataclass(eq=False, repr=False)
 class RiskiestToken(LogOddsMixin, Classifier):
     """HARP's probe: an MLP scores each token, and an answer is as risky as its riskiest.
 
     X is a list of [T, V] arrays. An empty answer counts as one average token.
     """
 
-    def __init__(self, hidden: int = 256, schedule: Schedule = _HARP_SCHEDULE, random_state: int | None = 0) -> None:
-        self.hidden = hidden
-        self.schedule = schedule
-        self.random_state = random_state
+    hidden: int = 256
+    schedule: Schedule = _HARP_SCHEDULE
+    random_state: int | None = 0
 
     def fit(self, X: Iterable[ArrayLike], y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         answers = token_arrays(map(np.atleast_2d, X))

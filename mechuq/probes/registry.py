@@ -103,9 +103,9 @@ _BUILT_IN = [
     _built_in(
         "transition", "transition:TransitionModel", f"channels blocks kernels empty_risk_ {_NETWORK}", reads="sequence"
     ),
-    _built_in("fused", "combined:FusedProbe", f"starts {_LINEAR}", prepared=("starts",)),
+    _built_in("fused", "linear:FusedProbe", f"starts {_LINEAR}", prepared=("starts",)),
     _built_in(
-        "combined", "combined:CombinedProbe", f"variances_ {_LINEAR}", prepared=("starts", "variances", "has_offset")
+        "combined", "linear:CombinedProbe", f"variances_ {_LINEAR}", prepared=("starts", "variances", "has_offset")
     ),
     _built_in("tokens", "tokens:TokenProbe", _TOKENS, reads="sequence"),
     _built_in("riskiest_token", "mlp:RiskiestToken", f"hidden {_NETWORK}", reads="sequence"),

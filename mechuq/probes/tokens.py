@@ -9,6 +9,7 @@ then stand in for its spans.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -46,6 +47,7 @@ class Marks(NamedTuple):
     threshold: float
 
 
+@dataclass(eq=False, repr=False)
 class TokenProbe(LogOddsMixin, Classifier):
     """X has an array of [tokens, features] for each answer.
 
@@ -55,9 +57,8 @@ class TokenProbe(LogOddsMixin, Classifier):
         threshold_: The log-odds from which tokens are marked, for the best F1 on the training answers.
     """
 
-    def __init__(self, narrow: int = NARROW, random_state: int | None = 0) -> None:
-        self.narrow = narrow
-        self.random_state = random_state
+    narrow: int = NARROW
+    random_state: int | None = 0
 
     def fit(
         self,

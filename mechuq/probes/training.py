@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from mechuq.probes.splits import Rows, inner_splits
+from mechuq.probes.base import Rows, inner_splits
 
 Weights = dict[str, Shaped[np.ndarray, "..."]]
 Loss = Callable[[nn.Module, Rows], Float[Tensor, ""]]

@@ -1,6 +1,7 @@
 """FLUE's transition model: from the uncertainty of each token to the risk of the answer so far."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -15,8 +16,7 @@ from torch.nn import functional
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from mechuq.errors import MechuqError
-from mechuq.probes.base import Classifier, LogOddsMixin, Tokens, binary_labels, token_arrays
-from mechuq.probes.splits import Rows
+from mechuq.probes.base import Classifier, LogOddsMixin, Rows, Tokens, binary_labels, token_arrays
 from mechuq.probes.training import INFERENCE_BATCH, Schedule, as_tensor, batches, restore, train
 
 States = Float[Tensor, "batch time variables channels"]
@@ -27,6 +27,7 @@ SCHEDULE = Schedule(learning_rate=3e-3, batch_size=64, epochs=40, patience=8)
 _SHORT, _MOST_PADDING = 64, 4
 
 
+@dataclass(eq=False, repr=False)
 class TransitionModel(LogOddsMixin, Classifier):
     """A causal ModernTCN on X, a list or object array of [T, V] arrays of unequal T.
 
@@ -34,21 +35,12 @@ class TransitionModel(LogOddsMixin, Classifier):
     over all its tokens. An empty answer gets the smoothed error rate of the empty answers in training.
     """
 
-    def __init__(
-        self,
-        channels: int = 8,
-        blocks: int = 1,
-        kernels: tuple[int, int] = (13, 5),
-        dropout: float = 0.05,
-        schedule: Schedule = SCHEDULE,
-        random_state: int | None = 0,
-    ) -> None:
-        self.channels = channels
-        self.blocks = blocks
-        self.kernels = kernels
-        self.dropout = dropout
-        self.schedule = schedule
-        self.random_state = random_state
+    channels: int = 8
+    blocks: int = 1
+    kernels: tuple[int, int] = (13, 5)
+    dropout: float = 0.05
+    schedule: Schedule = SCHEDULE
+    random_state: int | None = 0
 
     def fit(self, X: Iterable[ArrayLike], y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         answers = token_arrays(X)

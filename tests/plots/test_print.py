@@ -7,8 +7,7 @@ import pytest
 
 import mechuq
 from mechuq import MechuqError, plots
-from mechuq.drawing.look import DISPLAY_NAMES, Look
-from mechuq.drawing.style import styled
+from mechuq.drawing.look import DISPLAY_NAMES, Look, styled
 from mechuq.plots import comparison, dud, stored
 from mechuq.plots.contents import run_items, summary_items
 from tests.browser import needs_browser

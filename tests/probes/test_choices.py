@@ -10,8 +10,8 @@ from sklearn.preprocessing import StandardScaler
 
 from mechuq.errors import MechuqError
 from mechuq.probes import DUDProbe, LinearProbe, SEPProbe, SignedColumn
+from mechuq.probes.base import inner_splits
 from mechuq.probes.linear import _path_losses, entropy_threshold
-from mechuq.probes.splits import inner_splits
 
 WRONG = np.arange(120) % 2
 STATES = np.random.default_rng(0).normal(size=(120, 4, 10))

@@ -3,7 +3,7 @@ import pytest
 
 from mechuq.errors import MechuqError
 from mechuq.probes import folds
-from mechuq.probes.splits import inner_splits
+from mechuq.probes.base import inner_splits
 
 WRONG = (np.random.default_rng(0).random(200) < 0.3).astype(int)
 GROUPS = np.array([f"paragraph {row // 4}" for row in range(200)])
