@@ -7,11 +7,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
-from mechuq.drawing.look import Look, Style
-from mechuq.drawing.marked import marked_answers
-from mechuq.drawing.pages import coloured_answer
+from mechuq.drawing.look import MODULE_COLOURS, MODULE_NAMES, Look, Style, interval_band
+from mechuq.drawing.pages import coloured_answer, marked_answers
 from mechuq.drawing.panels import Panels
-from mechuq.drawing.style import MODULE_COLOURS, MODULE_NAMES, interval_band
 from mechuq.errors import MechuqError
 
 _DARKEST, _FURTHEST = 4, 3

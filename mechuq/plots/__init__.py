@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mechuq.drawing.look import MODULE_COLOURS, Style
 from mechuq.drawing.pages import coloured_answer, marked_answers, write_page
+from mechuq.drawing.verdict import verdict_html, verdict_profile
 from mechuq.explaining.view import explanation_html
 from mechuq.flue.figure import similarity_figure
 from mechuq.plots.comparison import cost_against_auroc, method_ranking, rejection_curves, reliability, transfer_maps
@@ -51,6 +52,8 @@ __all__ = [
     "token_correlation",
     "trace_figure",
     "transfer_maps",
+    "verdict_html",
+    "verdict_profile",
     "write_page",
 ]
 
