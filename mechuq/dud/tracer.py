@@ -151,6 +151,8 @@ def trace_batch(
     """A trace of each subject. As many as fit share their passes."""
     require_choice("restore", restore, RESTORE)
     require_choice("tracing method", method, METHODS)
+    for site in MODULES:
+        model.require_site(site)
     draws = [(subject, draw) for subject in subjects if len(subject.answer) for draw in subject.draws]
     outcomes: Iterator[Outcome]
     if method == "reference":

@@ -14,10 +14,9 @@ from mechuq.data.segmenting import WORD, sentence_spans
 from mechuq.engine import Row
 from mechuq.engine.model import Model
 from mechuq.hooks import MODULES, Edit
-from mechuq.patching.branches import final_states, trunks
+from mechuq.patching.branches import final_states, trunks, unit_shapes
 
 MOST_WORDS, MOST_SENTENCES, OPENED = 60, 40, 2
-_SITES = ("z", *MODULES)
 # A range is tokens to delete. Setting their embeddings to the mean would derail a model whatever they said.
 Ablation = Edit | range
 
@@ -45,14 +44,18 @@ class Ablator:
         self.answering = range(len(prompt) - 1, len(prompt) + len(answer) - 1)
         self._prompt_length = len(prompt) - answered
         row = Row(torch.cat([prompt, answer[:-1]]), last=len(answer), prompt_length=self._prompt_length)
-        [self.trunk] = trunks(model, [row], _SITES)
+        for site in MODULES:
+            model.require_site(site)
+        self._heads = unit_shapes(model, "z")
+        sites = ["z", *MODULES] if self._heads else MODULES
+        [self.trunk] = trunks(model, [row], sites)
         averaged = slice(min(1, len(prompt) - 1), len(prompt))
-        self.means = {site: self.trunk.output.by_site[site][:, averaged].float().mean(1) for site in _SITES}
+        self.means = {site: self.trunk.output.by_site[site][:, averaged].float().mean(1) for site in sites}
 
     def head(self, layer: int, head: int) -> Edit:
-        # A mask, so that all heads' edits are applied as one.
-        chosen = torch.arange(len(self.means["z"][layer])) == head
-        return Edit("z", layer, "set", self.means["z"][layer], self.answering, strength=chosen.float()[:, None])
+        heads, d_head = self._heads[layer]
+        chosen = (torch.arange(heads) == head).float()[:, None]  # a mask, so that all heads' edits are applied as one
+        return Edit("z", layer, "set", self.means["z"][layer, :heads, :d_head], self.answering, strength=chosen)
 
     def module(self, site: str, layer: int, positions: Sequence[int] | slice | None = None) -> Edit:
         where = self.answering if positions is None else positions
@@ -71,9 +74,12 @@ class Ablator:
         return torch.cat(found) - self.clean
 
     def by_head(self) -> Float[Tensor, "layer head token"]:
-        layers, heads = self.means["z"].shape[:2]
-        found = self.effects([self.head(layer, head)] for layer in range(layers) for head in range(heads))
-        return found.unflatten(0, (layers, heads))
+        """NaN in a layer that has no heads."""
+        heads, layers = self.model.lens.cfg.n_heads, list(self._heads)
+        found = torch.full((self.model.n_layers, heads, len(self.answer)), torch.nan)
+        effects = self.effects([self.head(layer, head)] for layer in layers for head in range(heads))
+        found[layers] = effects.view(len(layers), *found.shape[1:])
+        return found
 
     def by_module(self, positions: range) -> Float[Tensor, "2 layer token"]:
         """Of each layer's attention, and then of its MLP."""

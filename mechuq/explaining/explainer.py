@@ -6,6 +6,7 @@
 4. Ablate the strongest parts together, beside random ones.
 """
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -89,7 +90,6 @@ def explain(
     """
     case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
     wrapped, first = case.model, len(case.prompt.ids)
-    wrapped.require_site("z")
     if not len(case.answer.ids):
         raise MechuqError("The answer is empty, so there is nothing to explain: give one with answer=.")
     pieces = wrapped.text.pieces(case.ids.tolist())
@@ -171,6 +171,7 @@ def _parts(
             Part(f"{layer}.{head}", effect, ablator.head(layer, head))
             for layer, effects in enumerate(heads.tolist())
             for head, effect in enumerate(effects)
+            if not math.isnan(effect)
         ],
         "MLPs": [
             Part(str(layer), effect, ablator.module("mlp_out", layer))

@@ -39,7 +39,7 @@ class Explanation:
         ids: Those of `prompt` and then of `tokens`: the pass that is explained.
         stretches: The words and sentences of the passage and the question, with their effects.
         layers: The effects of attention and of the MLP, ablated over the question and over the answer.
-        heads: The effect of each head, ablated over the answer.
+        heads: The effect of each head, ablated over the answer. NaN in a layer that has none.
         lens: The logit lens: each token's log-probability after each layer.
         lens_tokens: The likeliest token there.
         trials: What ablating the strongest parts together does, beside random ones.

@@ -37,6 +37,7 @@ for (const view of document.querySelectorAll(".mechuq-explain:not([data-ready])"
       add(map, "name", rowNames[index]);
       row.forEach((value, layer) => {
         const cell = add(map, "cell", Math.abs(value) > top / 2 ? value.toFixed(top < 2 ? 2 : 1) : "");
+        if (value === null) return; // a layer without heads
         cell.style.background = colour(value, top);
         cell.title = `${rowNames[index]}, layer ${layer}: ${signed(value)}`;
       });

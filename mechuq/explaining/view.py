@@ -1,10 +1,10 @@
 """The interactive view of `mechuq.explain`."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plotly.colors import get_colorscale
+from plotly.io.json import to_json_plotly
 
 from mechuq.drawing.look import signed_colours
 from mechuq.drawing.pages import render
@@ -36,7 +36,7 @@ def explanation_html(found: Any) -> str:
     return render(
         Path(__file__).with_suffix(".html"),
         found=found,
-        data=json.dumps(data, separators=(",", ":")),
+        data=to_json_plotly(data),  # which writes NaN as null
         prompt=_prompt(found),
     )
 

@@ -25,7 +25,7 @@ _is_widening: ContextVar[bool] = ContextVar("is_widening", default=False)
 
 @contextmanager
 def in_float32(model: nn.Module) -> Iterator[None]:
-    """For a model of TransformerLens or Hugging Face. It does nothing for one that has no 16-bit weights.
+    """For a model of TransformerLens or Hugging Face. TF32 is off inside, whatever the model's dtype.
 
     Keys, values and states from outside do not mix with those from inside. Autograd would keep every widened weight,
     so take no gradients inside.
@@ -37,6 +37,7 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         if weight is not None and weight.dtype in _NARROW
     ]
     with ExitStack() as stack:
+        _switch_off_tf32(stack)
         if narrow and not is_widening():
             stack.callback(_is_widening.reset, _is_widening.set(True))
             stack.callback(_narrow_again, narrow)
@@ -65,6 +66,17 @@ def widened_product(
     parts = [product(input, part.float()) for part in weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))]
     found = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
     return found if bias is None else found + bias
+
+
+def _switch_off_tf32(stack: ExitStack) -> None:
+    try:
+        if (before := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
+    except RuntimeError:  # torch refuses to answer once its newer switches have been used
+        for switch in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
 
 
 def _narrow_again(weights: Sequence[tuple[nn.Module, str, torch.dtype, str]]) -> None:

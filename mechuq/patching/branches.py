@@ -1,6 +1,10 @@
-"""A recorded pass, and branches of it: passes with further edits, which compute nothing before the first of those."""
+"""A recorded pass, and branches of it: passes with further edits, which compute nothing before the first of those.
 
-from collections.abc import Iterable, Iterator, Sequence
+Some models have heads or neurons in only some layers, or of several sizes. Such a site is recorded as one tensor all
+the same, padded with zeros, and `setting` takes the padding off again.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -8,11 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechuq import hooks
 from mechuq.engine import Entry, Output, Past, Record, Row, forward, memory
 from mechuq.engine.cache import copied
 from mechuq.engine.model import Model
 from mechuq.engine.reading import shares_prefixes
-from mechuq.hooks import Edit
+from mechuq.hooks import Edit, hook_name
 
 _PASSES_AT_ONCE = 4
 
@@ -47,6 +52,60 @@ class Trunk:
         return final if len(final) == self.row.last else torch.cat([self.output.final[: -len(final)], final])
 
 
+def unit_shapes(model: Model, site: str) -> dict[int, tuple[int, ...]]:
+    """Of one token's activation, in each layer that has the site."""
+    return {at: model.sites.shapes.get(hook_name(site, at), (model.d_model,)) for at in model.layers_with(site)}
+
+
+def recorded(model: Model, rows: Sequence[Row], sites: Sequence[str], budget: int | None = None) -> list[Output]:
+    """`forward`, with these sites of every layer."""
+    uneven = [site for site in sites if not model.has_site(site)]
+    seen = [dict[str, Tensor]() for _ in rows]
+    rows = [
+        replace(row, hooks=[*row.hooks, *recording(model, own, uneven)]) for row, own in zip(rows, seen, strict=True)
+    ]
+    outputs = forward(model, rows, Record(sites=[site for site in sites if site not in uneven]), budget)
+    return [
+        replace(output, by_site={**output.by_site, **{site: stacked(model, own, site) for site in uneven}})
+        for output, own in zip(outputs, seen, strict=True)
+    ]
+
+
+def recording(model: Model, seen: dict[str, Tensor], sites: Sequence[str]) -> list[hooks.Hook]:
+    return [hook for site in sites for hook in hooks.record(seen, model.layers_with(site), [site])]
+
+
+def stacked(model: Model, seen: Mapping[str, Tensor], site: str) -> Float[Tensor, "layer pos ..."]:
+    """What `recording` has seen of a site."""
+    by_layer = {layer: seen[hook_name(site, layer)][0].to(model.device) for layer in model.layers_with(site)}
+    largest = map(max, zip(*(one.shape for one in by_layer.values()), strict=True))
+    padded = next(iter(by_layer.values())).new_zeros(model.n_layers, *largest)
+    for layer, one in by_layer.items():
+        padded[layer][*map(slice, one.shape)] = one
+    return padded
+
+
+def setting(
+    shapes: Mapping[int, tuple[int, ...]],
+    site: str,
+    layers: range,
+    value: Float[Tensor, "layer pos ..."],
+    positions: Sequence[int],
+    strength: Tensor | float,
+) -> list[Edit]:
+    """The edits that set a site with these `unit_shapes` to recorded values."""
+    whole = Edit(site, layers, "set", value, positions, strength=strength)
+    if all(shapes.get(layer) == value.shape[2:] for layer in layers):
+        return [whole]
+
+    def cropped(given: Tensor | float, layer: int) -> Tensor | float:
+        own = whole.by_layer(given)[layer]
+        return own[..., *map(slice, shapes[layer])] if isinstance(own, Tensor) else own
+
+    present = [layer for layer in layers if layer in shapes]
+    return [replace(whole, layers=at, value=cropped(value, at), strength=cropped(strength, at)) for at in present]
+
+
 @torch.no_grad()
 def trunks(
     model: Model, rows: Sequence[Row], sites: Sequence[str] = (), budget: int | None = None, keep: bool = True
@@ -61,7 +120,7 @@ def trunks(
         kept = [
             replace(row, past=past, after=cache.extend(past, row.count)) for row, past in zip(rows, pasts, strict=True)
         ]
-    outputs = forward(model, kept, Record(sites=list(dict.fromkeys([*sites, "resid_post"]))), budget)
+    outputs = recorded(model, kept, list(dict.fromkeys([*sites, "resid_post"])), budget)
     return [Trunk(row, output, own.after or row.past) for row, own, output in zip(rows, kept, outputs, strict=True)]
 
 

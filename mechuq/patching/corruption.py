@@ -11,12 +11,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechuq.data import seed_for
-from mechuq.engine import Record, Row, forward, memory
+from mechuq.engine import Row, memory
 from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import Edit
 from mechuq.model.device import send
 from mechuq.model.prompts import SPANS
+from mechuq.patching.branches import recorded
 from mechuq.patching.grid import Alignment, Columns
 from mechuq.patching.prompts import Tokens, Words, tokenised
 from mechuq.patching.trials import tokens_held
@@ -145,7 +146,7 @@ def mean_activations(
     sizes, means = torch.as_tensor(np.bincount(np.concatenate(by_row))), dict[str, Tensor]()
     pairs = zip(rows, map(torch.as_tensor, by_row), strict=True)
     for some in memory.in_groups(pairs, lambda pair: pair[0].count, tokens_held(model, sites)):
-        for (_, own), output in zip(some, forward(model, [row for row, _ in some], Record(sites=sites)), strict=True):
+        for (_, own), output in zip(some, recorded(model, [row for row, _ in some], sites), strict=True):
             for site, values in output.by_site.items():
                 shares = values.float() / sizes[own].to(values.device).view(-1, *[1] * (values.ndim - 2))
                 total = means.setdefault(site, shares.new_zeros(len(values), len(sizes), *values.shape[2:]))

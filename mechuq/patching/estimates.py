@@ -21,7 +21,7 @@ from mechuq.engine.projection import no_weight_gradients
 from mechuq.errors import MechuqError
 from mechuq.hooks import Edit
 from mechuq.hooks.sites import BY_HEAD
-from mechuq.patching.grid import Grid
+from mechuq.patching.grid import Cell, Grid
 from mechuq.patching.trials import Batch, Outcome, Trial
 
 Slopes = Float[Tensor, "layer pos unit"]
@@ -104,7 +104,7 @@ def _unpatched(batch: Batch, number: int) -> _Point:
     layers = range(grid.span(min(grid.layers)).start, grid.span(max(grid.layers)).stop)
     sites = batch.sites if batch.trials[number].positions else ()
     patches = {site: _partly_patched(batch, number, site, layers, 0.0) for site in sites}
-    row = replace(row, edits=[*row.edits, *(edit for edit, _ in patches.values())])
+    row = replace(row, edits=[*row.edits, *(edit for edits, _ in patches.values() for edit in edits)])
     return _Point(number, layers, range(len(grid.layers)), {site: nudge for site, (_, nudge) in patches.items()}, row)
 
 
@@ -113,20 +113,19 @@ def _path(batch: Batch, number: int, steps: int) -> Iterator[_Point]:
     for place, layers in enumerate(map(batch.grid.span, batch.grid.layers)):
         for step in range(steps):
             for site in batch.grid.sites:
-                edit, nudge = _partly_patched(batch, number, site, layers, (step + 0.5) / steps)
-                yield _Point(number, layers, [place], {site: nudge}, batch.trunks[number].branch([edit]))
+                edits, nudge = _partly_patched(batch, number, site, layers, (step + 0.5) / steps)
+                if edits:
+                    yield _Point(number, layers, [place], {site: nudge}, batch.trunks[number].branch(edits))
 
 
-def _partly_patched(batch: Batch, number: int, site: str, layers: range, way: float) -> tuple[Edit, Slopes]:
+def _partly_patched(batch: Batch, number: int, site: str, layers: range, way: float) -> tuple[list[Edit], Slopes]:
     grid, positions = batch.grid, batch.trials[number].positions
     value = batch.sources[number].at(site, layers, positions)
-    units = value.shape[2] if site in BY_HEAD else 1 if grid.units is None else grid.model.width(site)
+    units = grid.width(site) if site in BY_HEAD or grid.units else 1
     nudge = torch.zeros(len(layers), len(positions), units, device=value.device, requires_grad=True)
     with torch.enable_grad():
         strength = way + (nudge[..., None] if site in BY_HEAD else nudge)
-        if isinstance(mask := grid.mask(site), Tensor):
-            strength = strength * mask.to(value.device)
-    return Edit(site, layers, "set", value, positions, strength=strength), nudge
+        return grid.edits(Cell(site, layers, positions, None), value, strength), nudge
 
 
 def _differentiated(batch: Batch, points: Iterable[_Point]) -> Iterator[tuple[_Point, Tensor, dict[str, Slopes]]]:

@@ -18,7 +18,7 @@ from mechuq.engine import Entry, Row
 from mechuq.engine.model import Model
 from mechuq.hooks.sites import for_a_hook
 from mechuq.metrics import Measure
-from mechuq.patching.branches import Trunk, final_states
+from mechuq.patching.branches import Trunk, final_states, recording, stacked
 from mechuq.patching.grid import Cell, Grid, Index
 from mechuq.patching.trials import Batch, Outcome, SourcePass, Trial
 
@@ -37,19 +37,14 @@ def _plain_outcome(grid: Grid, trial: Trial) -> Outcome:
 
     if isinstance(trial.source, Row):
         seen: dict[str, Tensor] = {}
-        layers = range(grid.model.n_layers)
-        metric = run(trial.source, hooks.record(seen, layers, grid.sites))
-        names = {site: [hooks.hook_name(site, layer) for layer in layers] for site in grid.sites}
-        device = grid.model.device
-        source = SourcePass(
-            metric, {site: torch.cat([seen[one].to(device) for one in own]) for site, own in names.items()}
-        )
+        metric = run(trial.source, recording(grid.model, seen, grid.sites))
+        source = SourcePass(metric, {site: stacked(grid.model, seen, site) for site in grid.sites})
     else:
         source = SourcePass(torch.tensor(torch.nan), {site: trial.source(site) for site in grid.sites})
     base, positions, effects = run(trial.base, []), np.flatnonzero(trial.columns >= 0).tolist(), []
     for index in np.ndindex(grid.shape):
-        edits = [grid.edit(cell, source.at(*cell[:3])) for cell in grid.cells(index, trial.columns, positions)]
-        patched = [run(trial.base, edit.hooks()) for edit in edits]
+        by_cell = [grid.edits(cell, source.at(*cell[:3])) for cell in grid.cells(index, trial.columns, positions)]
+        patched = [run(replace(trial.base, edits=[*trial.base.edits, *edits]), []) for edits in by_cell]
         effects.append(torch.stack(patched).mean(0) - base if patched else torch.full_like(base, torch.nan))
     return Outcome(base, source.metric, torch.stack(effects).unflatten(0, grid.shape))
 
@@ -98,7 +93,7 @@ def _layer_by_layer(batch: Batch, indices: Sequence[Index]) -> Iterator[tuple[in
 
 def _branch(batch: Batch, number: int, cell: Cell) -> tuple[Trunk, Row]:
     trunk, value = batch.trunks[number], batch.sources[number].at(cell.site, cell.layers, cell.positions)
-    row = trunk.branch([batch.grid.edit(cell, value)])
+    row = trunk.branch(batch.grid.edits(cell, value))
     if cell.site == "mlp_out" and batch.skips_patched_mlps and len(cell.positions) == row.count:
         # The layer's output is known, so the branch joins above it.
         layer, recorded = cell.layers.start, trunk.output.by_site

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
-from mechuq.hooks import MODULES, Edit
+from mechuq.hooks import MODULES, Edit, hook_name
 from mechuq.hooks.sites import BY_HEAD
+from mechuq.model.device import send
+from mechuq.patching.branches import setting, unit_shapes
 from mechuq.patching.prompts import Tokens
 
 SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
@@ -129,18 +131,19 @@ class Grid:
             raise MechuqError("A sweep goes by heads or by neurons, and not both, and by each axis once.")
         sites = [sites] if isinstance(sites, str) else sites
         sites = tuple((["z"] if by_head else ["post"] if by_neuron else MODULES) if sites is None else sites)
+        layers = _among("layers", layers, model.n_layers)
         for site in sites or [""]:
             require_choice("site", site, SITES)
-            model.require_site(site)
+            if not {*layers} & {*model.layers_with(site)}:
+                model.sites.require([hook_name(site, layers[0])])
             if (by_head or by_neuron) and by_head != (site in BY_HEAD):
                 raise MechuqError(
                     f"The site {site} has no {'heads: take z, q, k or v' if by_head else 'neurons: take post'}."
                 )
         if window < 1:
             raise MechuqError(f"A window has at least one layer, not {window}.")
-        widest = max(model.width(site) for site in sites)
+        widest = max(shape[0] for site in sites for shape in unit_shapes(model, site).values())
         units = _among("heads" if by_head else "neurons", heads if by_head else neurons, widest)
-        layers = _among("layers", layers, model.n_layers)
         return cls(model, sites, layers, window, axes, units if by_head or by_neuron else None, labels)
 
     @cached_property
@@ -164,10 +167,22 @@ class Grid:
         return next((axis for axis in self.by if axis != "position"), None)
 
     @cached_property
+    def unit_shapes(self) -> dict[str, dict[int, tuple[int, ...]]]:
+        return {site: unit_shapes(self.model, site) for site in [*self.sites, "z"]}
+
+    def width(self, site: str, layers: Iterable[int] | None = None) -> int:
+        """The most heads or neurons that a site has in these layers, or in any."""
+        shapes = self.unit_shapes[site]
+        return max(shapes.get(layer, (0,))[0] for layer in layers or shapes)
+
+    @cached_property
     def exists(self) -> Bool[np.ndarray, "site layer ..."]:
-        """False where a site lacks the unit, as `k` and `v` do with fewer key heads."""
-        widths = self.along("site", [self.model.width(site) for site in self.sites])
-        return (self.along(self.unit_axis, self.units) if self.unit_axis else min(self.units or [0])) < widths
+        """False where a layer lacks the site, or a site the unit, as `k` and `v` do with fewer key heads."""
+        widths = np.array([[self.width(site, self.span(layer)) for layer in self.layers] for site in self.sites])
+        units = (
+            self.along(self.unit_axis, self.units) if self.unit_axis else np.full(self.shape, min(self.units or [0]))
+        )
+        return units < widths.reshape(*widths.shape, *[1] * len(self.by))
 
     def passes(self, columns: Columns) -> Float[Tensor, "site layer ..."]:
         """How many patched passes of one prompt each cell is the mean of."""
@@ -196,17 +211,15 @@ class Grid:
         tokens = np.flatnonzero(columns == at["position"]).tolist()
         return [Cell(site, layers, range(one, one + 1), unit) for one in tokens if one in positions]
 
-    def edit(self, cell: Cell, value: Float[Tensor, "layer pos ..."]) -> Edit:
-        """Units are picked by a mask, so that the engine can apply the edits of all cells as one."""
-        return Edit(cell.site, cell.layers, "set", value, cell.positions, strength=self.mask(cell.site, cell.unit))
-
-    def mask(self, site: str, unit: int | None = None) -> Tensor | float:
-        """1 at one unit, or at all that are patched."""
-        if self.units is None:
-            return 1.0
-        mask = torch.zeros(self.model.width(site))
-        mask[[one for one in self.units if one < len(mask)] if unit is None else unit] = 1
-        return mask[:, None] if site in BY_HEAD else mask
+    def edits(self, cell: Cell, value: Float[Tensor, "layer pos ..."], way: Tensor | None = None) -> list[Edit]:
+        """Those that patch a cell, or move it some of the `way`."""
+        strength = 1.0 if way is None else way
+        if self.units is not None:  # picked by a mask, so that the engine can apply the edits of all cells as one
+            mask = torch.zeros(self.width(cell.site))
+            mask[[one for one in self.units if one < len(mask)] if cell.unit is None else cell.unit] = 1
+            mask = mask[:, None] if cell.site in BY_HEAD else mask
+            strength = mask if way is None else way * send(mask, way.device)
+        return setting(self.unit_shapes[cell.site], cell.site, cell.layers, value, cell.positions, strength)
 
 
 def _among(name: str, given: Any, count: int) -> Sequence[int]:

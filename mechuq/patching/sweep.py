@@ -178,9 +178,9 @@ def _ablations(
     if ablate == "mean":
         values = mean_activations(model, [row for rows in others for row in rows] or cleans, shared, grid.sites)
     else:
-        units = {site: (model.width(site), 1) if site in BY_HEAD else (1,) for site in grid.sites}
         leading = (model.n_layers, 1 + max(own.max() for own in shared))
-        values = {site: torch.zeros(*leading, *unit, device=model.device) for site, unit in units.items()}
+        zeros = torch.zeros(*leading, 1, device=model.device)
+        values = {site: zeros[..., None] if site in BY_HEAD else zeros for site in grid.sites}
 
     def at_tokens(own: Columns, site: str) -> Float[Tensor, "layer pos ..."]:
         return values[site][:, own.tolist()]

@@ -18,14 +18,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechuq.engine import NO_PAST, Past, Record, Row, forward, memory
+from mechuq.engine import NO_PAST, Past, Row, forward, memory
 from mechuq.engine.cache import common_length, copied, with_room
 from mechuq.engine.model import Model
 from mechuq.engine.projection import fixed_weights
 from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.rows import BySite
 from mechuq.metrics import Measure
-from mechuq.patching.branches import Trunk, trunks
+from mechuq.patching.branches import Trunk, recorded, trunks
 from mechuq.patching.grid import Columns, Grid
 
 _HELD = 3  # copies of each site: the source's, the unpatched pass's or its branches', and those inside a pass
@@ -132,7 +132,7 @@ class Batch:
                 found[one] = SourcePass(torch.tensor(torch.nan), {site: one.source(site) for site in self.sites})
             elif one not in found:
                 unread[one] = _after(one.source, row.past.first(one.same))
-        outputs = forward(self.grid.model, list(unread.values()), Record(sites=self.sites), self.budget)
+        outputs = recorded(self.grid.model, list(unread.values()), self.sites, self.budget)
         for (one, row), output in zip(unread.items(), outputs, strict=True):
             found[one] = SourcePass(one.measure(output.final[None])[0], output.by_site, row.past.length)
         return [found[one] for one in self.trials]
@@ -151,7 +151,7 @@ class Batch:
         patches_whole_mlps = "mlp_out" in grid.sites and grid.window == 1 and not grid.by and grid.units is None
         has_hooks = grid.model.has_user_hooks or any(base.hooks for base in bases)
         has_edits = grid.model.edits or any(edit.site != "embed" for base in bases for edit in base.edits)
-        return patches_whole_mlps and not has_hooks and not has_edits
+        return patches_whole_mlps and grid.model.is_additive and not has_hooks and not has_edits
 
     def _suffices(self, known: SourcePass, trial: Trial) -> bool:
         return known.skipped <= trial.first_patched and {*self.sites} <= known.by_site.keys()
@@ -165,8 +165,8 @@ def batches(grid: Grid, trials: Sequence[Trial], sites: Sequence[str], budget: i
 
 def tokens_held(model: Model, sites: Sequence[str]) -> int:
     """How many tokens a batch may have, if these sites are recorded."""
-    recorded = sum(memory.site_bytes(model, site) for site in [*sites, "resid_post"])
-    return memory.budget(model) // 2 // (_HELD * recorded + memory.cache_bytes(model))
+    held = sum(memory.site_bytes(model, site) for site in [*sites, "resid_post"])
+    return memory.budget(model) // 2 // (_HELD * held + memory.cache_bytes(model))
 
 
 def same_tokens(model: Model, clean: Row, corrupt: Row) -> int:

@@ -31,3 +31,15 @@ def test_both_paths_are_widened(architecture):
     for model.fast in (True, False):
         with in_float32(model.lens):
             torch.testing.assert_close(model.readout(model.states(IDS)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("switch", "on"), [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_tf32_is_off_inside_and_as_it_was_afterwards(switch, on, request):
+    matmul = torch.backends.cuda.matmul
+    if not hasattr(matmul, "fp32_precision"):
+        pytest.skip("needs a newer torch")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    setattr(matmul, switch, on)
+    with in_float32(torch.nn.Identity()):
+        assert matmul.fp32_precision == "ieee"
+    assert getattr(matmul, switch) == on
