@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from mechuq.model.device import available_memory, total_memory
 from mechuq.model.precision import is_widening, widened_product
 
 # For so many rows, MKL multiplies up to twice as fast with the weights on the left.
@@ -82,8 +82,7 @@ class Projection(nn.Module):
         if (packed := _packed.get()) is None:
             return weight
         if self not in packed:
-            memory = psutil.virtual_memory()
-            has_room = memory.available > memory.total / 2
+            has_room = available_memory() > total_memory() / 2
             packed[self] = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if has_room else weight
         return packed[self]
 

@@ -28,17 +28,18 @@ def in_float32(model: nn.Module) -> Iterator[None]:
     """For a model of TransformerLens or Hugging Face. TF32 is off inside, whatever the model's dtype.
 
     Keys, values and states from outside do not mix with those from inside. Autograd would keep every widened weight,
-    so take no gradients inside.
+    so take no gradients inside. Most quantised models stay in their own precision.
     """
+    modules = all_modules(model)
     narrow = [
         (module, name, weight.dtype, weight.device.type)
-        for module in all_modules(model)
+        for module in modules
         for name, weight in module._parameters.items()
         if weight is not None and weight.dtype in _NARROW
     ]
     with ExitStack() as stack:
         _switch_off_tf32(stack)
-        if narrow and not is_widening():
+        if narrow and not is_widening() and _takes_float32(modules):
             stack.callback(_is_widening.reset, _is_widening.set(True))
             stack.callback(_narrow_again, narrow)
             for device in {device for *_, device in narrow} - {"meta"}:
@@ -66,6 +67,14 @@ def widened_product(
     parts = [product(input, part.float()) for part in weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))]
     found = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
     return found if bias is None else found + bias
+
+
+def _takes_float32(modules: Sequence[nn.Module]) -> bool:
+    """The kernels of a quantised model may take only 16 bits. Those for bitsandbytes' 4 bits take any input."""
+    weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
+    if packed := [weight for weight in weights if type(weight) is not nn.Parameter]:
+        return all(hasattr(weight, "quant_state") and weight.dtype == torch.uint8 for weight in packed)
+    return not any(vars(module).get("is_quantized") for module in modules)
 
 
 def _switch_off_tf32(stack: ExitStack) -> None:

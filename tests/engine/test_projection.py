@@ -48,7 +48,8 @@ def memory(monkeypatch):
         pytest.skip("needs oneDNN")
     memory = SimpleNamespace(total=1, available=0.9)
     monkeypatch.setattr(projection, "MKL_IS_SLOW", True)
-    monkeypatch.setattr(projection.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(projection, "available_memory", lambda: memory.available)
+    monkeypatch.setattr(projection, "total_memory", lambda: memory.total)
     return memory
 
 

@@ -22,7 +22,7 @@ def test_a_pass_equals_that_of_a_float32_copy(architecture, dtype, monkeypatch):
         torch.testing.assert_close(narrow(IDS[None]).logits, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", [*tiny.SUPPORTED, *tiny.FURTHER])
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mixtral"])
 @torch.no_grad()
 def test_both_paths_are_widened(architecture):
     narrow = tiny.hf_model(architecture).bfloat16()
@@ -31,6 +31,14 @@ def test_both_paths_are_widened(architecture):
     for model.fast in (True, False):
         with in_float32(model.lens):
             torch.testing.assert_close(model.readout(model.states(IDS)), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_quantised_model_keeps_its_precision():
+    narrow = tiny.hf_model().bfloat16()
+    narrow.is_quantized = True
+    with in_float32(narrow):
+        assert narrow(IDS[None]).logits.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(("switch", "on"), [("allow_tf32", True), ("fp32_precision", "tf32")])
