@@ -16,14 +16,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mechuq.engine import NO_PAST, Past, Record, Row, forward
-from mechuq.engine.cache import copied
-from mechuq.engine.case import Case
+from mechuq.engine.cache import common_length, with_room
+from mechuq.engine.case import Case, Need
 from mechuq.engine.model import Model
 from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.rows import Pattern
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError
-from mechuq.methods.batch import Need
 from mechuq.methods.likelihood import or_uniform
 from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.sampling import log_volume
@@ -31,6 +30,7 @@ from mechuq.model.device import send, stack_on_cpu
 
 # The slow path holds a score for each head, query and key. So queries go in blocks.
 _BLOCK = 512
+_STATE_BYTES = 2**29  # of the hidden states that a batch leaves on the CPU for its waiting cases
 _CPU = torch.device("cpu")
 
 
@@ -57,33 +57,58 @@ class AttentionStats:
         """The log of `own`, summed over heads."""
         return self.own.clamp_min(torch.finfo().tiny).log().sum(1)
 
+    def after(self, before: "AttentionStats | None") -> "AttentionStats":
+        """Those of the whole sequence, if these are of the tokens that follow `before`."""
+        if before is None:
+            return self
+        states, own = torch.cat([before.states, self.states], dim=1), torch.cat([before.own, self.own], dim=-1)
+        received = self.received + pad(before.received, (0, self.own.shape[-1]))
+        return AttentionStats(states, own, received, self.last_attention, self.past)
+
+
+class Unread(NamedTuple):
+    """A sequence whose `last` tokens are the answer. `before` has the stats of a prefix, which is not run again."""
+
+    ids: Int[Tensor, " pos"]
+    last: int = 0
+    before: AttentionStats | None = None
+
+    @property
+    def past(self) -> Past:
+        return self.before.past if self.before else NO_PAST
+
+
+Parts = tuple[AttentionStats, AttentionStats | None]  # those of a sequence's last tokens, and of all before them
+
 
 @torch.no_grad()
-def attention_stats(
-    model: Model, ids: Int[Tensor, " pos"], last: int, before: AttentionStats | None = None
-) -> AttentionStats:
-    """Read a sequence whose `last` tokens are the answer. `before` is that of a prefix, which is not run again."""
-    if not model.has_site("pattern"):
-        raise MechuqError(f"{model.name} does not show its attention patterns.")
-    if shares_prefixes(model):
-        for end in range((before.past.length if before else 0) + _BLOCK, len(ids) - last, _BLOCK):
-            before = _extend(model, ids[:end], 0, before)
-    return _extend(model, ids, last, before)
+def attention_stats(model: Model, sequences: Sequence[Unread], keep: bool = False) -> list[Parts]:
+    """The parts are left apart, so that a batch holds its prefix once. With `keep`, others can continue from them."""
+    sequences = [_up_to_the_last_block(model, one) for one in sequences] if shares_prefixes(model) else sequences
+    return list(zip(_read(model, sequences, keep), (one.before for one in sequences), strict=True))
 
 
-def _extend(model: Model, ids: Int[Tensor, " pos"], last: int, before: AttentionStats | None) -> AttentionStats:
-    new = ids[before.past.length if before else 0 :]
-    cache, [past] = copied([before.past if before else NO_PAST], len(new))
-    after = cache.extend(past, len(new)) if model.shortcuts.cache else None
-    summary = partial(_summarise, length=len(ids), last=last)
-    row = Row(new, past, after, last=len(new), summary=summary, prompt_length=len(ids) - last)
-    [output] = forward(model, [row], Record(sites=["resid_pre"]))
-    states = torch.cat([output.by_site["resid_pre"], output.final[None]]).float().cpu()
-    own, received, last_attention = output.stacked_summaries()
-    if before is not None and past.length:
-        states, own = torch.cat([before.states, states], dim=1), torch.cat([before.own, own], dim=-1)
-        received = received + pad(before.received, (0, len(new)))
-    return AttentionStats(states, own, received, last_attention, after or NO_PAST)
+def _up_to_the_last_block(model: Model, sequence: Unread) -> Unread:
+    ids, last, before = sequence
+    for end in range(sequence.past.length + _BLOCK, len(ids) - last, _BLOCK):
+        before = _read(model, [Unread(ids[:end], 0, before)], keep=True)[0].after(before)
+    return Unread(ids, last, before)
+
+
+def _read(model: Model, sequences: Sequence[Unread], keep: bool) -> list[AttentionStats]:
+    room = sum(len(one.ids) - one.past.length for one in sequences) if keep else 0
+    cache, pasts = with_room([one.past for one in sequences], room)
+    rows = []
+    for (ids, last, _), past in zip(sequences, pasts, strict=True):
+        new, summary = ids[past.length :], partial(_summarise, length=len(ids), last=last)
+        after = cache.extend(past, len(new)) if keep else None
+        rows.append(Row(new, past, after, last=len(new), summary=summary, prompt_length=len(ids) - last))
+    found = []
+    for row, output in zip(rows, forward(model, rows, Record(sites=["resid_pre"])), strict=True):
+        states = torch.cat([output.by_site["resid_pre"], output.final[None]]).float().cpu()
+        own, received, last_attention = output.stacked_summaries()
+        found.append(AttentionStats(states, own, received, last_attention, row.after or NO_PAST))
+    return found
 
 
 def _summarise(patterns: Iterable[Pattern], length: int, last: int) -> list[Tensor]:
@@ -96,19 +121,36 @@ def _summarise(patterns: Iterable[Pattern], length: int, last: int) -> list[Tens
     return [torch.cat(own, dim=1), received, torch.cat(last_rows)]
 
 
-def _stats_of(case: Case) -> AttentionStats:
-    def work() -> AttentionStats:
-        model, ids = case.model, case.prompt.ids
-        head, before = ids[: case.prompt.query_start], None
-        # Only one prefix is kept, since a file of chats may have a different one in every example.
-        latest: dict[str, Any] = case.session.once("attention stats of the prefix", dict)
-        if len(head) and shares_prefixes(model):
-            if "ids" not in latest or not torch.equal(latest["ids"], head):
-                latest |= {"ids": head, "stats": attention_stats(model, head, 0)}
-            before = latest["stats"]
-        return attention_stats(model, torch.cat([ids, case.answer.ids]), len(case.answer.ids), before)
+def _stats_of_prefix(session: Session, ids: Int[Tensor, " pos"]) -> AttentionStats | None:
+    """Only one is kept, since a file of chats may have a different one in every example."""
+    if not (len(ids) and shares_prefixes(session.model)):
+        return None
+    latest: dict[str, Any] = session.once("attention stats of the prefix", dict)
+    if "ids" not in latest or not torch.equal(latest["ids"], ids):
+        [(own, before)] = attention_stats(session.model, [Unread(ids)], keep=True)
+        latest |= {"ids": ids, "stats": own.after(before)}
+    return latest["stats"]
 
-    return case.share("attention stats", work)
+
+def _stats_of(case: Case) -> AttentionStats:
+    model = case.model
+
+    def shared(one: Case) -> int:
+        return min(case.prompt.query_start, one.prompt.query_start, common_length(case.prompt.ids, one.prompt.ids))
+
+    def work(cases: Sequence[Case]) -> list[Parts]:
+        before = _stats_of_prefix(case.session, case.prompt.ids[: min(map(shared, cases))])
+        return attention_stats(model, [Unread(one.ids, len(one.answer.ids), before) for one in cases])
+
+    need = Need(
+        "parts of attention stats",
+        work,
+        after=["prompt", "answer"],
+        applies=lambda one: len(one.ids) <= model.window,
+        size=lambda one: len(one.ids) - shared(one),
+        most=_STATE_BYTES / (model.n_layers * model.d_model * torch.float32.itemsize),
+    )
+    return case.share("attention stats", lambda: AttentionStats.after(*case.get(need)))
 
 
 def llm_check_scores(
@@ -185,16 +227,24 @@ def lap_eigvals(case: Case, top_k: int = 10) -> Signals:
 
 
 class AnswerAttention(NamedTuple):
-    """At each position that predicts an answer token: the attention on itself, and on all before the first of them."""
+    """At each position that predicts an answer token: the attention on itself, on all before the first of them,
+    and on the rest. With a sink, the last two do not add up to one.
+    """
 
     own: Float[Tensor, "layer head token"]
     on_prompt: Float[Tensor, "layer head token"]
+    on_answer: Float[Tensor, "layer head token"]
 
 
 def _self_and_prompt(patterns: Iterable[Pattern], first: int) -> list[Tensor]:
     """The diagonal is copied, since a view of it would keep every chunk of the pattern in memory."""
     chunks = [
-        (some.diagonal(some.shape[2] - some.shape[1], 1, 2).clone(), some[..., :first].sum(-1)) for some in patterns
+        (
+            some.diagonal(some.shape[2] - some.shape[1], 1, 2).clone(),
+            some[..., :first].sum(-1),
+            some[..., first:].sum(-1),
+        )
+        for some in patterns
     ]
     return [torch.cat(parts, dim=1) for parts in zip(*chunks, strict=True)]
 
@@ -239,7 +289,7 @@ def rauq(case: Case, alpha: float = 0.2) -> float:
 @built_in(probe="linear", streams=True)
 def lookback_lens(case: Case) -> Signals:
     """Lookback Lens: a probe on each head's share of attention on the prompt. It reads the answer again."""
-    on_prompt = case.get(_ANSWER_ATTENTION).on_prompt
+    _, on_prompt, on_answer = case.get(_ANSWER_ATTENTION)
     each_old = on_prompt / max(1, len(case.prompt.ids) - 1)
-    each_new = (1 - on_prompt).clamp_min(0) / torch.arange(1, on_prompt.shape[-1] + 1)
+    each_new = on_answer / torch.arange(1, on_prompt.shape[-1] + 1)
     return Signals(features=(each_old / (each_old + each_new)).mean(-1).flatten())

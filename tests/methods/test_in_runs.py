@@ -120,8 +120,8 @@ def test_flue_in_a_run_equals_flue_for_one_question(run_in, model, examples, lay
 
 
 def test_asking_methods_score_the_chance_of_being_wrong(run_in, monkeypatch):
-    monkeypatch.setattr(asking, "chance_of_true", lambda *arguments: 0.7)
-    monkeypatch.setattr(asking, "stated_confidence", lambda *arguments: "90%.")
+    monkeypatch.setattr(asking, "chances_of_true", lambda *arguments: [0.7])
+    monkeypatch.setattr(asking, "replies", lambda *arguments: ["90%."])
     run = run_in(methods=["p_true", "verbalized"], limit=1, shots=2)
     assert run.table.loc[0, ["p_true", "verbalized"]].tolist() == pytest.approx([0.3, 0.1])
     assert [worked["question"] for worked in run.methods["p_true"].prepared] == [shot.question for shot in run.shots]

@@ -10,7 +10,7 @@ from mechuq.engine import PrefixCache, prefill
 from mechuq.engine.generation import draw_samples
 from mechuq.hooks.mixing import ensemble_measures
 from mechuq.methods import asking, attention
-from mechuq.methods.ablation import dropout_measures
+from mechuq.methods.ablation import Dropped, dropout_measures
 from mechuq.model.prompts import Prompt, Prompter
 from tests import oracle, tiny
 
@@ -46,7 +46,9 @@ def test_samples_follow_the_models_distribution(model):
 def test_attention_in_blocks_after_a_prefix_equals_one_eager_pass(model_of, name, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 2)
     model = model_of(name)
-    found = attention.attention_stats(model, WHOLE, 3, before=attention.attention_stats(model, WHOLE[:6], 0))
+    [(own, before)] = attention.attention_stats(model, [attention.Unread(WHOLE[:6])], keep=True)
+    [(own, before)] = attention.attention_stats(model, [attention.Unread(WHOLE, 3, own.after(before))])
+    found = own.after(before)
     output = tiny.hf_model(name)(WHOLE[None], output_attentions=True, output_hidden_states=True)
     patterns = torch.cat(output.attentions)
     assert_close(found.self_attention, patterns.diagonal(0, -2, -1).log().sum(1), atol=1e-3, rtol=0)
@@ -69,7 +71,7 @@ def test_dropout_equals_hugging_face_hooks_with_the_same_masks(model_of, name, f
             module.register_forward_hook(drop)
     log_probs = source(WHOLE[:-1].repeat(4, 1)).logits[:, 9:].log_softmax(-1)
     expected = torch.stack([ensemble_measures(log_probs[:, index], token) for index, token in enumerate(ANSWER)])
-    found = dropout_measures(model, start_of(model), ANSWER, first, 0.2, 4, seed=5)
+    [found] = dropout_measures(model, [Dropped(start_of(model), ANSWER, first, seed=5)], 0.2, 4)
     assert_close(found, expected, atol=1e-3, rtol=0)
 
 
@@ -85,7 +87,8 @@ def test_p_true_is_the_probability_of_a_after_the_worked_examples(model):
     )
     ids, count = torch.tensor(model.tokenizer.encode(text)), len(model.tokenizer.encode(" A"))
     log_probs = tiny.hf_model()(ids[None]).logits[0, -count - 1 : -1].log_softmax(-1)[range(count), ids[-count:]]
-    found = asking.chance_of_true(model, Prompter(model.text), PrefixCache(model), worked, asked)
+    verdict = asking.verdict_on(model, Prompter(model.text), worked, asked)
+    [found] = asking.chances_of_true(model, PrefixCache(model), [verdict])
     assert found == pytest.approx(log_probs.sum().exp().item(), rel=1e-3)
     assert "Ann\nBo\nCy\nCandidate answer: Cy" in str(asked)
 
@@ -93,7 +96,7 @@ def test_p_true_is_the_probability_of_a_after_the_worked_examples(model):
 def test_the_stated_confidence_is_a_greedy_reply_about_the_given_answer(model):
     prompter, example = Prompter(model.text), Example("", "Who?")
     start = start_of(model, prompter.prompt(example).ids)
-    reply = asking.stated_confidence(model, prompter, start, prompter.messages(example), "Ann")
+    [reply] = asking.replies(model, [start], [asking.how_sure(model, prompter, example, "Ann")])
     asked = f"Ann<|end|>\n<|start|>user\n{asking.HOW_SURE}<|end|>\n<|start|>assistant\n{asking.CONFIDENCE}"
     ids = torch.cat([start.ids, torch.tensor(model.tokenizer.encode(asked))])[None]
     written = tiny.hf_model().generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :]
