@@ -8,53 +8,99 @@ At each step:
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechuq.engine.cache import Past, common_length, with_room
-from mechuq.engine.passes import forward
+from mechuq.engine.blocks import blocks_of
+from mechuq.engine.cache import NO_PAST, Past, common_length, with_room
+from mechuq.engine.passes import forward, one_pass, takes_fast_path
 from mechuq.engine.reading import Prefill, Reading, last_tokens, likelihoods, prefill, read
 from mechuq.engine.rows import Output, Record, Row
-from mechuq.engine.samplers import Greedy, Sampler, TemperatureSampler
+from mechuq.engine.samplers import Greedy, Sampler, TemperatureSampler, Tokens
+from mechuq.engine.tiles import Spans, common_lengths
 from mechuq.errors import MechuqError
 from mechuq.model.decoding import Answer, Decoding, Draft
-from mechuq.model.device import stack_on_cpu
+from mechuq.model.device import send
+from mechuq.model.lens import without_dropout
 from mechuq.model.network import Network
 from mechuq.model.prompts import Prompt
 
 # A GPU runs on while the CPU queues the next steps, so a few steps past a row's end cost less than a wait for each.
 STEPS_PER_WAIT = 4
 
+Rows = Int[np.ndarray, " open"]
+
+
+class _Sequences:
+    """The slots of all rows in one array, each row's followed by room for its answer."""
+
+    def __init__(self, pasts: Sequence[Past], limits: Sequence[int]) -> None:
+        self.cache, pasts = with_room(pasts, sum(limits))
+        self.lengths = np.array([past.length for past in pasts])
+        self.offsets = np.cumsum([0, *(self.lengths + limits)])
+        self.common = common_lengths([past.slots for past in pasts])
+        self.slots = np.zeros(self.offsets[-1], dtype=np.int64)
+        for past, offset in zip(pasts, self.offsets, strict=False):
+            self.slots[offset : offset + past.length] = past.slots
+
+    def extend(self, rows: Rows) -> Past:
+        """A slot for one more token of each row."""
+        new = self.cache.extend(NO_PAST, len(rows))
+        self.slots[self.offsets[rows] + self.lengths[rows]] = new.slots
+        self.lengths[rows] += 1
+        return new
+
+    def past(self, row: int) -> Past:
+        return Past(self.cache, self.slots[self.offsets[row] : self.offsets[row] + self.lengths[row]])
+
+    def spans(self, rows: Rows) -> Spans:
+        """With each row's last token as its query. Two rows share what all those between them do."""
+        common = np.minimum.reduceat(self.common[: rows[-1] + 1], np.append(0, rows[:-1] + 1))
+        return Spans(
+            np.arange(len(rows)), np.ones_like(rows), self.lengths[rows], common, self.offsets[rows], self.slots
+        )
+
+
+class _Outputs:
+    """Those of all steps. `places` has, by row and step, where a token's lies once they are joined."""
+
+    def __init__(self, limits: Sequence[int]) -> None:
+        self.places, self._count = np.zeros((len(limits), max(limits)), dtype=np.int64), 0
+        self._steps: list[Output] = []
+
+    def add(self, rows: Rows, step: int, output: Output) -> None:
+        self.places[rows, step] = self._count + np.arange(len(rows))
+        self._count += len(rows)
+        self._steps.append(output)
+
+    def at(self, places: Int[np.ndarray, " token"]) -> Output:
+        if len(self._steps) > 1:
+            self._steps = [Output.joined(self._steps)]
+        [every] = self._steps
+        index = send(places, every.final.device)
+        by_site = {site: own.index_select(1, index) for site, own in every.by_site.items()}
+        return Output(every.final.index_select(0, index), every.states.index_select(0, index), by_site)
+
 
 @dataclass
 class Completion:
-    """One row's answer so far.
-
-    Attributes:
-        limit: The most tokens that it may take.
-        unread: For a model that cannot cache, the tokens that every pass must read again.
-        outputs: Of the pass over each token.
-    """
+    """One row's answer so far. `places` are its tokens' among the `outputs` of all rows."""
 
     start: Prefill
     draft: Draft
-    limit: int
-    past: Past
-    unread: Int[Tensor, " pos"] | None
+    outputs: _Outputs
+    places: Int[np.ndarray, " step"]
     entropies: list[float] = field(default_factory=list)
-    outputs: list[Output] = field(default_factory=list)
-
-    @property
-    def state(self) -> Float[Tensor, "1 d_model"]:
-        return self.outputs[-1].final if self.outputs else self.start.state[0]
 
     def reading(self, count: int) -> Reading:
         """Of the first tokens."""
         found = torch.tensor([self.draft.log_probs[:count], self.entropies[:count]])
-        return Reading.of(self.start, found, self.outputs[:count])
+        return Reading.of(self.start, found, [self.outputs.at(self.places[:count])] if count else [])
 
 
 class Generation:
@@ -65,23 +111,23 @@ class Generation:
     ) -> None:
         self.model, self.sampler, self.record = model, sampler, record
         limits = [min(decoding.max_new_tokens, model.window - len(start.ids)) for start in starts]
-        self.cache, pasts = with_room([start.past for start in starts], sum(limits))
+        self._limits, self._sequences = np.array(limits), _Sequences([start.past for start in starts], limits)
+        self.outputs = _Outputs(limits)
         self.rows = [
-            Completion(
-                start,
-                Draft(model.text, model.stop_ids, decoding),
-                limit,
-                past,
-                None if model.shortcuts.cache else start.ids.to(model.device),
-            )
-            for start, limit, past in zip(starts, limits, pasts, strict=True)
+            Completion(start, Draft(model.text, model.stop_ids, decoding), self.outputs, places)
+            for start, places in zip(starts, self.outputs.places, strict=True)
         ]
-        self._on_device: list[tuple[list[int], Float[Tensor, "3 open"]]] = []
+        self._is_one_row = False
+        self._ended = np.zeros(len(starts), dtype=bool)
+        # For a model that cannot cache, the tokens that every pass must read again.
+        self._unread = [] if model.shortcuts.cache else [send(start.ids, model.device) for start in starts]
+        self._on_device: list[tuple[Rows, Float[Tensor, "3 open"]]] = []
 
     def finish(self) -> list[Completion]:
         may_lag = self.sampler.may_lag and self.model.device.type != "cpu"
-        for _ in self.steps(STEPS_PER_WAIT if may_lag else 1):
-            pass
+        with self._settled():
+            for _ in self._steps(STEPS_PER_WAIT if may_lag else 1):
+                pass
         return self.rows
 
     def answers(self) -> list[tuple[Answer, Reading]]:
@@ -93,55 +139,93 @@ class Generation:
             readings = [row.reading(len(answer.ids)) for answer, row in zip(answers, self.rows, strict=True)]
         return list(zip(answers, readings, strict=True))
 
-    @torch.no_grad()
     def steps(self, steps_per_wait: int = 1) -> Iterator[None]:
-        """Yields after each pass."""
-        open_rows, step = [index for index, row in enumerate(self.rows) if row.limit > 0], 0
-        while open_rows:
-            tokens = self._choose(open_rows)
+        """Yields after each pass. The model's hooks, edits and mode may change in between."""
+        steps = self._steps(steps_per_wait)
+        while True:
+            with self._settled():
+                if not next(steps, False):
+                    return
+            yield
+
+    @contextmanager
+    def _settled(self) -> Iterator[None]:
+        """For steps between which the model cannot change. Looking at all its modules takes longer than planning one.
+
+        A step is then one `Row`, with no Python for each sequence, unless edits go by each one's positions.
+        """
+        model = self.model
+        self._is_one_row = model.shortcuts.cache and not model.edits and takes_fast_path(model, [], self.record)
+        with torch.no_grad(), without_dropout(model.modules):
+            yield
+
+    def _steps(self, steps_per_wait: int) -> Iterator[bool]:
+        rows, step = np.arange(len(self.rows)), 0
+        final = torch.cat([row.start.state[0] for row in self.rows])
+        while (is_open := ~self._ended[rows] & (step < self._limits[rows])).any():
+            rows, final = _kept(is_open, rows, final)
+            tokens = self._choose(rows, final)
             step += 1
             if step % steps_per_wait == 0:
                 self._fetch()
-            chosen = [(self.rows[index], token) for index, token in zip(open_rows, tokens.split(1), strict=True)]
+            is_read = ~self._ended[rows]
             # The token that ends an answer is read too, if it is part of it.
-            if unread := [(row, token) for row, token in chosen if not row.draft.ended or len(row.draft.ids) >= step]:
-                self._read(unread)
-                yield
-            open_rows = [i for i in open_rows if not self.rows[i].draft.ended and step < self.rows[i].limit]
+            is_read[~is_read] = [len(self.rows[index].draft.ids) >= step for index in rows[~is_read]]
+            rows, tokens = _kept(is_read, rows, tokens)
+            if len(rows):
+                output = self._read(rows, tokens)
+                self.outputs.add(rows, step - 1, output)
+                final = output.final
+                yield True
         self._fetch()
 
-    def _choose(self, open_rows: list[int]) -> Int[Tensor, " open"]:
-        logits = self.model.readout(torch.cat([self.rows[index].state for index in open_rows])[None])[0]
-        tokens = self.sampler(open_rows, logits)
-        self._on_device.append((open_rows, torch.cat([tokens[None].float(), likelihoods(logits, tokens)])))
+    def _choose(self, rows: Rows, final: Float[Tensor, "open d_model"]) -> Tokens:
+        readout = blocks_of(self.model).readout if self._is_one_row else self.model.readout
+        logits = readout(final[None])[0].float()
+        tokens = self.sampler(rows.tolist(), logits)
+        self._on_device.append((rows, torch.cat([tokens[None].float(), likelihoods(logits, tokens)])))
         return tokens
 
     def _fetch(self) -> None:
         """The one place that waits for the device."""
         if not self._on_device:
             return
-        rows = [self.rows[index] for open_rows, _ in self._on_device for index in open_rows]
-        choices = torch.cat([values for _, values in self._on_device], dim=1).T.tolist()
+        indices = np.concatenate([rows for rows, _ in self._on_device]).tolist()
+        choices = torch.cat([values for _, values in self._on_device], dim=1).tolist()
         self._on_device.clear()
-        for row, (token, log_prob, entropy) in zip(rows, choices, strict=True):
-            if row.draft.ended:
+        for index, token, log_prob, entropy in zip(indices, *choices, strict=True):
+            if (row := self.rows[index]).draft.ended:
                 continue
             if math.isnan(log_prob):
                 raise MechuqError(f"The model's logits are not finite in {self.model.dtype}: try a wider dtype.")
             row.draft.add(int(token), log_prob)
             row.entropies.append(entropy)
+            if row.draft.ended:
+                self._ended[index] = True
 
-    def _read(self, chosen: Sequence[tuple[Completion, Int[Tensor, " 1"]]]) -> None:
-        rows = [self._next_row(row, token) for row, token in chosen]
-        for (row, _), output in zip(chosen, forward(self.model, rows, self.record), strict=True):
-            row.outputs.append(last_tokens(output, 1))
+    def _read(self, rows: Rows, tokens: Tokens) -> Output:
+        if self._is_one_row:
+            after = self._sequences.extend(rows)
+            step = Row(tokens, after=after, last=len(rows), step=self._sequences.spans(rows))
+            return one_pass(self.model, [step], self.record, self._sequences.cache, is_fast=True)[0]
+        if not self._unread:
+            self._sequences.extend(rows)
+        each = [self._row(index, token) for index, token in zip(rows.tolist(), tokens.split(1), strict=True)]
+        return Output.joined([last_tokens(output, 1) for output in forward(self.model, each, self.record)])
 
-    def _next_row(self, row: Completion, token: Int[Tensor, " 1"]) -> Row:
-        if row.unread is not None:
-            row.unread = torch.cat([row.unread, token.to(row.unread.device)])
-            return Row(row.unread, prompt_length=len(row.start.ids))
-        past, row.past = row.past, self.cache.extend(row.past, 1)
-        return Row(token, past, row.past, prompt_length=len(row.start.ids))
+    def _row(self, index: int, token: Int[Tensor, " 1"]) -> Row:
+        prompt_length = len(self.rows[index].start.ids)
+        if self._unread:
+            self._unread[index] = torch.cat([self._unread[index], token.to(self.model.device)])
+            return Row(self._unread[index], prompt_length=prompt_length)
+        after = self._sequences.past(index)
+        return Row(token, after.first(after.length - 1), after, prompt_length=prompt_length)
+
+
+def _kept(keep: Bool[np.ndarray, " open"], rows: Rows, values: Tensor) -> tuple[Rows, Tensor]:
+    if keep.all():
+        return rows, values
+    return rows[keep], values.index_select(0, send(np.flatnonzero(keep), values.device))
 
 
 def greedy_generation(model: Network, starts: Sequence[Prefill], decoding: Decoding) -> Generation:
@@ -185,12 +269,12 @@ def draw_samples(
     """`count` samples for each prompt, from the whole vocabulary. They share its keys and values."""
     sampler = TemperatureSampler(model, decoding, seeds, count, temperature)
     repeated = [start for start in starts for _ in range(count)]
-    rows = Generation(model, repeated, decoding, sampler, Record([_middle_layer(model)])).finish()
-    answers, nothing = [row.draft.answer() for row in rows], torch.zeros(model.d_model, device=model.device)
-    places = [_last_token(row, answer) for row, answer in zip(rows, answers, strict=True)]
-    states = stack_on_cpu(
-        row.outputs[place].states[0, 0] if place >= 0 else nothing for row, place in zip(rows, places, strict=True)
-    )
+    generation = Generation(model, repeated, decoding, sampler, Record([_middle_layer(model)]))
+    rows = generation.finish()
+    answers, states = [row.draft.answer() for row in rows], torch.zeros(len(rows), model.d_model)
+    steps = np.array([_last_token(row, answer) for row, answer in zip(rows, answers, strict=True)])
+    if len(some := np.flatnonzero(steps >= 0)):
+        states[some] = generation.outputs.at(generation.outputs.places[some, steps[some]]).states[:, 0].cpu().float()
     samples = [
         Sample(answer.text, answer.ids, torch.tensor(row.draft.log_probs[: len(answer.ids) or None]), state)
         for row, answer, state in zip(rows, answers, states, strict=True)

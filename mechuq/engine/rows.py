@@ -63,8 +63,8 @@ class Row:
 
     @property
     def length(self) -> int:
-        """That of its sequence, or of a step's longest."""
-        return int(self.step.length.max()) if self.step else self.past.length + self.count
+        """That of its sequence, with its past."""
+        return self.past.length + self.count
 
     @property
     def positions(self) -> Int[np.ndarray, " pos"]:
