@@ -26,7 +26,7 @@ from mechuq.engine.tiles import Spans, common_lengths
 from mechuq.errors import MechuqError
 from mechuq.model.decoding import Answer, Decoding, Draft
 from mechuq.model.device import send
-from mechuq.model.lens import without_dropout
+from mechuq.model.lens import mixers, without_dropout
 from mechuq.model.network import Network
 from mechuq.model.prompts import Prompt
 
@@ -152,10 +152,11 @@ class Generation:
     def _settled(self) -> Iterator[None]:
         """For steps between which the model cannot change. Looking at all its modules takes longer than planning one.
 
-        A step is then one `Row`, with no Python for each sequence, unless edits go by each one's positions.
+        A step is then one `Row`, with no Python for each sequence, unless edits or a hybrid's states go by each one.
         """
         model = self.model
-        self._is_one_row = model.shortcuts.cache and not model.edits and takes_fast_path(model, [], self.record)
+        goes_by_sequence = model.edits or mixers(model.lens) or not model.shortcuts.cache
+        self._is_one_row = not goes_by_sequence and takes_fast_path(model, [], self.record)
         with torch.no_grad(), without_dropout(model.modules):
             yield
 

@@ -26,7 +26,7 @@ class Session:
         pool: Every example that a run could take, in the order of the seeded sample.
         answers: Those stored earlier, by id.
         sites: The activations that the passes over a prompt and its answer keep, for methods that trace.
-        batch_size: The most examples in a batch, if memory allows more. Running out of it lowers this.
+        batch_size: The most examples in a batch, if memory allows more.
         scoring: Whether a detector is at work. Methods then skip what serves only training and figures.
         lone: Whether it has one example only, so that no prefix is worth a pass of its own.
     """

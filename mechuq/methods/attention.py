@@ -1,7 +1,7 @@
 """Methods that read attention patterns.
 
 LLM-Check, ICR and LapEigvals share one more pass over the prompt and the answer. RAUQ and Lookback Lens share one
-over the answer alone. Neither pass keeps a whole pattern.
+over the answer alone. Neither pass keeps a whole pattern. Of a hybrid, they use the layers that have patterns.
 """
 
 import math
@@ -132,7 +132,15 @@ def _stats_of_prefix(session: Session, ids: Int[Tensor, " pos"]) -> AttentionSta
     return latest["stats"]
 
 
+def _attention_layers(case: Case) -> list[int]:
+    """Those with patterns. In a hybrid, the others have linear attention or a convolution."""
+    if not (layers := case.model.layers_with("pattern")):
+        raise MechuqError(f"{case.method} reads attention patterns, which {case.model.name} does not show.")
+    return list(layers)
+
+
 def _stats_of(case: Case) -> AttentionStats:
+    _attention_layers(case)
     model = case.model
 
     def shared(one: Case) -> int:
@@ -167,20 +175,27 @@ def llm_check(case: Case, answer_only: bool = False) -> Signals:
     """LLM-Check: the log-determinant of one layer's attention or states. It reads question and answer again."""
     found = _stats_of(case)
     first = -max(1, len(case.answer.ids)) if answer_only else 0
-    states, self_attention = found.states[1:, first:], found.self_attention[:, first:]
+    states, self_attention = found.states[1:, first:][_attention_layers(case)], found.self_attention[:, first:]
     return Signals(features=llm_check_scores(states, self_attention, case.model.device))
 
 
 def icr_scores(
-    states: Float[Tensor, "layer+1 pos d_model"], attention: Float[Tensor, "layer last pos"], top_k: int = 20
-) -> Float[Tensor, "layer last"]:
-    """How far each update's alignment with earlier states is from its attention to them (Zhang et al., 2025)."""
+    states: Float[Tensor, "layer+1 pos d_model"],
+    attention: Float[Tensor, "attending last pos"],
+    top_k: int = 20,
+    layers: Sequence[int] | None = None,
+) -> Float[Tensor, "attending last"]:
+    """How far each update's alignment with earlier states is from its attention to them (Zhang et al., 2025).
+
+    `layers` are those that have attention, if not all do.
+    """
+    own = torch.tensor(layers or range(len(attention)))
     total, last = states.shape[1], attention.shape[1]
     scores = torch.zeros(attention.shape[:2])
     for index, position in enumerate(range(total - last, total)):
         weights, sources = attention[:, index, : position + 1].topk(min(top_k, position + 1))
-        update = states[1:, position] - states[:-1, position]
-        attended = states[torch.arange(len(update))[:, None], sources]
+        update = states[own + 1, position] - states[own, position]
+        attended = states[own[:, None], sources]
         projections = (attended @ update[..., None])[..., 0] / (attended.norm(dim=-1) + 1e-8)
         scores[:, index] = divergence(projections, weights)
     return scores
@@ -205,7 +220,7 @@ def _check_icr(session: Session, top_k: int) -> None:
 def icr(case: Case, top_k: int = 20) -> Signals:
     """ICR: a probe on how each layer's update follows its attention. It reads question and answer again."""
     found = _stats_of(case)
-    scores = icr_scores(found.states, found.last_attention, top_k)
+    scores = icr_scores(found.states, found.last_attention, top_k, _attention_layers(case))
     return Signals(features=scores.sum(-1) / max(1, scores.shape[1]), arrays={"token_features": scores.T})
 
 
@@ -264,6 +279,11 @@ _ANSWER_ATTENTION = Need(
 )
 
 
+def _attention_of_answer(case: Case) -> AnswerAttention:
+    _attention_layers(case)
+    return case.get(_ANSWER_ATTENTION)
+
+
 def rauq_score(log_probs: Float[Tensor, " token"], own: Float[Tensor, "layer head token"], alpha: float) -> float:
     """Each token's confidence mixes its probability with the last one's, by one head's attention to that token."""
     middle = own[len(own) // 3 : math.ceil(len(own) * 2 / 3) + 1, :, 1:].double()
@@ -283,13 +303,13 @@ def _check_alpha(session: Session, alpha: float) -> None:
 @built_in(prepare=_check_alpha, streams=True)
 def rauq(case: Case, alpha: float = 0.2) -> float:
     """RAUQ: token probabilities, chained by attention to the previous token. It reads the answer again."""
-    return rauq_score(-or_uniform(case, -case.clean.log_probs), case.get(_ANSWER_ATTENTION).own, alpha)
+    return rauq_score(-or_uniform(case, -case.clean.log_probs), _attention_of_answer(case).own, alpha)
 
 
 @built_in(probe="linear", streams=True)
 def lookback_lens(case: Case) -> Signals:
     """Lookback Lens: a probe on each head's share of attention on the prompt. It reads the answer again."""
-    _, on_prompt, on_answer = case.get(_ANSWER_ATTENTION)
+    _, on_prompt, on_answer = _attention_of_answer(case)
     each_old = on_prompt / max(1, len(case.prompt.ids) - 1)
     each_new = on_answer / torch.arange(1, on_prompt.shape[-1] + 1)
     return Signals(features=(each_old / (each_old + each_new)).mean(-1).flatten())

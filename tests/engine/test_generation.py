@@ -1,3 +1,4 @@
+import sys
 from itertools import count, takewhile
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import mechuq
 from mechuq import Decoding
 from mechuq.engine import Generation, Record, greedy, prefill, read
 from mechuq.engine.generation import greedy_generation
+from mechuq.engine.samplers import Greedy
 from mechuq.model.decoding import Draft
 from mechuq.model.prompts import Prompt, Prompter
 from tests import tiny
@@ -167,3 +169,37 @@ def test_under_a_users_hook_the_clean_pass_is_one_plain_pass(model):
     assert len(expected) > 1
     assert_close(generated.log_probs, expected, atol=1e-4, rtol=0)
     assert_close(given.log_probs, expected, atol=1e-4, rtol=0)
+
+
+def python_calls(work):
+    calls = count()
+    sys.setprofile(lambda frame, event, argument: next(calls) if event == "call" else None)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+def test_a_step_takes_no_python_call_for_each_row(model):
+    def calls(rows):
+        starts = prefill(model, [Prompt(torch.cat([PROMPT, tiny.random_ids(3, seed)])) for seed in range(rows)])
+        steps = Generation(model, starts, FREE, Greedy(), Record([0])).steps(steps_per_wait=4)
+        next(steps)
+        return python_calls(lambda: next(steps))
+
+    assert calls(256) < calls(8) + 200
+
+
+def test_an_edit_between_two_steps_acts_from_then_on(model):
+    def states(fast):
+        model.fast = fast
+        generation = greedy_generation(model, prefill(model, [Prompt(PROMPT), Prompt(PROMPT[:4])]), FREE)
+        steps = generation.steps()
+        next(steps)
+        with model.edited([mechuq.Edit("mlp_out", [1], "scale", value=0.0)], generating=True):
+            next(steps)
+        next(steps)
+        return [row.reading(3).states for row in generation.rows]
+
+    assert_close(states(fast=False), states(fast=True), atol=1e-3, rtol=0)
