@@ -11,7 +11,7 @@ LENS_3 := $(VENV)/transformer-lens-3
 # The models in tests are tiny, so a process for each core is faster than threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: install demo test test-lens-4 test-lens-3 test-manual lint format docs notebooks study figures detector detector-controls drills benchmarks
+.PHONY: install demo test test-lens-4 test-lens-3 test-manual lint format docs notebooks study figures detector detector-controls drills benchmarks benchmark-gpu
 
 install: $(VENV)/.installed
 
@@ -91,20 +91,20 @@ drills: $(LENS_3)/.installed
 # With DATA=<a question file>, it also runs the model on that, to show what each shortcut loses.
 benchmarks: install
 	$(PIP) --editable ".[benchmarks]"
+	$(BIN)/python -m benchmarks.calls
 	$(BIN)/python -m benchmarks.tracing
-	if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then $(BIN)/python -m benchmarks.tracing --name 8b; fi
 	$(BIN)/python -m benchmarks.tracing_rivals
-	$(BIN)/python -m benchmarks.tracing_scale
-	$(BIN)/python -m benchmarks.flue_cost
-	$(BIN)/python -m benchmarks.check_cost
+	$(BIN)/python -m benchmarks.fingerprint
 	$(BIN)/python -m benchmarks.detector_cost
 	if [ -d studies/data/ioi ]; then $(BIN)/python -m benchmarks.patching studies/data; fi
 	$(BIN)/python -m benchmarks.evaluation
-	$(BIN)/python -m benchmarks.evaluation_long_answer
 	$(BIN)/python -m benchmarks.growth
 ifdef DATA
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engine "$(DATA)"
 	$(TRACE) --data "$(DATA)" --out "$(TRACED)" --dtype float32 --methods dud,dud_answer,dud_gradient
 	$(TRACE) --data "$(TRACED)" --out "$(TRACED)-half" --dtype bfloat16 --methods dud
 	$(BIN)/python -m benchmarks.shortcuts "$(TRACED)" --half "$(TRACED)-half"
 endif
+
+# Exact tracing on Llama-3.1-8B's shape, and the hours of the DUD paper's study. OPTIONS=--tiny tries it without a GPU.
+benchmark-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(OPTIONS)

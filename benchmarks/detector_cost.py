@@ -13,12 +13,13 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mechuq
-from benchmarks.flue_cost import CHAT
+from benchmarks.calls import PASSAGE
 from benchmarks.timing import SMALL, hardware, now, side_by_side
 from mechuq.detector.applying import Applier
 from mechuq.detector.following import Follower
 from mechuq.detector.watching import Watch
 
+CHAT = [{"role": "user", "content": f"{PASSAGE}\nRetell this story at length."}]
 WATCHED = ["linear_probe", "combined", "flue_mean"]
 IN_A_RUN = ["combined", "linear_probe", "harp", "rauq", "lookback_lens", "lap_eigvals", "flue_mean"]
 

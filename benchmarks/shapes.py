@@ -6,7 +6,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import mechuq
 
-SMOLLM_135M = {"layers": 30, "width": 576, "mlp": 1536, "heads": 9, "key_heads": 3, "vocabulary": 49152}
 LLAMA_8B = {"layers": 32, "width": 4096, "mlp": 14336, "heads": 32, "key_heads": 8, "vocabulary": 128256}
 
 
