@@ -80,12 +80,15 @@ class Bench:
         batch = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": story}], add_generation_prompt=True, return_tensors="pt"
         )
-        options = {"max_new_tokens": given.new_tokens, "do_sample": False}
-        generate = partial(self.plain(self.name).generate, **batch.to(model.device), **options)
         examples = [
             mechuq.Example(str(n), given.question, f"{n}. {given.context}", ["Anna"], response=given.answer)
             for n in range(QUESTIONS)
         ]
+
+        def generate():
+            return self.plain(self.name).generate(
+                **batch.to(model.device), max_new_tokens=given.new_tokens, do_sample=False
+            )
 
         def watch(detector):
             with detector.watch(self.plain(self.name), self.tokenizer) as seen:

@@ -15,6 +15,7 @@ from mechuq.flue.layers import parse_layers
 from mechuq.labels import NLI_MODEL
 from mechuq.methods.registry import Signals, built_in
 from mechuq.methods.sampling import SAMPLES, check_sampling, clusters, discrete_entropy
+from mechuq.model.lens import final_norm
 
 _CANDIDATE_LAYERS = 8
 _TOKENS_AT_ONCE = 4096
@@ -87,6 +88,5 @@ def _check_share(session: Session, share: float) -> None:
 def harp(case: Case, share: float = 0.05) -> Signals:
     """HARP: a probe on each token's final state, away from the unembedding. It needs no further pass."""
     directions = case.once(("reasoning subspace", share), lambda: reasoning_subspace(case.model, share))
-    lens = case.model.lens
-    states = lens.ln_final(case.clean.states[None, 1:, -1].to(lens.W_U.device))[0]
+    states = final_norm(case.model.lens, case.clean.states[None, 1:, -1])[0]
     return Signals(features=states.float().cpu() @ directions)
