@@ -91,6 +91,8 @@ def _check_tokens(session: Session, tokens: int) -> None:
 def head_ablation(case: Case, tokens: int = 8) -> Signals:
     """A probe on the drop in the first `tokens`' log-probability without each head. It reads them once a head."""
     drops = torch.zeros(case.model.n_layers, case.model.lens.cfg.n_heads)
-    if len(ids := case.answer.ids[:tokens]):
-        drops = -Ablator(case.model, case.prompt.ids, ids).by_head().mean(-1)
+    if not (layers := case.model.layers_with("z")):
+        raise MechuqError(f"{case.method} ablates attention heads, which {case.model.name} does not show.")
+    if len(ids := case.answer.ids[:tokens]):  # a hybrid's layers without heads stay at zero
+        drops[layers] = -Ablator(case.model, case.prompt.ids, ids).by_head()[layers].mean(-1)
     return Signals(features=drops.flatten(), arrays={"head_effects": drops})

@@ -92,8 +92,8 @@ def test_a_prompt_that_is_too_long_to_ask_about_fails_alone(model, monkeypatch):
     assert [own["score"] is None for own in found.values()] == [False, True, False]
 
 
-@pytest.mark.parametrize("kind", ["llm_check", "icr", "lap_eigvals", "rauq", "lookback_lens"])
-def test_without_attention_patterns_a_method_is_refused_by_name(model, kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["llm_check", "icr", "lap_eigvals", "rauq", "lookback_lens", "head_ablation"])
+def test_without_attention_a_method_is_refused_by_name(model, kind, monkeypatch):
     monkeypatch.setattr(type(model), "layers_with", lambda self, site: [])
     [found] = results_of(model, 1, [kind], UNEVEN[:1]).values()
-    assert found["notes"].startswith(f"{kind} reads attention patterns")
+    assert found["notes"].startswith(kind) and "does not show" in found["notes"]
