@@ -6,8 +6,7 @@ import typer
 import mechuq
 from mechuq.detector.checking import SHIPPED
 from mechuq.detector.recipe import Recipe
-from mechuq.detector.scorer import Scorer
-from mechuq.detector.typical import Lengths
+from mechuq.detector.scorer import Lengths, Scorer
 from mechuq.evaluation.heldout import Calibration
 from mechuq.methods.token_probe import default_layers
 from mechuq.probes import probe_kind

@@ -1,6 +1,7 @@
-"""One question with whatever is known about its answer, the limits on its size, and rows that cannot be read."""
+"""Examples: their type, the limits on their size, rows that cannot be read, and seeded samples of them."""
 
 import hashlib
+import json
 import string
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -140,7 +141,7 @@ def report_errors(examples: Sequence[Example]) -> None:
         raise MechuqError(errors[0] + count)
     if errors:
         message = f"{len(errors)} of the {len(examples)} rows cannot be read, and will be skipped. {errors[0]}"
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=4)
 
 
 @contextmanager
@@ -187,3 +188,32 @@ def require_shallow(record: Mapping[str, Any]) -> None:
         if not (level := [value for value in inside if isinstance(value, dict | list)]):
             return
     raise MechuqError(f"is nested too deeply: the limit is {MOST_LEVELS} levels")
+
+
+def seed_for(seed: int, *names: str) -> int:
+    """A 63-bit hash of a seed and some names, the same in every process and on every machine."""
+    digest = hashlib.sha256(json.dumps([int(seed), *names]).encode()).digest()
+    return int.from_bytes(digest[:8], "big") >> 1
+
+
+def sample_order(examples: Iterable[Example], seed: int) -> list[Example]:
+    """A seeded shuffle by id, whatever the file's order. Its first N are a sample that only grows when N grows."""
+    return sorted(examples, key=lambda example: seed_for(seed, example.id))
+
+
+def choose_shots(examples: Iterable[Example], count: int, seed: int, first: bool = False) -> list[Example]:
+    """Worked examples for a prompt, each from a different group: a seeded choice, or the `first` in the file."""
+    if count < 0:
+        raise MechuqError(f"The number of shots must be 0 or more, not {count}.")
+    candidates = [example for example in examples if example.answerable and example.references and not example.error]
+    if not first:
+        candidates.sort(key=lambda example: seed_for(seed, "shot", example.id))
+    by_group: dict[str, Example] = {}
+    for example in candidates:
+        by_group.setdefault(example.group, example)
+    if len(by_group) < count:
+        raise MechuqError(
+            f"{count} shots need as many questions with a reference answer, each from a different group, "
+            f"but the data has {len(by_group)}: ask for fewer shots."
+        )
+    return list(by_group.values())[:count]

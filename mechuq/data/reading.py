@@ -33,6 +33,7 @@ def read_examples(
     encoding: str = "utf-8-sig",
     templated: bool = False,
     requests: Any = None,
+    to_check: bool = False,
 ) -> Examples:
     """Read questions, in the order of the source. A row that cannot be read gives an example with an `error`.
 
@@ -47,30 +48,9 @@ def read_examples(
         encoding: Of a text file.
         templated: Take each question as the whole prompt, already in the model's format.
         requests: The input file of the batch whose output is the source.
+        to_check: Read it as `check` does. The responses may then also be in a column such as `answer` or `summary`, and
+            the sources in one such as `article`. A row without a question is a summary.
     """
-    return _read(source, False, context, pairs, split, columns, encoding, templated, requests)
-
-
-def read_responses(source: Any, **options: Any) -> Examples:
-    """Read answers to check against their sources, with the options of `read_examples`.
-
-    The responses may also be in a column such as `answer`, `output` or `summary`, and the sources in one such as
-    `article` or `source`. Columns that could be either of two are refused. A row without a question is a summary.
-    """
-    return _read(source, True, **options)
-
-
-def _read(
-    source: Any,
-    to_check: bool,
-    context: bool | None = None,
-    pairs: bool = False,
-    split: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str = "utf-8-sig",
-    templated: bool = False,
-    requests: Any = None,
-) -> Examples:
     try:
         named = {role_of(role): name for role, name in (columns or {}).items()}
         name, records = _records(source, split, encoding, [name for name in named.values() if name], requests)
@@ -95,6 +75,9 @@ def _read(
         raise
     warn_of_ignored(roles, whole)
     return examples
+
+
+read_responses = partial(read_examples, to_check=True)
 
 
 def _columns_to_check(
@@ -189,25 +172,21 @@ def _checked(examples: list[Example], roles: Roles, context: bool | None) -> Exa
     """The examples with or without their passages, within the limits, and with a note of the columns read."""
     if context and not any(example.context for example in examples):
         raise MechuqError("Context was asked for, but this data has no passages.")
-    used = roles.used()
     if not (roles.layout.gives_context if context is None else context):
         examples = [replace(example, context=None) for example in examples]
-        used.pop("context", None)
+        roles = replace(roles, dropped=[*roles.dropped, "context"])
     # Only now, since a passage that is withheld may be of any size.
     examples = [_within_limits(example, f"Question {number}") for number, example in enumerate(examples, 1)]
     report_errors(examples)
+    used = roles.used()
     answers = {(example.response, example.correct) for example in examples if not example.error}
     if "response" in used and answers == {("", None)}:  # a label would show that a blank is meant
         raise MechuqError(
             f"The column {used['response'][0]!r} is blank in every row: remove it if the model is to answer, "
             "or name another as the response with the columns option."
         )
-    read = {column for columns in used.values() for column in columns}
-    return Examples(
-        examples,
-        {role: ", ".join(map(str, columns)) for role, columns in used.items()},
-        [str(column) for column in roles.found if column not in read],
-    )
+    names = {role: ", ".join(map(str, columns)) for role, columns in used.items()}
+    return Examples(examples, names, map(str, roles.unread()))
 
 
 def _within_limits(example: Example, subject: str) -> Example:

@@ -239,7 +239,7 @@ def warn_of_ignored(roles: Roles, records: Sequence[Record]) -> None:
         warnings.warn(
             f"Not read: {', '.join(needed[:20])}. If a column holds options, passages, references or responses, "
             "name it as choices, context, answer or response with the columns option.",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
@@ -262,7 +262,7 @@ def _ragas(found: Sequence[str]) -> dict[str, str]:
     warnings.warn(
         f"The column {response[0]!r} is read as the reference. If it holds the response, as in older RAGAS tables, "
         "name it as response with the columns option.",
-        stacklevel=6,
+        stacklevel=4,
     )
     return {}
 

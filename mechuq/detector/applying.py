@@ -1,19 +1,22 @@
-"""Applying a recipe to new questions: one, one as it is written, or a file of them."""
+"""Applying a recipe to new questions, as texts, chats or token ids: one, a batch, a stream, or a file of them."""
 
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import dropwhile
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
-from mechuq.data import Example, lone_example
-from mechuq.detector.inputs import case_of, each_asked, is_batch, require_unpadded
+from mechuq.data import Example, cells, lone_example
 from mechuq.detector.recipe import Recipe, warn_of_interventions
 from mechuq.detector.score_files import Scoring
 from mechuq.engine.case import Case
@@ -24,8 +27,10 @@ from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, reason
 from mechuq.methods.batch import batched, sites_for
 from mechuq.methods.registry import NoScore
-from mechuq.model.decoding import Answer, Decoding
+from mechuq.model.checks import require_in_vocabulary
+from mechuq.model.decoding import Answer, Decoding, Draft
 from mechuq.model.lens import Lens
+from mechuq.model.prompts import Prompt
 from mechuq.model.tokens import Text
 from mechuq.runs.code import describe_code
 from mechuq.runs.config import RunConfig
@@ -78,7 +83,7 @@ class Applier:
         session = self.session(model, decoding)
         require_unpadded(session.model, question)
         batch = each_asked(question, context, answer)
-        if any(asked.is_ids for asked in batch) and not (self.config.streams or self.recipe.templated):
+        if any(_is_ids(asked.question) for asked in batch) and not (self.config.streams or self.recipe.templated):
             raise MechuqError(
                 f"Token ids do not say where the question lies, which {self.recipe.name} was fitted to know: give the "
                 "question as a text or a chat."
@@ -246,3 +251,103 @@ def _require_fit(case: Case) -> Case:
     advice = ": shorten long contexts with max_prompt_tokens" if case.example.context else ""
     case.model.require_fit(length, "The prompt, with the detector's shots and the answer,", advice)
     return case
+
+
+class Asked(NamedTuple):
+    """Token ids as a `question` are the whole prompt."""
+
+    question: Any
+    context: Any
+    answer: Any
+
+
+def is_batch(question: Any) -> bool:
+    """A chat, a request and a row of token ids are each one question."""
+    question = _rows(question)
+    is_list = isinstance(question, list | tuple) and len(question) > 0
+    return is_list and not _is_ids(question) and not (isinstance(question[0], Mapping) and _is_turn(question[0]))
+
+
+def each_asked(question: Any, context: Any, answer: Any) -> list[Asked]:
+    """In a batch, one context may serve all the questions."""
+    questions, contexts, answers = _rows(question), _rows(context), _rows(answer)
+    if not is_batch(questions):
+        return [Asked(questions, context, answers)]
+    contexts = [contexts] * len(questions) if isinstance(contexts, str | None) else contexts
+    if answers is None or (len(questions) == 1 and (isinstance(answers, str) or _is_ids(answers))):
+        answers = [answers] * len(questions)
+    for name, given in (("context", contexts), ("answer", answers)):
+        if not isinstance(given, list | tuple) or len(given) != len(questions) or _is_ids(given):
+            raise MechuqError(f"A batch of {len(questions)} questions takes a list with one {name} for each.")
+    return [Asked(*map(_rows, parts)) for parts in zip(questions, contexts, answers, strict=True)]
+
+
+def require_unpadded(model: Model, question: Any) -> None:
+    """A tensor does not say which ids are padding, but some rows then begin or end with more of it than others."""
+    rows = question.tolist() if getattr(question, "ndim", 0) == 2 else []
+    for step in (1, -1):
+        if len({len(without_trailing(row[::step], _padding(model))) for row in rows}) > 1:
+            raise MechuqError("These ids are padded: give the tokenizer's whole output, with its attention mask.")
+
+
+def case_of(session: Session, asked: Asked) -> Case:
+    question, context, answer = asked
+    if not (isinstance(answer, str | None) or answer == [] or _is_ids(answer)):
+        raise MechuqError(f"One question takes one answer, as a text or token ids, and not {answer!r:.60}.")
+    text = answer if isinstance(answer, str) else None
+    if not _is_ids(question):
+        case = Case(session, lone_example(question, context, text))
+    elif cells.passage(context):
+        raise MechuqError("Token ids are the whole prompt, so they take no context.")
+    else:
+        require_in_vocabulary(session.model.lens, question, "The prompt")
+        case = case_of_ids(session, torch.tensor(question, dtype=torch.long), text)
+    if not isinstance(answer, str | None):
+        if case.example.response is not None:
+            raise MechuqError("The chat ends with the assistant's answer, so no other answer can be given.")
+        require_in_vocabulary(session.model.lens, answer, "The answer")
+        draft = Draft(session.model.text, session.model.stop_ids, session.decoding.of_a_whole_reply())
+        draft.extend(without_trailing([*map(int, answer)], _padding(session.model)))
+        case.ledger.enter("answer", replace(draft, ended=True).answer())
+    return case
+
+
+def case_of_ids(session: Session, ids: Int[Tensor, " pos"], response: str | None = None) -> Case:
+    text, prompter = session.model.text, session.prompter
+    example = Example("", text.decode(ids.tolist()), templated=True)
+    if response is not None:  # whose first word may take a space from the prompt's end
+        unanswered, example = prompter.prompt(example), replace(example, response=response)
+        ids = ids[: len(ids) - len(unanswered.ids) + len(prompter.prompt(example).ids)]
+    case, has_bos = Case(session, example), ids[0] == text.tokenizer.bos_token_id
+    case.ledger.enter("prompt", Prompt(ids, question=range(int(has_bos), len(ids))))
+    return case
+
+
+def without_trailing(ids: list[int], padding: Container[int]) -> list[int]:
+    return [*dropwhile(padding.__contains__, reversed(ids))][::-1]
+
+
+def _padding(model: Model) -> frozenset[int]:
+    return model.stop_ids | {model.tokenizer.pad_token_id} - {None}
+
+
+def _rows(given: Any) -> Any:
+    """Tensors, arrays and a tokenizer's output as lists, without their padding."""
+    if isinstance(given, Mapping) and "input_ids" in given:
+        ids, mask = _rows(given["input_ids"]), _rows(given.get("attention_mask"))
+        if mask is None:
+            return ids
+        return _unpadded(ids, mask) if _is_ids(ids) else [*map(_unpadded, ids, mask)]
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def _unpadded(ids: Iterable[int], mask: Iterable[int]) -> list[int]:
+    return [token for token, is_real in zip(ids, mask, strict=True) if is_real]
+
+
+def _is_ids(given: Any) -> bool:
+    return isinstance(given, list | tuple) and len(given) > 0 and all(isinstance(item, Integral) for item in given)
+
+
+def _is_turn(item: Mapping[str, Any]) -> bool:
+    return not item.keys() & {"messages", "input_ids"}

@@ -15,8 +15,7 @@ from mechuq.detector import storage
 from mechuq.detector.abstention import Abstention, choose_threshold, one_of_each_group, reserved_rows
 from mechuq.detector.recipe import Recipe
 from mechuq.detector.score_files import SCORE_COLUMNS, Journal
-from mechuq.detector.scorer import BEST, Scorer, best_method, clearly_better
-from mechuq.detector.typical import Lengths, RightProfile
+from mechuq.detector.scorer import BEST, Lengths, RightProfile, Scorer, best_method, clearly_better
 from mechuq.detector.verdict import Verdict, marked
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import label_name

@@ -3,6 +3,7 @@
 import string
 import unicodedata
 from collections import Counter
+from collections.abc import Set
 from decimal import Decimal
 from functools import cache, lru_cache
 from types import SimpleNamespace
@@ -134,7 +135,8 @@ def shows_working(text: str) -> bool:
     return regex.search(r"\d ?[-+*/×÷x] ?\$?[\d.,]{1,20} ?=", text) is not None or bool(_marked(_without_latex(text)))
 
 
-def final_values(text: str) -> set[Decimal]:
+@lru_cache(maxsize=4096)
+def final_values(text: str) -> Set[Decimal]:
     """The final number: after ####, in \\boxed, after "the answer is", or else the last one.
 
     50% gives both 50 and 0.5. A text with no number gives nothing, and so does one that ends on "5 or 6".

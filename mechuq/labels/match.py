@@ -1,6 +1,6 @@
 """The default label rule: does an answer state a reference?
 
-1. Read the texts as words and numbers (`words`, `numbers`, `dates`).
+1. Read the texts as words and numbers (`words`, `numbers`).
 2. Find where the answer mentions a reference, whole or in part (`mentions`).
 3. Drop the mentions that mean something else, repeat the question, are denied or are one guess of several (`stance`).
    The answer is right if one is left.
@@ -15,9 +15,17 @@ from itertools import islice
 
 import regex
 
-from mechuq.labels.dates import Date, date_mentions, dates_in
 from mechuq.labels.lexical import final_values, is_refusal, is_solution, numeric, shows_working
-from mechuq.labels.mentions import DISTINCTIONS, adjective_mentions, exact_mentions, forms_of, partial_mentions
+from mechuq.labels.mentions import (
+    DISTINCTIONS,
+    Date,
+    adjective_mentions,
+    date_mentions,
+    dates_in,
+    exact_mentions,
+    forms_of,
+    partial_mentions,
+)
 from mechuq.labels.stance import ALTERNATIVES, GUESSES, is_denied, is_hedged, series_around
 from mechuq.labels.words import ARTICLES, AUXILIARIES, FUNCTION_WORDS, NEGATIONS, Question, Span, Words, words_of
 
@@ -44,9 +52,13 @@ class _Reading:
     """An answer, read once for all its references."""
 
     def __init__(self, answer: str, question: Question, references: list[Words]) -> None:
-        self.answer, self.words, self.question = answer, words_of(answer), question
+        self.answer, self.question = answer, question
         self.known = {word.meaning for reference in references for word in reference}
         self.takes_parts = len(references) < MANY_ALIASES
+
+    @cached_property
+    def words(self) -> Words:
+        return words_of(self.answer)
 
     @cached_property
     def dates(self) -> list[Date]:
@@ -61,7 +73,7 @@ class _Reading:
     def states(self, reference: Words) -> bool:
         first, question = reference[0], self.question
         if len(reference) == 1 and first.text in VERDICTS and not question.says("^(?:what|which|who)"):
-            return _yes_or_no(self.answer, question) == VERDICTS[first.text]
+            return _yes_or_no(self.answer, self.words, question) == VERDICTS[first.text]
         if len(reference) == 1 and first.value is not None and self.is_calculation:
             return numeric(self.answer, str(first.value))
         if question.holds(reference) and (others := _other_options(reference, question)):
@@ -152,9 +164,8 @@ def _is_paired(answer: Words, index: int, opposed: set[str | Decimal]) -> bool:
     return bool(series.links - {","}) and not opposed.isdisjoint(before | after) and not is_again
 
 
-def _yes_or_no(answer: str, question: Question) -> bool | None:
+def _yes_or_no(answer: str, words: Words, question: Question) -> bool | None:
     """None if the answer says neither or both."""
-    words = words_of(answer)
     said = [index for index, word in enumerate(words) if word.text in _SAID and _is_verdict(words, index)]
     if said:
         first = said[0]

@@ -12,7 +12,7 @@ from sklearn.preprocessing import QuantileTransformer
 import mechuq
 from mechuq import Detector, MechuqError
 from mechuq.detector.abstention import choose_threshold
-from mechuq.detector.typical import Lengths
+from mechuq.detector.scorer import Lengths
 from mechuq.evaluation.heldout import Calibration
 from mechuq.evaluation.metrics import auroc, ece
 from tests.synthetic import PLAIN, make_run

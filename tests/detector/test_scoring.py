@@ -197,6 +197,7 @@ def test_token_ids_get_the_risk_of_their_text(detector_of, model):
         (("Who?", None, ["Ada"]), "takes one answer"),
         ((prompt, "A passage."), "no context"),
         ((torch.tensor([[model.tokenizer.eos_token_id, 5], [5, 6]]),), "padded"),
+        ((torch.tensor([[model.tokenizer.eos_token_id] * count + [5] * (3 - count) for count in (1, 2)]),), "padded"),
         (([5, 10**6],), "outside the model's vocabulary"),
     ]:
         with pytest.raises(MechuqError, match=message):
