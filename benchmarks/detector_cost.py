@@ -16,8 +16,7 @@ import mechuq
 from benchmarks.calls import PASSAGE
 from benchmarks.timing import SMALL, hardware, now, side_by_side
 from mechuq.detector.applying import Applier
-from mechuq.detector.following import Follower
-from mechuq.detector.watching import Watch
+from mechuq.detector.watching import Follower, Watch
 
 CHAT = [{"role": "user", "content": f"{PASSAGE}\nRetell this story at length."}]
 WATCHED = ["linear_probe", "combined", "flue_mean"]

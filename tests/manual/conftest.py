@@ -16,7 +16,7 @@ import transformers
 import mechuq
 from mechuq.data.sources import DEMO_FILE
 from mechuq.detector.checking import kept_reader
-from mechuq.labels.llm_backends import Reply
+from mechuq.labels.llm import Reply
 from tests import tiny
 from tests.manual.pages import quoted_texts
 from tests.standins import quick_statistics, replace
