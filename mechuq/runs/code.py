@@ -16,14 +16,19 @@ import re
 import sys
 import sysconfig
 import textwrap
+from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from numbers import Number
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NotRequired, TypedDict
 
 import joblib
@@ -88,7 +93,7 @@ class Named(list[tuple[str, Any]]):
 
 
 class Internals(Named):
-    """The variables of a library's hook. A release may add or rename some, so their names are no part of its hash."""
+    """Variables whose names are no part of their owner's hash: code may define a global, and a library rename one."""
 
 
 def _hashes(description: Any, path: tuple[object, ...]) -> Iterator[tuple[str, str]]:
@@ -135,7 +140,7 @@ class Walk:
     def _compound(self, value: Any) -> Any:
         if isinstance(value, dict) and len(value) <= _MOST_KEYS and all(isinstance(key, str) for key in value):
             return Named((self.describe(key), self.describe(item)) for key, item in value.items())
-        if isinstance(value, list | dict):
+        if isinstance(value, list | dict | deque):
             return self.describe(tuple(value.items() if isinstance(value, dict) else value))
         if isinstance(value, np.ndarray) and value.dtype == object:
             return self.describe(value.tolist())
@@ -145,6 +150,8 @@ class Walk:
             return self._partial(value)
         if isinstance(value, MethodType):
             return self.describe((value.__func__, value.__self__))
+        if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType | type | None):
+            return self.describe((value.__name__, value.__self__))
         if isinstance(value, property):
             return self.describe(value.fget)
         if isinstance(value, FunctionType) and self._is_own(value.__module__, value.__code__.co_filename):
@@ -155,8 +162,8 @@ class Walk:
         is_own = self._is_own(kind.__module__, getattr(sys.modules.get(kind.__module__), "__file__", None))
         if is_own and value is kind:
             return [self._named(_written_in(kind)), self.describe(kind.__bases__)]
-        if is_own or kind is SimpleNamespace:
-            return [self.describe(kind), self._named(getattr(value, "__dict__", {}))]
+        if is_own or kind in (SimpleNamespace, Namespace):
+            return [self.describe(kind), self._named(_attributes(value))]
         return self._library_object(value)
 
     def _partial(self, value: partial[Any]) -> Any:
@@ -170,28 +177,49 @@ class Walk:
         if _is_library_hook(value):
             return Internals(self._named(dict(_closure(value)) | {"defaults": value.__defaults__}))
         if isinstance(value, torch.nn.Module) and not _is_of_a_language_model(value):
-            return [name, self.describe(tuple(value.state_dict().items()))]
+            return [repr(value), self.describe(tuple(value.state_dict().items()))]
         if isinstance(value, BaseEstimator | pd.DataFrame | pd.Series):
             return [name, joblib.hash(value)]
         if name == "ActivationCache":
             return [name, self.describe(dict(value.items()))]
         if is_dataclass(type(value)):
-            return [name, self._named(getattr(value, "__dict__", {}))]
+            return [name, self._named(_attributes(value))]
         return name
 
     def _function(self, function: FunctionType) -> Any:
-        code, reached = function.__code__, {}
+        code = function.__code__
         steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
         variables = {step.argval for step in steps if step.opname in _VARIABLE_STEPS}
-        attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_STEPS}
+        attributes = {step.argval for step in steps if step.opname in (*_ATTRIBUTE_STEPS, "IMPORT_FROM")}
         scope = function.__globals__ | dict(_closure(function))
-        for name in variables & scope.keys():
-            reached[name] = value = scope[name]
-            if isinstance(value, ModuleType) and self._is_own(value.__name__, getattr(value, "__file__", None)):
-                reached |= {f"{name}.{key}": vars(value)[key] for key in attributes & vars(value).keys()}
+        values = {name: scope[name] for name in variables & scope.keys()}
+        values |= dict(self._own_imports({step.argval for step in steps if step.opname == "IMPORT_NAME"}))
+        reached = dict(self._within_modules(values, attributes))
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-        return [self.text_of(code), self._named(reached), self._named(defaults | (function.__kwdefaults__ or {}))]
+        return [
+            self.text_of(code),
+            Internals(self._named(reached)),
+            self._named(defaults | (function.__kwdefaults__ or {})),
+        ]
+
+    def _own_imports(self, names: set[str]) -> Iterator[tuple[str, ModuleType]]:
+        """The user's modules among those that a function imports when it is called."""
+        for name in names:
+            with suppress(ImportError, ValueError):
+                spec = find_spec(name.partition(".")[0])
+                if spec and self._is_own(spec.name, _file_of(spec)):
+                    yield name, import_module(name)
+
+    def _within_modules(
+        self, values: Mapping[str, Any], attributes: set[str], outer: tuple[ModuleType, ...] = ()
+    ) -> Iterator[tuple[str, Any]]:
+        """The values, and these attributes of the user's modules among them, such as `project.config.SCALE`."""
+        for name, value in values.items():
+            yield name, value
+            if isinstance(value, ModuleType) and value not in outer and self._is_own(value.__name__, _file_of(value)):
+                inner = {f"{name}.{key}": vars(value)[key] for key in attributes & vars(value).keys()}
+                yield from self._within_modules(inner, attributes, (*outer, value))
 
     def _named(self, values: Mapping[str, Any]) -> Named:
         return Named((name, self.describe(values[name])) for name in sorted(values))
@@ -206,6 +234,18 @@ class Walk:
 def _name(value: Any) -> str:
     """The name of a function or class, or of an object's class."""
     return value.__name__ if isinstance(value, type) or inspect.isroutine(value) else type(value).__name__
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(value)
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}  # a pair, if it has slots
+
+
+def _file_of(module: ModuleType | ModuleSpec) -> str | None:
+    """A module's file, or the folder of a package that has no `__init__.py`."""
+    if isinstance(module, ModuleSpec):
+        return module.origin if module.has_location else next(iter(module.submodule_search_locations or ()), None)
+    return vars(module).get("__file__") or (module.__spec__ and _file_of(module.__spec__))
 
 
 def _is_library_hook(value: Any) -> bool:

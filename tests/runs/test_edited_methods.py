@@ -1,4 +1,8 @@
+import argparse
 import linecache
+import sys
+from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -142,6 +146,60 @@ def through_an_estimator(slope):
 def through_a_table(value):
     table = pd.DataFrame({"score": [value]})
     return lambda case: table["score"].iloc[0]
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float
+
+
+def holding(held):
+    return lambda case: held
+
+
+HOLDERS = [
+    lambda value: argparse.Namespace(scale=value),
+    lambda value: torch.tensor(value).add,
+    lambda value: deque([value]),
+    Slotted,
+    torch.nn.LeakyReLU,
+]
+
+
+@pytest.mark.parametrize("hold", HOLDERS)
+def test_a_value_counts_whatever_holds_it(hold):
+    first, same, other = (describe_code(holding(hold(value))) for value in (1.0, 1.0, 2.0))
+    assert is_same_code(first, same) and not is_same_code(first, other)
+
+
+def test_a_value_in_a_package_of_the_users_counts_however_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "own_project").mkdir()
+    (tmp_path / "own_project/config.py").write_text("SCALE = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def inside(case):
+        from own_project.config import SCALE
+
+        return SCALE
+
+    before = describe_code(inside)
+    project = sys.modules["own_project"]
+
+    def dotted(case):
+        return project.config.SCALE
+
+    dotted_before = describe_code(dotted)
+    project.config.SCALE = 2
+    assert not is_same_code(before, describe_code(inside)) and not is_same_code(dotted_before, describe_code(dotted))
+
+
+def test_code_that_defines_a_global_as_it_runs_still_counts(monkeypatch):
+    text = "def mine(x):\n    global kept\n    kept = x\n    return kept + 1"
+    before = describe_code(method := defined(text, monkeypatch))
+    method(1)
+    stored = without_state(before, before, describe_code(method))
+    assert is_same_code(stored, describe_code(defined(text, monkeypatch)))
+    assert not is_same_code(stored, describe_code(defined(text.replace("+ 1", "+ 2"), monkeypatch)))
 
 
 MAKERS = [counting, through_a_module, through_an_estimator, through_a_table]
