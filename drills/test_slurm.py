@@ -111,8 +111,10 @@ def test_an_array_survives_preemption_and_the_time_limit(tmp_path):
     def queue():
         return shell("squeue", "-h", "-j", job, "-o", "%T").split()
 
-    wait_until(lambda: starts() >= 2 and (out / "manifest.json").exists())
-    time.sleep(1.5)
+    def has_answered():
+        return any(re.search(r"\| [1-9]\d*/\d+ .*answer", log.read_text()) for log in logs.glob("*.err"))
+
+    wait_until(lambda: starts() >= 2 and has_answered())
     shell("scancel", "--signal=USR2", job)  # as Slurm warns a job that is near its time limit
     wait_until(lambda: set(queue()) == {"PENDING"})
     assert 0 < len(mechuq.open_run(out)) < EXAMPLES

@@ -69,7 +69,7 @@ RUNNING = {
 READING = {
     "context": Option(bool, "Give or withhold passages. The default is by dataset."),
     "pairs": Option(bool, "Score HaluEval's own right and hallucinated answers, and generate none."),
-    "split": Option(str, "Which split of a hub dataset, such as train."),
+    "split": Option(str, "Which split of a hub dataset, such as train, or which sheet of a workbook."),
     "columns": Option(dict, "Your name for a column, such as question=Frage."),
     "encoding": Option(str, "The encoding of a text file. The default is UTF-8."),
     "templated": Option(bool, "Take each question as the whole prompt, already in the model's format."),
@@ -90,7 +90,7 @@ DECODING = {
 }
 LOADING = {
     "device": Option(str, "Such as cpu, cuda:1 or auto. The default is CUDA if there is one."),
-    "dtype": Option(str, "float32, bfloat16 or float16."),
+    "dtype": Option(str, "float32, bfloat16 or float16. The default is by checkpoint on CUDA, and else float32."),
     "revision": Option(str, "The model's branch, tag or commit."),
     "chat": Option(bool, "Use the model's chat template, if it has one."),
     "chat_template": Option(str, "A file with a chat template, for a chat model that ships none."),

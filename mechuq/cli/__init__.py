@@ -1,7 +1,6 @@
 """The command line. It parses arguments, and imports the rest only once they are known to be sound."""
 
 import io
-import logging
 import signal
 import sys
 import warnings
@@ -11,7 +10,7 @@ from typing import Annotated
 import typer
 
 from mechuq.cli.detecting import check, fit, score
-from mechuq.cli.flags import GroupedCommand, option
+from mechuq.cli.flags import GroupedCommand, option, showing_log
 from mechuq.cli.results import join, label, redraw, report, sample
 from mechuq.cli.running import methods, run, study
 from mechuq.errors import MechuqError
@@ -53,12 +52,8 @@ def main() -> None:
     warnings.formatwarning = lambda message, *where, **details: f"Warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    log, to_stderr = logging.getLogger("mechuq"), logging.StreamHandler()  # such as a model's device and dtype
-    log.setLevel(logging.INFO)
-    log.addHandler(to_stderr)
     try:
-        app(prog_name="mechuq", windows_expand_args=False)  # which would change a prompt with * or $ in it
+        with showing_log():
+            app(prog_name="mechuq", windows_expand_args=False)  # which would change a prompt with * or $ in it
     except (MechuqError, OSError) as error:
         sys.exit(f"Error: {error}")
-    finally:
-        log.removeHandler(to_stderr)

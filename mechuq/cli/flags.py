@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -110,6 +111,18 @@ def resumable() -> Iterator[None]:
     except (KeyboardInterrupt, OSError):
         print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
         raise
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """What the library notes, such as a model's device and dtype, goes to standard error."""
+    log, handler = logging.getLogger("mechuq"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 def assignments(flag: str, given: list[str] | None) -> dict[str, str]:

@@ -22,6 +22,7 @@ from mechuq.cli.flags import (
     parsed,
     read_data,
     resumable,
+    showing_log,
     with_flags,
 )
 from mechuq.errors import MechuqError
@@ -155,10 +156,15 @@ def _submit_shards(command: Callable[..., None], given: dict[str, Any], out: Pat
 
     out = out.expanduser().resolve()
     logs = out.with_name(f"{out.name}-slurm")
-    work = partial(partial(command, **given), slurm=False, shards=None, sbatch=None)
+    work = partial(_do_shard, command, given)
     shards = SHARDS if given["shards"] is None else given["shards"]
     jobs = submit(work, shards, logs, assignments("--sbatch", given["sbatch"]))
     print(f"Submitted job {jobs[0].job_id.partition('_')[0]}, in {len(jobs)} shards. Its logs go to {logs}.")
+
+
+def _do_shard(command: Callable[..., None], given: dict[str, Any], shard: str) -> None:
+    with showing_log():
+        command(**given | {"shard": shard, "slurm": False, "shards": None, "sbatch": None})
 
 
 def methods(

@@ -115,9 +115,9 @@ def test_a_dry_run_prints_its_estimate_and_stores_nothing(command, folder_of, tm
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Slurm's commands are stood in for by shell scripts")
-def test_slurm_gets_one_array_whose_tasks_fill_the_run(command, folder_of, tmp_path, monkeypatch):
+def test_slurm_gets_one_array_whose_tasks_fill_the_run(command, folder_of, tmp_path, monkeypatch, capsys):
     line = f"run --model {folder_of('llama')} --columns question=Frage --data quiz.csv --out run --methods length"
-    line += " --instruction $(attack) --slurm --shards 3 --sbatch partition=a;b --sbatch time=2:00:00"
+    line += " --device cpu --instruction $(attack) --slurm --shards 3 --sbatch partition=a;b --sbatch time=2:00:00"
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "Slurm's commands are not on this machine" in command(line)[0]
     for name in ("sbatch", "srun"):
@@ -132,6 +132,7 @@ def test_slurm_gets_one_array_whose_tasks_fill_the_run(command, folder_of, tmp_p
         submission = DelayedSubmission.load(task)
         assert submission._timeout_min == 120
         submission.result()
+        assert "on cpu, in float32." in capsys.readouterr().err
     run = mechuq.open_run("run")
     assert len(run) == 14 and run.manifest["settings"]["instruction"] == "$(attack)"
 

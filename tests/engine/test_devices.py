@@ -1,26 +1,25 @@
-"""Every method on a GPU against the CPU. A pretended GPU checks where tensors lie; the tests marked gpu need CUDA."""
+"""Everything on a GPU against the CPU. A pretended GPU checks where tensors lie; the tests marked gpu need CUDA."""
 
-from contextlib import nullcontext
+import inspect
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import mechuq
 from benchmarks.shapes import LLAMA_8B, random_llama
 from mechuq.dud import trace_ids
 from mechuq.engine import greedy, prefill
 from mechuq.engine.generation import draw_samples
-from mechuq.methods.config import configure
+from mechuq.labels import CrossEncoder
 from mechuq.model.prompts import Prompt
 from tests import tiny
+from tests.entry_points import CALLS, assert_same, fitted
 from tests.pretend_gpu import PretendGPU
 
 PROMPT, ANSWER = tiny.random_ids(14), tiny.random_ids(3, seed=1)
 TRACERS = [{}, {"restore": "answer"}, {"method": "gradient"}]
-WITHOUT_HELPERS = [request.name for request in configure("all", {}, "default") if not request.helper_models]
-RUNS_ON_THE_CPU = {}
 TWO_GPUS = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
 TWO_GPUS |= {f"model.layers.{layer}": layer // 2 for layer in range(tiny.N_LAYERS)}
 
@@ -35,38 +34,72 @@ def pretended():
     return load
 
 
-def assert_runs_as_on_the_cpu(model, on_cpu, tmp_path, mode=None):
-    methods = WITHOUT_HELPERS
-    examples = [mechuq.Example(f"e{i}", "Why? " * i, references=["So."]) for i in range(1, 6)]
-    flue = {"epsilon": 1.0, "calibration_examples": 2}
-    options = {"shots": 1, "limit": 3, "decoding": mechuq.Decoding(3), "settings": {"flue": flue, "flue_mean": flue}}
-    if on_cpu not in RUNS_ON_THE_CPU:
-        RUNS_ON_THE_CPU[on_cpu] = mechuq.run(on_cpu, examples, tmp_path / "cpu", methods, progress=False, **options)
-    expected = RUNS_ON_THE_CPU[on_cpu]
-    with mode or nullcontext():
-        assert model.device.type == "cuda"
-        found = mechuq.run(model, examples, tmp_path / "gpu", methods, progress=False, **options)
-    assert found.summary().splitlines()[1:] == expected.summary().splitlines()[1:]  # the failures
-    assert found.table["answer"].equals(expected.table["answer"])
-    for name in methods:
-        np.testing.assert_allclose(*(run.results(name)["score"] for run in (found, expected)), atol=1e-2, rtol=1e-2)
-        if expected.has_array(name):
-            pairs = zip(found.arrays(name, "features"), expected.arrays(name, "features"), strict=True)
-            assert all(np.allclose(*pair, atol=1e-2, rtol=1e-2) for pair in pairs), name
+@pytest.fixture(scope="module")
+def on_cpu(model_of):
+    return cache(lambda name, call: CALLS[call](model_of(name)))
 
 
-def test_the_pretence_notices_a_stray_tensor():
-    with PretendGPU(), pytest.raises(RuntimeError, match="same device"):
-        torch.ones(2, device="cuda:0") + torch.ones(2)
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x: x + torch.ones(2), "same device"),
+        (lambda x: torch.nn.Parameter(x).data[None] * x.to("cuda:1"), "same device"),
+        (lambda x: torch.stack([x[0], torch.tensor(1.0)]), "same device"),
+        (lambda x: torch.ones(2)[x > 0], "indices should be"),
+        (lambda x: x.numpy(), "to numpy"),
+        (lambda x: x.normal_(generator=torch.Generator()), "generator"),
+        (lambda x: x.to("mps").double(), "float64"),
+        (lambda x: x.cpu().to("mps", non_blocking=True), "does not block"),
+    ],
+)
+def test_the_pretence_notices(fault, message):
+    with PretendGPU(), pytest.raises((RuntimeError, TypeError), match=message):
+        fault(torch.ones(2, device="cuda:0"))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_no_method_mixes_devices(pretended, folder_of, model_of, tmp_path, name):
-    assert_runs_as_on_the_cpu(pretended(folder_of(name)), model_of(name), tmp_path, mode=PretendGPU())
+def test_every_public_function_of_a_model_is_tried():
+    functions = [name for name in mechuq.__all__ if inspect.isfunction(getattr(mechuq, name))]
+    taking = {name for name in functions if "model" in inspect.signature(getattr(mechuq, name)).parameters}
+    assert taking - {"add_label"} <= CALLS.keys()  # whose model is the name of a judge
 
 
-def test_tensors_follow_a_model_over_two_devices(pretended, folder_of, model, tmp_path):
-    assert_runs_as_on_the_cpu(pretended(folder_of("llama"), "auto"), model, tmp_path, mode=PretendGPU())
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(("name", "device"), [("llama", "cuda"), ("llama", "mps"), ("gpt2", "auto")])
+def test_a_pretended_gpu_gives_the_results_of_the_cpu(pretended, folder_of, on_cpu, name, device, call):
+    model = pretended(folder_of(name), device)
+    with PretendGPU():
+        assert model.device.type != "cpu"
+        found = CALLS[call](model)
+    assert_same(found, on_cpu(name, call), call)
+
+
+def test_a_users_own_spread_model_is_watched_and_scored(model, folder_of):
+    def verdicts(device):
+        plain = AutoModelForCausalLM.from_pretrained(folder_of("llama"), device_map=device)
+        with detector.watch(plain, model.tokenizer) as seen:
+            written = plain.generate(PROMPT[None].to(plain.device), max_new_tokens=2, pad_token_id=2)
+        return seen.verdicts(written), detector.score((plain, model.tokenizer), "Who?")
+
+    detector = fitted(model)
+    with PretendGPU():
+        found = verdicts("auto")
+    assert_same(found, verdicts("cpu"), "watch")
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_helper_model_gives_the_results_of_the_cpu(tmp_path, device):
+    folder, pairs = tiny.save_helper(tmp_path, "neutral", "entailment"), [("a b", "c"), ("d", "e f")]
+    with PretendGPU():
+        found = CrossEncoder(folder, device).logits(pairs)
+    assert_same(found, CrossEncoder(folder, "cpu").logits(pairs), "helper")
+
+
+def test_falcon_is_spread_though_its_adapter_replaces_forward(pretended, folder_of, on_cpu):
+    model = pretended(folder_of("falcon"), "auto")
+    with PretendGPU():
+        found = CALLS["trace"](model)  # its final norm and its tied unembedding lie apart, as in Cohere and BLOOM
+    assert_same(found, on_cpu("falcon", "trace"), "trace")
 
 
 def test_llm_check_factorises_on_the_models_device(pretended, folder_of, tmp_path, monkeypatch):
@@ -125,14 +158,18 @@ def test_a_runs_waits_do_not_grow_with_its_examples(pretended, folder_of, tmp_pa
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
-def test_cuda_gives_the_results_of_the_cpu(folder_of, model_of, tmp_path, name):
-    assert_runs_as_on_the_cpu(mechuq.load(folder_of(name), "cuda"), model_of(name), tmp_path)
+def test_cuda_gives_the_results_of_the_cpu(folder_of, on_cpu, name):
+    model = mechuq.load(folder_of(name), "cuda")
+    for call in CALLS:
+        assert_same(CALLS[call](model), on_cpu(name, call), call)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_model_spread_over_gpus_gives_the_results_of_the_cpu(folder_of, model, tmp_path):
-    assert_runs_as_on_the_cpu(mechuq.load(folder_of("llama"), TWO_GPUS), model, tmp_path)
+def test_a_model_spread_over_gpus_gives_the_results_of_the_cpu(folder_of, on_cpu):
+    model = mechuq.load(folder_of("llama"), TWO_GPUS)
+    for call in CALLS:
+        assert_same(CALLS[call](model), on_cpu("llama", call), call)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mechuq
 from mechuq import MechuqError, engine
 from mechuq.engine import memory, passes
+from mechuq.methods import dud
 
 METHODS = ["perplexity", "linear_probe", "flue", "dud", "dud_answer", "dud_gradient", "eigenscore", "mc_dropout"]
 SETTINGS = {"flue": {"layers": "1-3", "calibration_examples": 2}}
@@ -97,6 +98,38 @@ def test_running_out_of_memory_halves_the_batch(run_in, sizes, monkeypatch):
     monkeypatch.setattr(engine, "greedy", cramped)
     found = run_in("cramped", limit=16).table
     assert sizes == [16, 4, 4, 4, 4] and found["answer"].equals(expected["answer"])
+
+
+def test_a_small_trace_that_runs_out_of_memory_leaves_later_batches_whole(run_in, sizes, monkeypatch):
+    groups, trace = [], dud._trace
+
+    def short_once(cases, **settings):
+        groups.append(len(cases))
+        if len(groups) == 1:
+            raise RuntimeError("MPS backend out of memory")
+        return trace(cases, **settings)
+
+    monkeypatch.setattr(dud, "_trace", short_once)
+    monkeypatch.setattr(dud, "_noised_tokens", lambda case, noise: 1)
+    monkeypatch.setattr(dud, "tokens_at_once", lambda model, tracer: 2)
+    monkeypatch.setattr("mechuq.methods.batch._RECOVERY", 1.5)
+    run = run_in(methods=["dud"], limit=15, batch_size=5, shots=0, decoding=mechuq.Decoding(1))
+    assert run.results("dud")["scored"].all() and sizes == [5, 5, 5]
+    assert groups == [2, *[1] * 10, 2, 2, 1]
+
+
+def test_later_batches_are_smaller_after_a_whole_one_ran_out_of_memory(run_in, sizes, monkeypatch):
+    greedy, failures = engine.greedy, []
+
+    def cramped(model, starts, decoding):
+        if len(starts) > 6:
+            failures.append(len(starts))
+            raise torch.OutOfMemoryError
+        return greedy(model, starts, decoding)
+
+    monkeypatch.setattr(engine, "greedy", cramped)
+    run_in(limit=16, batch_size=8, shots=0)
+    assert failures == [8] and sum(sizes) == 16 and min(sizes) > 1
 
 
 def test_a_costly_method_is_not_computed_for_examples_past_its_limit(run_in, monkeypatch):
