@@ -4,8 +4,8 @@ The reference is the checkpoint loaded in float32. SmolLM2's is bfloat16, so in 
 """
 
 import time
+from functools import partial
 
-import pandas as pd
 import torch
 import typer
 
@@ -21,45 +21,34 @@ PAIRS = [
 ANSWERS = [("Who wrote Hamlet?", "Shakespeare"), ("Which planet is the largest?", "Saturn")]
 
 
-def patched(model, **options):
-    return [
-        mechuq.patch(model, clean, corrupt, metrics.logit_difference(right, wrong), by="head", **options).effects
-        for clean, corrupt, right, wrong in PAIRS
-    ]
+def patch(model, clean, corrupt, right, wrong, **options):
+    return mechuq.patch(model, clean, corrupt, metrics.logit_difference(right, wrong), by="head", **options).effects
 
 
-def explained(model, **options):
-    return [mechuq.explain(model, question, answer=answer, token=0, **options).heads for question, answer in ANSWERS]
-
-
-def measured(work, model, **options):
-    """On a CPU the seconds are the processor's, so that other work on the machine does not count."""
-    clock = time.process_time if model.device.type == "cpu" else now
-    start = clock()
-    effects = torch.cat([one.flatten() for one in work(model, **options)])
-    return effects, clock() - start
+def explain(model, question, answer, **options):
+    return mechuq.explain(model, question, answer=answer, token=0, **options).heads
 
 
 def main(model: str = SMALL, dtypes: str = "bfloat16,float16", memory: bool = False):
+    """With `memory`, each call's first prompt is run again under the profiler."""
     print(hardware())
-    rows, wide = [], mechuq.load(model, dtype="float32")
-    references = {work: measured(work, wide) for work in (patched, explained)}
-    settings = [(wide, {})] + [
-        (narrow, {"float32": float32})
-        for narrow in (mechuq.load(model, dtype=dtype) for dtype in dtypes.split(","))
-        for float32 in (False, True)
-    ]
-    for loaded, options in settings:
-        for work, reference in references.items():
-            effects, seconds = reference if loaded is wide else measured(work, loaded, **options)
-            row = {"call": work.__name__, "weights": loaded.dtype, **options, "effects": len(effects)}
-            row["wrong sign, %"] = 100 * (effects.sign() != reference[0].sign()).float().mean().item()
-            row["opposite sign, %"] = 100 * (effects * reference[0] < 0).float().mean().item()
-            row |= {"largest error": (effects - reference[0]).abs().max().item(), "seconds": seconds}
-            if memory:
-                row["MB beside the weights"] = peak_megabytes(lambda: work(loaded, **options))  # noqa: B023
-            rows.append(row)
-    print(pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format))
+    references = {}
+    for dtype in ["float32", *dtypes.split(",")]:
+        loaded = mechuq.load(model, dtype=dtype)
+        clock = time.process_time if loaded.device.type == "cpu" else now  # other work on the machine does not count
+        for float32 in (True,) if dtype == "float32" else (True, False):
+            for call, cases in {patch: PAIRS, explain: ANSWERS}.items():
+                jobs, start = [partial(call, loaded, *case, float32=float32) for case in cases], clock()
+                effects = torch.cat([job().flatten() for job in jobs])
+                seconds, reference = clock() - start, references.setdefault(call, effects)
+                print(
+                    f"{call.__name__:8}{dtype:9}{float32=!s:6}{len(effects)} effects,",
+                    f"{(effects * reference < 0).float().mean():.1%} of the wrong sign,",
+                    f"{((effects == 0) & (reference != 0)).float().mean():.1%} rounded to 0,",
+                    f"off by up to {(effects - reference).abs().max():.1g}, {seconds:.1f} s",
+                    f"and {peak_megabytes(jobs[0]):.0f} MB beside the weights" if memory else "",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ A token is its id, or its text with any space before it, as in " Paris". A text 
 last word. With several prompts, give one token for all or a list with one for each.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -41,7 +41,7 @@ class Metric:
         chosen = []
         for given in self.tokens:
             listed: Any = given.tolist() if hasattr(given, "tolist") else given
-            listed = [listed] * prompts if isinstance(listed, str | Integral) else listed
+            listed = [listed] * prompts if isinstance(listed, str) or not isinstance(listed, Sized) else listed
             if len(listed) != prompts:
                 raise MechuqError(f"The metric has {len(listed)} tokens for {prompts} prompts.")
             chosen.append(_token_id(model, listed[prompt]))

@@ -31,7 +31,7 @@ from mechuq.patching.corruption import Noise, noise_edits
 from mechuq.patching.estimates import gradient_effects, gradient_sites, gradient_tokens, mean_splits
 from mechuq.patching.exact import exact_effects
 from mechuq.patching.grid import Grid
-from mechuq.patching.prompts import Tokens, one_sequence
+from mechuq.patching.prompts import Tokens, one_prompt, one_sequence
 from mechuq.patching.trials import Batch, Outcome, SourcePass, Trial, same_tokens, tokens_held, weights_laid_out
 
 METHODS, RESTORE = ("exact", "reference", "gradient"), ("all", "answer")
@@ -127,14 +127,14 @@ def trace_ids(
     prefix: PrefixCache | None = None,
     clean: SourcePass | None = None,
 ) -> Trace:
-    """As `trace`, on token ids.
+    """As `trace`, on token ids. The prompt's pads are dropped, as in `mechuq.patch`.
 
     Bare ids have no spans, so a `Noise` covers the whole prompt. For anything else, pass the tensor to add at
     `hook_embed`: its leading rows of zeros are the prefix that all passes share. Give several calls one `prefix`
     to compute that only once. A `clean` pass over the same prompt and answer, from `clean_pass`, saves another.
     """
     wrapped = as_model(model)
-    prompt, answer = one_sequence(wrapped, prompt_ids, "prompt_ids"), one_sequence(wrapped, answer_ids, "answer_ids")
+    prompt, answer = one_prompt(wrapped, prompt_ids, "prompt_ids"), one_sequence(wrapped, answer_ids, "answer_ids")
     draws = _draws(wrapped, prompt, Noise() if noise is None else noise)
     return trace_batch(wrapped, [Subject(prompt, answer, draws, clean)], restore, method, memory, prefix)[0]
 

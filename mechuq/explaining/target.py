@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import groupby
+from numbers import Integral
 from os.path import commonprefix
 
 import numpy as np
@@ -16,6 +17,10 @@ _ARTICLES = ("the", "a", "an")
 
 def choose_token(case: Case, tokens: list[str], token: int | str | None, rival: str | None) -> tuple[int, int | None]:
     """The place of the token to explain among the answer's `tokens`, and the id of the rival's token there."""
+    if not isinstance(token, Integral | str | None) or not isinstance(rival, str | None):
+        raise MechuqError(
+            f"`token` is one index or text, and `rival` one text, unlike {token!r:.40} and {rival!r:.40}."
+        )
     text = "".join(tokens)
     if token is None:
         at = deciding_token(tokens, case.clean.log_probs.tolist(), case.example.question)

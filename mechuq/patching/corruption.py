@@ -101,7 +101,8 @@ def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any, prepend_bos
 
 
 def _is_hooks(corrupt: Any) -> bool:
-    return isinstance(corrupt, list | tuple) and all(isinstance(one, tuple) and callable(one[-1]) for one in corrupt)
+    items = corrupt if isinstance(corrupt, list | tuple) else ()
+    return bool(items) and all(isinstance(one, tuple) and callable(one[-1]) for one in items)
 
 
 def _refusing_randomness(name: object, function: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,15 +61,10 @@ class Alignment:
         )
 
     def _positions(self, prompt: Tokens, columns: Columns, item: Any) -> Any:
-        if isinstance(item, slice):
-            return item
-        if isinstance(item, Integral):
-            if not -len(columns) <= int(item) < len(columns):
-                raise MechuqError(f"A prompt has {len(columns)} tokens, so no position {item}.")
-            return item
         if item == LAST:
             return -1
-        return columns == self.labels.index(item) if item in self.labels else list(prompt.positions(item))
+        is_column = isinstance(item, str) and item in self.labels
+        return columns == self.labels.index(item) if is_column else prompt.select(item)
 
     @classmethod
     def _by_spans(cls, prompts: Sequence[Tokens]) -> "Alignment":
@@ -132,6 +126,8 @@ class Grid:
         sites = [sites] if isinstance(sites, str) else sites
         sites = tuple((["z"] if by_head else ["post"] if by_neuron else MODULES) if sites is None else sites)
         layers = _among("layers", layers, model.n_layers)
+        if len({*sites}) < len(sites):
+            raise MechuqError(f"A sweep has each site once, unlike {sites}.")
         for site in sites or [""]:
             require_choice("site", site, SITES)
             if not {*layers} & {*model.layers_with(site)}:
@@ -223,25 +219,22 @@ class Grid:
 
 
 def _among(name: str, given: Any, count: int) -> Sequence[int]:
-    chosen = (
-        list(range(count))
-        if given is None
-        else np.ravel(list(given) if isinstance(given, set | Iterator) else given).tolist()
-    )
+    if given is None or isinstance(given, slice):
+        given = range(count)[given or slice(None)]
+    given = given.tolist() if isinstance(given, Tensor) else given
+    chosen = np.ravel(list(given) if isinstance(given, set | Iterator) else given).tolist()
     if not chosen or len({*chosen}) < len(chosen) or not all(type(one) is int and 0 <= one < count for one in chosen):
         raise MechuqError(f"The {name} are distinct numbers from 0 to {count - 1}, so not {given!r:.60}.")
     return chosen
 
 
 def _listed(positions: Any) -> list[Any]:
-    """A mask stands for the positions at which it is true, and ("words", 1) for one span."""
+    """A mask is one item, and so is ("words", 1)."""
     positions = positions.tolist() if hasattr(positions, "tolist") else positions
     match positions:
-        case str() | int() | slice() | tuple((str(), int())):
+        case str() | tuple((str(), int())) | [bool(), *_]:
             return [positions]
-        case [bool(), *_]:
-            return np.flatnonzero(positions).tolist()
-    return list(positions)
+    return list(positions) if isinstance(positions, Iterable) else [positions]
 
 
 def _ends() -> list[tuple[str, str]]:

@@ -53,17 +53,25 @@ class Tokens(Prompt):
         return cls(**vars(prompt), text="".join(pieces), offsets=token_offsets(pieces, "".join(pieces)).tolist())
 
     def positions(self, words: Words) -> range:
-        if not isinstance(words, str) and not (isinstance(words, tuple) and isinstance(words[0], str)):
-            every = range(len(self.ids))
-            listed = list(every[words]) if isinstance(words, slice) else np.ravel(words).tolist()
-            if not listed or listed[0] not in every or listed != list(every[int(listed[0]) :][: len(listed)]):
-                raise MechuqError(f"{words!r:.60} is not a run of positions among {len(self.ids)} tokens.")
-            return every[int(listed[0]) :][: len(listed)]
-        if isinstance(words, str) and words in self.spans:
-            return self.spans[words]
-        start, end = _place(self.text, words)
-        inside = [index for index, (first, last) in enumerate(self.offsets) if first < end and last > start]
-        return range(inside[0], inside[-1] + 1)
+        """Those of a span, which are neighbours."""
+        found = self.select(words)
+        if not found or found != list(range(found[0], found[-1] + 1)):
+            raise MechuqError(f"{words!r:.60} is not a run of positions among {len(self.ids)} tokens.")
+        return range(found[0], found[-1] + 1)
+
+    def select(self, wanted: Any) -> list[int]:
+        """The positions of a span's name, of words, of a slice, of a mask, or of numbers that may count back."""
+        match wanted:
+            case str() if wanted in self.spans:
+                return list(self.spans[wanted])
+            case str() | tuple((str(), int())):
+                start, end = _place(self.text, wanted)
+                return [index for index, (first, last) in enumerate(self.offsets) if first < end and last > start]
+        listed = wanted.tolist() if isinstance(wanted, Tensor) else wanted
+        try:
+            return np.arange(len(self.ids))[listed if isinstance(listed, slice) else np.ravel(listed)].tolist()
+        except IndexError as error:
+            raise MechuqError(f"A prompt has {len(self.ids)} tokens, so no position {wanted!r:.60}.") from error
 
 
 @dataclass(frozen=True)
@@ -110,10 +118,23 @@ def one_sequence(model: Model, ids: object, name: str) -> Ids:
     return found.long().clone()
 
 
+def one_prompt(model: Model, ids: object, name: str) -> Ids:
+    """As `one_sequence`, without pads. A tokenizer's output is accepted too."""
+    if not isinstance(ids, Mapping):
+        row = one_sequence(model, ids, name)
+        return _without_pads(model, row[None], name, None)[0] if len(row) else row
+    first, *others = tokenised(model, ids, name)
+    if others:
+        raise MechuqError(f"{name} must be one sequence of token ids, not {1 + len(others)}.")
+    return first.ids
+
+
 def _listed(given: Any, name: str) -> list[Any]:
     """The prompts in a list, a table's column, a batch of ids or a tokenizer's output. One prompt is a list of one."""
     if isinstance(given, pd.DataFrame):
         raise MechuqError(f"{name} is a whole table: give the column that holds the prompts.")
+    if isinstance(given, set | frozenset):
+        raise MechuqError(f"{name} is a set, which has no order by which to pair its prompts: give a list.")
     if isinstance(given, Mapping) and "input_ids" in given:
         ids, mask = given["input_ids"], given.get("attention_mask")
         if mask is None:

@@ -205,6 +205,7 @@ def test_a_long_prompt_goes_by_sentences_and_a_long_answer_by_the_tokens_near_th
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"answer": ""}, "is empty"), ({"token": 99}, "no token 99"), ({"token": "Eve"}, "not in the answer"),
+     ({"rival": ["Bob"]}, "`rival` one text"),
      ({"rival": ANSWER}, "does not differ"), ({"token": "is", "rival": "is Bob"}, "first at ' is', which was named")],
 )  # fmt: skip
 def test_bad_input_is_named(model, options, message):

@@ -62,6 +62,26 @@ def test_a_padded_batch_gives_each_prompt_as_if_alone(base_model_of, kind, side,
     assert torch.equal(one_row.ids, alone[0][0])
 
 
+def test_trace_ids_drops_a_prompts_pads(gpt2):
+    padded, alone = gpt2.lens.to_tokens(CLEAN)[0], gpt2.lens.to_tokens(CLEAN[0])[0]
+    for prompt in (padded, {"input_ids": padded, "attention_mask": torch.arange(len(padded)) < len(alone)}):
+        assert mechuq.dud.trace_ids(gpt2, prompt, [5]).ids.tolist() == [*alone.tolist(), 5]
+
+
+@pytest.mark.parametrize(("clean", "corrupt", "message"), [(CLEAN, [], "no prompt at all"), ({*CLEAN}, CORRUPT, "set")])
+def test_prompts_that_cannot_be_paired_are_refused(gpt2, clean, corrupt, message):
+    with pytest.raises(MechuqError, match=message):
+        patched(gpt2, clean, corrupt)
+
+
+def test_a_mask_and_a_span_from_the_end_choose_the_same_token(gpt2):
+    clean, corrupt = (gpt2.lens.to_tokens(texts[0]) for texts in (CLEAN, CORRUPT))
+    for prompt, positions in ((clean, clean != corrupt), (Marked(clean, name=-1), "name")):
+        assert patched(gpt2, prompt, corrupt, positions=positions, by="position").axes["position"] == [
+            len(clean[0]) - 1
+        ]
+
+
 def test_a_last_token_that_may_be_a_pad_needs_a_mask(gpt2):
     ids = torch.tensor([7, 8, gpt2.tokenizer.eos_token_id])
     for given in (ids, torch.stack([ids, ids.flip(0)])):

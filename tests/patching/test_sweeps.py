@@ -209,6 +209,8 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
         ({"by": ("head", "neuron")}, "not both"),
         ({"by": "head", "heads": [4]}, "from 0 to 3"),
         ({"positions": [9]}, "no position 9"),
+        ({"positions": [True, False]}, "no position"),
+        ({"sites": ["z", "z"]}, "each site once"),
         ({"positions": "subject"}, "not a marked span"),
         ({"metric": metrics.kl(), "direction": "corrupt", "method": "gradient"}, "no slope"),
         ({"metric": lambda logits: logits[0, -1, 3].item(), "method": "screened"}, "needs the metric's gradient"),
