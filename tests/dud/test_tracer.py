@@ -248,7 +248,7 @@ def test_traces_keep_no_tensors(model, method):
         ({"noise": Noise(span="context")}, "pass a noise tensor"),
         ({"prompt_ids": torch.tensor([5000])}, "outside the model's vocabulary"),
         ({"prompt_ids": torch.ones(2, 3, dtype=torch.long)}, "one sequence"),
-        ({"prompt_ids": torch.ones(2000, dtype=torch.long)}, "more than the 1024"),
+        ({"prompt_ids": tiny.random_ids(2000)}, "more than the 1024"),
     ],
 )
 def test_bad_input_is_named(model, options, message):
