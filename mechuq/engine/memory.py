@@ -49,13 +49,8 @@ def mlp_width(model: Network) -> int:
 def cache_bytes(model: Network) -> int:
     """What a token's keys and values take, in all layers."""
     cfg = model.lens.cfg
-    return (
-        2
-        * model.n_layers
-        * (cfg.n_key_value_heads or cfg.n_heads)
-        * cfg.d_head
-        * activation_dtype(model.dtype).itemsize
-    )
+    width = (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+    return 2 * model.n_layers * width * activation_dtype(model.dtype).itemsize
 
 
 def row_bytes(model: Network) -> int:

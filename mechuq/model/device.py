@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
@@ -18,8 +19,11 @@ from torch import Tensor, nn
 
 from mechuq.errors import MechuqError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 Place = str | dict[str, int | str]
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _LIMIT_FILES = {"": ("memory.max", "memory.high"), "memory": ("memory.limit_in_bytes",)}  # in versions 2 and 1
@@ -35,7 +39,7 @@ def chosen_device(device: object = None, can_spread: bool = True) -> str:
     """The default is CUDA where there is one. So is "auto" for a model that is not to be spread over GPUs."""
     if device in (None, "", "auto"):
         if not torch.cuda.is_available() and (problem := _unusable_gpu()):
-            log.warning("Running on the CPU. %s", problem)
+            _log.warning("Running on the CPU. %s", problem)
         if device == "auto" and can_spread:
             return "auto"
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -92,6 +96,12 @@ def chosen_dtype(
         return dtype or "auto"
     room = sum(torch.cuda.mem_get_info(gpu)[1] for gpu in gpus) // 2  # not what is free, so that the choice repeats
     return torch.float32 if count_weights() * torch.float32.itemsize <= room else torch.float16
+
+
+def log_loaded(name: str, model: "PreTrainedModel") -> None:
+    """Commands show this line."""
+    devices = dict.fromkeys("disk" if weight.is_meta else str(weight.device) for weight in model.parameters())
+    _log.info("Loaded %s on %s, in %s.", name, " and ".join(devices), str(model.dtype).removeprefix("torch."))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from mechuq.model.adapters import add_adapter
 from mechuq.model.bridging import bridge, text_only
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
-from mechuq.model.device import Place, chosen_device, chosen_dtype, gpus_of, log, requiring_room
+from mechuq.model.device import Place, chosen_device, chosen_dtype, log_loaded, requiring_room
 from mechuq.model.fingerprint import Description
 from mechuq.model.hub import Source, base_of, blaming_model, has_tokenizer, load_tokenizer
 from mechuq.model.lens import Lens
@@ -56,8 +56,7 @@ def load_checkpoint(
         model = wrap(checkpoint.bridge(inner, place), checkpoint.tokenizer, name)
         require_unchanged(inner, unbridged)
     model.saved_as, model.given_template = saved_as, checkpoint.tokenizer.chat_template if chat_template else None
-    devices = gpus_of(getattr(inner, "hf_device_map", {})) or [model.device]
-    log.info("Loaded %s on %s, in %s.", name, " and ".join(map(str, devices)), str(model.dtype).removeprefix("torch."))
+    log_loaded(name, inner)
     return model
 
 
