@@ -69,11 +69,12 @@ def judge(
         device: That of the helper model. The default is CUDA if there is one.
     """
     name, threshold = _parse(rule)
-    if not len(answers) == len(references) == len(questions):
-        raise MechuqError(
-            f"There are {len(answers)} answers, {len(references)} lists of references and {len(questions)} questions, "
-            "but the numbers must be equal."
-        )
+    given = {"questions": questions, "references": references, "choices": choices, "wrong_references": wrong_references}
+    for part, each in given.items():
+        if each is not None and len(each) != len(answers):
+            raise MechuqError(
+                f"There are {len(answers)} answers and {part} for {len(each)}, but the numbers must be equal."
+            )
     cases = map(
         _Case,
         [answer.strip() for answer in answers],
@@ -90,8 +91,6 @@ def judge(
 def _lists_of_texts(name: str, lists: Sequence[Sequence[str] | None] | None, count: int) -> list[list[str]]:
     if lists is None:
         return [[] for _ in range(count)]
-    if len(lists) != count:
-        raise MechuqError(f"There are {count} answers and {len(lists)} lists of {name}, but the numbers must be equal.")
     if any(isinstance(texts, str) for texts in lists):
         raise MechuqError(f"Each answer's {name} must be a list of texts, not one text.")
     # A blank option still takes up a letter.

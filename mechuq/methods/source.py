@@ -24,7 +24,7 @@ WORDS = (
 )  # fmt: skip
 
 # What tables and logs write where a value is missing.
-_NOTHING = re.compile(r"[-–—?.]{0,3}|\{\}|#?n/a|<na>|nan|null|none|undefined", re.I)
+_NOTHING = re.compile(r"[-–—?.]{1,3}|\{\}|#?n/a|<na>|nan|null|none|undefined", re.I)
 _CLOCK = re.compile(r"\b([01]?\d|2[0-4]):[0-5]?\d\b")
 _NEGATION = re.compile(r"\b(?:no|not|never|without|nor|neither|lack\w*|cannot|unavailable|unknown)\b|n['’]t\b", re.I)
 _TURN = re.compile(r"[.;!?\n]|\b(?:but|however|although|while|though)\b", re.I)
@@ -60,6 +60,7 @@ class Source:
         chat = example.messages or []
         said = [text for turn in chat for text in _said(turn) if text not in ("", example.question)]
         question, context = example.question, example.context or ""
+        context = "" if _NOTHING.fullmatch(context) else context
         if context == question or len(context) > _LEAST_PASTED_CHARACTERS:  # it may also be pasted in the prompt
             question, *said = (text.replace(context, "").strip() for text in (question, *said))
         is_the_prompt = not (context or any(turn["role"] == "tool" for turn in chat))
@@ -78,10 +79,8 @@ class Source:
 
         It holds facts if it is mostly statements, or if one shares two content words with the question and the answer.
         """
-        if _NOTHING.fullmatch(self.text.strip()):
-            return False
-        if not self.is_the_prompt:
-            return True
+        if not self.is_the_prompt or not self.text.strip():
+            return bool(self.text.strip())
         sentences = [self.text[start:end] for start, end in self.sentences]
         statements = [sentence for sentence in sentences if not _INSTRUCTION.search(sentence)]
         impersonal = sum(len(sentence) for sentence in statements if not _SECOND_PERSON.search(sentence))

@@ -13,6 +13,7 @@ from scipy.special import logit
 import mechuq
 from mechuq import MechuqError
 from mechuq.detector import checking
+from mechuq.storing import write_whole
 from tests.browser import CHROMIUM, needs_browser
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -86,7 +87,8 @@ def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeyp
 
 @pytest.mark.parametrize("context", ["N/A", "nan", "None", "null", "-", "{}"])
 def test_a_mark_for_a_missing_value_is_no_source(context):
-    assert mechuq.Checker().check("What is the capital of Australia?", "Canberra.", context).risk is None
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is Australia's capital?"}]
+    assert mechuq.Checker().check(chat, "Canberra.", context).risk is None
 
 
 def test_a_row_gets_what_it_gets_alone(model, detector, monkeypatch):
@@ -149,7 +151,10 @@ def eager(model_of, detector, tmp_path_factory):
 
 
 @pytest.fixture
-def log(command, folder_of, eager):
+def log(command, folder_of, model_of, eager, monkeypatch):
+    """A log, and the command that checks it. Its reader is loaded once for all the commands."""
+    reader = model_of("llama")
+    monkeypatch.setattr(mechuq, "load", lambda *name, **options: reader)
     asked = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "tool_calls": [{"name": "look"}]}]
     chat = [*asked, {"role": "tool", "content": CONTEXT}]
     answers = {"fine": "The shop sells bread. It opens at nine.", "=wrong": WRONG, "empty": "", "long": "word " * 400}
@@ -214,6 +219,20 @@ def test_a_command_that_fails_leaves_the_earlier_scores_and_page(command, log, m
     monkeypatch.setattr(checking, "contrast", lambda *given: max(map(len, given[2])) <= longest and contrast(*given))
     assert message in command(f"{log} --out scores.jsonl")[0]
     assert len(before) == 2 and {path: path.read_bytes() for path in before} == before
+
+
+def test_a_command_that_is_killed_while_it_writes_can_be_run_again(command, log, monkeypatch):
+    def killed(path, content):
+        if path.name == "scores.jsonl":
+            raise KeyboardInterrupt
+        write_whole(path, content)
+
+    command(f"{log} --out scores.jsonl")
+    Path("log.jsonl").write_text(Path("log.jsonl").read_text().replace("bread", "jam"))
+    with monkeypatch.context() as patches:
+        patches.setattr("mechuq.detector.score_files.write_whole", killed)
+        assert command(f"{log} --out scores.jsonl")[0] != 0
+    assert command(f"{log} --out scores.jsonl")[0] == 0 and "jam." in Path("scores.jsonl").read_text()
 
 
 def test_a_users_own_unfinished_file_is_kept(command, log):
