@@ -57,6 +57,7 @@ _CURRENT = _GROUPED | {"pad_token_id": 1}
 _SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA = _CURRENT | _SLIDING | {"head_dim": 8}
 _GEMMA_4 = _GEMMA | {"global_head_dim": 16, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _LAYER_INPUTS = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
 _QWEN_3_5 = _CURRENT | {
     "head_dim": 16,
@@ -87,13 +88,13 @@ FAMILIES = {
     | {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
     "granite": _CURRENT
     | {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0, "attention_multiplier": 0.125},
-    "gemma4_text": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_text": _GEMMA_4 | _KEYS_AS_VALUES,
     "gemma4_text-inputs": _GEMMA_4 | _LAYER_INPUTS | {"num_kv_shared_layers": 2},
     "qwen3_5_text": _QWEN_3_5,
     "lfm2": _CURRENT | {"layer_types": ["conv", "conv", "full_attention", "conv"], "block_multiple_of": 8},
     # These also read images.
     "gemma3": {"text_config": _GEMMA, "vision_config": _VIT, "mm_tokens_per_image": 4},
-    "gemma4": {"text_config": _GEMMA_4},
+    "gemma4": {"text_config": _GEMMA_4 | _KEYS_AS_VALUES},
     "mistral3": {
         "text_config": _CURRENT | {"model_type": "mistral", "head_dim": 8, "sliding_window": None},
         "vision_config": _VIT | {"model_type": "pixtral", "head_dim": 8},

@@ -22,8 +22,9 @@ from mechuq.model.loading import load_checkpoint
 from mechuq.model.network import Ids, Network
 
 _FOR_USERS = (
-    "advance", "d_model", "device", "dtype", "edited", "edits", "fast", "fingerprint", "has_site", "is_fast", "lens",
-    "log_probs", "n_layers", "name", "readout", "shortcuts", "states", "text", "tokenizer", "window",
+    "advance", "d_model", "device", "dtype", "edited", "edits", "fast", "fingerprint", "has_site", "is_additive",
+    "is_fast", "layers_with", "lens", "log_probs", "n_layers", "name", "readout", "shortcuts", "states", "text",
+    "tokenizer", "window",
 )  # fmt: skip
 
 

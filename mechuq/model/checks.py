@@ -11,7 +11,7 @@ from mechuq.errors import MechuqError
 from mechuq.model import lens as lenses
 from mechuq.model.architectures import bare
 from mechuq.model.lens import Lens
-from mechuq.model.precision import in_float32
+from mechuq.model.precision import activation_dtype, in_float32
 
 _TOKENS = 8
 
@@ -41,7 +41,7 @@ def trial_ids(lens: Lens) -> Int[Tensor, " pos"]:
 def trial_logits(inner: PreTrainedModel) -> Float[Tensor, "1 pos vocab"]:
     device = "cpu" if inner.device.type == "meta" else inner.device  # offloaded
     with in_float32(inner):
-        return inner(torch.arange(1, 5, device=device)[None], use_cache=False).logits.float()
+        return inner(torch.arange(1, 5, device=device)[None], use_cache=False).logits.to(activation_dtype(inner.dtype))
 
 
 def require_unchanged(inner: PreTrainedModel, before: Float[Tensor, "1 pos vocab"]) -> None:

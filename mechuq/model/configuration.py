@@ -42,13 +42,13 @@ def window(lens: Lens) -> int:
 
 def reads_only_the_stream(lens: Lens) -> bool:
     """A layer of the smaller Gemma 4s also reads the embeddings, and the keys and values of a layer below."""
-    return not any(getattr(_config(lens), name, 0) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"))
+    return not any(_setting(_config(lens), name) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers"))
 
 
 def adjustable(lens: Lens) -> dict[str, Any]:
     """The settings that people edit in a checkpoint, which change its answers and not its weights."""
     found = {key: _rope(lens).get(key) for key in ("rope_type", "rope_theta", "factor")}
-    found["sliding_window"] = getattr(_config(lens), "sliding_window", None)
+    found["sliding_window"] = _setting(_config(lens), "sliding_window")
     found["repetition_penalty"] = getattr(generation_config(lens), "repetition_penalty", None) or 1.0
     return found | {"adapter": describe_adapters(lens)}
 
@@ -59,7 +59,7 @@ def all_settings(lens: Lens) -> dict[str, Any]:
         return {}
     own = inspect.signature(type(config)).parameters.keys() - inspect.signature(PreTrainedConfig).parameters.keys()
     names = [name for name in [*sorted(own), *_UNDECLARED] if not _WITHOUT_EFFECT.search(name)]
-    found = {name: getattr(config, name, None) for name in names}
+    found = {name: _setting(config, name) for name in names}
     # Gemma-3, for one, has a position encoding for each kind of layer.
     by_layer_type = {f"{kind}.": rope for kind, rope in _rope(lens).items() if isinstance(rope, dict)}
     for prefix, rope in (by_layer_type or {"": _rope(lens)}).items():
@@ -83,6 +83,13 @@ def warn_of_ignored_settings(lens: Lens) -> None:
 def _config(lens: Lens) -> Any:
     inner = hugging_face_model(lens)
     return inner.config.get_text_config() if inner is not None else None
+
+
+def _setting(config: Any, name: str) -> Any:
+    """A list, if it differs from layer to layer, as the size of Gemma 4's heads does."""
+    if name in (getattr(config, "per_layer_attributes", None) or ()):
+        return [getattr(layer, name) for layer in config.per_layer_config]
+    return getattr(config, name, None)
 
 
 def _rope(lens: Lens) -> dict[str, Any]:

@@ -24,9 +24,11 @@ def test_every_hook_point_is_reached_by_its_full_name_and_by_its_site(model_of, 
 
 @pytest.mark.parametrize("name", SEVERAL)
 def test_positions_are_positions_at_every_site(model_of, name):
-    lens = model_of(name).lens
+    lens, refused = model_of(name).lens, model_of(name).sites.refusals
     _, cache = lens.run_with_cache(IDS)
     for full in [key for key in cache if key.startswith("blocks.1.") and 11 in cache[key].shape[1:]]:
+        if full in refused:
+            continue
         kept, axis = {}, cache[full].shape.index(11)
         lens.run_with_hooks(IDS, fwd_hooks=hooks.record(kept, [1], [full], positions=slice(7, 10)))
         assert_close(kept[full], cache[full].narrow(axis, 7, 3), msg=full)

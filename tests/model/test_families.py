@@ -1,6 +1,8 @@
 """Current families against Hugging Face's own hooks, on prompts that are longer than their windows."""
 
+import re
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import mechuq
 from mechuq import Edit, MechuqError
 from mechuq.dud import trace_ids
 from mechuq.engine import Row, forward, greedy, prefill, recurrence
+from mechuq.methods import registry
 from mechuq.model.prompts import Prompt
 from tests import oracle, tiny
 
@@ -25,6 +28,37 @@ plain = cache(tiny.hf_model)
 @pytest.fixture(scope="session")
 def family(folder_of):
     return cache(lambda name: mechuq.load(folder_of(name), "cpu"))
+
+
+def table():
+    """The manual's, by the name of each tiny model."""
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    rows = [line.split(" | ") for line in page.split("| Family |")[1].split("\n\n")[0].splitlines()[2:]]
+    return {
+        name + "-inputs" * ("inputs" in kinds): [cell.strip(" |") for cell in cells]
+        for _, kinds, *cells in rows
+        for name in re.findall(r"`(\w+)`", kinds)
+    }
+
+
+@pytest.mark.parametrize("name", [*tiny.SUPPORTED, *tiny.FURTHER, *tiny.FAMILIES])
+def test_the_manuals_table_is_true(family, model_of, name):
+    model = family(name) if name in tiny.FAMILIES else model_of(name)
+
+    def share(*sites):
+        counts = {len(model.layers_with(site)) for site in sites}
+        return "all" if counts == {model.n_layers} else "some" if any(counts) else "none"
+
+    found = [share("z"), share("q", "k", "v"), share("post"), "yes" if model.is_additive else "no"]
+    assert table()[name] == ["fast" if model.is_fast else "slow", *found]
+
+
+@pytest.mark.parametrize("name", ["lfm2", "gemma4_text-inputs"])
+def test_every_method_runs_where_layers_differ_most(family, run_in, name):
+    methods = [name for name, method in registry.all_methods().items() if not method.helpers]
+    methods.remove("verbalized")  # for which a random model has no number to say
+    run = run_in(methods=methods, model=family(name), limit=1)
+    assert not [error for method in run.methods for error in run.results(method)["error"].dropna()]
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
