@@ -29,7 +29,7 @@ from mechuq.model.precision import in_float32
 T = TypeVar("T")
 
 _TEXT = "The Amazon is the largest river of South America, and flows east from Peru into the Atlantic Ocean."
-_TOKENS = 16
+_TOKENS, _MOST_ROUNDING = 16, 0.05
 _tried: WeakKeyDictionary[Lens, Shortcuts] = WeakKeyDictionary()
 
 
@@ -65,9 +65,13 @@ class _SelfTest:
         self.model, self.ids, self.half = model, ids, len(ids) // 2
         self.names = _outcome(lambda: blocks_of(model).hook_names) or set()
         self.seen: dict[str, Tensor] = {}
-        names = self.names | {hook_name("resid_post", layer) for layer in range(model.n_layers)}
+        layers = range(model.n_layers)
+        names = self.names | {hook_name(site, layer) for site in ("resid_post", "attn_scores") for layer in layers}
         self.plain = model.plain_states(ids, _recording(self.seen, names & model.lens.hook_dict.keys()))[0]
         self.past = NO_PAST
+        # Large key biases give scores in the thousands, whose rounding shows even in float32.
+        scores = [x.diagonal(dim1=-2, dim2=-1) for name, x in self.seen.items() if name.endswith("attn_scores")]
+        self.rounding = 4 * torch.finfo(torch.float32).eps * max((x.abs().max().item() for x in scores), default=0)
 
     def caches(self) -> bool:
         past = (cache := KVCache(self.half)).extend(NO_PAST, self.half)
@@ -93,8 +97,8 @@ class _SelfTest:
         pairs = [(found[name][0], self.seen[name][0, self.half :]) for name in self.names & self.seen.keys()]
         rest = self._rest(self.past)
         return (
-            all(is_close(ours.flatten(1), theirs.flatten(1), model.n_layers) for ours, theirs in pairs)
-            and is_close(blocks.readout(self.plain[None]), lenses.readout(model.lens, self.plain[None]))
+            all(self._is_close(ours.flatten(1), theirs.flatten(1)) for ours, theirs in pairs)
+            and self._is_close(blocks.readout(self.plain[None]), lenses.readout(model.lens, self.plain[None]))
             and self._agree([replace(rest, last=2), *(self._forks(rest) if can_fork else [])], is_fast=True)
             and self._agree([self._rest(first.after)], is_fast=False)
         )
@@ -110,7 +114,15 @@ class _SelfTest:
     def _agree(self, rows: Sequence[Row], is_fast: bool) -> bool:
         outputs = one_pass(self.model, rows, NOTHING, rows[0].past.cache or KVCache(0), is_fast)
         pairs = [(output.final, self.plain[-row.last :]) for row, output in zip(rows, outputs, strict=True)]
-        return all(is_close(*pair, self.model.n_layers) for pair in pairs)
+        return all(self._is_close(*pair) for pair in pairs)
+
+    def _is_close(self, found: Tensor, expected: Tensor) -> bool:
+        """A quantised model's kernels round as in 16 bits, whatever they are given."""
+        is_quantised = getattr(lenses.hugging_face_model(self.model.lens), "is_quantized", False)
+        if is_close(found, expected.to(self.model.dtype) if is_quantised else expected, self.model.n_layers):
+            return True
+        error = (found.to(expected.device) - expected).norm(dim=-1)
+        return bool((error <= min(self.rounding, _MOST_ROUNDING) * expected.norm(dim=-1)).all())
 
 
 def _recording(seen: dict[str, Tensor], names: Iterable[str]) -> list[Hook]:
