@@ -255,12 +255,12 @@ class _NoCache:
     def update(self, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         return keys, values
 
-    def get_seq_length(self, layer: int = 0) -> Int[Tensor, " token"] | int:
-        """Llama 4 adds this to a count of its tokens, to scale queries by position. So it is what makes that true."""
+    def get_seq_length(self, layer: int = 0) -> Int[Tensor, " token"]:
+        """Llama 4 adds this to a count of its tokens, to scale queries by position. The sum is then their positions."""
         state = current.get()
-        if state.layer is None:
-            return 0
-        positions = state.positions[: len(state.resid_pre)].to(state.resid_pre.device)
+        positions = state.positions
+        if state.layer is not None:
+            positions = positions[: len(state.resid_pre)].to(state.resid_pre.device)
         return positions - torch.arange(len(positions), device=positions.device)
 
 
