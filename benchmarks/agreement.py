@@ -20,9 +20,11 @@ from mechuq.dud import trace_ids
 from mechuq.flue.sampler import measure_tokens
 from mechuq.hooks.mixing import Mixer
 
-CLEAN, CORRUPT, RIGHT, WRONG = "The capital of France is", "The capital of Italy is", " Paris", " Rome"
+CLEAN, CORRUPT, RIGHT, WRONG = "Paris is in", "London is in", " France", " England"
 # In nats or logits. In bfloat16, `patch` and `explain` compute in float32, and DUD and FLUE do not.
 TOLERANCE, ROUNDED_TOLERANCE, ROUNDED = 2e-3, 0.25, ["DUD", "FLUE"]
+ORDER = [("mechuq", "float32"), ("Hugging Face", "float32"), ("mechuq", "bfloat16"), ("Hugging Face", "bfloat16")]
+TRUTH = "Hugging Face, float32"
 
 
 class Trial:
@@ -37,7 +39,7 @@ class Trial:
         self.heads = [0, config.num_attention_heads - 1]
         generator = torch.Generator().manual_seed(0)
         self.noise = 0.1 * torch.randn(len(self.clean), config.hidden_size, generator=generator)
-        self.noise[:-2] = 0
+        self.noise[:-2] = 0  # a prefix to cache
 
     def by_mechuq(self, dtype):
         model = mechuq.load(self.name, dtype=dtype, chat=False)
@@ -111,21 +113,26 @@ class Trial:
         }
 
 
+def differences(found):
+    truth = found[TRUTH]
+    columns = {key: {part: own[part] - truth[part] for part in own} for key, own in found.items() if key != TRUTH}
+    columns = {"largest value": truth} | columns
+    return pd.DataFrame({key: {part: x.abs().max().item() for part, x in own.items()} for key, own in columns.items()})
+
+
 def main(name: str = "HuggingFaceTB/SmolLM3-3B"):
     """NAME is a model with Llama's module names."""
     trial, found = Trial(name), {}
-    for label, work in (("mechuq", trial.by_mechuq), ("Hugging Face", trial.by_hooks)):
-        for dtype in ("bfloat16", "float32"):
-            start, key = time.process_time(), f"{label}, {dtype}"
-            found[key] = work(getattr(torch, dtype))
-            gc.collect()
-            print(f"{key}: {time.process_time() - start:.0f} s of processor time", flush=True)
+    for label, dtype in ORDER:
+        start, key = time.process_time(), f"{label}, {dtype}"
+        found[key] = (trial.by_mechuq if label == "mechuq" else trial.by_hooks)(getattr(torch, dtype))
+        gc.collect()
+        print(f"{key}: {time.process_time() - start:.0f} s of processor time", flush=True)
+        if TRUTH in found:
+            print(differences(found).to_string(float_format="{:.2g}".format), flush=True)
 
-    truth = found.pop("Hugging Face, float32")
-    errors = {key: {part: (own[part] - truth[part]).abs().max().item() for part in own} for key, own in found.items()}
-    table = pd.DataFrame({"largest value": {part: own.abs().max().item() for part, own in truth.items()}} | errors)
-    print(f"{name}, {hardware()}\nThe largest difference from Hugging Face in float32:")
-    print(table.to_string(float_format="{:.2g}".format))
+    print(f"These are the largest differences from {TRUTH}, for {name} on {hardware()}.")
+    table = differences(found)
     narrow = table["mechuq, bfloat16"]
     assert table["mechuq, float32"].max() < TOLERANCE
     assert narrow[ROUNDED].max() < ROUNDED_TOLERANCE and narrow.drop(ROUNDED).max() < TOLERANCE

@@ -49,7 +49,7 @@ def find_shortcuts(model: Network) -> Shortcuts:
         if is_fast is False:
             warnings.warn("This model failed the test of the fast path, so it will run slower.", stacklevel=3)
         if model.dtype != torch.float32:
-            require_finite(one_pass(model, [Row(ids, last=len(ids))], NOTHING, KVCache(0), bool(is_fast))[0].final)
+            require_finite(one_pass(model, [Row(ids[: test.half])], NOTHING, KVCache(0), bool(is_fast))[0].final)
     _tried[model.lens] = Shortcuts(can_cache, can_fork, bool(is_fast))
     return _tried[model.lens]
 
@@ -87,7 +87,7 @@ class _SelfTest:
         model, blocks, found = self.model, blocks_of(self.model), dict[str, Tensor]()
         cache = KVCache(2 * len(self.ids))
         other, first = (
-            Row(ids, after=cache.extend(NO_PAST, len(ids))) for ids in (self.ids.flip(0), self.ids[: self.half])
+            Row(ids, after=cache.extend(NO_PAST, len(ids))) for ids in (self.ids[-3:], self.ids[: self.half])
         )
         assert first.after is not None
         second = replace(self._rest(first.after), hooks=_recording(found, self.names))
