@@ -14,6 +14,7 @@ SHAPE = {"num_hidden_layers": LAYERS, "hidden_size": 512, "intermediate_size": 1
 SHAPE |= {"num_attention_heads": 8, "head_dim": 64, "initializer_range": 0.02}
 SLIDING = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2)}
 FAMILIES = {
+    "llama": {},
     "smollm3": {},
     "olmo3": SLIDING,
     "gpt_oss": SLIDING | {"num_local_experts": 8, "intermediate_size": 512},
