@@ -67,7 +67,8 @@ class _SelfTest:
         self.seen: dict[str, Tensor] = {}
         layers = range(model.n_layers)
         names = self.names | {hook_name(site, layer) for site in ("resid_post", "attn_scores") for layer in layers}
-        self.plain = model.plain_states(ids, _recording(self.seen, names & model.lens.hook_dict.keys()))[0]
+        names = (names & model.lens.hook_dict.keys()) - model.sites.refusals.keys()
+        self.plain = model.plain_states(ids, _recording(self.seen, names))[0]
         self.past = NO_PAST
         # Large key biases give scores in the thousands, whose rounding shows even in float32.
         scores = [x.diagonal(dim1=-2, dim2=-1) for name, x in self.seen.items() if name.endswith("attn_scores")]
