@@ -18,15 +18,25 @@ from mechuq.model.precision import is_widening, widened_product
 # For so many rows, MKL multiplies up to twice as fast with the weights on the left.
 _FEW_ROWS = range(4, 65)
 _USUAL_ROWS = 256
+
+
+def _has_one_dnn() -> bool:
+    """torch has only private calls for oneDNN's product. If they are gone or have changed, MKL does the work."""
+    ones = torch.ones(2, 2, dtype=torch.float32, device="cpu")
+    try:
+        laid_out = torch.ops.mkldnn._reorder_linear_weight(ones, _USUAL_ROWS)
+        return torch.equal(torch.ops.mkldnn._linear_pointwise(ones, laid_out, None, "none", [], ""), 2 * ones)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
 # MKL, which torch uses for float32, leaves an AMD processor's AVX-512 idle. oneDNN does not, and is twice as fast.
 MKL_IS_SLOW = (
     torch.backends.mkl.is_available()
-    and torch.backends.mkldnn.is_available()
-    # torch has no public call for oneDNN's product. Without these private ones, MKL does the work.
-    and all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.cpu, "get_capabilities")  # an older torch does not name its processor
     and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    and _has_one_dnn()
 )
 _packed: ContextVar[dict["Projection", Tensor] | None] = ContextVar("packed", default=None)
 _without_gradients: ContextVar[bool] = ContextVar("without_gradients", default=False)

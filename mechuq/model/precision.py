@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from mechuq.model.lens import all_modules
 
 _NARROW = frozenset({torch.bfloat16, torch.float16})
-_WEIGHTS_AT_ONCE = 2**26
+_CPU_WEIGHTS, _GPU_WEIGHTS = 2**20, 2**26  # widened at once. On a CPU, larger parts spend their time in page faults.
 _is_widening: ContextVar[bool] = ContextVar("is_widening", default=False)
 
 
@@ -64,7 +64,8 @@ def widened_product(
     bias: Float[Tensor, " d_out"] | None = None,
 ) -> Float[Tensor, "... d_out"]:
     """A linear layer, a part at a time: in float32, an unembedding alone can take several gigabytes."""
-    parts = [product(input, part.float()) for part in weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))]
+    rows = max(1, (_CPU_WEIGHTS if weight.is_cpu else _GPU_WEIGHTS) // weight.shape[1])
+    parts = [product(input, part.float()) for part in weight.split(rows)]
     found = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
     return found if bias is None else found + bias
 

@@ -78,3 +78,11 @@ def test_copies_need_room_and_do_not_outlast_the_promise(memory, available, is_c
         module.weight.data.zero_()
         assert layer(x).any() == is_copied
     assert not layer(x).any()
+
+
+@pytest.mark.usefixtures("memory")
+@pytest.mark.parametrize("name", ["_linear_pointwise", "_reorder_linear_weight"])
+def test_one_dnn_is_not_used_if_torchs_private_calls_change(name, monkeypatch):
+    assert projection._has_one_dnn()
+    monkeypatch.setattr(torch.ops.mkldnn, name, lambda: None)
+    assert not projection._has_one_dnn()

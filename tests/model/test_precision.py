@@ -15,7 +15,7 @@ IDS = tiny.random_ids(12)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @torch.no_grad()
 def test_a_pass_equals_that_of_a_float32_copy(architecture, dtype, monkeypatch):
-    monkeypatch.setattr(precision, "_WEIGHTS_AT_ONCE", 1000)
+    monkeypatch.setattr(precision, "_CPU_WEIGHTS", 1000)
     narrow = tiny.hf_model(architecture).to(dtype)
     expected = copy.deepcopy(narrow).float()(IDS[None]).logits
     with torch.autocast("cpu"), in_float32(narrow):
