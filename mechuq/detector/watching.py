@@ -26,8 +26,8 @@ from transformers import StoppingCriteriaList
 from mechuq.detector.applying import Applied, Applier, case_of_ids, without_trailing
 from mechuq.detector.verdict import Verdict
 from mechuq.engine import Past, Prefill, Reading, Record, Row, forward, memory
+from mechuq.engine.cache import adopt, can_adopt
 from mechuq.engine.case import Case
-from mechuq.engine.hf_cache import adopt, can_adopt
 from mechuq.engine.reading import likelihoods
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, reason

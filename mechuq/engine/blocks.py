@@ -24,7 +24,7 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 from mechuq.engine.attention import Attention, Scoring
-from mechuq.engine.cache import KVCache
+from mechuq.engine.cache import Entries, KVCache
 from mechuq.engine.projection import Projection, no_weight_gradients
 from mechuq.engine.recurrence import mix
 from mechuq.engine.rows import Packed, Row
@@ -63,6 +63,7 @@ class Pass:
 
     Attributes:
         calls: What the model would pass to each block beside its input, such as the rotary angles.
+        shared: By kind of layer, the keys and values that Gemma 4's upper layers take from a lower one.
         layer: The one that is running, on `resid_pre`.
     """
 
@@ -71,6 +72,7 @@ class Pass:
     reaches: list[Reach | None]
     positions: Int[Tensor, " token"]
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    shared: dict[str, Entries] = field(default_factory=dict)
     layer: int | None = None
     resid_pre: Packed = field(init=False)
 
@@ -284,7 +286,13 @@ def _attend(
         raise NotImplementedError(f"The fast path does not know this attention's mask, or its settings {unknown}.")
     queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
     only_last = layer == len(state.calls) - 1 and not state.taps.sees_every_token
-    entries, scoring = state.attention.entries(layer, keys, values), Scoring(scaling, reach, softcap, s_aux)
+    if getattr(module, "is_kv_shared_layer", False):
+        entries = state.shared[module.layer_type].to(queries.device)
+    else:
+        entries = state.attention.entries(layer, keys, values)
+    if getattr(module, "store_full_length_kv", False):
+        state.shared[module.layer_type] = entries
+    scoring = Scoring(scaling, reach, softcap, s_aux)
     state.taps.summarise(partial(state.attention.patterns, queries, entries, scoring))
     return state.attention(queries, entries, scoring, only_last)[None], None
 

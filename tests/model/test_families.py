@@ -14,6 +14,7 @@ from mechuq.dud import trace_ids
 from mechuq.engine import Row, forward, greedy, prefill, recurrence
 from mechuq.methods import registry
 from mechuq.model.prompts import Prompt
+from mechuq.patching import estimates
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.skipif(tiny.LENS_3, reason="3.9 lacks most of these families")
@@ -107,8 +108,10 @@ def test_a_step_of_a_hybrid_reads_one_token_of_every_row_at_once(family, name, m
     assert shapes == {(2, 1)}
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
-def test_a_hybrids_gradients_are_the_same_on_both_paths(family, name, monkeypatch):
+@pytest.mark.parametrize("name", [*HYBRIDS, "gemma4_text-inputs"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_gradients_are_the_same_on_both_paths(family, name, recompute, monkeypatch):
+    monkeypatch.setattr(estimates, "_must_recompute", lambda *_: recompute)
     fast = trace_ids(family(name), PROMPT, ANSWER, NOISE, method="gradient")
     monkeypatch.setattr(family(name), "fast", False)
     slow = trace_ids(family(name), PROMPT, ANSWER, NOISE, method="gradient")
