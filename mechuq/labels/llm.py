@@ -171,18 +171,24 @@ class LocalModel:
         import torch
         import transformers
 
-        from mechuq.model.device import chosen_device
+        from mechuq.model.device import chosen_device, chosen_dtype, log_loaded, requiring_room
+
+        def count_weights() -> int:
+            with torch.device("meta"):
+                return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
 
         self.at_once, self.max_tokens = judge.at_once, judge.max_tokens or MAX_TOKENS
         name, device = str(judge.model), chosen_device(judge.device)
-        with blaming(f"The judge {name!r} could not be loaded", Source(name)):
+        with blaming(f"The judge {name!r} could not be loaded", Source(name)), requiring_room(name, device):
             self.tokenizer = load_tokenizer(Source(name), trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.model = transformers.AutoModelForCausalLM.from_pretrained(
                 name,
-                dtype=torch.float32 if device == "cpu" else "auto",
+                dtype="auto" if device == "mps" else chosen_dtype(None, device, config.dtype, count_weights),
                 device_map=device,
                 trust_remote_code=False,
             )
+        log_loaded(name, self.model)
         if not self.tokenizer.chat_template:
             raise MechuqError(f"The judge {name!r} has no chat template: choose a model tuned to chat.")
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token

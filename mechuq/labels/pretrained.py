@@ -43,7 +43,7 @@ class Pretrained:
         import torch
         import transformers
 
-        from mechuq.model.device import chosen_device
+        from mechuq.model.device import chosen_device, log_loaded, requiring_room
 
         device, verbosity = chosen_device(device, can_spread=False), transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # an encoder's unused head would print a table of warnings
@@ -55,7 +55,9 @@ class Pretrained:
                 self.tokenizer = load_tokenizer(Source(name), trust_remote_code=False, **tokenizer_options)
         finally:
             transformers.logging.set_verbosity(verbosity)
-        self.model, self.untrained_weights = model.to(device).eval(), loading["missing_keys"]
+        with requiring_room(name, device):
+            self.model, self.untrained_weights = model.to(device).eval(), loading["missing_keys"]
+        log_loaded(name, self.model)
 
     @property
     def window(self) -> int:

@@ -1,7 +1,7 @@
 """Label rules: a comparison, a threshold, and the best of the references."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import NamedTuple
 
 from mechuq.errors import MechuqError, require_choice
@@ -69,7 +69,12 @@ def judge(
         device: That of the helper model. The default is CUDA if there is one.
     """
     name, threshold = _parse(rule)
-    given = {"questions": questions, "references": references, "choices": choices, "wrong_references": wrong_references}
+    given: dict[str, Sized | None] = {
+        "questions": questions,
+        "references": references,
+        "choices": choices,
+        "wrong_references": wrong_references,
+    }
     for part, each in given.items():
         if each is not None and len(each) != len(answers):
             raise MechuqError(
