@@ -134,6 +134,7 @@ def test_samples_that_end_between_waits_are_those_of_the_cpu(pretended, folder_o
         monkeypatch.setattr(
             model.text, "decode", lambda ids: "".join(["a", " ", "b", "\n", "c.\n"][i % 9 // 2] for i in ids)
         )
+        monkeypatch.setattr(model.text, "piece", lambda token: model.text.decode([token]))  # which caches
         starts = prefill(model, [Prompt(PROMPT), Prompt(PROMPT[:5])])
         return [one for own in draw_samples(model, starts, mechuq.Decoding(12, multiline), [0, 1], 20) for one in own]
 
