@@ -29,8 +29,8 @@ def explain(model, question, answer, **options):
     return mechuq.explain(model, question, answer=answer, token=0, **options).heads
 
 
-def main(model: str = SMALL, dtypes: str = "bfloat16,float16", memory: bool = False):
-    """With `memory`, each call's first prompt is run again under the profiler."""
+def main(model: str = SMALL, dtypes: str = "bfloat16,float16"):
+    """The memory is that of the first sweep, which is run again under the profiler."""
     print(hardware())
     references = {}
     for dtype in ["float32", *dtypes.split(",")]:
@@ -46,7 +46,7 @@ def main(model: str = SMALL, dtypes: str = "bfloat16,float16", memory: bool = Fa
                     f"{(effects * reference < 0).float().mean():.1%} of the wrong sign,",
                     f"{((effects == 0) & (reference != 0)).float().mean():.1%} rounded to 0,",
                     f"off by up to {(effects - reference).abs().max():.1g}, {seconds:.1f} s",
-                    f"and {peak_megabytes(jobs[0]):.0f} MB beside the weights" if memory else "",
+                    f"and {peak_megabytes(jobs[0]):.0f} MB beside the weights" if call is patch else "",
                     flush=True,
                 )
 
