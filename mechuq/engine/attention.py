@@ -69,8 +69,8 @@ class Attention:
         """
         if self._laid_out_for != (len(queries), queries.device, only_last):
             self._layouts, self._laid_out_for = {}, (len(queries), queries.device, only_last)
-        # Fused attention has no cap and no sinks, and holds every score if values differ from keys in size.
-        is_fused = scoring.cap is None and scoring.sinks is None and entries.shape[-1] == 2 * queries.shape[-1]
+        # Fused attention has no cap and no sinks.
+        is_fused = scoring.cap is None and scoring.sinks is None and entries.shape[-1] <= 2 * queries.shape[-1]
         kind = (queries.shape[1:] + entries.shape[1:], is_fused)
         if kind not in self._layouts:
             rows = zip(np.cumsum(self.counts), self.lasts if only_last else self.counts, self.slots, strict=True)
@@ -165,8 +165,9 @@ class _Bucket:
         queries = flat.index_select(0, self.query_index).view(self.tiles, -1, self.key_heads, d_head).transpose(1, 2)
         fetched = entries.index_select(0, self.key_index).view(self.tiles, -1, *entries.shape[1:]).transpose(1, 2)
         keys, values, mask = fetched[..., :d_head], fetched[..., d_head:], self._mask(scoring.reach, flat.dtype)
-        if is_fused:
-            mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
+        if is_fused:  # which wants values as wide as keys, so DeepSeek's narrower ones borrow columns from those
+            mixed = scaled_dot_product_attention(queries, keys, fetched[..., -d_head:], mask, scale=scoring.scale)
+            mixed = mixed[..., -values.shape[-1] :]
         else:
             mixed = _pattern(queries, keys, mask, scoring).to(values.dtype) @ values
         return mixed.transpose(1, 2).flatten(0, 2)
