@@ -11,7 +11,9 @@ from tests.synthetic import make_run
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return make_run(tmp_path_factory.mktemp("run"), ["dud", "flue_mean", "mc_dropout"], count=160, signal=3)
+    run = make_run(tmp_path_factory.mktemp("run"), ["dud", "flue_mean", "mc_dropout"], count=160, signal=3)
+    run.methods["dud"] = replace(run.methods["dud"], probe="fused")  # a regression is quick to train
+    return run
 
 
 def test_restoration_curves_are_class_means(run):
@@ -38,9 +40,7 @@ def test_quadrant_thresholds_come_from_the_right_answers_of_the_training_fold(ru
     assert rates[:2].max() < 0.3 < 0.6 < rates[2:].min()
 
 
-def test_ablations_lose_the_signal_only_with_its_features(tmp_path):
-    run = make_run(tmp_path, ["dud"], count=160, signal=3)
-    run.methods["dud"] = replace(run.methods["dud"], probe="fused")  # a regression is quick to train
+def test_ablations_lose_the_signal_only_with_its_features(run):
     table = evaluation.ablations(run, resamples=50).set_index("features")
     assert table.index[table["auroc"] < 0.75].tolist() == ["attention only", "without deep layers"]
     assert table.loc["attention only", "high"] < 0
@@ -54,7 +54,7 @@ def test_transfer_trains_on_one_run_and_tests_on_another(tmp_path):
     ]
     table = evaluation.transfer(runs).set_index(["train", "test"])["auroc"]
     assert table["a", "b"] > 0.9 > 0.1 > table["a", "reversed"]
-    assert table["a", "a"] == evaluate(runs[0])["auroc"][0]
+    assert table["a", "a"] == evaluate(runs[0], resamples=10)["auroc"][0]
     with pytest.raises(MechuqError, match="two or more runs"):
         evaluation.transfer(runs[:1])
 

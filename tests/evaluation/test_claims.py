@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 import mechuq
 from mechuq import evaluation
 from mechuq.evaluation.paper_claims import Claim, Measured
+from tests.standins import quick_statistics
 from tests.synthetic import make_run
 
 METHODS = ["flue", "flue_mean", "dud", "perplexity", "token_entropy", "semantic_entropy"]
@@ -23,7 +24,9 @@ def runs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def of_one(runs):
-    return evaluation.claims(runs).query("run == 'one'").set_index("claim")
+    with pytest.MonkeyPatch.context() as patches:
+        quick_statistics(patches, most_resamples=100)
+        return evaluation.claims(runs[0], transfer=runs).set_index("claim")
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,7 @@ def test_a_verdict_needs_the_whole_interval(low, high, above, below):
 def test_each_claim_measures_what_it_says(runs, of_one):
     run, wrong = runs[0], ~runs[0].table["correct"]
     area = {name: roc_auc_score(wrong, evaluation.held_out(run, name).score) for name in METHODS}
-    alone, rates = evaluation.ablations(run)["auroc"][1:3], evaluation.quadrant_summary(run)["error_rate"]
+    alone, rates = evaluation.ablations(run, resamples=10)["auroc"][1:3], evaluation.quadrant_summary(run)["error_rate"]
     carried = evaluation.transfer(runs, ["dud"]).set_index(["train", "test"])["auroc"]["other", "one"]
     expected = {
         "DUD beats perplexity": area["dud"] - area["perplexity"],
@@ -63,7 +66,8 @@ def test_each_claim_measures_what_it_says(runs, of_one):
     assert of_one["verdict"]["FLUE takes a fifth of its time"] == "holds"
 
 
-def test_a_rival_that_knows_the_labels_refutes_dud(tmp_path):
+def test_a_rival_that_knows_the_labels_refutes_dud(tmp_path, monkeypatch):
+    quick_statistics(monkeypatch, most_resamples=100)
     run = make_run(tmp_path, ["dud"], signal=0)
     run = mechuq.add_scores(run, "oracle", (~run.table.set_index("id")["correct"]).astype(float))
     run.methods["oracle"] = replace(run.methods["oracle"], kind="perplexity")

@@ -1,31 +1,18 @@
-from contextlib import contextmanager
-
 import pytest
 
 import mechuq
-from mechuq.evaluation import intervals
 from mechuq.study import Entry, Study
 from tests.evaluation.trials import with_noise_trial
+from tests.standins import quick_statistics
 from tests.synthetic import make_run
 
 METHODS = ["fused", "flue_mean", "mc_dropout", "perplexity", "sequence_probability"]
 
 
-@contextmanager
-def few_resamples():
-    """Intervals take most of a report's time, and tests/evaluation checks them."""
-    bootstrap = intervals.bootstrap
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(
-            intervals, "bootstrap", lambda *given, **options: bootstrap(*given, **options | {"n_resamples": 50})
-        )
-        yield
-
-
 @pytest.fixture(autouse=True)
-def quick_intervals():
-    with few_resamples():
-        yield
+def quick(monkeypatch):
+    """Intervals and networks take most of a report's time, and tests/evaluation checks them."""
+    quick_statistics(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -48,12 +35,14 @@ def study(runs):
 
 @pytest.fixture(scope="session")
 def published(study, runs, tmp_path_factory):
-    with few_resamples():
+    with pytest.MonkeyPatch.context() as patches:
+        quick_statistics(patches)
         study.publish(runs, folder := tmp_path_factory.mktemp("figures"), formats=[])
     return folder
 
 
 @pytest.fixture(scope="session")
 def page(runs, tmp_path_factory):
-    with few_resamples():
+    with pytest.MonkeyPatch.context() as patches:
+        quick_statistics(patches)
         return mechuq.write_report(runs, tmp_path_factory.mktemp("report"), formats=[])
