@@ -10,7 +10,7 @@ import mechuq
 from mechuq import MechuqError, plots
 from mechuq.drawing.look import Look
 from mechuq.plots import export
-from mechuq.plots.findings import cautions, findings
+from mechuq.plots.report import cautions, findings
 from mechuq.storing import to_csv
 from tests.browser import CHROMIUM, needs_browser
 from tests.synthetic import MARKUP, make_run
