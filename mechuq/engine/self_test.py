@@ -6,7 +6,7 @@ The passes are in float32, whatever the weights' dtype. In 16 bits, two right pa
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -29,7 +29,8 @@ from mechuq.model.precision import in_float32
 T = TypeVar("T")
 
 _TEXT = "The Amazon is the largest river of South America, and flows east from Peru into the Atlantic Ocean."
-_TOKENS, _MOST_ROUNDING = 16, 0.05
+_TOKENS = 16
+_NUDGE, _MOST_ROUNDING = 1e-5, 0.05
 _tried: WeakKeyDictionary[Lens, Shortcuts] = WeakKeyDictionary()
 
 
@@ -70,9 +71,18 @@ class _SelfTest:
         names = (names & model.lens.hook_dict.keys()) - model.sites.refusals.keys()
         self.plain = model.plain_states(ids, _recording(self.seen, names))[0]
         self.past = NO_PAST
-        # Large key biases give scores in the thousands, whose rounding shows even in float32.
+
+    @cached_property
+    def rounding(self) -> float:
+        """How far float32 itself may be off, as a share of an activation.
+
+        Large key biases give scores in the thousands, which it rounds. And sharp attention magnifies any small change.
+        """
         scores = [x.diagonal(dim1=-2, dim2=-1) for name, x in self.seen.items() if name.endswith("attn_scores")]
-        self.rounding = 4 * torch.finfo(torch.float32).eps * max((x.abs().max().item() for x in scores), default=0)
+        of_scores = 4 * torch.finfo(torch.float32).eps * max((x.abs().max().item() for x in scores), default=0)
+        nudge = (hook_name("embed"), lambda x, hook: x + _NUDGE * x.roll(1, -1))
+        moved = (self.model.plain_states(self.ids, [nudge])[0] - self.plain).norm(dim=-1) / self.plain.norm(dim=-1)
+        return min(max(of_scores, moved.max().item()), _MOST_ROUNDING)
 
     def caches(self) -> bool:
         past = (cache := KVCache(self.half)).extend(NO_PAST, self.half)
@@ -123,7 +133,7 @@ class _SelfTest:
         if is_close(found, expected.to(self.model.dtype) if is_quantised else expected, self.model.n_layers):
             return True
         error = (found.to(expected.device) - expected).norm(dim=-1)
-        return bool((error <= min(self.rounding, _MOST_ROUNDING) * expected.norm(dim=-1)).all())
+        return bool((error <= self.rounding * expected.norm(dim=-1)).all())
 
 
 def _recording(seen: dict[str, Tensor], names: Iterable[str]) -> list[Hook]:

@@ -62,6 +62,14 @@ def test_a_fault_that_is_smaller_than_the_rounding_of_16_bits_is_found(monkeypat
         assert not wrapped(tiny.hf_model().bfloat16()).is_fast
 
 
+@pytest.mark.skipif(tiny.LENS_3, reason="3.9 lacks Gemma 4")
+def test_a_model_that_magnifies_rounding_keeps_its_shortcuts():
+    """Gemma 4 does not scale its scores, so with random weights its attention is very sharp."""
+    deep = {"num_hidden_layers": 16, "layer_types": ["sliding_attention", "full_attention"] * 8}
+    wide = {"hidden_size": 128, "head_dim": 64, "global_head_dim": 128, "initializer_range": 0.02}
+    assert wrapped(tiny.hf_model("gemma4_text", **deep, **wide)).is_fast
+
+
 @pytest.mark.skipif(tiny.LENS_3, reason="3.9 lacks gpt-oss")
 @pytest.mark.parametrize(
     ("name", "dtype"), [("qwen2", torch.float16), ("qwen2", torch.bfloat16), ("gpt_oss", torch.bfloat16)]
