@@ -26,7 +26,7 @@ PASSAGE = (
     "where they are used to study how the climate of the coast has changed."
 )
 METHODS = ["perplexity", "combined"]
-QUESTIONS = 8
+QUESTIONS = 4
 
 
 class Input(NamedTuple):
