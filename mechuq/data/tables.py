@@ -15,6 +15,7 @@ from mechuq.errors import MechuqError, require_choice
 
 SEPARATORS = ",\t;|"
 _FENCE = ["```"]  # the end of a table copied from a chat
+_UNSAVED = "(a formula with no saved value)"
 HEADER_WITHIN = 20  # rows that are not empty
 TITLE_LINES = 4
 DPR_COLUMNS = ["question", "dpr_aliases"]
@@ -76,9 +77,12 @@ def read_workbook(file: IO[bytes], named: Collection[str], title: str | None) ->
             )
     require_choice("sheet", title, sheets)
     _require_header(headers[title], sheets[title][0].cells)
+    header, known = headers[title], {*KNOWN, *RESPONSE_NAMES, *SOURCE_NAMES, *map(folded, named)}
+    for line, cells, _ in sheets[title]:
+        if any(cell == _UNSAVED and folded(name) in known for name, cell in zip(header.names, cells, strict=False)):
+            raise MechuqError(f"Row {line} has a formula with no saved value: open the workbook and save it again.")
     # A cell beside the table is a note, where in a CSV it would be a text that was split.
-    width = headers[title].width
-    return _records_under(headers[title], [Row(row.line, row.cells[:width]) for row in sheets[title]])
+    return _records_under(header, [Row(row.line, row.cells[: header.width]) for row in sheets[title]])
 
 
 def _all_rows(text: str, separator: str, header: Header) -> list[Row]:
@@ -158,12 +162,13 @@ def _sheets(file: IO[bytes]) -> dict[str, list[Row]]:
     import openpyxl
 
     try:
-        workbook = openpyxl.load_workbook(file, data_only=True)
+        workbook, formulas = (openpyxl.load_workbook(file, data_only=is_shown) for is_shown in (True, False))
     except (zipfile.BadZipFile, KeyError, SyntaxError, TypeError, ValueError) as error:
         raise MechuqError("The file is not an Excel workbook, or is damaged or locked by a password.") from error
     sheets = {}
     for sheet in workbook.worksheets:
-        shown = {line: [_shown(cell) for cell in cells] for line, cells in enumerate(sheet.iter_rows(), 1)}
+        pairs = zip(sheet.iter_rows(), formulas[sheet.title].iter_rows(), strict=True)
+        shown = {line: [*map(_shown, *pair)] for line, pair in enumerate(pairs, 1)}
         rows = {line: cells for line, cells in shown.items() if _filled(cells)}
         for merged in sheet.merged_cells.ranges:  # only its first cell holds the value
             for line in rows.keys() & range(merged.min_row + 1, merged.max_row + 1):
@@ -173,11 +178,13 @@ def _sheets(file: IO[bytes]) -> dict[str, list[Row]]:
     return sheets
 
 
-def _shown(cell: Any) -> str:
+def _shown(cell: Any, written: Any) -> str:
     """Excel stores 10% as 0.1, 0042 as 42, and a date as a time of day."""
     from openpyxl.utils.escape import unescape
 
     match cell.value:
+        case None if written.data_type == "f" and cell.data_type == "n":  # a script wrote it, and nothing computed it
+            return _UNSAVED
         case value if value is None or cell.data_type == "e":  # such as the #N/A of a lookup that found nothing
             return ""
         case bool(value):

@@ -181,6 +181,14 @@ def test_a_header_of_two_rows_is_no_question_and_an_error_no_text(tmp_path):
     assert [(example.question, example.context) for example in read_examples(tmp_path / "q.xlsx")] == [("Who?", None)]
 
 
+def test_a_formula_that_was_never_computed_is_no_empty_answer(tmp_path):
+    pd.DataFrame({"question": ["Who?", "Why?"], "response": ["Ada", "=B2"], "n": "=1"}).to_excel(tmp_path / "q.xlsx")
+    with pytest.raises(MechuqError, match="Row 3 has a formula with no saved value"):
+        read_examples(tmp_path / "q.xlsx")
+    pd.DataFrame({"question": ["Who?"], "n": "=1"}).to_excel(tmp_path / "q.xlsx")
+    assert read_examples(tmp_path / "q.xlsx")[0].question == "Who?"
+
+
 def test_columns_used_and_ignored():
     row = {"Query": "Who?", "gold": "Ada", "evidence": "Text.", "distractor1": "Bob", "answer_type": "x", "samples": 5}
     with pytest.warns(UserWarning, match=r"Not read: 'evidence', 'distractor1'\. "):
