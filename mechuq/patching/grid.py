@@ -209,7 +209,7 @@ class Grid:
 
     def edits(self, cell: Cell, value: Float[Tensor, "layer pos ..."], way: Tensor | None = None) -> list[Edit]:
         """Those that patch a cell, or move it some of the `way`."""
-        strength = 1.0 if way is None else way
+        strength: Tensor | float = 1.0 if way is None else way
         if self.units is not None:  # picked by a mask, so that the engine can apply the edits of all cells as one
             mask = torch.zeros(self.width(cell.site))
             mask[[one for one in self.units if one < len(mask)] if cell.unit is None else cell.unit] = 1

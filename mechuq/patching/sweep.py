@@ -1,8 +1,8 @@
 """`patch`: from its arguments to a grid and trials, and from their outcomes to a result."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -103,6 +103,7 @@ def patch(
     wanted = slice(-last if last else None, None) if restore == "last" else positions
     chosen = whole.narrowed(prompts, wanted)
     grid = Grid.of(wrapped, chosen.labels, by, sites, layers, window, heads, neurons)
+    exactly: Callable[[], AbstractContextManager[None]]
     exactly = partial(in_float32, wrapped.lens) if float32 and method != "gradient" else nullcontext
     with exactly():
         if ablate is None:
