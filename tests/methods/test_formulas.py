@@ -117,3 +117,8 @@ def test_a_stated_confidence_is_the_first_number_in_range(reply, confidence):
 )  # fmt: skip
 def test_a_stated_confidence_is_read_on_the_replys_own_scale(reply, confidence):
     assert asking.parse_confidence(reply) == confidence
+
+
+def test_attention_to_a_sink_counts_neither_for_the_prompt_nor_for_the_answer():
+    _, on_prompt, on_answer = attention._self_and_prompt([torch.tensor([[[0.2, 0.1, 0.3]]])], first=2)
+    assert (on_prompt.item(), on_answer.item()) == pytest.approx((0.3, 0.3))
