@@ -3,9 +3,7 @@
 Names load on first use, so that importing the package does not wait for torch.
 """
 
-import ast
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,13 +34,33 @@ if TYPE_CHECKING:
     from mechuq.study import Study, read_study
 
 _PARTS = ("dud", "evaluation", "flue", "hooks", "labels", "metrics", "plots", "probes")
-# The imports above say where each name lives.
-_HOMES = {
-    name.name: node.module
-    for node in ast.walk(ast.parse(Path(__file__).read_text()))
-    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("mechuq.")
-    for name in node.names
+_NAMES = {
+    "data": ("Example", "read_examples"),
+    "detector": ("Detector", "Verdict"),
+    "detector.checking": ("Checker", "check"),
+    "dud": ("Noise", "Trace", "trace"),
+    "engine.case": ("Case",),
+    "engine.model": ("Model", "load"),
+    "errors": ("MechuqError",),
+    "evaluation": ("compare", "evaluate"),
+    "explaining.explainer": ("explain", "generate"),
+    "explaining.result": ("Explanation",),
+    "flue.result": ("LayerSample",),
+    "flue.sampler": ("sample_layers",),
+    "hooks": ("Edit",),
+    "labels.llm": ("Judge",),
+    "methods.registry": ("NoScore", "Signals", "method"),
+    "model.decoding": ("Decoding",),
+    "model.tasks": ("PromptStyle",),
+    "patching": ("Marked", "Patch", "patch"),
+    "plots.publishing": ("publish", "redraw"),
+    "plots.report": ("write_report",),
+    "runs": ("Run", "open_run"),
+    "runs.joining": ("add_label", "add_scores", "rows_to_label"),
+    "runs.start": ("dry_run", "run"),
+    "study": ("Study", "read_study"),
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
     "Case", "Checker", "Decoding", "Detector", "Edit", "Example", "Explanation", "Judge", "LayerSample", "Marked",
@@ -59,7 +77,7 @@ def __getattr__(name: str) -> Any:
     if name in _PARTS:
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

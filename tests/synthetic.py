@@ -7,8 +7,7 @@ import numpy as np
 
 from mechuq import Example, open_run
 from mechuq.methods.config import MethodConfig
-from mechuq.runs.folder import Folder
-from mechuq.runs.schema import example_to_row
+from mechuq.runs.folder import Folder, example_to_row
 
 MARKUP = '<img src=x onerror="window.attacked=1"></script> & $x$'
 PLAIN = [

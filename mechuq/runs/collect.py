@@ -24,11 +24,10 @@ from mechuq.methods.config import MethodConfig, require_finite
 from mechuq.methods.likelihood import choice_probs
 from mechuq.methods.registry import NoScore
 from mechuq.runs.edits import edited, require_working
-from mechuq.runs.folder import Row
+from mechuq.runs.folder import Row, example_to_row
 from mechuq.runs.interventions import Interventions, watching
 from mechuq.runs.manifest import new_manifest, record_observed, require_model, update_manifest
 from mechuq.runs.plan import Job, Plan
-from mechuq.runs.schema import example_to_row
 from mechuq.runs.shards import ReadOnlyError
 
 SAVE_EVERY_SECONDS = 30

@@ -20,8 +20,7 @@ from mechuq.labels.llm import Judge
 from mechuq.methods.config import MethodConfig
 from mechuq.methods.registry import require_name
 from mechuq.runs.folder import Folder, Row
-from mechuq.runs.judging import judge_answers
-from mechuq.runs.labelling import by_rule, store_labels, stored_by_id
+from mechuq.runs.labelling import by_rule, judge_answers, store_labels, stored_by_id
 from mechuq.runs.run import Run
 
 EXTERNAL = "external"

@@ -12,9 +12,9 @@ from mechuq.model import configuration
 from mechuq.model.fingerprint import other_model, same_weights
 from mechuq.runs.code import without_state
 from mechuq.runs.config import taken_by
+from mechuq.runs.folder import example_to_json
 from mechuq.runs.interventions import Interventions, is_same_effect
 from mechuq.runs.plan import Plan, other_setting
-from mechuq.runs.schema import example_to_json
 from mechuq.storing import digest
 
 _LIBRARIES = ("mechuq", "torch", "transformers", "transformer-lens")

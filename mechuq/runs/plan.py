@@ -19,10 +19,9 @@ from mechuq.options import RunOptions, among
 from mechuq.runs.code import Code, describe_code, is_same_code
 from mechuq.runs.config import RunConfig, first_config, settle, with_default_rule
 from mechuq.runs.edits import as_edits
-from mechuq.runs.folder import Folder, Row
+from mechuq.runs.folder import Folder, Row, example_to_row
 from mechuq.runs.results import complete_methods
 from mechuq.runs.run import Run
-from mechuq.runs.schema import example_to_row
 from mechuq.runs.shards import Shard
 
 DEFAULT_METHODS = ("combined", "dud", "perplexity", "sequence_probability", "token_entropy", "length")

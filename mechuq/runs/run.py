@@ -13,10 +13,9 @@ from mechuq.data import Example
 from mechuq.errors import MechuqError
 from mechuq.methods.config import MethodConfig
 from mechuq.methods.fused import describe_parts
-from mechuq.runs.folder import Folder
+from mechuq.runs.folder import ANSWERS, Folder, example_from_row
 from mechuq.runs.labelling import label_columns
 from mechuq.runs.results import Results
-from mechuq.runs.schema import ANSWERS, example_from_row
 
 T = TypeVar("T")
 _FOR_ANALYSES = (

@@ -16,7 +16,7 @@ import transformers
 
 import mechuq
 from mechuq import Example, Judge, MechuqError
-from mechuq.runs import judging
+from mechuq.runs import labelling
 from tests import tiny
 from tests.synthetic import make_run
 
@@ -181,7 +181,7 @@ def test_a_failure_keeps_the_labels_so_far(run, server, status, message):
 
 
 def test_labels_are_saved_as_they_come(run, server, monkeypatch):
-    monkeypatch.setattr(judging, "SAVE_EVERY_SECONDS", -1)
+    monkeypatch.setattr(labelling, "SAVE_EVERY_SECONDS", -1)
     saved = []
 
     def watching(prompt):
@@ -240,7 +240,7 @@ def test_a_local_model_replies_in_batches_as_transformers_does_alone(run, folder
 
 def test_a_local_judge_is_known_by_every_weight_and_by_an_older_runs_sample(run, folder_of, tmp_path, monkeypatch):
     verdicts = iter([True, *[None] * 7] * 3)
-    monkeypatch.setattr(judging, "read_verdict", lambda *reply: next(verdicts))
+    monkeypatch.setattr(labelling, "read_verdict", lambda *reply: next(verdicts))
     judge = Judge(str(shutil.copytree(folder_of("llama"), tmp_path / "judge")), max_tokens=1, device="cpu")
     model = transformers.AutoModelForCausalLM.from_pretrained(judge.model, dtype=torch.float32)
     starts = torch.cat([weights.detach().flatten()[:64] for weights in model.parameters()]).bfloat16().float()
