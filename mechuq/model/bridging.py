@@ -72,7 +72,8 @@ def text_only(inner: Any) -> Any:
 
 def _own_copy(tokenizer: Any) -> Any:
     """TransformerLens changes the one it is given. 3.9 also reloads it, and fails on one that was built in memory."""
-    own = copy.deepcopy(tokenizer)
+    large_and_fixed = [part for name, part in vars(tokenizer).items() if name in ("_vocab", "_merges")]
+    own = copy.deepcopy(tokenizer, {id(part): part for part in large_and_fixed})
     if "name_or_path" not in own.init_kwargs:
         own.init_kwargs |= {"name_or_path": "", "add_bos_token": True}
     return own

@@ -27,8 +27,9 @@ plain = cache(tiny.hf_model)
 
 
 @pytest.fixture(scope="session")
-def family(folder_of):
-    return cache(lambda name: mechuq.load(folder_of(name), "cpu"))
+def family(folder_of, model_of):
+    """To `model_of`, which other tests share, a dash means a HookedTransformer."""
+    return cache(lambda name: mechuq.load(folder_of(name), "cpu") if "-" in name else model_of(name))
 
 
 def table():
@@ -43,8 +44,8 @@ def table():
 
 
 @pytest.mark.parametrize("name", [*tiny.SUPPORTED, *tiny.FURTHER, *tiny.FAMILIES])
-def test_the_manuals_table_is_true(family, model_of, name):
-    model = family(name) if name in tiny.FAMILIES else model_of(name)
+def test_the_manuals_table_is_true(family, name):
+    model = family(name)
 
     def share(*sites):
         counts = {len(model.layers_with(site)) for site in sites}
