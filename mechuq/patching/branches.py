@@ -7,6 +7,7 @@ the same, padded with zeros, and `setting` takes the padding off again.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -100,7 +101,8 @@ def setting(
 
     def cropped(given: Tensor | float, layer: int) -> Tensor | float:
         own = whole.by_layer(given)[layer]
-        return own[..., *map(slice, shapes[layer])] if isinstance(own, Tensor) else own
+        index: tuple[Any, ...] = (..., *map(slice, shapes[layer]))
+        return own[index] if isinstance(own, Tensor) else own
 
     present = [layer for layer in layers if layer in shapes]
     return [replace(whole, layers=at, value=cropped(value, at), strength=cropped(strength, at)) for at in present]
