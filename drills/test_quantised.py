@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import mechuq
 from mechuq.dud import trace_ids
 from mechuq.evaluation.heldout import Calibration
-from mechuq.model.quantised import keep_four_bits_unpacked
+from mechuq.model.bridging import keep_four_bits_unpacked
 from tests import tiny
 from tests.model.test_adapters import IDS, save_adapter
 

@@ -13,7 +13,6 @@ import numpy as np
 import regex
 from scipy.ndimage import uniform_filter1d
 
-import mechuq
 from mechuq.data import Example, lone_response, read_responses
 from mechuq.data.example import require_usable
 from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
@@ -22,7 +21,7 @@ from mechuq.detector.detector import Detector
 from mechuq.detector.score_files import CHECK_COLUMNS, Journal
 from mechuq.detector.verdict import Evidence, Verdict, marked
 from mechuq.engine import memory
-from mechuq.engine.model import Model, as_model
+from mechuq.engine.model import Model, as_model, load
 from mechuq.engine.projection import fixed_weights
 from mechuq.errors import MechuqError
 from mechuq.methods.contrast import LIKELIHOODS, Contrast, contrast, response_ids
@@ -86,7 +85,7 @@ def check(
 
 def load_reader(model: Model | Lens | str | Path, **loading: Any) -> tuple[Model, dict[str, Any]]:
     """The model, and the description by which a detector knows it."""
-    loaded = mechuq.load(model, **loading) if isinstance(model, str | Path) else as_model(model)
+    loaded = load(model, **loading) if isinstance(model, str | Path) else as_model(model)
     return loaded, describe_model(loaded)
 
 

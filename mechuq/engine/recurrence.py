@@ -26,7 +26,7 @@ Batch = Float[Tensor, "row pos d_model"]
 def mix(mixer: nn.Module, layer: int, inputs: Packed, rows: Sequence[Row], cache: KVCache) -> Packed:
     """For the leading rows, whose tokens `inputs` holds. Those of one length go through the mixer together."""
     starts = np.cumsum([0, *(row.count for row in rows)])
-    rows = rows[: starts.searchsorted(len(inputs))]
+    rows = rows[: int(starts.searchsorted(len(inputs)))]
     if kept := [row.after.slots[row.past.length :] for row in rows if row.after]:
         cache.write(layer, send(np.concatenate(kept), inputs.device), inputs[:, None])
     before, stored = _states_after(mixer, layer, [row.past for row in rows], cache), cache.mixer_states[layer]

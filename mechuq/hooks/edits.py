@@ -192,8 +192,7 @@ class Edit:
         """The edited activations of some tokens, as a new tensor."""
         self._require_fit(tuple(tokens.shape[1:]))
         value, strength = (
-            x.to(tokens.device, non_blocking=tokens.is_cuda) if isinstance(x, Tensor) else x
-            for x in (value, strength)
+            x.to(tokens.device, non_blocking=tokens.is_cuda) if isinstance(x, Tensor) else x for x in (value, strength)
         )
         if self.heads is None and self.neurons is None:
             return _combine(self.operation, tokens, value, strength)

@@ -19,10 +19,9 @@ from mechuq.model import lens as lenses
 from mechuq.model.adapters import adapter_strengths, reconnect_adapters, require_plain_adapter
 from mechuq.model.architectures import are_apart, bare, is_adapted, joint_projections
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
-from mechuq.model.device import gpus_in_use
+from mechuq.model.device import gpus_in_use, is_out_of_memory
 from mechuq.model.hub import Source, blaming, require_vocabulary
 from mechuq.model.lens import HOOK_TABLES, Lens
-from mechuq.model.quantised import blaming_quantisation, keep_four_bits_unpacked
 from mechuq.model.sites import split_value_heads
 from mechuq.model.weights import checksums, named_weights
 
@@ -197,3 +196,25 @@ def _alias(weight: Tensor) -> Tensor:
     alias: Any = copy.copy(weight)
     alias.quant_state = copy.copy(alias.quant_state)  # bitsandbytes rewrites it on some CPUs
     return alias
+
+
+def keep_four_bits_unpacked(inner: Any) -> None:
+    """On some CPUs, bitsandbytes would rewrite the weights for a kernel that rounds to bfloat16 and has no gradient."""
+    for module in inner.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+            module.state_dict()  # which puts back weights that are already rewritten
+
+
+@contextmanager
+def blaming_quantisation(inner: Any) -> Iterator[None]:
+    """Around the making of a bridge."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not getattr(inner, "is_quantized", False) or is_out_of_memory(error):
+            raise
+        raise ValueError(
+            "TransformerLens cannot read its quantised weights, as where queries, keys and values share one matrix, "
+            "so use the unquantised checkpoint"
+        ) from error

@@ -38,7 +38,7 @@ class Continuation(Protocol):
         """Likewise all that a layer's mixer has read."""
 
 
-class Observer(partial[None]):
+class Observer(partial[Any]):
     """A torch hook of ours that changes no result, and so does not count as one of the user's."""
 
 

@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from mechuq.errors import MechuqError, require_choice
 from mechuq.model.adapters import add_adapter
-from mechuq.model.bridging import bridge, text_only
+from mechuq.model.bridging import bridge, keep_four_bits_unpacked, text_only
 from mechuq.model.chat_template import settle_template
 from mechuq.model.checks import require_finite, require_unchanged, trial_logits
 from mechuq.model.device import Place, chosen_device, chosen_dtype, log_loaded, requiring_room
@@ -18,7 +18,6 @@ from mechuq.model.fingerprint import Description
 from mechuq.model.hub import Source, base_of, blaming_model, has_tokenizer, load_tokenizer
 from mechuq.model.lens import Lens
 from mechuq.model.network import Network
-from mechuq.model.quantised import keep_four_bits_unpacked
 from mechuq.model.weights import describe_weights
 
 Wrapper = TypeVar("Wrapper", bound=Network)

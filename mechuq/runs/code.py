@@ -245,7 +245,7 @@ def _file_of(module: ModuleType | ModuleSpec) -> str | None:
     """A module's file, or the folder of a package that has no `__init__.py`."""
     if isinstance(module, ModuleSpec):
         return module.origin if module.has_location else next(iter(module.submodule_search_locations or ()), None)
-    return vars(module).get("__file__") or (module.__spec__ and _file_of(module.__spec__))
+    return _file_of(module.__spec__) if module.__spec__ else vars(module).get("__file__")
 
 
 def _is_library_hook(value: Any) -> bool:

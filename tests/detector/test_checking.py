@@ -75,7 +75,7 @@ def test_offsets_count_the_answer_as_it_was_given(model):
 def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeypatch):
     rules = {"role": "system", "content": "You are a helpful assistant. Always be brief, and never be rude. " * 5}
     chat = [rules, {"role": "user", "content": "What is the capital of Australia?"}]
-    monkeypatch.setattr(mechuq, "load", None)
+    monkeypatch.setattr(checking, "load", None)
     for question in (chat, chat[1]["content"]):
         with pytest.warns(UserWarning, match="no passage or tool result"):
             verdict = mechuq.check(question, "Canberra.")
@@ -112,7 +112,7 @@ def test_a_reader_that_is_edited_between_two_calls_is_refused(folder_of, detecto
 
 def test_a_loop_loads_the_reader_once_and_sees_a_detector_that_was_saved_anew(detector, eager, tmp_path, monkeypatch):
     loads, load = [], mechuq.load
-    monkeypatch.setattr(mechuq, "load", lambda *name, **options: loads.append(name) or load(*name, **options))
+    monkeypatch.setattr(checking, "load", lambda *name, **options: loads.append(name) or load(*name, **options))
     checking.kept_reader.cache_clear()
     marked = []
     for folder in (detector, eager):
@@ -154,7 +154,7 @@ def eager(model_of, detector, tmp_path_factory):
 def log(command, folder_of, model_of, eager, monkeypatch):
     """A log, and the command that checks it. Its reader is loaded once for all the commands."""
     reader = model_of("llama")
-    monkeypatch.setattr(mechuq, "load", lambda *name, **options: reader)
+    monkeypatch.setattr(checking, "load", lambda *name, **options: reader)
     asked = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "tool_calls": [{"name": "look"}]}]
     chat = [*asked, {"role": "tool", "content": CONTEXT}]
     answers = {"fine": "The shop sells bread. It opens at nine.", "=wrong": WRONG, "empty": "", "long": "word " * 400}
