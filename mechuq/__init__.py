@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from mechuq.evaluation import compare, evaluate
     from mechuq.explaining.explainer import explain, generate
     from mechuq.explaining.result import Explanation
-    from mechuq.flue.result import LayerSample
-    from mechuq.flue.sampler import sample_layers
+    from mechuq.flue.sampler import LayerSample, sample_layers
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
     from mechuq.methods.registry import NoScore, Signals, method
@@ -45,8 +44,7 @@ _NAMES = {
     "evaluation": ("compare", "evaluate"),
     "explaining.explainer": ("explain", "generate"),
     "explaining.result": ("Explanation",),
-    "flue.result": ("LayerSample",),
-    "flue.sampler": ("sample_layers",),
+    "flue.sampler": ("LayerSample", "sample_layers"),
     "hooks": ("Edit",),
     "labels.llm": ("Judge",),
     "methods.registry": ("NoScore", "Signals", "method"),

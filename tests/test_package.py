@@ -18,7 +18,7 @@ def test_the_wheel_runs_the_demo_away_from_the_checkout(folder_of, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site := tmp_path / "site")
     assert (site / "mechuq" / "py.typed").is_file() and len(list(site.iterdir())) == 2
-    program = "import sys, pathlib, mechuq.cli.demo as d; print(d.__file__); d.demo(pathlib.Path('out'), sys.argv[1], 3)"
+    program = "import sys, mechuq.cli.demo as d; print(d.__file__); d.demo(d.Path('out'), sys.argv[1], 3)"
     environment = os.environ | {"PYTHONPATH": str(site), "BROWSER_PATH": str(tmp_path / "no-browser")}
     command = [sys.executable, "-c", program, folder_of("llama")]
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True).stdout

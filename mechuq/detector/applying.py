@@ -34,8 +34,7 @@ from mechuq.model.prompts import Prompt
 from mechuq.model.tokens import Text
 from mechuq.runs.code import describe_code
 from mechuq.runs.config import RunConfig
-from mechuq.runs.edits import describe_edit, edited
-from mechuq.runs.interventions import watching
+from mechuq.runs.interventions import describe_edit, edited, watching
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.manifest import describe_model
 from mechuq.runs.plan import as_examples

@@ -23,9 +23,8 @@ from mechuq.methods.batch import batched_cases, cases_of, sites_for
 from mechuq.methods.config import MethodConfig, require_finite
 from mechuq.methods.likelihood import choice_probs
 from mechuq.methods.registry import NoScore
-from mechuq.runs.edits import edited, require_working
 from mechuq.runs.folder import Row, example_to_row
-from mechuq.runs.interventions import Interventions, watching
+from mechuq.runs.interventions import Interventions, edited, require_working, watching
 from mechuq.runs.manifest import new_manifest, record_observed, require_model, update_manifest
 from mechuq.runs.plan import Job, Plan
 from mechuq.runs.shards import ReadOnlyError

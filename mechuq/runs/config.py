@@ -18,8 +18,8 @@ from mechuq.model.prompts import Prompter
 from mechuq.model.tasks import PromptStyle, decoding_for, shots_for
 from mechuq.model.tokens import Text
 from mechuq.options import RunOptions, among
-from mechuq.runs.edits import edit_from_json, edit_to_json
 from mechuq.runs.folder import example_to_json
+from mechuq.runs.interventions import edit_from_json, edit_to_json
 from mechuq.runs.upgrade import as_first_read
 
 T = TypeVar("T", PromptStyle, Decoding)

@@ -18,8 +18,8 @@ from mechuq.methods.registry import Function
 from mechuq.options import RunOptions, among
 from mechuq.runs.code import Code, describe_code, is_same_code
 from mechuq.runs.config import RunConfig, first_config, settle, with_default_rule
-from mechuq.runs.edits import as_edits
 from mechuq.runs.folder import Folder, Row, example_to_row
+from mechuq.runs.interventions import as_edits
 from mechuq.runs.results import complete_methods
 from mechuq.runs.run import Run
 from mechuq.runs.shards import Shard

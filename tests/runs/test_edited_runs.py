@@ -8,7 +8,7 @@ import torch
 
 import mechuq
 from mechuq import Edit, MechuqError
-from mechuq.runs.edits import describe_edit, edit_from_json, edit_to_json
+from mechuq.runs.interventions import describe_edit, edit_from_json, edit_to_json
 from tests import tiny
 
 VECTOR = 3 * torch.randn(tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
