@@ -65,7 +65,7 @@ def test_every_public_function_of_a_model_is_tried():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize(("name", "device"), [("llama", "cuda"), ("llama", "mps"), ("gpt2", "auto")])
+@pytest.mark.parametrize(("name", "device"), [("llama", "mps"), ("gpt2", "auto")])  # a drill tries more
 def test_a_pretended_gpu_gives_the_results_of_the_cpu(pretended, folder_of, on_cpu, name, device, call):
     model = pretended(folder_of(name), device)
     with PretendGPU():
