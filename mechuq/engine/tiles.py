@@ -85,10 +85,10 @@ class Bucket(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    """Each has `count` spans from the `first` on, with `shared` leading keys."""
+    """Each has so many `spans` from the `first` on, with `shared` leading keys."""
 
     first: ByTile
-    count: ByTile
+    spans: ByTile
     shared: ByTile
     queries: ByTile
     keys: ByTile
@@ -152,8 +152,8 @@ def _bucket_size(queries: ByTile, keys: ByTile, limits: Limits, pair_bytes: int,
 
 
 def _padded(spans: Spans, tiles: _Tiles) -> Bucket:
-    owner = _ranges(0, tiles.count)
-    members = tiles.first.repeat(tiles.count) + owner
+    owner = _ranges(0, tiles.spans)
+    members = tiles.first.repeat(tiles.spans) + owner
     size, length = spans.size[members], spans.length[members]
     queries = Axis(_ranges(spans.start[members], size), _ranges(length - size, size), owner.repeat(size))
     places = _starts(tiles.queries)[:, None] + np.minimum(np.arange(tiles.queries.max()), tiles.queries[:, None] - 1)
@@ -163,8 +163,8 @@ def _padded(spans: Spans, tiles: _Tiles) -> Bucket:
 def _keys(spans: Spans, tiles: _Tiles, members: BySpan, owner: BySpan) -> Axis:
     """A tile's keys are runs of positions: the shared prefix, the rest of each span, and padding."""
     width = math.ceil(tiles.keys.max() / _ALIGNMENT) * _ALIGNMENT
-    prefixes, shared = _starts(tiles.count + 2), tiles.shared.repeat(tiles.count)
-    rests, paddings = prefixes.repeat(tiles.count) + 1 + owner, prefixes + 1 + tiles.count
+    prefixes, shared = _starts(tiles.spans + 2), tiles.shared.repeat(tiles.spans)
+    rests, paddings = prefixes.repeat(tiles.spans) + 1 + owner, prefixes + 1 + tiles.spans
     first, count, offset, owners = np.zeros((4, paddings[-1] + 1), dtype=np.int32)
     count[prefixes], offset[prefixes], owners[prefixes] = tiles.shared, spans.offset[tiles.first], SHARED
     first[rests], count[rests] = shared, spans.length[members] - shared
@@ -172,7 +172,7 @@ def _keys(spans: Spans, tiles: _Tiles, members: BySpan, owner: BySpan) -> Axis:
     first[paddings], count[paddings] = _UNSEEN, width - tiles.keys
 
     position = _ranges(first, count).reshape(-1, width)
-    last_keys = (spans.offset + spans.length - 1)[tiles.first + tiles.count - 1].astype(np.int32)
+    last_keys = (spans.offset + spans.length - 1)[tiles.first + tiles.spans - 1].astype(np.int32)
     places = np.minimum(position + offset.repeat(count).reshape(-1, width), last_keys[:, None])
     return Axis(spans.slots.take(places), position, owners.repeat(count).reshape(-1, width))
 
