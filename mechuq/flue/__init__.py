@@ -2,6 +2,6 @@
 
 paper    the method in plain TransformerLens hooks: start here
 layers   which layers to mix
-sampler  `sample_layers`, the same from the passes that generate an answer
-result   `LayerSample`, whose `figure` needs no torch
+sampler  `sample_layers`, the same from the passes that generate an answer, and its result
+figure   its figure, which needs no torch
 """
