@@ -33,6 +33,8 @@ def test_every_entry_point_gives_the_results_of_the_cpu(saved, device):
     with PretendGPU():
         model = mechuq.load(folder, device, "float32")
         found = {name: outcome(call, model) for name, call in CALLS.items()}
-    assert model.shortcuts == shortcuts
     for name in CALLS:
         assert_same(found[name], on_cpu(name), name)
+    # The fast path does not follow Gemma 4's inputs for each layer from one GPU to another.
+    has_inputs = getattr(model.lens.original_model.config, "hidden_size_per_layer_input", 0)
+    assert model.shortcuts == shortcuts or (has_inputs and device == "auto")
