@@ -114,7 +114,7 @@ def unwrapped(module: nn.Module, config: Any, substitute: Callable[[Any], nn.Mod
     return twin
 
 
-def owners(block: nn.Module) -> dict[nn.Module, tuple[nn.Module, str]]:
+def owners(block: nn.Module) -> dict[object, tuple[nn.Module, str]]:
     """For each hook point in a bridge's block, the bridge that holds it and its name there, such as "hook_out"."""
     children = [(child, bridge, name) for bridge in block.modules() for name, child in bridge._modules.items()]
     return {child: (bridge, name) for child, bridge, name in children if child and name in ("hook_in", "hook_out")}
