@@ -94,6 +94,8 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.calls
 	$(BIN)/python -m benchmarks.tracing
 	$(BIN)/python -m benchmarks.tracing_rivals
+	$(BIN)/python -m benchmarks.families
+	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.fingerprint
 	$(BIN)/python -m benchmarks.detector_cost
 	if [ -d studies/data/ioi ]; then $(BIN)/python -m benchmarks.patching studies/data; fi

@@ -48,8 +48,9 @@ def mlp_width(model: Network) -> int:
 
 def cache_bytes(model: Network) -> int:
     """What a token's keys and values take, in all layers."""
-    cfg = model.lens.cfg
-    width = (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+    cfg, config = model.lens.cfg, getattr(hugging_face_model(model.lens), "config", None)
+    key_size = getattr(config, "qk_head_dim", cfg.d_head)  # latent attention has keys of a size of their own
+    width = (cfg.n_key_value_heads or cfg.n_heads) * key_size
     return 2 * model.n_layers * width * activation_dtype(model.dtype).itemsize
 
 

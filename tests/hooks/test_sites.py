@@ -113,8 +113,8 @@ def test_a_part_is_not_restored_where_it_was_not_recorded_or_if_its_place_is_unk
         (r"recorded at the positions \[9\]", part, {"positions": [8]}),
         (r"recorded at the heads \[2\]", part, {"heads": [1, 2]}),
         ("none of the positions", whole, {"positions": slice(20, None)}),
-        ("sliced cache", lens.run_with_cache(OTHER, pos_slice=9)[1], {}),
-        ("sliced cache", lens.run_with_cache(OTHER, pos_slice=9)[1], {"positions": [9]}),
+        ("sliced cache", lens.run_with_cache(OTHER, names_filter=name, pos_slice=9)[1], {}),
+        ("sliced cache", lens.run_with_cache(OTHER, names_filter=name, pos_slice=9)[1], {"positions": [9]}),
         ("sliced cache", lens.run_with_cache(OTHER, remove_batch_dim=True)[1], {}),
         ("sliced cache", {name: whole[name][:, :, 2:3]}, {}),
     ):

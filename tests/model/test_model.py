@@ -39,7 +39,7 @@ def test_a_changed_block_is_not_fast(folder_of):
     mlp = lens.blocks[1].mlp
     forward = mlp.hook_out.forward
     mlp.hook_out.forward = lambda x: forward(2 * x)
-    with pytest.warns(UserWarning, match="fast=False"):
+    with pytest.warns(UserWarning, match="test of the fast path"):
         assert not as_model(lens).fast
 
 
