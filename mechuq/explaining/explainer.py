@@ -85,7 +85,7 @@ def explain(
         style: The words around the question.
         decoding: Where the answer ends.
         prepend_bos: Whether a base model's prompt starts with BOS. For a text as it is, the default is the lens's.
-        float32: Compute a 16-bit model's effects in float32. False is faster, but small effects are then noise.
+        float32: Compute a 16-bit model's effects in float32. False is faster on a GPU, but small ones are then noise.
         seed: Chooses the random parts that the strongest are set beside.
     """
     case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)

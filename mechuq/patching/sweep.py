@@ -80,7 +80,7 @@ def patch(
         last: Give a function only this many last positions. This is much faster than all of them.
         restore: "last" patches only those positions.
         prepend_bos: Whether a text starts with BOS. The default is that of `lens.to_tokens`.
-        float32: Compute a 16-bit model's exact effects in float32. False is faster, but small effects are then noise.
+        float32: Compute a 16-bit model's exact effects in float32. False is faster on a GPU, and far noisier.
         memory: A budget in bytes for one pass. The default is 1 GiB on a CPU, and an eighth of a GPU's free memory.
     """
     wrapped = as_model(model)

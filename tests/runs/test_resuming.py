@@ -123,7 +123,7 @@ def test_the_declared_options_are_those_of_the_functions_that_take_them():
 
     assert arguments(mechuq.run) == {"model", "examples", "out", "methods", *RUN_OPTIONS}
     assert all(f"\n    {name}: " in mechuq.run.__doc__ for name in arguments(mechuq.run))
-    assert arguments(mechuq.read_examples) == {"source", *READING}
+    assert arguments(mechuq.read_examples) == {"source", "to_check", *READING}
     assert arguments(mechuq.load) == {"name", "trust_remote_code", *LOADING}
     assert (arguments(PromptStyle), arguments(Decoding)) == ({*STYLE}, {*DECODING})
     with pytest.raises(TypeError, match="'limt'"):
