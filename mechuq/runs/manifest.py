@@ -57,7 +57,8 @@ def update_manifest(manifest: dict[str, Any], plan: Plan, acting: Interventions)
     """Bring a stored manifest up to the plan, or refuse. The results that are to be computed again are discarded."""
     require_match(manifest, plan)
     require_model(manifest, plan, acting)
-    manifest["model"] = acting.model.describe_weights() | manifest["model"]  # an older one has only a sample's hash
+    if "weights" not in manifest["model"]:  # an older one has only a sample's hash
+        manifest["model"] = acting.model.describe_weights() | manifest["model"]
     manifest["edits"] = manifest["edits"] or plan.config.to_json()["edits"]
     renewed = [name for name in plan.code if name not in manifest["code"] or plan.is_edited(name, manifest)]
     for name in plan.discarded(manifest):

@@ -81,10 +81,6 @@ def plan_run(
     return plan
 
 
-def carry_out(plan: Plan, model: Model, progress: bool) -> None:
-    collect(model, plan, progress)
-
-
 def loaded(model: Any) -> Model:
     """From a model, or from a function that loads one."""
     is_loader = callable(model) and not is_lens(model) and not hasattr(model, "forward")
