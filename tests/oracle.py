@@ -43,7 +43,7 @@ def without_neuron(blocks, neuron):
 
 
 @torch.no_grad()
-def trace(model, prompt, answer, noise, restore="all"):
+def trace(model, prompt, answer, noise, restore="all", direction="restore"):
     """The answer's log-probabilities: clean [T], corrupted [T] and restored [2, L, T]."""
     ids, first = torch.cat([prompt, answer])[None], len(prompt) - 1
     start, clean = first if restore == "answer" else 0, {}
@@ -66,6 +66,7 @@ def trace(model, prompt, answer, noise, restore="all"):
         output[:, : len(prompt)] += noise
 
     noisy, layers = [(model.get_input_embeddings(), corrupt)], modules(model)
-    p_clean = run([(module, save) for layer in layers for module in layer])
-    restored = [torch.stack([run([*noisy, (layer[site], put_back)]) for layer in layers]) for site in (0, 1)]
-    return p_clean, run(noisy), torch.stack(restored)
+    source, base = ([], noisy) if direction == "restore" else (noisy, [])
+    run([*source, *((module, save) for layer in layers for module in layer)])
+    restored = [torch.stack([run([*base, (layer[site], put_back)]) for layer in layers]) for site in (0, 1)]
+    return run([]), run(noisy), torch.stack(restored)

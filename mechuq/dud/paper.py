@@ -7,6 +7,9 @@ much of an answer's probability each of them carries. The answer is teacher-forc
 2. The corrupted run, with Gaussian noise on the prompt's embeddings.
 3. For each layer and module, the corrupted run with that one output put back to its clean value.
 
+The paper's figures look like those of the other direction, "corrupt", in which the third run is the clean one with
+that output taken from the corrupted run.
+
 `mechuq.trace` gives the same numbers much faster, and `method="reference"` runs this page. The scores of attention and
 then of the MLPs are the features of DUD's probe (equation 5), which is the method `dud` of a run.
 """
@@ -19,7 +22,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq import hooks
+from mechuq.errors import require_choice
 
+DIRECTIONS = ("restore", "corrupt")
 SMALLEST_EFFECT = 0.01
 
 
@@ -39,8 +44,10 @@ def three_runs(
     noise: Float[Tensor, "pos d_model"],
     positions: slice = slice(None),
     forked: bool = False,
+    direction: str = "restore",
 ) -> Runs:
     """Trace an answer in 2L + 2 passes, or `forked` in two. The paper restores all `positions`."""
+    require_choice("direction", direction, DIRECTIONS)
     ids, layers = torch.cat([prompt, answer[:-1]])[None], range(lens.cfg.n_layers)
     # Or a HookedTransformer might take a stop token for padding. A bridge cannot fork a mask, and needs none.
     mask = {} if hasattr(lens, "original_model") else {"attention_mask": torch.ones_like(ids)}
@@ -51,14 +58,15 @@ def three_runs(
         return logits.float().log_softmax(-1)[:, range(len(answer)), answer.tolist()].cpu()
 
     kept: dict[str, Tensor] = {}
-    [clean] = log_probs(hooks.record(kept, layers, hooks.MODULES))
-    noised = hooks.noise(noise)
+    on_source, on_base = ([], hooks.noise(noise)) if direction == "restore" else (hooks.noise(noise), [])
+    [source] = log_probs(on_source + hooks.record(kept, layers, hooks.MODULES))
     if forked:
-        rows = log_probs(noised + hooks.fork(kept, layers, hooks.MODULES, positions))
+        rows = log_probs(on_base + hooks.fork(kept, layers, hooks.MODULES, positions))
     else:
-        restorations = [hooks.restore(kept, layer, site, positions) for layer in layers for site in hooks.MODULES]
-        rows = torch.cat([log_probs(noised), *(log_probs(noised + one) for one in restorations)])
-    return Runs(clean, rows[0], rearrange(rows[1:], "(layer module) token -> module layer token", module=2))
+        patches = [hooks.restore(kept, layer, site, positions) for layer in layers for site in hooks.MODULES]
+        rows = torch.cat([log_probs(on_base), *(log_probs(on_base + one) for one in patches)])
+    clean, corrupt = (source, rows[0]) if direction == "restore" else (rows[0], source)
+    return Runs(clean, corrupt, rearrange(rows[1:], "(layer module) token -> module layer token", module=2))
 
 
 def total_effect(p_clean: Float[Tensor, " token"], p_corrupt: Float[Tensor, " token"]) -> Float[Tensor, ""]:
@@ -70,13 +78,15 @@ def token_scores(
     p_clean: Float[Tensor, " token"],
     p_corrupt: Float[Tensor, " token"],
     p_restored: Float[Tensor, "module layer token"],
+    direction: str = "restore",
 ) -> Float[Tensor, "module layer token"]:
     """The terms of equation 4, whose mean over tokens is the restoration score.
 
-    The paper divides by any total effect. Here it keeps its sign, and is at least 0.01 in size.
+    The paper divides by any total effect. Here it keeps its sign, and is at least 0.01 in size. In the direction
+    "corrupt" the change is from the clean run, so a module that carries all of the effect has -1.
     """
-    effect = total_effect(p_clean, p_corrupt)
-    return (p_restored - p_corrupt) / effect.abs().clamp_min(SMALLEST_EFFECT).copysign(effect)
+    effect, unpatched = total_effect(p_clean, p_corrupt), p_corrupt if direction == "restore" else p_clean
+    return (p_restored - unpatched) / effect.abs().clamp_min(SMALLEST_EFFECT).copysign(effect)
 
 
 def mean_over_tokens(values: Float[Tensor, "... token"]) -> Float[Tensor, "..."]:

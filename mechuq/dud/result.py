@@ -24,14 +24,14 @@ _ESTIMATES = "First-order estimates, not exact"
 
 @dataclass(frozen=True, repr=False)
 class Trace:
-    """How much restoring each module gives back of an answer's probability. Module 0 is attention, and 1 the MLP.
+    """How much patching each module changes an answer's probability. Module 0 is attention, and 1 the MLP.
 
     Attributes:
         p_clean: Each answer token's probability.
         p_corrupt: The same, with noise on the prompt.
-        p_restored: The same, with noise and one module restored. The gradient method has none.
-        log_effects: The mean change in log-probability that each restoration makes.
-        position_effects: The gradient method's `log_effects`, split by the position restored.
+        p_restored: The same, in the passes with one module patched. The gradient method has none.
+        log_effects: The mean change in log-probability that each patch makes.
+        position_effects: The gradient method's `log_effects`, split by the position patched.
         head_effects: The gradient method's `log_effects` of attention, split by head.
         noise_ratio: The noise's standard deviation, as a multiple of the embeddings' own.
         answer: The answer's text. Traces of bare ids have none.
@@ -39,6 +39,7 @@ class Trace:
         prompt_tokens: The text of each prompt token.
         by_draw: With several draws of noise, the `profile` that each gives alone.
         ids: The prompt's tokens, and then the answer's.
+        direction: "restore" if clean outputs went into the noised pass, and "corrupt" if noised ones into the clean.
     """
 
     p_clean: Float[Tensor, " token"]
@@ -53,6 +54,7 @@ class Trace:
     prompt_tokens: list[str] = field(default_factory=list)
     by_draw: Float[Tensor, "draw 2 layer"] | None = None
     ids: Int[Tensor, " pos"] = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    direction: str = "restore"
 
     @property
     def prompt(self) -> str:
@@ -71,8 +73,10 @@ class Trace:
 
     @property
     def token_scores(self) -> Float[Tensor, "2 layer token"] | None:
-        """The probability given back, over the total effect, which keeps its sign and is at least 0.01 in size."""
-        return None if self.p_restored is None else token_scores(self.p_clean, self.p_corrupt, self.p_restored)
+        """The change in probability, over the total effect, which keeps its sign and is at least 0.01 in size."""
+        if self.p_restored is None:
+            return None
+        return token_scores(self.p_clean, self.p_corrupt, self.p_restored, self.direction)
 
     @property
     def scores(self) -> Float[Tensor, "2 layer"] | None:
@@ -95,7 +99,8 @@ class Trace:
         """A sentence on how far the profile depends on the draw of noise."""
         if self.by_draw is None:
             return "One draw of noise: Noise(draws=8) shows the spread."
-        agreeing = (self.by_draw.flatten(1).argmax(1) == self.profile.argmax()).sum()
+        sign = 1 if self.direction == "restore" else -1
+        agreeing = ((sign * self.by_draw).flatten(1).argmax(1) == (sign * self.profile).argmax()).sum()
         return f"The top site is the same in {agreeing} of {len(self.by_draw)} draws."
 
     def to_frame(self) -> pd.DataFrame:
@@ -131,6 +136,7 @@ class Trace:
     def __repr__(self) -> str:
         flag = " (near or below zero)" if self.flagged else ""
         after = f" after {quoted(self.prompt)}" if self.prompt else ""
+        after += "" if self.direction == "restore" else ", corrupting the clean pass"
         size = f"{len(self.p_clean)} tokens, total effect {self.total_effect:.3f}{flag}"
         return f"<Trace of {self.answer!r}{after}: {size}>"
 

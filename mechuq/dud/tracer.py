@@ -14,12 +14,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechuq.dud.paper import three_runs
+from mechuq.dud.paper import DIRECTIONS, three_runs
 from mechuq.dud.result import Trace
 from mechuq.engine import NO_PAST, Past, Prefill, PrefixCache, Reading, Row
 from mechuq.engine.case import Case
 from mechuq.engine.memory import in_groups, tokens_per_pass
 from mechuq.engine.model import Model, as_model
+from mechuq.engine.reading import shares_prefixes
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
 from mechuq.model.chats import Message
@@ -61,6 +62,7 @@ def trace(
     noise: Noise | float | None = None,
     restore: str = "all",
     method: str = "exact",
+    direction: str = "restore",
     preset: str = "default",
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
@@ -78,6 +80,8 @@ def trace(
         noise: A `Noise`, or just its level.
         restore: At "all" positions, or only at those that predict an "answer" token.
         method: "exact", "reference" (the plain loop) or "gradient" (to first order).
+        direction: "restore" a clean output in the noised pass, as the paper says, or "corrupt" the clean pass with a
+            noised output, which is what its figures look like.
         preset: "paper" puts the noise on the whole prompt, unless `noise` is a `Noise`.
         style: The words around the question.
         decoding: Where the answer ends.
@@ -89,7 +93,8 @@ def trace(
     if not isinstance(noise, Noise):
         noise = Noise(Noise.level if noise is None else noise, "prompt" if preset == "paper" else Noise.span)
     # Generation does not record the words before the query, so it cannot serve noise on the whole prompt.
-    sites = [site for site in CLEAN_SITES.get(method, ()) if wrapped.has_site(site) and noise.span != "prompt"]
+    is_source = direction == "restore" and noise.span != "prompt"
+    sites = [site for site in CLEAN_SITES.get(method, ()) if wrapped.has_site(site) and is_source]
     case = Case.alone(
         wrapped, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos, sites=sites
     )
@@ -97,7 +102,7 @@ def trace(
     drawn = _drawn(wrapped, case.prompt, noise)
     clean = clean_pass(wrapped, case.prefill, case.clean)
     subject = Subject(case.prompt.ids, case.answer.ids, drawn, clean, case.prefill.past)
-    [found] = trace_batch(wrapped, [subject], restore, method, memory)
+    [found] = trace_batch(wrapped, [subject], restore, method, memory, direction=direction)
     tokens = wrapped.text.pieces(case.answer.ids.tolist())
     return replace(found, answer=case.answer.text, tokens=tokens, prompt_tokens=case.prompt_tokens)
 
@@ -123,6 +128,7 @@ def trace_ids(
     restore: str = "all",
     method: str = "exact",
     *,
+    direction: str = "restore",
     memory: int | None = None,
     prefix: PrefixCache | None = None,
     clean: SourcePass | None = None,
@@ -135,8 +141,8 @@ def trace_ids(
     """
     wrapped = as_model(model)
     prompt, answer = one_prompt(wrapped, prompt_ids, "prompt_ids"), one_sequence(wrapped, answer_ids, "answer_ids")
-    draws = _draws(wrapped, prompt, Noise() if noise is None else noise)
-    return trace_batch(wrapped, [Subject(prompt, answer, draws, clean)], restore, method, memory, prefix)[0]
+    subject = Subject(prompt, answer, _draws(wrapped, prompt, Noise() if noise is None else noise), clean)
+    return trace_batch(wrapped, [subject], restore, method, memory, prefix, direction)[0]
 
 
 @torch.inference_mode(False)
@@ -147,21 +153,24 @@ def trace_batch(
     method: str = "exact",
     memory: int | None = None,
     prefix: PrefixCache | None = None,
+    direction: str = "restore",
 ) -> list[Trace]:
     """A trace of each subject. As many as fit share their passes."""
     require_choice("restore", restore, RESTORE)
     require_choice("tracing method", method, METHODS)
+    require_choice("direction", direction, DIRECTIONS)
     for site in MODULES:
         model.require_site(site)
     draws = [(subject, draw) for subject in subjects if len(subject.answer) for draw in subject.draws]
     outcomes: Iterator[Outcome]
     if method == "reference":
-        outcomes = (_by_the_paper(model, subject, draw, restore) for subject, draw in draws)
+        outcomes = (_by_the_paper(model, subject, draw, restore, direction) for subject, draw in draws)
     else:
         prefix = prefix or PrefixCache(model)
-        outcomes = _by_the_patcher(model, (_trial(model, *one, restore, prefix) for one in draws), method, memory)
+        trials = (_trial(model, subject, draw, restore, direction, prefix) for subject, draw in draws)
+        outcomes = _by_the_patcher(model, trials, method, memory)
     return [
-        _trace(model, subject, [next(outcomes) for _ in subject.draws if len(subject.answer)], method != "gradient")
+        _trace(model, subject, [next(outcomes) for _ in subject.draws if len(subject.answer)], method, direction)
         for subject in subjects
     ]
 
@@ -177,13 +186,17 @@ def tokens_at_once(model: Model, method: str) -> int:
     return min(enough, tokens_held(model, MODULES))
 
 
-def _by_the_paper(model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str) -> Outcome:
+def _by_the_paper(
+    model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str, direction: str
+) -> Outcome:
     prompt, answer = subject.prompt.to(model.device), subject.answer.to(model.device)
     model.begin_pass(len(prompt) + len(answer) - 1)
     standing = [hook for edit in model.edits for hook in edit.placed(len(prompt)).hooks(generating=True)]
+    positions = slice(-len(answer) if restore == "answer" else None, None)
     with model.lens.hooks(fwd_hooks=standing), without_dropout(model.modules):
-        runs = three_runs(model.lens, prompt, answer, noise, slice(-len(answer) if restore == "answer" else None, None))
-    return Outcome(runs.corrupt, runs.clean, runs.restored - runs.corrupt)
+        runs = three_runs(model.lens, prompt, answer, noise, positions, direction=direction)
+    base, source = (runs.corrupt, runs.clean) if direction == "restore" else (runs.clean, runs.corrupt)
+    return Outcome(base, source, runs.restored - base)
 
 
 def _by_the_patcher(model: Model, trials: Iterator[Trial], method: str, budget: int | None) -> Iterator[Outcome]:
@@ -196,7 +209,12 @@ def _by_the_patcher(model: Model, trials: Iterator[Trial], method: str, budget: 
 
 
 def _trial(
-    model: Model, subject: Subject, noise: Float[Tensor, "pos d_model"], restore: str, prefix: PrefixCache
+    model: Model,
+    subject: Subject,
+    noise: Float[Tensor, "pos d_model"],
+    restore: str,
+    direction: str,
+    prefix: PrefixCache,
 ) -> Trial:
     ids, last_of_prompt = torch.cat([subject.prompt, subject.answer[:-1]]), len(subject.prompt) - 1
     clean = Row(ids, last=len(subject.answer), prompt_length=len(subject.prompt))
@@ -205,31 +223,41 @@ def _trial(
     shared = min(same, last_of_prompt)
     past = subject.past.first(shared) if subject.past.length >= shared else prefix.past(ids[:shared])
     columns = np.where(np.arange(len(ids)) >= (last_of_prompt if restore == "answer" else 0), 0, -1)
-    return Trial(corrupt, clean, partial(model.log_probs, tokens=subject.answer), columns, same, past, subject.clean)
+    measure = partial(model.log_probs, tokens=subject.answer)
+    if direction == "restore":
+        return Trial(corrupt, clean, measure, columns, same, past, subject.clean)
+    # The patched pass is the clean one, so all of the prompt's keys and values are its own.
+    has_more = subject.past.length > past.length and shares_prefixes(model)
+    return Trial(clean, corrupt, measure, columns, same, subject.past.first(last_of_prompt) if has_more else past)
 
 
-def _trace(model: Model, subject: Subject, outcomes: Sequence[Outcome], exact: bool) -> Trace:
+def _trace(model: Model, subject: Subject, outcomes: Sequence[Outcome], method: str, direction: str) -> Trace:
     """From the outcome of each draw."""
-    ids = torch.cat([subject.prompt, subject.answer])
+    ids, exact = torch.cat([subject.prompt, subject.answer]), method != "gradient"
     if not outcomes:
         nothing = torch.zeros(2, model.n_layers, 0)
-        return Trace(nothing[0, 0], nothing[0, 0], nothing if exact else None, nothing.sum(-1), ids=ids)
-    clean, corrupt = outcomes[0].source, torch.stack([one.base for one in outcomes])
+        p_restored = nothing if exact else None
+        return Trace(nothing[0, 0], nothing[0, 0], p_restored, nothing.sum(-1), ids=ids, direction=direction)
+    bases, sources = torch.stack([one.base for one in outcomes]), torch.stack([one.source for one in outcomes])
+    clean, corrupt = (sources[0], bases) if direction == "restore" else (bases[0], sources)
     effects = torch.stack([one.effects for one in outcomes])
     if not torch.cat([clean, corrupt.flatten(), effects.flatten()]).isfinite().all():
         raise MechuqError(f"The trace has values that are not finite in {model.dtype}: try a wider dtype.")
-    by_draw = [_trace(model, subject, [one], exact).profile for one in outcomes] if len(outcomes) > 1 else []
+    by_draw = (
+        [_trace(model, subject, [one], method, direction).profile for one in outcomes] if len(outcomes) > 1 else []
+    )
     position_effects, head_effects = mean_splits(outcomes)
     return Trace(
         p_clean=clean.exp(),
         p_corrupt=corrupt.exp().mean(0),
-        p_restored=(corrupt[:, None, None] + effects).exp().mean(0) if exact else None,
+        p_restored=(bases[:, None, None] + effects).exp().mean(0) if exact else None,
         log_effects=effects.mean((0, -1) if exact else 0),
         position_effects=position_effects,
         head_effects=head_effects,
         noise_ratio=_size(subject.draws) / model.embedding_spread,
         by_draw=torch.stack(by_draw) if by_draw else None,
         ids=ids,
+        direction=direction,
     )
 
 

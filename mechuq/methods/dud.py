@@ -21,19 +21,19 @@ def _check(session: Session, noise: float, span: str, relative: bool, draws: int
     return {"noise_ratio": setting.deviation(session.model) / session.model.embedding_spread}
 
 
-def _trace(cases: Sequence[Case], noise: Noise, restore: str, tracer: str) -> list[Trace]:
+def _trace(cases: Sequence[Case], noise: Noise, restore: str, tracer: str, direction: str) -> list[Trace]:
     model = cases[0].model
     subjects = [
         Subject(
             case.prompt.ids,
             case.answer.ids,
             replace(noise, seed=case.seed("noise")).draw(model, case.prompt.mask(noise.span)),
-            clean_pass(model, case.prefill, case.clean),
+            clean_pass(model, case.prefill, case.clean) if direction == "restore" else None,
             case.prefill.past,
         )
         for case in cases
     ]
-    return trace_batch(model, subjects, restore, tracer, prefix=cases[0].session.prefix())
+    return trace_batch(model, subjects, restore, tracer, prefix=cases[0].session.prefix(), direction=direction)
 
 
 def _noised_tokens(case: Case, noise: Noise) -> int:
@@ -42,14 +42,14 @@ def _noised_tokens(case: Case, noise: Noise) -> int:
     return noise.draws * (held + len(case.prompt.ids) - first + len(case.answer.ids))
 
 
-def _register(name: str, restore: str, tracer: str, about: str) -> None:
+def _register(name: str, about: str, restore: str = "all", tracer: str = "exact", direction: str = "restore") -> None:
     def dud(
         case: Case, noise: float = Noise.level, span: str = Noise.span, relative: bool = False, draws: int = 1
     ) -> Signals:
         setting = Noise(noise, span, relative, draws)
         need = Need(
-            ("trace", setting, restore, tracer),
-            partial(_trace, noise=setting, restore=restore, tracer=tracer),
+            ("trace", setting, restore, tracer, direction),
+            partial(_trace, noise=setting, restore=restore, tracer=tracer, direction=direction),
             after=["clean", "prefill"],
             size=partial(_noised_tokens, noise=setting),
             most=tokens_at_once(case.model, tracer),
@@ -64,9 +64,15 @@ def _register(name: str, restore: str, tracer: str, about: str) -> None:
         return Signals(features=found.scores.flatten(), arrays=arrays | by_token, notes=notes)
 
     dud.__doc__ = about
-    built_in(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=CLEAN_SITES[tracer])(dud)
+    sites = CLEAN_SITES[tracer] if direction == "restore" else ()
+    built_in(name, probe="mlp", paper={"span": "prompt"}, prepare=_check, sites=sites)(dud)
 
 
-_register("dud", "all", "exact", "DUD: a probe on restoring each module of a noised pass. It takes two passes a layer.")
-_register("dud_answer", "answer", "exact", "DUD, restoring only at the answer. It reads that twice for each layer.")
-_register("dud_gradient", "all", "gradient", "DUD's effects to first order. It takes one noised pass and its gradient.")
+_register("dud", "DUD: a probe on restoring each module of a noised pass. It takes two passes a layer.")
+_register("dud_answer", "DUD, restoring only at the answer. It reads that twice for each layer.", restore="answer")
+_register("dud_gradient", "DUD's effects to first order. It takes one noised pass and its gradient.", tracer="gradient")
+
+_noising = partial(_register, direction="corrupt")
+_noising("dud_noising", "DUD the other way: each noised module, in the clean pass. It takes two passes a layer.")
+_noising("dud_noising_answer", "`dud_noising` only at the answer. It reads that twice for each layer.", "answer")
+_noising("dud_noising_gradient", "`dud_noising` to first order. It takes two passes and a gradient.", tracer="gradient")

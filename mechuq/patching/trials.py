@@ -58,7 +58,7 @@ class Trial:
         measure: The metric, as a function of final states.
         columns: Each token's column in the grid, or -1 if it is not patched.
         same: How many leading tokens are the same in both passes.
-        past: The keys and values of some of those, if they are at hand.
+        past: The keys and values of some of the base's first tokens, if they are at hand.
         known: The source pass, if it is at hand. It is used if it holds all that is needed.
     """
 
@@ -115,7 +115,7 @@ class Batch:
         starts = [
             0 if one.base.hooks else min(one.first_patched, one.base.count - one.base.last) for one in self.trials
         ]
-        pasts = [one.past.first(min(one.same, start)) for one, start in zip(self.trials, starts, strict=True)]
+        pasts = [one.past.first(start) for one, start in zip(self.trials, starts, strict=True)]
         if sum(starts) - sum(past.length for past in pasts) >= _TOKENS_WORTH_A_PASS and shares_prefixes(model):
             pasts = _read_on(model, bases, pasts, starts, self.budget)
         else:

@@ -13,6 +13,7 @@ from mechuq.engine import memory, passes
 from mechuq.methods import dud
 
 METHODS = ["perplexity", "linear_probe", "flue", "dud", "dud_answer", "dud_gradient", "eigenscore", "mc_dropout"]
+METHODS += ["dud_noising", "dud_noising_answer", "dud_noising_gradient"]
 SETTINGS = {"flue": {"layers": "1-3", "calibration_examples": 2}}
 
 
