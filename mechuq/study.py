@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from mechuq.data import Example, read_examples
 from mechuq.data.sources import NAMES
-from mechuq.drawing.look import Look, Style
+from mechuq.drawing.look import Look, ReportStyle
 from mechuq.engine.model import Model, load
 from mechuq.errors import MechuqError, require_choice
 from mechuq.labels import check_rule
@@ -116,11 +116,11 @@ class Study:
     entries: Sequence[Entry]
     out: Path
     trust_remote_code: bool = False
-    style: Style = field(default_factory=Style)
+    style: ReportStyle = field(default_factory=ReportStyle)
     trial: bool = False
 
     def __post_init__(self) -> None:
-        Look.of(**self.style)
+        Look.of_report(**self.style)
         for index, entry in enumerate(self.entries):
             earlier = [other.name for other in self.entries[:index]]
             if entry.name.lower() in map(str.lower, earlier):
@@ -356,7 +356,7 @@ def read_study(path: str | Path, out: str | Path | None = None, data_folder: str
     tables = shared.pop("runs", None)
     if not (tables and isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
         raise MechuqError(f"{path} needs a table for each run, with a heading such as [runs.squad].")
-    style: Any = {key: shared.pop(key) for key in Style.__annotations__ if key in shared}
+    style: Any = {key: shared.pop(key) for key in ReportStyle.__annotations__ if key in shared}
     data_folder = Path(data_folder or path.parent).expanduser()
     made: dict[str, list[Entry]] = {}
     for name, table in tables.items():

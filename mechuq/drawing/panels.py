@@ -34,7 +34,7 @@ class Panels:
         self.look, self.titles, self.right, self.gap = look, titles, right, gap
         self.left = left + _TICKS + LINE + 4
 
-        def fitting(width: int) -> int:
+        def fitting(width: float) -> int:
             return int((width - self.left - right + gap) // (narrowest + gap))
 
         self.is_wide = fitting(look.column) < min(len(titles), most_across)

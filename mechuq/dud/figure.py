@@ -7,11 +7,13 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
-from mechuq.drawing.look import LINE, MODULE_COLOURS, MODULE_NAMES, Look, all_plain, band, signed_colours
+from mechuq.drawing.look import LINE, MODULE_COLOURS, MODULE_NAMES, Look, band, signed_colours
 
 # Pixels: of the curves, between them and the maps, and of the margins above and below.
 _CURVES, _GAP, _TOP, _BOTTOM = 160, 62, 30, 42
+_APART = 22  # between maps
 _MAX_TICKS = 48
+ESTIMATE = "Change in log-probability"
 
 
 def draw_trace(
@@ -19,21 +21,22 @@ def draw_trace(
     spread: Float[np.ndarray, "2 layer"] | None,
     cells: Float[np.ndarray, "2 layer token"],
     texts: Sequence[str],
-    is_estimate: bool,
+    unit: str,
     look: Look,
 ) -> go.Figure:
     """The two curves, over a layer-by-token map for each module."""
-    unit, first = ("Change in log-probability", _first_effect(cells)) if is_estimate else ("Restoration score", 0)
+    is_estimate = unit == ESTIMATE
+    first = _first_effect(cells) if is_estimate else 0
     specs = [[{"colspan": 2}, None], [{}, {}]]
     titles = ["", *MODULE_NAMES.values()]
-    figure = make_subplots(2, 2, specs=specs, subplot_titles=titles, horizontal_spacing=0.03)
+    figure = make_subplots(2, 2, specs=specs, subplot_titles=titles, horizontal_spacing=_APART / look.page)
     for index, (module, colour) in enumerate(MODULE_COLOURS.items()):
         if spread is not None:
             figure.add_trace(band(range(curves.shape[1]), curves[index], spread[index], colour))
         figure.add_scatter(
             y=curves[index], name=MODULE_NAMES[module], mode="lines+markers", line_color=colour, marker_size=4
         )
-        ticks = _add_token_map(figure, cells[index], texts, first, 2, index + 1)
+        ticks = _add_token_map(figure, cells[index], texts, first, 2, index + 1, look)
 
     of_maps = max(110, LINE * ticks)
     inner = _CURVES + _GAP + of_maps
@@ -47,9 +50,9 @@ def draw_positions(
     cells: Float[np.ndarray, "site layer pos"], titles: Sequence[str], texts: Sequence[str], look: Look
 ) -> go.Figure:
     """A layer-by-position map for each site."""
-    figure = make_subplots(1, len(cells), subplot_titles=titles, horizontal_spacing=0.03)
+    figure = make_subplots(1, len(cells), subplot_titles=titles, horizontal_spacing=_APART / look.page)
     for column, panel in enumerate(cells, 1):
-        ticks = _add_token_map(figure, panel, texts, _first_effect(cells), 1, column)
+        ticks = _add_token_map(figure, panel, texts, _first_effect(cells), 1, column, look)
     return look.styled(figure, max(180, 70 + LINE * ticks), wide=True, coloraxis=signed_colours("Estimate"))
 
 
@@ -61,17 +64,23 @@ def draw_heads(effects: Float[np.ndarray, "layer head"], look: Look) -> go.Figur
 
 
 def _add_token_map(
-    figure: go.Figure, cells: Float[np.ndarray, "layer pos"], texts: Sequence[str], first: int, row: int, col: int
+    figure: go.Figure,
+    cells: Float[np.ndarray, "layer pos"],
+    texts: Sequence[str],
+    first: int,
+    row: int,
+    col: int,
+    look: Look,
 ) -> int:
     """Draw the positions from `first` on, named in the first column alone. Returns the number of ticks."""
     positions = np.arange(first, cells.shape[-1])
-    shown = all_plain(texts[position] if texts else position for position in positions.tolist())
+    shown = [look.cut(texts[at] if texts else str(at), 0.2 * look.page) for at in positions.tolist()]
     tokens, step = [[token] * len(cells) for token in shown], 1 + len(positions) // _MAX_TICKS
     figure.add_heatmap(z=cells[:, first:].T, y=positions, text=tokens, coloraxis="coloraxis", name="", row=row, col=col)
     ticks = {"tickvals": positions[::step], "ticktext": shown[::step], "showticklabels": col == 1}
     ticks |= {"title": "Token" if col == 1 else None}
     figure.update_yaxes(ticks, autorange="reversed", showgrid=False, zeroline=False, row=row, col=col)
-    figure.update_xaxes(title="Layer", zeroline=False)
+    figure.update_xaxes(title="Layer", zeroline=False, tickangle=0)
     return len(positions[::step])
 
 

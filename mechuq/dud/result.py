@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.drawing.look import Look, Style
-from mechuq.dud.figure import draw_heads, draw_positions, draw_trace
+from mechuq.dud.figure import ESTIMATE, draw_heads, draw_positions, draw_trace
 from mechuq.dud.paper import SMALLEST_EFFECT, mean_over_tokens, token_scores, total_effect
 from mechuq.errors import MechuqError
 from mechuq.hooks import MODULES
@@ -111,20 +111,22 @@ class Trace:
         return pd.DataFrame(values, index).rename_axis(["module", "layer"]).reset_index()
 
     def plot(self, **style: Unpack[Style]) -> go.Figure:
-        """The two curves, over a map for each module. It takes `width`, `font` and `names`."""
+        """The two curves, over a map for each module. It takes the keywords of `plots.Style`."""
         look, is_estimate = Look.of(**style), self.scores is None
         maps = self.position_effects if is_estimate else self.token_scores
         cells = torch.zeros(*self.profile.shape, 0) if maps is None else maps
         texts = self.prompt_tokens + self.tokens if is_estimate else self.tokens
         spread = None if self.spread is None else self.spread.numpy()
-        figure = draw_trace(self.profile.numpy(), spread, cells.numpy(), texts, is_estimate, look)
+        unit = ESTIMATE if is_estimate else "Restoration score"
+        figure = draw_trace(self.profile.numpy(), spread, cells.numpy(), texts, unit, look)
 
-        notes = [f"Prompt: {quoted(self.prompt)}"] if self.prompt else []
+        title = f"{unit} by layer" + (f", for the answer {self.answer!r}" if self.answer else "")
         flag = ", too small for the scores to mean much" if self.flagged else ""
-        noise = f"The noise is {self.noise_ratio:.2g} times the embeddings' spread."
-        notes.append(f"Total effect {self.total_effect:.2f}{flag}. {noise}")
-        notes.append(f"{self.stability} {_ESTIMATES}." if is_estimate else self.stability)
-        return look.headed(figure, self.answer, *notes)
+        facts = [f"Total effect {self.total_effect:.2f}{flag}."]
+        facts.append(f"The noise is {self.noise_ratio:.2g} times the embeddings' spread.")
+        facts += [] if spread is None else [f"Bands are standard deviations. {self.stability}"]
+        facts += [f"{_ESTIMATES}."] if is_estimate else []
+        return look.headed(figure, title, self.prompt and f"Prompt: {quoted(self.prompt)}", " ".join(facts))
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}
@@ -158,7 +160,11 @@ def position_map(result: Trace | Patch, tokens: Sequence[str] | None = None, **s
     texts = own if tokens is None else tokens
     if texts and len(texts) < cells.shape[-1]:
         raise MechuqError(f"There are {cells.shape[-1]} positions, and only {len(texts)} tokens to name them.")
-    return look.headed(draw_positions(cells, [SITE_NAMES[site] for site in sites], texts, look), _ESTIMATES)
+    return look.headed(
+        draw_positions(cells, [SITE_NAMES[site] for site in sites], texts, look),
+        "Effect by layer and position",
+        f"{_ESTIMATES}.",
+    )
 
 
 def head_map(result: Trace | Patch, **style: Unpack[Style]) -> go.Figure:
@@ -166,7 +172,9 @@ def head_map(result: Trace | Patch, **style: Unpack[Style]) -> go.Figure:
     if isinstance(result, Patch) and "head" in result.axes:
         return result.plot(**style)
     look = Look.of(**style)
-    return look.headed(draw_heads(_of_the_gradient(result.head_effects, "head").numpy(), look), _ESTIMATES)
+    return look.headed(
+        draw_heads(_of_the_gradient(result.head_effects, "head").numpy(), look), "Effect of each head", f"{_ESTIMATES}."
+    )
 
 
 def _of_the_gradient(effects: Tensor | None, kind: str) -> Tensor:

@@ -97,7 +97,7 @@ class Patch:
         return self.to_frame().sort_values("effect", key=abs, ascending=False, kind="stable").head(count)
 
     def plot(self, normalised: bool = False, **style: Unpack[Style]) -> go.Figure:
-        """Curves by layer, or a map for each site. Estimates are marked. It takes `width`, `font` and `names`."""
+        """Curves by layer, or a map for each site. Estimates are marked. It takes the keywords of `plots.Style`."""
         look = Look.of(**style)
         figure = draw_sweep(self.to_frame(), list(self.axes)[2:], normalised, look)
         return look.headed(figure, f"{self.metric}, on {_ACTIONS[self.direction]}", *self._caption())

@@ -1,6 +1,6 @@
 """Figures. Each function takes a run or a result, and returns a plotly Figure at its printed size.
 
-All take the keywords of `Style`: `width`, `font` and `names`. Given several runs, most draw a panel for each.
+All take the keywords of `Style`, such as `width` and `title`. Given several runs, most draw a panel for each.
 """
 
 from importlib import import_module

@@ -8,15 +8,15 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.drawing.look import DEFAULT, GREY, INK, RIGHT, WRONG, Look, Style, curve, interval_band, series_of
+from mechuq.drawing.look import DEFAULT, GREY, INK, NEGATIVE, RIGHT, Look, Style, curve, interval_band, series_of
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError
 from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
 from mechuq.plots.style import Rows, by_run, listed, of_runs, share, span
 from mechuq.runs import Run
 
-_SIDES = {1: ("Above 0", RIGHT, "diamond"), 0: ("Can't tell", GREY, "circle"), -1: ("Below 0", WRONG, "square")}
-_VERDICTS = {HOLDS: (RIGHT, "diamond"), OPEN: (GREY, "circle"), FAILS: (WRONG, "square")}
+_SIDES = {1: ("Above 0", RIGHT, "diamond"), 0: ("Can't tell", GREY, "circle"), -1: ("Below 0", NEGATIVE, "square")}
+_VERDICTS = {HOLDS: (RIGHT, "diamond"), OPEN: (GREY, "circle"), FAILS: (NEGATIVE, "square")}
 _APART = 3.5  # pixels from the middle of a run's row to each of its two labels
 
 

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.drawing.look import Look, Style, given
+from mechuq.drawing.look import Look, ReportStyle, given
 from mechuq.errors import MechuqError, require_choice
 from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.model.fingerprint import same_weights
@@ -31,7 +31,7 @@ def publish(
     formats: Sequence[str] = ("svg",),
     transfer: Iterable[Run] | None = None,
     replace: Collection[str] = (),
-    **style: Unpack[Style],
+    **style: Unpack[ReportStyle],
 ) -> None:
     """Store the numbers behind every figure and table of the runs' report in `out`, and draw the main ones there.
 
@@ -58,7 +58,7 @@ def publish_some(
     out: str | Path,
     formats: Sequence[str] = ("svg",),
     replace: Collection[str] = (),
-    **style: Unpack[Style],
+    **style: Unpack[ReportStyle],
 ) -> None:
     """Add runs to those that are published, or replace them there.
 
@@ -89,7 +89,7 @@ def redraw(
     formats: Sequence[str] = ("svg",),
     everything: bool = False,
     out: str | Path | None = None,
-    **style: Unpack[Style],
+    **style: Unpack[ReportStyle],
 ) -> None:
     """Draw a published folder's figures and tables again from its numbers. It needs no model and no run.
 
@@ -121,10 +121,10 @@ def redraw(
     export.write_folder(target, stored.README, written | export.images(figures), stored.exists(target))
 
 
-def _checked(out: str | Path, formats: Sequence[str], style: Style) -> Path:
+def _checked(out: str | Path, formats: Sequence[str], style: ReportStyle) -> Path:
     """So that a fault shows before the minutes of measuring."""
     export.require_formats(formats)
-    Look.of(**style)
+    Look.of_report(**style)
     stored.require_unedited(folder := Path(out).expanduser())
     return folder
 

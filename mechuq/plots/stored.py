@@ -18,7 +18,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechuq.drawing.look import Look, Style, given
+from mechuq.drawing.look import Look, ReportStyle, given
 from mechuq.errors import MechuqError, require_choice
 from mechuq.plots import comparison, dud, export, flue, gains
 from mechuq.plots.analyses import Draw
@@ -41,7 +41,7 @@ FIGURES: dict[str, Draw] = {
 _OUR_LINE = re.compile(r"#|\||\*\*|!\[|`mechuq redraw`|$")  # how each line of a README begins
 
 
-def write(folder: Path, numbers: Numbers, style: Style) -> None:
+def write(folder: Path, numbers: Numbers, style: ReportStyle) -> None:
     listing = {"format_version": FORMAT_VERSION, "tables": list(numbers.tables), "style": style}
     # All are made before any is replaced, since the folder may hold the only copy of some runs' numbers.
     written = {
@@ -55,12 +55,12 @@ def exists(folder: Path) -> bool:
     return any((folder / path).exists() for path in (_CONTENTS, _CONTENTS.with_name("runs.parquet")))
 
 
-def read(folder: Path) -> tuple[Numbers, Style]:
+def read(folder: Path) -> tuple[Numbers, ReportStyle]:
     """A folder's numbers, to which runs can be added, and the style with which it was published."""
     if _version(folder) == 1:
         raise MechuqError(f"{folder} has format version 1, to which no run can be added: publish in a new folder.")
     with _listing(folder) as listing:
-        Look.of(**listing["style"])
+        Look.of_report(**listing["style"])
         tables = {kind: _table(folder, f"{kind}.parquet") for kind in ["runs", *listing["tables"]]}
         if "run_id" not in (about := tables["runs"]):  # these two columns came later
             weights = [json.dumps({"fingerprint": fingerprint}) for fingerprint in about["fingerprint"]]
@@ -68,13 +68,15 @@ def read(folder: Path) -> tuple[Numbers, Style]:
         return Numbers(tables), listing["style"]
 
 
-def read_items(folder: Path, style: Style, everything: bool) -> tuple[dict[str, list[Item]], pd.DataFrame | None, Look]:
+def read_items(
+    folder: Path, style: ReportStyle, everything: bool
+) -> tuple[dict[str, list[Item]], pd.DataFrame | None, Look]:
     """What a folder draws, by heading; its table of runs; and its own look, with `style` laid over it."""
-    look = Look.of(**style)
+    look = Look.of_report(**style)
     if _version(folder) == 1:
         return _sections_of_version_1(folder), None, look
     numbers, own = read(folder)
-    look = Look.of(**own | given(style) | {"names": {**(own.get("names") or {}), **look.names}})
+    look = Look.of_report(**own | given(style) | {"names": {**(own.get("names") or {}), **look.names}})
     return published_sections(numbers, look, everything), numbers.table("runs"), look
 
 

@@ -263,7 +263,7 @@ def test_a_trace_shows_itself(model, method):
     assert found.to_frame().query("module == 'mlp'")["log_effect"].tolist() == found.log_effects[1].tolist()
     shown = found._repr_mimebundle_()["application/vnd.plotly.v1+json"]
     assert [drawn["type"] for drawn in shown["data"]] == ["scatter", "heatmap"] * 2
-    assert shown["layout"]["title"]["text"].startswith("&lt;b&gt;&#36;a&#36;")
+    assert "&lt;b&gt;&#36;a&#36;" in shown["layout"]["title"]["text"]
 
 
 def test_effects_by_head_and_position_have_maps(model):

@@ -198,7 +198,7 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
     first = mechuq.trace(model, "Who wrote Hamlet?", answer="Ada", noise=Noise(1.0, on="Hamlet"))
     close(trace.by_draw[0], first.scores, atol=1e-3)
     assert trace.to_frame()["spread"].max() > 0 and "of 3 draws" in trace.plot().layout.title.text
-    assert first.spread is None and "One draw" in first.plot().layout.title.text
+    assert first.spread is None and "draw" not in first.plot().layout.title.text
 
 
 @pytest.mark.parametrize(

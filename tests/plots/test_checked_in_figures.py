@@ -74,7 +74,7 @@ def test_a_first_place_that_may_be_chance_is_called_so():
 @needs_browser
 def test_no_text_of_theirs_is_cut_off_or_overlaps():
     numbers, style = stored.read(FIGURES)
-    items = summary_items(numbers, look := Look.of(**style))
+    items = summary_items(numbers, look := Look.of_report(**style))
     assert faults({item.name: item.draw(item.make(), look) for item in items if item.draw}) == {}
 
 
