@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mechuq.engine.model import Model, load
     from mechuq.errors import MechuqError
     from mechuq.evaluation import compare, evaluate
+    from mechuq.explaining.direct import DirectEffects, direct_effects
+    from mechuq.explaining.entropy import entropy_neurons
     from mechuq.explaining.explainer import explain, generate
     from mechuq.explaining.result import Explanation
     from mechuq.flue.sampler import LayerSample, sample_layers
@@ -42,6 +44,8 @@ _NAMES = {
     "engine.model": ("Model", "load"),
     "errors": ("MechuqError",),
     "evaluation": ("compare", "evaluate"),
+    "explaining.direct": ("DirectEffects", "direct_effects"),
+    "explaining.entropy": ("entropy_neurons",),
     "explaining.explainer": ("explain", "generate"),
     "explaining.result": ("Explanation",),
     "flue.sampler": ("LayerSample", "sample_layers"),
@@ -61,11 +65,12 @@ _NAMES = {
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
-    "Case", "Checker", "Decoding", "Detector", "Edit", "Example", "Explanation", "Judge", "LayerSample", "Marked",
-    "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle", "Run", "Signals", "Study", "Trace", "Verdict",
-    "add_label", "add_scores", "check", "compare", "dry_run", "dud", "evaluate", "evaluation", "explain", "flue",
-    "generate", "hooks", "labels", "load", "method", "metrics", "open_run", "patch", "plots", "probes", "publish",
-    "read_examples", "read_study", "redraw", "rows_to_label", "run", "sample_layers", "trace", "write_report",
+    "Case", "Checker", "Decoding", "Detector", "DirectEffects", "Edit", "Example", "Explanation", "Judge",
+    "LayerSample", "Marked", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle", "Run", "Signals",
+    "Study", "Trace", "Verdict", "add_label", "add_scores", "check", "compare", "direct_effects", "dry_run", "dud",
+    "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate", "hooks", "labels", "load", "method",
+    "metrics", "open_run", "patch", "plots", "probes", "publish", "read_examples", "read_study", "redraw",
+    "rows_to_label", "run", "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -77,6 +77,8 @@ CALLS = {
     "patch by reference": patch(method="reference", sites=["resid_pre"], metric=lambda logits: logits[0, -1, 5]),
     "patch with means": patch(None, ablate="mean"),
     "explain": lambda model: mechuq.explain(model, "Who?", answer="a"),
+    "direct_effects": lambda model: mechuq.direct_effects(model, [CLEAN, CORRUPT[:3]], DIFFERENCE),
+    "entropy_neurons": lambda model: mechuq.entropy_neurons(model, CLEAN, count=2, controls=1).to_numpy(float),
     "check": lambda model: mechuq.check("Who?", "a b", "c a", model=model),
 }
 

@@ -1,0 +1,124 @@
+"""Entropy neurons (Stolfo et al., 2024), which set a model's confidence and hardly change its choice of token.
+
+They lie in the last MLP, and write where the unembedding reads least. That lengthens the stream, so the final norm
+shrinks every logit alike.
+"""
+
+import random
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mechuq.engine import Row
+from mechuq.engine.model import Model, as_model
+from mechuq.errors import MechuqError
+from mechuq.explaining.direct import read_last
+from mechuq.hooks import hook_name, mixing
+from mechuq.model.lens import Lens, capped
+from mechuq.model.linear import Affine, Norm, Vectors, Writer, stream_factor, unembedding
+from mechuq.model.precision import in_float32
+from mechuq.patching.prompts import tokenised
+
+
+@torch.no_grad()
+def entropy_neurons(
+    model: Model | Lens,
+    prompts: Any = None,
+    *,
+    count: int = 10,
+    controls: int = 10,
+    seed: int = 0,
+    prepend_bos: bool | None = None,
+) -> pd.DataFrame:
+    """The last layer's neurons whose weights move the logits least, best first.
+
+    Args:
+        model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
+        prompts: Texts, or any prompts that `mechuq.patch` takes. With them, each neuron is tested: it is set to its
+            mean over their tokens, with the final norm's scale free, and again with it held.
+        count: How many neurons to list.
+        controls: How many others to test after them, chosen by `seed`.
+        prepend_bos: Whether a text starts with BOS. The default is that of `lens.to_tokens`.
+
+    Returns:
+        Each neuron's `layer`, `neuron`, `weight_norm`, and `logit_variance`: that of the cosines between its output
+        weights and the tokens' unembeddings. The test adds the mean absolute change of the next token's loss and of
+        the entropy, in nats, as `loss_free`, `loss_held`, `entropy_free` and `entropy_held`. `through_scale` is
+        1 - loss_held / loss_free, and a neuron is `confirmed` if that is over a half. `control` marks the others.
+    """
+    wrapped = as_model(model)
+    if not all(isinstance(one, Integral) for one in (count, controls)) or count < 1 or controls < 0:
+        raise MechuqError(
+            f"`count` is a whole number from 1 and `controls` one from 0, not {count!r} and {controls!r}."
+        )
+    layer = wrapped.n_layers - 1
+    wrapped.sites.require([name := hook_name("post", layer)])
+    with in_float32(wrapped.lens):
+        with wrapped.undisturbed():
+            writer = Writer.of(wrapped, "post", layer, wrapped.sites.shapes[name][0])
+            norm, unembed = Norm(wrapped, wrapped.lens.ln_final), unembedding(wrapped)
+        table = _from_weights(writer, norm, unembed).sort_values("logit_variance", kind="stable", ignore_index=True)
+        table.insert(0, "layer", layer)
+        if prompts is None:
+            return table.head(count)
+        others = random.Random(seed).sample(rest := range(count, len(table)), min(controls, len(rest)))
+        table = table.loc[[*table.index[:count], *sorted(others)]]
+        ids = [prompt.ids for prompt in tokenised(wrapped, prompts, "prompts", prepend_bos)]
+        changes = _ablated(wrapped, ids, table["neuron"].tolist(), writer, norm, unembed)
+    table[["loss_free", "entropy_free", "loss_held", "entropy_held"]] = changes.flatten(1).numpy()
+    share = 1 - table["loss_held"] / table["loss_free"]
+    return table.assign(through_scale=share, confirmed=share > 0.5, control=table.index >= count)
+
+
+def _from_weights(writer: Writer, norm: Norm, unembed: Affine) -> pd.DataFrame:
+    """The norms' gains are folded in, and the unembedding is centred, since a shift of all logits changes nothing."""
+    written = torch.cat(list(writer.projection.parts())).T
+    written = norm.centred(writer.norm.gain * writer.norm.centred(written) if writer.norm else written)
+    vocabulary = len(unembed.weight)
+    centre = torch.stack([part.sum(0) for part in unembed.parts()]).sum(0) / vocabulary
+    mean, moments = torch.zeros_like(centre), centre.new_zeros(len(centre), len(centre))
+    for part in unembed.parts():
+        tokens = normalize(norm.centred(norm.gain * (part - centre)))
+        mean += tokens.sum(0) / vocabulary
+        moments += tokens.T @ tokens / vocabulary
+    unit, length = normalize(written), written.norm(dim=1)
+    variance = ((unit @ moments * unit).sum(1) - (unit @ mean).square()).where(length > 0, torch.nan)
+    return pd.DataFrame({"neuron": range(len(unit)), "logit_variance": variance.cpu(), "weight_norm": length.cpu()})
+
+
+def _ablated(
+    model: Model, prompts: Sequence[Tensor], neurons: Sequence[int], writer: Writer, norm: Norm, unembed: Affine
+) -> Float[Tensor, "neuron 2 2"]:
+    """With the scale free and held, of the loss and the entropy. Only the readout follows, so one pass serves all.
+
+    A prompt's first position is left out, since its states are huge.
+    """
+    if not (prompts := [ids for ids in prompts if len(ids) > 2]):
+        raise MechuqError("The test needs a prompt of at least three tokens.")
+    layer = model.n_layers - 1
+    rows, name = [Row(ids[:-1], last=len(ids) - 2) for ids in prompts], hook_name("post", layer)
+    outputs, seen = read_last(model, rows, [name])
+    finals, following = torch.cat([one.final for one in outputs]).float(), torch.cat([ids[2:] for ids in prompts])
+    means, sums = seen[name].float().mean(0), torch.zeros(len(neurons), 2, 2, device=model.device)
+
+    def measured(normed: Vectors, tokens: Tensor) -> Float[Tensor, "2 pos"]:
+        log_probs = capped(model.lens, unembed(normed)).log_softmax(-1)
+        return torch.stack([-log_probs.gather(1, tokens[:, None])[:, 0], mixing.entropy(log_probs)])
+
+    chunks = (one.split(model.readout_chunk) for one in (finals, seen[name].float(), following.to(model.device)))
+    with model.undisturbed():
+        for final, units, tokens in zip(*chunks, strict=True):
+            clean, written = measured(norm(final), tokens), writer(units)
+            for index, neuron in enumerate(neurons):
+                ablated = units.clone()
+                ablated[:, neuron] = means[neuron]
+                moved = final + stream_factor(model, layer) * (writer(ablated) - written)
+                both = torch.stack([measured(normed, tokens) for normed in (norm(moved), norm.held(moved, final))])
+                sums[index] += (both - clean).abs().sum(-1)
+    return sums.cpu() / len(finals)
