@@ -49,7 +49,7 @@ def speed(model, data, prompts, repeats):
     asked, encode = ioi(data, prompts, template=0), model.tokenizer.encode
     clean = torch.tensor([encode(one.prompt) for one in asked.clean], device=model.device)
     corrupt = torch.tensor([encode(text) for text in asked.corrupt], device=model.device)
-    answers = torch.tensor([asked.metric.ids(model, index, prompts) for index in range(prompts)], device=model.device)
+    answers = torch.tensor([asked.metric.target(model, index, prompts).ids for index in range(prompts)], device=model.device)
 
     def metric(logits):
         return -logits[:, -1].gather(1, answers).diff().mean()

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from mechuq.methods.registry import NoScore, Signals, method
     from mechuq.model.decoding import Decoding
     from mechuq.model.tasks import PromptStyle
-    from mechuq.patching import Marked, Patch, patch
+    from mechuq.patching import Marked, Patch, measure, patch, read_pairs
     from mechuq.plots.publishing import publish, redraw
     from mechuq.plots.report import write_report
     from mechuq.runs import Run, open_run
@@ -54,7 +54,7 @@ _NAMES = {
     "methods.registry": ("NoScore", "Signals", "method"),
     "model.decoding": ("Decoding",),
     "model.tasks": ("PromptStyle",),
-    "patching": ("Marked", "Patch", "patch"),
+    "patching": ("Marked", "Patch", "measure", "patch", "read_pairs"),
     "plots.publishing": ("publish", "redraw"),
     "plots.report": ("write_report",),
     "runs": ("Run", "open_run"),
@@ -68,9 +68,9 @@ __all__ = [
     "Case", "Checker", "Decoding", "Detector", "DirectEffects", "Edit", "Example", "Explanation", "Judge",
     "LayerSample", "Marked", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle", "Run", "Signals",
     "Study", "Trace", "Verdict", "add_label", "add_scores", "check", "compare", "direct_effects", "dry_run", "dud",
-    "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate", "hooks", "labels", "load", "method",
-    "metrics", "open_run", "patch", "plots", "probes", "publish", "read_examples", "read_study", "redraw",
-    "rows_to_label", "run", "sample_layers", "trace", "write_report",
+    "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate", "hooks", "labels", "load", "measure",
+    "method", "metrics", "open_run", "patch", "plots", "probes", "publish", "read_examples", "read_pairs", "read_study",
+    "redraw", "rows_to_label", "run", "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -72,6 +72,7 @@ CALLS = {
     "trace by reference": lambda model: trace_ids(model, CLEAN, CORRUPT[:2], method="reference"),
     "sample_layers": lambda model: mechuq.sample_layers(model, "Who?", layers="1-3", samples=2, decoding=SHORT),
     "patch": patch(by="position", positions=[2, -1], metric=metrics.kl()),
+    "measure": lambda model: mechuq.measure(model, CLEAN, metrics.probability({5, 6}), Edit.ablate("mlp_out", 1)),
     "patch heads": patch(by="head", method="screened"),
     "patch by gradient": patch(by="neuron", method="gradient"),
     "patch by reference": patch(method="reference", sites=["resid_pre"], metric=lambda logits: logits[0, -1, 5]),

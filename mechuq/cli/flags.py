@@ -32,7 +32,7 @@ _HEADINGS: dict[str, Collection[str]] = {
         "retries",
     ),
     "Abstaining": ("max_error", "confidence", "hold_out"),
-    "Figures": ("figures", "formats", "everything", "width", "font", "names"),
+    "Figures": ("figures", "formats", "everything", "width", "font", "font_size", "names"),
     "Loading the model": (*LOADING, "trust_remote_code"),
     "Long runs and many machines": ("dry_run", "batch_size", "shard", "slurm", "shards", "sbatch"),
 }  # fmt: skip

@@ -30,6 +30,7 @@ Column = Annotated[str | None, option("The column of --file to read. [default: N
 Encoding = Annotated[str, option("The encoding of a text file.")]
 Width = Annotated[str | None, option("Of a one-column figure, such as 8.3cm. Wide ones take two. [default: 3.25in]")]
 Font = Annotated[str | None, option("The figures' font family. [default: Helvetica]")]
+FontSize = Annotated[float | None, option("That of the ticks, which all type follows.", metavar="POINTS")]
 Names = Annotated[list[str] | None, option("What figures call a method or a run.", "--name", metavar="NAME=TEXT")]
 _JUDGING = {
     "base_url": Option(str, "The judge's OpenAI-compatible server, such as http://localhost:8000/v1."),
@@ -52,6 +53,7 @@ def report(
     device: LabelDevice = None,
     width: Width = None,
     font: Font = None,
+    font_size: FontSize = None,
     names: Names = None,
 ) -> None:
     """Write a page, figures and tables for one or more runs.
@@ -59,7 +61,9 @@ def report(
     They are index.html, metrics.csv, figures/ and tables/.
     """
     opened = [mechuq.open_run(path, label, device) for path in runs]
-    page = mechuq.write_report(opened, out, listed(formats), width=width, font=font, names=assignments("--name", names))
+    page = mechuq.write_report(
+        opened, out, listed(formats), width=width, font=font, font_size=font_size, names=assignments("--name", names)
+    )
     print(page.resolve())
 
 
@@ -70,13 +74,23 @@ def redraw(
     out: Annotated[Path | None, option("Where to draw. [default: DIR]")] = None,
     width: Width = None,
     font: Font = None,
+    font_size: FontSize = None,
     names: Names = None,
 ) -> None:
     """Draw published figures and tables again from their numbers.
 
     This needs no model and no run.
     """
-    mechuq.redraw(folder, listed(formats), everything, out, width=width, font=font, names=assignments("--name", names))
+    mechuq.redraw(
+        folder,
+        listed(formats),
+        everything,
+        out,
+        width=width,
+        font=font,
+        font_size=font_size,
+        names=assignments("--name", names),
+    )
 
 
 def join(

@@ -52,7 +52,9 @@ NAMES = [*HUB, "bioasq", "demo"]
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 
 
-def read_records(source: Any, split: str | None, encoding: str, named: Collection[str]) -> tuple[str, list[Any]]:
+def read_records(
+    source: Any, split: str | None, encoding: str, named: Collection[str], keep_spaces: bool = False
+) -> tuple[str, list[Any]]:
     """The name to give the data if its layout is not a known one, and its records."""
     if isinstance(source, str) and source.lower() in NAMES:
         name = source.lower()
@@ -76,7 +78,7 @@ def read_records(source: Any, split: str | None, encoding: str, named: Collectio
             return path.resolve().name, _read_folder(path, encoding, named)
         if not os.path.isfile(path):  # noqa: PTH113
             raise MechuqError(f"This is neither a file nor the name of a dataset ({', '.join(NAMES)}).")
-        return _unzipped(path).stem, _read_rows(path, encoding, named, split)
+        return _unzipped(path).stem, _read_rows(path, encoding, named, split, keep_spaces)
     if isinstance(source, dict):
         return "data", records_of(source, named)
     return "data", _in_memory(source)
@@ -134,7 +136,9 @@ def read_file(path: Path, encoding: str, named: Collection[str]) -> list[Any]:
     return records
 
 
-def _read_rows(path: Path, encoding: str, named: Collection[str], sheet: str | None = None) -> list[Any]:
+def _read_rows(
+    path: Path, encoding: str, named: Collection[str], sheet: str | None = None, keep_spaces: bool = False
+) -> list[Any]:
     """As `read_file`, with a `BadRecord` for each line that cannot be read."""
     suffix = _unzipped(path).suffix.lower()
     require_choice("file type", suffix, SUFFIXES)
@@ -153,7 +157,7 @@ def _read_rows(path: Path, encoding: str, named: Collection[str], sheet: str | N
         return read_workbook(file, named, sheet)
     if suffix in JSON_SUFFIXES:
         return read_json(_decoded(file, encoding), named)
-    return read_delimited(_decoded(file, encoding), SEPARATOR_BY_SUFFIX[suffix], named)
+    return read_delimited(_decoded(file, encoding), SEPARATOR_BY_SUFFIX[suffix], named, keep_spaces)
 
 
 def _read_folder(folder: Path, encoding: str, named: Collection[str]) -> list[Any]:

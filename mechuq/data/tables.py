@@ -43,8 +43,11 @@ class Header(NamedTuple):
         return max(place for place, name in enumerate(self.names, 1) if name)
 
 
-def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> list[Any]:
-    """The rows under the header, split at the separator that gives the header with the most known names."""
+def read_delimited(text: str, usual_separator: str, named: Collection[str], keep_spaces: bool = False) -> list[Any]:
+    """The rows under the header, split at the separator that gives the header with the most known names.
+
+    With `keep_spaces`, a space after a separator belongs to its cell, unless the header has such spaces too.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     tops = {
         separator: list(islice(_rows(text, separator), HEADER_WITHIN)) for separator in [usual_separator, *SEPARATORS]
@@ -56,7 +59,8 @@ def read_delimited(text: str, usual_separator: str, named: Collection[str]) -> l
     header = headers[separator]
     widest = max((top[0].cells for top in tops.values() if top), key=len)
     _require_header(header, widest)
-    rows = _all_rows(text, separator, header)
+    is_padded = f"{separator} " in io.StringIO(text).readlines()[header.line - 1]
+    rows = _all_rows(text, separator, header, skipinitialspace=is_padded or not keep_spaces)
     _refuse_broken_rows([row for row in rows if row.line > header.line and row.cells != _FENCE], header, separator)
     return _records_under(header, rows, separator)
 
@@ -85,11 +89,11 @@ def read_workbook(file: IO[bytes], named: Collection[str], title: str | None) ->
     return _records_under(header, [Row(row.line, row.cells[: header.width]) for row in sheets[title]])
 
 
-def _all_rows(text: str, separator: str, header: Header) -> list[Row]:
+def _all_rows(text: str, separator: str, header: Header, **dialect: Any) -> list[Row]:
     """Spreadsheets quote the cells of a TSV. Scripts do not, and their cells may begin or end with a quote."""
     may_be_unquoted = separator == "\t" and '""' not in text  # which only quoting would write
     try:
-        rows = list(_rows(text, separator, strict=True))
+        rows = list(_rows(text, separator, strict=True, **dialect))
         for row in rows:
             if row.line > header.line and _has_stray_quote(row, separator, len(header.names)):
                 raise MechuqError(_open_quote(row.line))
@@ -98,7 +102,7 @@ def _all_rows(text: str, separator: str, header: Header) -> list[Row]:
     except MechuqError:
         if not may_be_unquoted:
             raise
-    return list(_rows(text, separator, quoting=csv.QUOTE_NONE))
+    return list(_rows(text, separator, quoting=csv.QUOTE_NONE, **dialect))
 
 
 def _refuse_broken_rows(rows: Sequence[Row], header: Header, separator: str) -> None:
@@ -134,10 +138,10 @@ def _has_stray_quote(row: Row, separator: str, width: int) -> bool:
     return (is_short or are_whole_rows) if separator == "\t" else (is_short and are_whole_rows)
 
 
-def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
+def _rows(text: str, separator: str, skipinitialspace: bool = True, **dialect: Any) -> Iterator[Row]:
     """The rows that are not empty. A fault of quoting spoils one row, unless it runs over several lines."""
     lines = io.StringIO(text).readlines()
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=skipinitialspace, **dialect)
     while (start := reader.line_num) < len(lines):
         try:
             cells = next(reader)

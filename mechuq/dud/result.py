@@ -14,6 +14,7 @@ from torch import Tensor
 from mechuq.drawing.look import Look, Style
 from mechuq.dud.figure import ESTIMATE, draw_heads, draw_positions, draw_trace
 from mechuq.dud.paper import SMALLEST_EFFECT, mean_over_tokens, token_scores, total_effect
+from mechuq.engine.model import Cacheable
 from mechuq.errors import MechuqError
 from mechuq.hooks import MODULES
 from mechuq.patching.figure import SITE_NAMES
@@ -23,7 +24,7 @@ _ESTIMATES = "First-order estimates, not exact"
 
 
 @dataclass(frozen=True, repr=False)
-class Trace:
+class Trace(Cacheable):
     """How much patching each module changes an answer's probability. Module 0 is attention, and 1 the MLP.
 
     Attributes:

@@ -17,14 +17,14 @@ from mechuq.engine.self_test import find_shortcuts
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook
 from mechuq.model import bridging
-from mechuq.model.lens import Lens, Resid, is_lens
+from mechuq.model.lens import Lens, Resid, is_lens, without_dropout
 from mechuq.model.loading import load_checkpoint
 from mechuq.model.network import Ids, Network
 
 _FOR_USERS = (
-    "advance", "d_model", "device", "dtype", "edited", "edits", "fast", "fingerprint", "has_site", "is_additive",
-    "is_fast", "layers_with", "lens", "log_probs", "n_layers", "name", "readout", "shortcuts", "states", "text",
-    "tokenizer", "window",
+    "advance", "cache", "d_model", "device", "dtype", "edited", "edits", "fast", "fingerprint", "has_site",
+    "is_additive", "is_fast", "layers_with", "lens", "log_probs", "n_layers", "name", "readout", "shortcuts", "states",
+    "text", "tokenizer", "window",
 )  # fmt: skip
 
 
@@ -94,6 +94,28 @@ class Model(Network):
     def log_probs(self, resid: Resid, tokens: Int[Tensor, " pos"]) -> Float[Tensor, "batch pos"]:
         """The log-probability of one token at each position, without holding all the logits at once."""
         return log_probs(self, resid, tokens)
+
+    @torch.no_grad()
+    def cache(self, ids: Int[Tensor, " pos"], **options: Any) -> Any:
+        """TransformerLens's `ActivationCache` of one sequence, under any edits. `options` go to `run_with_cache`."""
+        batch = torch.atleast_2d(torch.as_tensor(ids)).to(self.device, torch.long)
+        self.begin_pass(batch.shape[1])
+        standing = [hook for edit in self.edits for hook in edit.placed(batch.shape[1]).hooks(generating=True)]
+        with without_dropout(self.modules), self.lens.hooks(fwd_hooks=standing):
+            return self.lens.run_with_cache(batch, attention_mask=torch.ones_like(batch), **options)[1]
+
+
+class Cacheable:
+    """A result with the `ids` of its pass, or a list of them for several prompts."""
+
+    ids: Any
+
+    def cache(self, model: "Model | Lens", prompt: int = 0, **options: Any) -> Any:
+        """TransformerLens's `ActivationCache` of a prompt's clean pass. `options` go to its `run_with_cache`."""
+        listed = self.ids if isinstance(self.ids, list | tuple) else [self.ids]
+        if not -len(listed) <= prompt < len(listed) or listed[prompt] is None or not len(listed[prompt]):
+            raise MechuqError(f"This result does not hold the tokens of a prompt {prompt}.")
+        return as_model(model).cache(listed[prompt], **options)
 
 
 def load(

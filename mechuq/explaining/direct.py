@@ -167,7 +167,7 @@ def _scores(model: Model, metric: Any, prompts: int) -> tuple[str, list[Score]]:
     def score(logits: Tensor, ids: Sequence[int]) -> Tensor:
         return metric.formula(logits[None], None, *ids).sum()
 
-    return metric.name, [partial(score, ids=metric.ids(model, index, prompts)) for index in range(prompts)]
+    return metric.name, [partial(score, ids=metric.target(model, index, prompts).ids) for index in range(prompts)]
 
 
 def read_last(model: Model, rows: Sequence[Row], names: Sequence[str]) -> tuple[list[Output], dict[str, Tensor]]:

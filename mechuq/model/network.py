@@ -213,7 +213,7 @@ class Network:
     def require_editable(self, edit: Edit) -> Edit:
         self.sites.require_writable(hook_name(edit.site, layer) for layer in edit.layers)
         edit.require_within(self.window)
-        if max(edit.heads or [0]) >= self.lens.cfg.n_heads:
+        if max(one[1] if isinstance(one, tuple) else one for one in edit.heads or [0]) >= self.lens.cfg.n_heads:
             raise MechuqError(f"The model has {self.lens.cfg.n_heads} heads a layer, so not {edit.heads}.")
         return edit
 

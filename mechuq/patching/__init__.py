@@ -2,6 +2,7 @@
 
 sweep       `patch`, which turns its arguments into a `grid` of cells and a trial for each prompt and draw
 prompts     texts, chats and padded batches as tokens; `corruption` gives their noised or ablated counterparts
+pairs       each prompt with its counterpart, token by token; `read_pairs` and `measure`
 trials      the pass that is patched and the source of its patches, read once for a batch of trials
 exact       each cell's effect, by `branches` of the recorded pass, and by the plain loop that defines it
 estimates   all cells' effects by gradients; `screening` chooses which of them to compute exactly
@@ -9,8 +10,9 @@ result      `Patch`, with its `figure`
 """
 
 from mechuq.patching.corruption import Noise
+from mechuq.patching.pairs import measure, read_pairs
 from mechuq.patching.prompts import Marked
 from mechuq.patching.result import Patch
 from mechuq.patching.sweep import patch
 
-__all__ = ["Marked", "Noise", "Patch", "patch"]
+__all__ = ["Marked", "Noise", "Patch", "measure", "patch", "read_pairs"]

@@ -76,28 +76,23 @@ def noise_edits(draw: Float[Tensor, "pos d_model"], device: torch.device) -> lis
     return [Edit.noise(send(draw[noised[0] : noised[-1] + 1].clone(), device), noised[0])] if noised else []
 
 
-def corrupted(model: Model, prompts: Sequence[Tokens], corrupt: Any, prepend_bos: bool | None) -> list[list[Row]]:
-    """For each prompt, its corrupted pass under each draw."""
+def corrupted(
+    model: Model, prompts: Sequence[Tokens], corrupt: Any, prepend_bos: bool | None
+) -> list[tuple[Tokens, list[Row]]]:
+    """For each prompt, the corrupted one and its pass under each draw."""
     if isinstance(corrupt, Noise):
-        return [list(_noised(model, prompt, corrupt, index)) for index, prompt in enumerate(prompts)]
+        return [(prompt, list(_noised(model, prompt, corrupt, index))) for index, prompt in enumerate(prompts)]
     if _is_hooks(corrupt):
         if late := [name for name, _ in corrupt if str(name).startswith(("ln_final", "unembed", "hook_unembed"))]:
             raise MechuqError(f"{late[0]} comes after every layer, so no restoration could undo a hook there.")
         checked = [(name, _refusing_randomness(name, function)) for name, function in corrupt]
-        return [[Row(prompt.ids, hooks=checked)] for prompt in prompts]
+        return [(prompt, [Row(prompt.ids, hooks=checked)]) for prompt in prompts]
     others = tokenised(model, corrupt, "corrupt", prepend_bos)
     if len(others) != len(prompts):
         raise MechuqError(
             f"There are {len(prompts)} clean prompts and {len(others)} corrupted ones: they must pair up."
         )
-    for number, (prompt, other) in enumerate(zip(prompts, others, strict=True), 1):
-        if len(other.ids) != len(prompt.ids):
-            which = f" of pair {number}" if len(prompts) > 1 else ""
-            raise MechuqError(
-                f"The corrupted sequence{which} has {len(other.ids)} tokens and the clean one {len(prompt.ids)}: "
-                "they must match."
-            )
-    return [[Row(other.ids)] for other in others]
+    return [(other, [Row(other.ids)]) for other in others]
 
 
 def _is_hooks(corrupt: Any) -> bool:
@@ -140,15 +135,16 @@ def mean_columns(alignment: Alignment) -> list[Columns]:
 
 @torch.no_grad()
 def mean_activations(
-    model: Model, rows: Sequence[Row], columns: Sequence[Columns], sites: Sequence[str]
+    model: Model, passes: Sequence[tuple[Row, Columns, Columns | None]], sites: Sequence[str]
 ) -> dict[str, Float[Tensor, "layer column ..."]]:
-    """`rows` go prompt by prompt, and `columns` are each prompt's."""
-    by_row = [own for own in columns for _ in range(len(rows) // len(columns))]
-    sizes, means = torch.as_tensor(np.bincount(np.concatenate(by_row))), dict[str, Tensor]()
-    pairs = zip(rows, map(torch.as_tensor, by_row), strict=True)
-    for some in memory.in_groups(pairs, lambda pair: pair[0].count, tokens_held(model, sites)):
-        for (_, own), output in zip(some, recorded(model, [row for row, _ in some], sites), strict=True):
-            for site, values in output.by_site.items():
+    """Each pass comes with its clean one's columns, and those tokens' counterparts if their lengths differ."""
+    sizes, means = torch.as_tensor(np.bincount(np.concatenate([own for _, own, _ in passes]))), dict[str, Tensor]()
+    for some in memory.in_groups(passes, lambda one: one[0].count, tokens_held(model, sites)):
+        outputs = recorded(model, [row for row, _, _ in some], sites)
+        for (_, columns, counterparts), output in zip(some, outputs, strict=True):
+            own = torch.as_tensor(columns)
+            for site, whole in output.by_site.items():
+                values = whole if counterparts is None else whole[:, counterparts.tolist()]
                 shares = values.float() / sizes[own].to(values.device).view(-1, *[1] * (values.ndim - 2))
                 total = means.setdefault(site, shares.new_zeros(len(values), len(sizes), *values.shape[2:]))
                 total.index_add_(1, own.to(values.device), shares)

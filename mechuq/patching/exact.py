@@ -38,7 +38,7 @@ def _plain_outcome(grid: Grid, trial: Trial) -> Outcome:
     if isinstance(trial.source, Row):
         seen: dict[str, Tensor] = {}
         metric = run(trial.source, recording(grid.model, seen, grid.sites))
-        source = SourcePass(metric, {site: stacked(grid.model, seen, site) for site in grid.sites})
+        source = SourcePass(metric, trial.aligned({site: stacked(grid.model, seen, site) for site in grid.sites}))
     else:
         source = SourcePass(torch.tensor(torch.nan), {site: trial.source(site) for site in grid.sites})
     base, positions, effects = run(trial.base, []), np.flatnonzero(trial.columns >= 0).tolist(), []

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.drawing.look import Look, Style
+from mechuq.engine.model import Cacheable
 from mechuq.errors import MechuqError, require_choice
 from mechuq.patching.figure import draw_sweep
 from mechuq.patching.screening import Screening
@@ -26,7 +27,7 @@ _HEAD, _TAIL = 30, 70  # the characters that are shown of a long prompt
 
 
 @dataclass(frozen=True, repr=False)
-class Patch:
+class Patch(Cacheable):
     """The metric in every pass, as a mean over prompts and draws of noise. All tensors are on the CPU.
 
     Attributes:
@@ -43,7 +44,7 @@ class Patch:
         direction: "restore" patches the corrupted pass. "corrupt", "zero" and "mean" patch the clean one.
         metric: Its name.
         prompt: The clean prompt as the model read it, with any BOS or chat template. A list, if there are several.
-        ids: Its tokens, without pads. A list, if there are several.
+        ids: Its tokens without pads, and any that the metric forces. A list, if there are several.
         tokens: For one prompt, the text of the token at each position.
         screening: For a screened sweep, how far off its estimates were.
     """

@@ -12,18 +12,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from mechuq.engine import Row
 from mechuq.engine.model import Model, as_model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.metrics import Metric, measures
 from mechuq.model.lens import Lens
 from mechuq.model.precision import in_float32, is_widening
-from mechuq.patching.corruption import corrupted, mean_activations, mean_columns
+from mechuq.patching.corruption import mean_activations, mean_columns
 from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
 from mechuq.patching.exact import exact_effects, plain_effects
 from mechuq.patching.grid import Alignment, Columns, Grid
-from mechuq.patching.prompts import token_texts, tokenised
+from mechuq.patching.pairs import Pair, paired, require_one_shape
+from mechuq.patching.prompts import token_texts
 from mechuq.patching.result import Patch
 from mechuq.patching.screening import Budget, Method, screened_effects
 from mechuq.patching.trials import Batch, Outcome, Trial, batches, same_tokens, weights_laid_out
@@ -62,7 +62,8 @@ def patch(
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
         clean: A prompt, or a list or a table's column of them. Each is a text, a chat, token ids, or `Marked` with
             named spans. A padded batch of ids or a tokenizer's output will do too.
-        corrupt: Prompts of the same lengths, a `Noise`, or hooks that are not random. None will do for ablation.
+        corrupt: Prompts of the same lengths but for spans that both are `Marked` with, a `Noise`, or hooks that are
+            not random. None will do for ablation.
         metric: One of `mechuq.metrics`; or a function of one pass's logits, `[1, pos, vocab]`, or one for each prompt.
         sites: Any of `resid_pre`, `q`, `k`, `v`, `z`, `attn_out`, `resid_mid`, `post`, `mlp_out` and `resid_post`.
             The default is `z` for heads, `post` for neurons, and otherwise `attn_out` and `mlp_out`.
@@ -94,11 +95,9 @@ def patch(
     if method == "gradient" and direction != "restore" and isinstance(metric, Metric) and metric.reads_clean:
         raise MechuqError('KL has no slope at the clean pass, so one gradient gives zeros: take method="screened".')
 
-    prompts = tokenised(wrapped, clean, "clean", prepend_bos)
     last = 1 if last is None and isinstance(metric, Metric) else last
-    cleans = [_measured(Row(prompt.ids), last) for prompt in prompts]
-    others = [[] for _ in prompts] if corrupt is None else corrupted(wrapped, prompts, corrupt, prepend_bos)
-    others = [[_measured(row, last) for row in rows] for rows in others]
+    pairs = paired(wrapped, clean, corrupt, metric, last, prepend_bos)
+    prompts = [pair.prompt for pair in pairs]
     whole = Alignment.of(prompts)
     wanted = slice(-last if last else None, None) if restore == "last" else positions
     chosen = whole.narrowed(prompts, wanted)
@@ -107,9 +106,9 @@ def patch(
     exactly = partial(in_float32, wrapped.lens) if float32 and method != "gradient" else nullcontext
     with exactly():
         if ablate is None:
-            trials = _patchings(wrapped, chosen.columns, cleans, others, metric, direction)
+            trials = _patchings(wrapped, chosen.columns, pairs, metric, direction)
         else:
-            trials = _ablations(grid, whole, chosen.columns, cleans, others, metric, ablate)
+            trials = _ablations(grid, whole, chosen.columns, pairs, metric, ablate)
     if (size := len(trials) * math.prod(grid.shape)) > MOST_VALUES:
         raise MechuqError(f"This sweep has {size:,} values, and the limit is {MOST_VALUES:,}: choose fewer cells.")
 
@@ -124,12 +123,14 @@ def patch(
     found = _averaged(grid, trials, outcomes, exact, len(prompts), direction, method)
     texts = [token_texts(wrapped, prompt.ids) for prompt in prompts]
     is_lone = len(prompts) == 1
+    is_aligned = direction != "restore" or pairs[0].in_clean is None
     return replace(
         found,
+        position_effects=found.position_effects if is_aligned else None,
         metric=metric.name if isinstance(metric, Metric) else Patch.metric,
         prompt="".join(texts[0]) if is_lone else ["".join(own) for own in texts],
-        ids=prompts[0].ids if is_lone else [prompt.ids for prompt in prompts],
-        tokens=texts[0] if is_lone else [],
+        ids=pairs[0].clean.ids if is_lone else [pair.clean.ids for pair in pairs],
+        tokens=token_texts(wrapped, pairs[0].clean.ids) if is_lone else [],
         screening=screening,
     )
 
@@ -143,41 +144,31 @@ def _direction(direction: str, ablate: str | None, corrupt: Any) -> str:
     return ablate or direction
 
 
-def _measured(row: Row, last: int | None) -> Row:
-    if not 0 < (last := row.count if last is None else last) <= row.count:
-        raise MechuqError(f"Cannot measure the last {last} positions of {row.count} tokens.")
-    return replace(row, last=last, prompt_length=row.count)
-
-
 def _patchings(
-    model: Model,
-    columns: Sequence[Columns],
-    cleans: Sequence[Row],
-    others: Sequence[Sequence[Row]],
-    metric: Any,
-    direction: str,
+    model: Model, columns: Sequence[Columns], pairs: Sequence[Pair], metric: Any, direction: str
 ) -> list[Trial]:
     """Prompt by prompt, and then draw by draw."""
-    trials = []
-    for clean, draws, measure, own in zip(cleans, others, measures(model, metric, cleans), columns, strict=True):
-        for other in draws:
-            base, source = (other, clean) if direction == "restore" else (clean, other)
-            trials.append(Trial(base, source, measure, own, same_tokens(model, clean, other)))
+    trials, is_base_clean = [], direction != "restore"
+    for pair, measure, own in zip(pairs, measures(model, metric, [one.clean for one in pairs]), columns, strict=True):
+        counterparts = pair.in_corrupt if is_base_clean else pair.in_clean
+        for other in pair.others:
+            base, source = (pair.clean, other) if is_base_clean else (other, pair.clean)
+            same = same_tokens(model, pair.clean, other, counterparts)
+            trials.append(
+                Trial(base, source, measure, pair.by_token(own, is_base_clean), same, counterparts=counterparts)
+            )
     return trials
 
 
 def _ablations(
-    grid: Grid,
-    whole: Alignment,
-    columns: Sequence[Columns],
-    cleans: Sequence[Row],
-    others: Sequence[Sequence[Row]],
-    metric: Any,
-    ablate: str,
+    grid: Grid, whole: Alignment, columns: Sequence[Columns], pairs: Sequence[Pair], metric: Any, ablate: str
 ) -> list[Trial]:
-    model, shared = grid.model, mean_columns(whole)
+    model, cleans = grid.model, [pair.clean for pair in pairs]
+    shared = [pair.by_token(own) for pair, own in zip(pairs, mean_columns(whole), strict=True)]
     if ablate == "mean":
-        values = mean_activations(model, [row for rows in others for row in rows] or cleans, shared, grid.sites)
+        each = zip(pairs, shared, strict=True)
+        passes = [(row, own, pair.in_corrupt) for pair, own in each for row in pair.others or [pair.clean]]
+        values = mean_activations(model, passes, grid.sites)
     else:
         leading = (model.n_layers, 1 + max(own.max() for own in shared))
         zeros = torch.zeros(*leading, 1, device=model.device)
@@ -186,8 +177,11 @@ def _ablations(
     def at_tokens(own: Columns, site: str) -> Float[Tensor, "layer pos ..."]:
         return values[site][:, own.tolist()]
 
-    parts = zip(cleans, shared, measures(model, metric, cleans), columns, strict=True)
-    return [Trial(clean, partial(at_tokens, own), measure, chosen) for clean, own, measure, chosen in parts]
+    parts = zip(pairs, shared, measures(model, metric, cleans), columns, strict=True)
+    return [
+        Trial(pair.clean, partial(at_tokens, own), measure, pair.by_token(chosen))
+        for pair, own, measure, chosen in parts
+    ]
 
 
 class _OverTrials:
@@ -202,16 +196,11 @@ class _OverTrials:
         with tqdm(desc="Patching", total=self._count, unit="trial", delay=10, leave=False) as progress:
             for batch in [self._only[is_widening()]] if is_widening() in self._only else self._batches():
                 self._only = {is_widening(): batch} if len(batch.trials) == self._count else {}
-                _require_one_shape([source.metric for source in batch.sources])  # before the work, if it shows
+                require_one_shape([source.metric for source in batch.sources])  # before the work, if it shows
                 outcomes += method(batch)
-                _require_one_shape([outcome.base for outcome in outcomes])
+                require_one_shape([outcome.base for outcome in outcomes])
                 progress.update(len(batch.trials))
         return outcomes
-
-
-def _require_one_shape(metrics: Sequence[Tensor]) -> None:
-    if len({metric.shape for metric in metrics}) > 1:
-        raise MechuqError("The metric has another shape for each prompt: make it one number, or give `last`.")
 
 
 def _averaged(

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine import NO_PAST, Past, Row, forward, memory
@@ -60,6 +60,7 @@ class Trial:
         same: How many leading tokens are the same in both passes.
         past: The keys and values of some of the base's first tokens, if they are at hand.
         known: The source pass, if it is at hand. It is used if it holds all that is needed.
+        counterparts: For each token, its position in a source of another length.
     """
 
     base: Row
@@ -69,6 +70,13 @@ class Trial:
     same: int = 0
     past: Past = NO_PAST
     known: SourcePass | None = None
+    counterparts: Int[np.ndarray, " pos"] | None = None
+
+    def aligned(self, by_site: BySite, skipped: int = 0) -> BySite:
+        """The source's activations after the `skipped` tokens, at the positions of the pass that is patched."""
+        if self.counterparts is None:
+            return by_site
+        return {site: values[:, (self.counterparts[skipped:] - skipped).tolist()] for site, values in by_site.items()}
 
     @cached_property
     def positions(self) -> Sequence[int]:
@@ -134,7 +142,8 @@ class Batch:
                 unread[one] = _after(one.source, row.past.first(one.same))
         outputs = recorded(self.grid.model, list(unread.values()), self.sites, self.budget)
         for (one, row), output in zip(unread.items(), outputs, strict=True):
-            found[one] = SourcePass(one.measure(output.final[None])[0], output.by_site, row.past.length)
+            by_site = one.aligned(output.by_site, row.past.length)
+            found[one] = SourcePass(one.measure(output.final[None])[0], by_site, row.past.length)
         return [found[one] for one in self.trials]
 
     @cached_property
@@ -169,11 +178,14 @@ def tokens_held(model: Model, sites: Sequence[str]) -> int:
     return memory.budget(model) // 2 // (_HELD * held + memory.cache_bytes(model))
 
 
-def same_tokens(model: Model, clean: Row, corrupt: Row) -> int:
+def same_tokens(model: Model, clean: Row, corrupt: Row, counterparts: Int[np.ndarray, " pos"] | None = None) -> int:
     """How many leading tokens the corruption leaves as they are. A hook might change them all."""
     if corrupt.hooks or not shares_prefixes(model):
         return 0
-    return min([common_length(clean.ids, corrupt.ids), *(edit.positions[0] for edit in corrupt.edits)])  # type: ignore[index]
+    ends = [common_length(clean.ids, corrupt.ids), *(edit.positions[0] for edit in corrupt.edits)]  # type: ignore[index]
+    if counterparts is not None:  # a token whose counterpart lies elsewhere is patched, and that one is recorded
+        ends += [min(at, other) for at, other in enumerate(counterparts.tolist()) if at != other]
+    return min(ends)
 
 
 def weights_laid_out(grid: Grid, trials: Sequence[Trial], method: str) -> AbstractContextManager[None]:
