@@ -15,7 +15,7 @@ from mechuq.drawing.look import Look, Style
 from mechuq.dud.figure import ESTIMATE, draw_heads, draw_positions, draw_trace
 from mechuq.dud.paper import SMALLEST_EFFECT, mean_over_tokens, token_scores, total_effect
 from mechuq.engine.model import Cacheable
-from mechuq.errors import MechuqError
+from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES
 from mechuq.patching.figure import SITE_NAMES
 from mechuq.patching.result import Patch, quoted
@@ -104,12 +104,25 @@ class Trace(Cacheable):
         agreeing = ((sign * self.by_draw).flatten(1).argmax(1) == (sign * self.profile).argmax()).sum()
         return f"The top site is the same in {agreeing} of {len(self.by_draw)} draws."
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row per module and layer."""
-        index = pd.MultiIndex.from_product([["attention", "mlp"], range(self.log_effects.shape[1])])
-        columns = {"score": self.scores, "log_effect": self.log_effects, "spread": self.spread}
-        values = {name: column.flatten().numpy() for name, column in columns.items() if column is not None}
-        return pd.DataFrame(values, index).rename_axis(["module", "layer"]).reset_index()
+    def to_frame(self, by: str = "layer") -> pd.DataFrame:
+        """A row per module and layer, and `by` each answer "token", or the gradient method's "position" or "head"."""
+        require_choice("axis", by, ("layer", "token", "position", "head"))
+        if by == "token" and self.token_scores is None:
+            raise MechuqError('The gradient method has no scores by token: take by="position".')
+        if by == "head":
+            columns = {"log_effect": _of_the_gradient(self.head_effects, by)[None]}
+        elif by == "position":
+            columns = {"log_effect": _of_the_gradient(self.position_effects, by)}
+        else:
+            by_layer = {"score": self.scores, "log_effect": self.log_effects, "spread": self.spread}
+            given = by_layer if by == "layer" else {"score": self.token_scores}
+            columns = {name: column for name, column in given.items() if column is not None}
+        modules, *sizes = next(iter(columns.values())).shape
+        names = ["module", "layer", by][: 1 + len(sizes)]
+        index = pd.MultiIndex.from_product([["attention", "mlp"][:modules], *map(range, sizes)], names=names)
+        table = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()}, index).reset_index()
+        texts = {"token": self.tokens, "position": self.prompt_tokens + self.tokens}.get(by)
+        return table.assign(text=[texts[at] for at in table[by]]) if texts else table
 
     def plot(self, **style: Unpack[Style]) -> go.Figure:
         """The two curves, over a map for each module. It takes the keywords of `plots.Style`."""
@@ -118,13 +131,14 @@ class Trace(Cacheable):
         cells = torch.zeros(*self.profile.shape, 0) if maps is None else maps
         texts = self.prompt_tokens + self.tokens if is_estimate else self.tokens
         spread = None if self.spread is None else self.spread.numpy()
-        unit = ESTIMATE if is_estimate else "Restoration score"
+        unit = ESTIMATE if is_estimate else "Restoration score" if self.direction == "restore" else "Noising score"
         figure = draw_trace(self.profile.numpy(), spread, cells.numpy(), texts, unit, look)
 
         title = f"{unit} by layer" + (f", for the answer {self.answer!r}" if self.answer else "")
         flag = ", too small for the scores to mean much" if self.flagged else ""
         facts = [f"Total effect {self.total_effect:.2f}{flag}."]
         facts.append(f"The noise is {self.noise_ratio:.2g} times the embeddings' spread.")
+        facts += ["Noised outputs go into the clean pass."] if self.direction == "corrupt" else []
         facts += [] if spread is None else [f"Bands are standard deviations. {self.stability}"]
         facts += [f"{_ESTIMATES}."] if is_estimate else []
         return look.headed(figure, title, self.prompt and f"Prompt: {quoted(self.prompt)}", " ".join(facts))

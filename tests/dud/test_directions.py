@@ -73,3 +73,17 @@ def test_the_method_stores_the_scores_of_corrupting(run_in):
 def test_an_unknown_direction_is_refused(model):
     with pytest.raises(MechuqError, match="direction"):
         mechuq.trace(model, "Who?", answer="Ann", direction="noising")
+
+
+def test_each_map_of_a_trace_is_one_call_away(model):
+    exact, linear = (
+        mechuq.trace(model, "Who?", answer="Ann", method=one, direction="corrupt") for one in ("exact", "gradient")
+    )
+    by_token = exact.to_frame("token").set_index(["module", "layer", "token"])
+    assert by_token.loc["mlp", 2, 0].tolist() == [exact.token_scores[1, 2, 0].item(), exact.tokens[0]]
+    assert linear.to_frame("head").set_index(["layer", "head"]).loc[(2, 1), "log_effect"] == linear.head_effects[2, 1]
+    sums = linear.to_frame("position").groupby(["module", "layer"])["log_effect"].sum()
+    assert sums.tolist() == pytest.approx(linear.to_frame()["log_effect"].tolist(), abs=1e-5)
+    assert "Noising score" in exact.plot().to_json()
+    with pytest.raises(MechuqError, match="no effects by head"):
+        exact.to_frame("head")
