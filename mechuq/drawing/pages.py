@@ -1,14 +1,17 @@
 """HTML views that show alike in Jupyter and as a file. They hold their own style and script, so they work offline."""
 
 import html
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
 from jinja2 import Environment, FileSystemLoader, Template
 from plotly.colors import hex_to_rgb
+from plotly.offline import get_plotlyjs
 
 from mechuq.drawing.look import WRONG
 from mechuq.errors import MechuqError
@@ -17,7 +20,7 @@ _OURS = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content
 _PAGE = """
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{{ title | truncate(80) }}</title>
-<style>body { max-width: 1240px; margin: 24px auto; padding: 0 16px; background: #fff; }</style>
+<style>body { max-width: 1240px; margin: 24px auto; padding: 0 min(16px, 1.5vw); background: #fff; }</style>
 {{ view | safe }}"""
 Record = Mapping[str, Any]  # as `Verdict.to_dict` gives it
 MOST_SOURCE_CHARACTERS = 20_000
@@ -25,13 +28,15 @@ MOST_SOURCE_CHARACTERS = 20_000
 
 @cache
 def _environment(folder: Path) -> Environment:
-    environment = Environment(loader=FileSystemLoader(folder), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    loader = FileSystemLoader([folder, Path(__file__).parent])
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.globals |= {"plotly_js": get_plotlyjs, "figure_data": lambda figure: json.loads(figure.to_json())}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 
 
 def render(template: Path, /, **values: Any) -> str:
-    """Fill in a Jinja template, escaping every value. It may include the files that lie beside it."""
+    """Fill in a Jinja template, escaping every value. It may include the files that lie beside it, or here."""
     return _environment(template.parent).get_template(template.name).render(**values)
 
 
@@ -51,6 +56,14 @@ def write_page(path: str | Path, title: str, view: str) -> None:
     path.write_bytes(page)
 
 
+def folded_table(summary: str, columns: Mapping[str, Sequence[object]]) -> str:
+    """The values behind some shading, for those who cannot hover. It opens with no script."""
+    table = pd.DataFrame(columns).to_html(index=False, border=0, float_format="{:.3f}".format)
+    return (
+        f'<details style="font-size:0.85em;overflow-x:auto"><summary>{html.escape(summary)}</summary>{table}</details>'
+    )
+
+
 def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str, above: str = "") -> str:
     """HTML in which each token is shaded by its value. The scale runs from 0 to the largest value, or at least 1."""
     top, (red, green, blue) = max([1.0, *values]), hex_to_rgb(WRONG)
@@ -59,12 +72,14 @@ def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str
         f"{html.escape(token)}</span>"
         for token, value in zip(tokens, values, strict=True)
     )
+    bar = f"background:linear-gradient(to right,transparent,{WRONG});padding:0 3em;margin:0 0.4em"
     # Jupyter would typeset text between dollar signs, but for these classes.
     return (
-        '<div class="tex2jax_ignore mathjax_ignore">'
+        '<div class="tex2jax_ignore mathjax_ignore" style="overflow-wrap:anywhere">'
         f'<small style="color:#666">{html.escape(above)}</small>'
         f'<div style="white-space:pre-wrap;font-size:1.2em;line-height:1.7">{spans or "<i>(empty answer)</i>"}</div>'
-        f"<small>{html.escape(caption)} (unshaded 0, darkest {top:.1f})</small></div>"
+        f'<small>{html.escape(caption)}: <span style="white-space:nowrap">0<span style="{bar}"></span>{top:.1f}</span>'
+        f"</small>{folded_table('Values', {'Token': tokens, 'Value': values}) if len(tokens) > 1 else ''}</div>"
     )
 
 

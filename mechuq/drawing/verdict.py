@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
 from mechuq.drawing.look import MODULE_COLOURS, MODULE_NAMES, Look, Style, interval_band
-from mechuq.drawing.pages import coloured_answer, marked_answers
+from mechuq.drawing.pages import coloured_answer, folded_table, marked_answers
 from mechuq.drawing.panels import Panels
 from mechuq.errors import MechuqError
 
@@ -47,6 +47,9 @@ def verdict_html(verdict: Any) -> str:
         )
         caption = f"{verdict.quadrant}. Furthest from right answers, in units of their spread: {furthest}"
         parts.append(f"{_strip(verdict.deviations)}<small>{caption}</small>")
+        sites = verdict.deviations.assign(module=verdict.deviations["module"].map(MODULE_NAMES))
+        shown = ("module", "layer", "score", "typical", "deviation")
+        parts.append(folded_table("Scores", {name.capitalize(): sites[name] for name in shown}))
     parts += [f"<p>Warning: {html.escape(warning)}</p>" for warning in verdict.warnings]
     return "".join(parts)
 
@@ -57,10 +60,10 @@ def _strip(deviations: pd.DataFrame) -> str:
     for module, sites in deviations.sort_values("layer").groupby("module"):
         colour = ",".join(map(str, hex_to_rgb(MODULE_COLOURS[module])))
         cells = "".join(
-            f'<span title="{site.score:.3f}, against {site.typical:.3f}" style="flex:1;text-align:center;'
+            f'<span title="{site.score:.3f}, against {site.typical:.3f}" style="flex:1 0 1.5em;text-align:center;'
             f'background:rgba({colour},{0.8 * min(1, abs(site.deviation) / _DARKEST):.2f})">{site.layer}</span>'
             for site in sites.itertuples()
         )
-        label = f'<span style="width:5em">{MODULE_NAMES[module]}</span>'
+        label = f'<span style="flex:0 0 5em">{MODULE_NAMES[module]}</span>'
         rows.append(f'<div style="display:flex;gap:1px;line-height:2">{label}{cells}</div>')
-    return f'<div style="max-width:70em;margin-top:1em;font-size:0.8em">{"".join(rows)}</div>'
+    return f'<div style="max-width:70em;overflow-x:auto;margin-top:1em;font-size:0.8em">{"".join(rows)}</div>'

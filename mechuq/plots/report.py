@@ -1,8 +1,7 @@
 """Writing a report: analyse the runs, say what they show and why that might mislead, and write the page and files."""
 
-import json
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,6 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.offline import get_plotlyjs
 
 from mechuq import evaluation
 from mechuq.data.example import option_lines
@@ -23,7 +21,7 @@ from mechuq.errors import MechuqError
 from mechuq.evaluation import compare, evaluate, example_table
 from mechuq.evaluation.comparison import CONTROLS, METRICS, as_runs, label_name, on_the_same_examples, run_names
 from mechuq.evaluation.dud import DUD_KINDS
-from mechuq.evaluation.examples import score_column
+from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH, score_column
 from mechuq.evaluation.heldout import labels
 from mechuq.methods.fused import describe_parts
 from mechuq.plots import export
@@ -50,14 +48,20 @@ class Section:
     """One run's part of the page, or the comparison of all. `missing` has what could not be made, by reason."""
 
     slug: str
+    anchor: str
     title: str
     figures: list[tuple[Item, go.Figure]] = field(default_factory=list)
     tables: list[tuple[Item, pd.DataFrame]] = field(default_factory=list)
+    drawn_from: dict[str, pd.DataFrame] = field(default_factory=dict)
     missing: dict[str, list[str]] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     metrics: pd.DataFrame | None = None
     examples: dict[str, Any] | None = None
+
+    def stem(self, item: Item) -> str:
+        """What its files are called."""
+        return f"{self.slug}-{item.name}" if self.slug else item.name
 
 
 def write_report(
@@ -88,8 +92,8 @@ def write_report(
     named = dict(zip(run_names(found), found, strict=True))
     numbers, missing = measure_together(named, transfer, progress)
 
-    overall = _filled(Section("", "Methods compared"), _compared(numbers, look), look)
-    claims = _filled(Section("", "The papers' claims"), claim_items(numbers), look)
+    overall = _filled(Section("", "compared", "Methods compared"), _compared(numbers, look), look)
+    claims = _filled(Section("", "claims", "The papers' claims"), claim_items(numbers), look)
     sections = []
     for (name, run), slug in zip(named.items(), run_slugs(list(named)), strict=True):
         section = _describe(run, name, slug, metrics[metrics["run"] == name], look)
@@ -97,7 +101,7 @@ def write_report(
             section.missing.setdefault(lack.reason, []).append(_title(lack.analysis))
         sections.append(_filled(section, [*run_items(numbers, name, look), *_cases(run, look)], look))
 
-    written = {_PAGE: _page(overall, sections, claims, look).encode(), "metrics.csv": to_csv(metrics).encode()}
+    written = {"metrics.csv": to_csv(metrics).encode()}
     for run, section in zip(found, sections, strict=True):
         written[f"tables/{section.slug}-examples.csv"] = to_csv(_examples(run)).encode()
         if section.metrics is not None:
@@ -105,15 +109,16 @@ def write_report(
             written[f"tables/{section.slug}-metrics.tex"] = latex.encode()
     figures: dict[str, go.Figure] = {}
     for section in (overall, *sections, claims):
-        prefix = f"{section.slug}-" if section.slug else ""
         for item, table in section.tables:
-            written |= export.table_files(prefix + item.name, table, look)
+            written |= export.table_files(section.stem(item), table, look)
+        written |= {f"figures/{stem}.csv": to_csv(table).encode() for stem, table in section.drawn_from.items()}
         for (item, figure), kind in product(section.figures, formats):
-            figures[f"figures/{prefix}{item.name}.{kind}"] = figure
+            figures[f"figures/{section.stem(item)}.{kind}"] = figure
     try:
         written |= export.images(figures)
     except export.BrowserError as error:
         warnings.warn(f"The page is written without files of its figures. {error}", stacklevel=2)
+    written[_PAGE] = _page(overall, sections, claims, written, look).encode()
     export.write_folder(folder, _PAGE, written)
     (folder / "figures").mkdir(exist_ok=True)
     return folder / _PAGE
@@ -145,11 +150,12 @@ def _cases(run: Run, look: Look) -> Iterator[Item]:
 def _describe(run: Run, name: str, slug: str, metrics: pd.DataFrame, look: Look) -> Section:
     return Section(
         slug,
+        f"run-{slug}",
         f"{look.name(name)}: {run.model}",
         findings=findings(run, metrics, look),
         cautions=cautions(run, metrics, look),
         metrics=_readable_metrics(metrics) if labels(run).labelled.any() else None,
-        examples=_examples_data(run, metrics),
+        examples=_examples_data(run, metrics, look),
     )
 
 
@@ -162,13 +168,14 @@ def _filled(section: Section, items: Iterable[Item], look: Look) -> Section:
             section.missing.setdefault(str(error), []).append(item.title)
         else:
             (section.tables if made is table else section.figures).append((item, made))
+            section.drawn_from |= {section.stem(item): table} if item.draw else {}
     return section
 
 
-def _page(overall: Section, runs: Sequence[Section], claims: Section, look: Look) -> str:
-    """It holds its own scripts and data, so it opens offline."""
-    parts = {"overall": overall, "runs": runs, "claims": claims, "column": look.column, "plotly": get_plotlyjs()}
-    helpers = {"cell": export.cell_text, "displayed": partial(export.displayed, look=look), "loads": json.loads}
+def _page(overall: Section, runs: Sequence[Section], claims: Section, files: Collection[str], look: Look) -> str:
+    """It holds its own scripts and data, so it opens offline, and links to those of the `files` that go with it."""
+    parts = {"overall": overall, "runs": runs, "claims": claims, "column": look.column, "files": files}
+    helpers = {"cell": export.cell_text, "displayed": partial(export.displayed, look=look)}
     return render(Path(__file__).parent / "templates" / "report.html", **parts, **helpers)
 
 
@@ -197,29 +204,33 @@ def _examples(run: Run) -> pd.DataFrame:
     )
 
 
-def _examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
+def _examples_data(run: Run, metrics: pd.DataFrame, look: Look) -> dict[str, Any]:
     """What the page's script needs to show the examples a page at a time."""
     table = example_table(run)
     colours = {}
     for method in run.of_kind(*_COLOURED_BY):
         with suppress(MechuqError):  # a probe that could not be trained
             unit, values = evaluation.token_values(run, method)
-            colours[f"{method} {unit}"] = _shades(values, 1.0 if unit == "risk" else None)
+            colours[f"{look.name(method)} {unit}"] = _shades(values, 1.0 if unit == "risk" else None)
     surprisal = [None if found is None else np.negative(found) for found in run.answers["log_probs"]]
-    colours |= {"surprisal": _shades(surprisal, None), "entropy": _shades(run.answers["entropy"], None)}
+    colours |= {"Surprisal": _shades(surprisal, None), "Entropy": _shades(run.answers["entropy"], None)}
     risks, has_labels = {}, bool(labels(run).labelled.any())
     for name in metrics.sort_values("auroc", ascending=False)["method"] if has_labels else _by_trust(run):
         if f"risk_{name}" in table and table[f"risk_{name}"].notna().any():
-            risks[name] = _rounded(table[f"risk_{name}"])
+            risks[look.name(name)] = table[f"risk_{name}"]
         elif (column := score_column(run, name)) in table:  # too few labels to calibrate it
-            risks[f"{name} (raw score)"] = _rounded(table[column])
-    if not has_labels:  # every run has this, whatever its methods
-        total = _rounded([np.nan if found is None else found.sum() for found in surprisal])
-        risks = risks | {"total surprisal": total} if run.of_kind(*_TRUSTED) else {"total surprisal": total} | risks
-        colours = {"surprisal": colours["surprisal"]} | colours
+            risks[f"{look.name(name)} (raw score)"] = table[column]
+    if has_labels:  # this gives the kinds of `example_table`
+        risks["1 − confidence"] = 1 - table["confidence"]
+    else:  # every run has this, whatever its methods
+        total = pd.Series([np.nan if found is None else found.sum() for found in surprisal])
+        risks = risks | {"Total surprisal": total} if run.of_kind(*_TRUSTED) else {"Total surprisal": total} | risks
+        colours = {"Surprisal": colours["Surprisal"]} | colours
+    kinds = table["kind"].replace({CONFIDENT_ERROR: "wrong", HESITANT_TRUTH: "right"}).to_numpy()
     return {
         "riskiestFirst": not has_labels,
-        **{name: table[name].tolist() for name in ("id", "question", "kind")},
+        **{name: table[name].tolist() for name in ("id", "question")},
+        "kind": kinds.tolist(),
         "options": _lettered_options(run),
         "answer": table["answer"].fillna(table["error"]).tolist(),
         "references": [
@@ -228,9 +239,15 @@ def _examples_data(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
         ],
         "tokens": [tokens or [] for tokens in run.answers["tokens"]],
         "confidence": _rounded(table["confidence"]),
-        "risks": risks,
+        "risks": {name: {"values": _rounded(risk), "notable": _notable(risk, kinds)} for name, risk in risks.items()},
         "colours": colours,
     }
+
+
+def _notable(risk: pd.Series, kinds: np.ndarray) -> list[int]:
+    """The places of a method's confident errors and hesitant truths."""
+    right, wrong = kinds == "right", kinds == "wrong"
+    return np.flatnonzero(wrong & (risk <= risk[right].median()) | right & (risk >= risk[wrong].median())).tolist()
 
 
 def _by_trust(run: Run) -> list[str]:

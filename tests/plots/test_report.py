@@ -59,7 +59,7 @@ def test_the_page_works_offline_and_keeps_text_as_text(runs, page):
         tab.wait_for_function(
             "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('.trace, .hm'))"
         )
-        assert tab.locator(".plot").count() == page.read_text(encoding="utf-8").count('<div class="plot">') > 40
+        assert tab.locator(".plot").count() == page.read_text(encoding="utf-8").count('<div class="plot"') > 40
 
         examples = tab.locator(".examples").first
 
@@ -71,7 +71,7 @@ def test_the_page_works_offline_and_keeps_text_as_text(runs, page):
         assert "<i>[second](x)" in tab.locator(".annotation-text").all_text_contents()
         assert examples.locator("td span[style*=background]").count() >= 50
 
-        examples.locator("[name=colour]").select_option("surprisal")
+        examples.locator("[name=colour]").select_option("Surprisal")
         surprisal = float(examples.locator("td span").first.get_attribute("title"))
         assert surprisal == pytest.approx(-runs[0].answers["log_probs"][0][0], abs=1e-3)
         assert tab.locator("h2").all_text_contents()[-1] == "The papers' claims"
@@ -85,9 +85,9 @@ def test_the_page_works_offline_and_keeps_text_as_text(runs, page):
         assert rising == sorted(rising) and falling == sorted(falling, reverse=True) and falling[0] > rising[-1]
         examples.get_by_role("button", name="Next").click()
         assert examples.locator("output").text_content() == "26 to 50 of 60"
-        examples.locator("input").fill("QUESTION 17")
+        examples.locator("[name=words]").fill("QUESTION 17")
         assert column(1) == ["q17"]
-        examples.locator("input").fill("")
+        examples.locator("[name=words]").fill("")
         examples.locator("[name=kind]").select_option("confident error")
         assert set(column(5)) == {"confident error"}
         assert not errors and [url for url in requests if not url.startswith(("file:", "data:", "blob:"))] == []
@@ -100,7 +100,7 @@ def test_figures_export_in_three_formats_at_the_width_and_with_the_names_asked_f
     make_run(tmp_path / "run", ["semantic_entropy", "perplexity", "my_own"], wrong=np.arange(20) < 3)
     with pytest.warns(UserWarning, match="5 folds need"):
         assert command("report run --out report --width 3.5in --font Courier --name perplexity=PPL")[0] == 0
-    pdf, png, svg = (path.read_bytes() for path in sorted(tmp_path.glob("report/figures/auroc.*")))
+    pdf, png, svg = (path.read_bytes() for path in sorted(tmp_path.glob("report/figures/auroc.[ps]*")))
     assert png.startswith(b"\x89PNG") and float(re.search(rb"MediaBox \[0 0 (\S+)", pdf)[1]) == 3.5 * 72
     assert all(words in svg for words in (b">Semantic entropy<", b">PPL<", b">my_own<", b"font-family: Courier"))
 
@@ -131,7 +131,7 @@ def test_without_labels_the_page_opens_on_the_riskiest_answers_with_their_option
         assert "No answer has a label" in text and "Not shown" not in text and "AUROC" not in text
 
         options = f"A. {MARKUP}\nB. Paris"
-        tab.locator(".examples input").fill("b. paris")
+        tab.locator("[name=words]").fill("b. paris")
         assert tab.locator(".options").all_text_contents() == [options] * 25 and tab.locator("img").count() == 0
     assert pd.read_csv(page.parent / "tables/made_up-examples.csv")["question"][1] == f"made_up question 1?\n{options}"
 
@@ -162,7 +162,7 @@ def test_too_few_of_one_class_still_gives_the_rest(tmp_path, n_wrong):
 def test_odd_runs_get_a_page_that_says_what_is_odd(tmp_path, change, sentence):
     run = changed(make_run(tmp_path / "run", METHODS, count=20), change)
     text = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
-    assert sentence in text and "perplexity (raw score)" in text
+    assert sentence in text and "Perplexity (raw score)" in text
 
 
 def test_probes_are_carried_between_the_runs_that_transfer_names(tmp_path):

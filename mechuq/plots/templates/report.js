@@ -2,9 +2,8 @@
 // Users' text reaches the page only through textContent, so it is never read as markup.
 
 const PAGE_SIZE = 25;
-const TOOLBAR = 18; // the strip above a figure, which keeps the toolbar off its legend
 const NOTABLE = ["confident error", "hesitant truth"];
-const ownData = (element) => JSON.parse(element.querySelector("script").textContent);
+const folded = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toLowerCase(); // without accents
 
 function add(parent, tag, text = "") {
   const element = parent.appendChild(document.createElement(tag));
@@ -13,31 +12,34 @@ function add(parent, tag, text = "") {
 }
 
 function showExamples(root) {
-  const data = ownData(root);
-  const search = root.querySelector("input");
-  const [kind, risk, colour] = root.querySelectorAll("select");
+  const data = JSON.parse(root.querySelector("script").textContent), form = root.querySelector("form");
+  const { words: search, kind, risk, colour, values: withValues } = form.elements;
   const [previous, next] = root.querySelectorAll("button[name]");
   const headers = [...root.querySelectorAll("th")];
-  const searchable = data.id.map((id, i) => [id, data.question[i], data.options[i], data.answer[i], data.references[i]].join("\n").toLowerCase());
+  const searchable = data.id.map((id, i) => folded([id, data.question[i], data.options[i], data.answer[i], data.references[i]].join("\n")));
   const kinds = { all: null, wrong: ["wrong", NOTABLE[0]], right: ["right", NOTABLE[1]] };
   for (const name of [...NOTABLE, ...new Set(data.kind)]) kinds[name] ??= [name];
   kind.parentElement.hidden = data.riskiestFirst;
   for (const [select, options] of [[kind, kinds], [risk, data.risks], [colour, data.colours]]) {
-    for (const name of Object.keys(options)) add(select, "option", name);
+    for (const name of Object.keys(options)) add(select, "option", name).value = name;
   }
-  const column = (name) => (name === "risk" ? data.risks[risk.value] ?? [] : data[name]);
-  let rows = [], page = 0, sorted = null, sign = 1;
+  const memory = `${location.pathname}#${root.id}`;
+  let rows = [], page = 0, sorted = data.riskiestFirst ? headers.at(-1) : null, sign = -1, chosen = {};
+  const column = (name) => chosen[name] ?? data[name];
 
   function select() {
-    const words = search.value.toLowerCase(), wanted = kinds[kind.value];
-    rows = data.id.map((_, i) => i).filter((i) => searchable[i].includes(words) && (!wanted || wanted.includes(data.kind[i])));
+    const { values = [], notable = [] } = data.risks[risk.value] ?? {};
+    chosen = { risk: values, kind: [...data.kind] };
+    for (const i of notable) chosen.kind[i] = NOTABLE[data.kind[i] === "wrong" ? 0 : 1];
+    const words = folded(search.value).split(/\s+/), wanted = kinds[kind.value];
+    const matches = (i) => words.every((word) => searchable[i].includes(word)) && (!wanted || wanted.includes(chosen.kind[i]));
+    rows = [...data.id.keys()].filter(matches);
+    for (const header of headers) header.ariaSort = header !== sorted ? null : sign > 0 ? "ascending" : "descending";
     if (sorted) {
       const values = column(sorted.dataset.column), collator = new Intl.Collator(undefined, { numeric: true });
       const order = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
       rows.sort((i, j) => (values[i] == null) - (values[j] == null) || sign * order(values[i], values[j]));
     }
-    page = 0;
-    draw();
   }
 
   function drawAnswer(cell, i) {
@@ -47,6 +49,7 @@ function showExamples(root) {
       const span = add(cell, "span", token), value = values[i][t];
       if (value == null) return;
       span.title = value;
+      if (withValues.checked) add(span, "sub", value.toFixed(2));
       span.style.background = `rgba(230, 159, 0, ${Math.min(1, Math.max(0, value) / top)})`;
     });
   }
@@ -56,12 +59,12 @@ function showExamples(root) {
     body.replaceChildren();
     for (const i of shown) {
       const row = add(body, "tr");
-      for (const { dataset: { column: name } } of headers) {
+      for (const { dataset: { column: name }, textContent } of headers) {
         const cell = add(row, "td"), value = column(name)[i];
+        cell.dataset.name = textContent;
         if (name === "answer") drawAnswer(cell, i);
         else cell.textContent = typeof value === "number" ? value.toFixed(2) : value ?? "–";
         if (name === "question" && data.options[i]) add(cell, "div", data.options[i]).className = "options";
-        if (name === "id") cell.title = value;
         if (name === "kind" && NOTABLE.includes(value)) cell.className = "notable";
       }
     }
@@ -70,37 +73,43 @@ function showExamples(root) {
     next.disabled = first + PAGE_SIZE >= rows.length;
   }
 
-  function sortBy(header, direction) {
-    sorted?.removeAttribute("aria-sort");
-    [sorted, sign] = [header, direction];
-    header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  function turnTo(number) {
+    page = Math.max(0, Math.min(number, Math.ceil(rows.length / PAGE_SIZE) - 1));
+    draw();
+    const state = { ...Object.fromEntries(new FormData(form)), page, sorted: headers.indexOf(sorted), sign };
+    try { sessionStorage.setItem(memory, JSON.stringify(state)); } catch {} // a browser may forbid storage
+  }
+
+  function recall() {
+    let state;
+    try { state = JSON.parse(sessionStorage.getItem(memory)); } catch {}
+    if (!state) return;
+    for (const select of [kind, risk, colour]) {
+      select.selectedIndex = Math.max(0, [...select.options].findIndex(({ value }) => value === state[select.name]));
+    }
+    [search.value, withValues.checked] = [state.words, Boolean(state.values)];
+    [page, sorted, sign] = [state.page, headers[state.sorted], state.sign];
+  }
+
+  function selectAnew() {
     select();
+    turnTo(0);
   }
 
-  for (const header of headers) header.onclick = () => sortBy(header, sorted === header ? -sign : 1);
-  search.oninput = kind.onchange = risk.onchange = select;
-  colour.onchange = draw;
-  previous.onclick = () => { page -= 1; draw(); };
-  next.onclick = () => { page += 1; draw(); };
-  if (data.riskiestFirst) sortBy(headers.at(-1), -1);
-  else select();
-}
-
-// A figure is laid out at its printed size, and enlarged as a whole to fill its place on the page.
-function showFigure(holder) {
-  const { data, layout } = ownData(holder), drawing = add(holder, "div");
-  const buttons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
-  drawing.style.width = `${layout.width}px`;
-  function fit() {
-    const scale = holder.clientWidth / layout.width;
-    drawing.style.transform = `scale(${scale})`;
-    holder.style.paddingTop = `${TOOLBAR * scale}px`;
-    holder.style.height = `${layout.height * scale}px`;
+  for (const header of headers) {
+    header.onclick = () => {
+      [sorted, sign] = [header, sorted === header ? -sign : 1];
+      selectAnew();
+    };
   }
-  fit();
-  new ResizeObserver(() => requestAnimationFrame(fit)).observe(holder);
-  Plotly.newPlot(drawing, data, layout, { displaylogo: false, modeBarButtons: buttons, toImageButtonOptions: { format: "svg" } });
+  form.onsubmit = () => false;
+  search.oninput = kind.onchange = risk.onchange = selectAnew;
+  colour.onchange = withValues.onchange = () => turnTo(page);
+  previous.onclick = () => turnTo(page - 1);
+  next.onclick = () => turnTo(page + 1);
+  recall();
+  select();
+  turnTo(page);
 }
 
 document.querySelectorAll(".examples").forEach(showExamples);
-document.querySelectorAll(".plot").forEach(showFigure);
