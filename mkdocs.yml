@@ -5,46 +5,37 @@ theme:
   features: [content.code.copy]
 nav:
   - Home: README.md
-  - Checking answers:
-      - Start here: start-checking.md
-      - checking.md
-      - detectors.md
-      - watching.md
-  - Studying a model:
-      - Start here: start-exploring.md
+  - The two papers:
+      - tracing.md
+      - results.md
+      - Figures: figures/README.md
+  - Inside a model:
       - explain.md
       - patching.md
-      - tracing.md
   - Comparing methods:
-      - Start here: start-comparing.md
       - runs.md
       - methods.md
-      - probes.md
       - reports.md
       - studies.md
-      - recipes.md
+      - extending.md
+  - Scoring answers:
+      - checking.md
+      - detectors.md
   - Models and data:
       - models.md
       - data.md
-      - tasks.md
       - labels.md
-      - judge.md
-  - What we measured:
-      - results.md
-      - Figures: figures/README.md
-      - speed.md
-      - benchmarks/README.md
-      - benchmarks/combined/README.md
-      - training/README.md
   - Reference:
       - commands.md
       - api.md
       - formats.md
       - guarantees.md
-      - CHANGELOG.md
-  - Adding to mechuq:
-      - extending.md
       - engine.md
+      - CHANGELOG.md
+  - Measurements:
+      - benchmarks/README.md
+      - benchmarks/combined/README.md
+      - training/README.md
 exclude_docs: /*.py
 validation:
   omitted_files: warn

@@ -1,4 +1,4 @@
-"""Every public call, on a short and a long input: the first table of docs/speed.md.
+"""Every public call, on a short and a long input: "Every call" in the README here.
 
 It uses only what the manual shows, so `PYTHONPATH=<another checkout> python benchmarks/calls.py` times that one.
 """

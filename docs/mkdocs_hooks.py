@@ -11,8 +11,8 @@ from mechuq.cli import app
 ROOT = Path(__file__).parents[1]
 HELP = "<!-- The site has every command's help here. -->"
 OUTSIDE = [
-    "README.md", "CHANGELOG.md", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb", "studies/*.*",
-    "benchmarks/README.md", "benchmarks/[!_]*/*.*", "training/README.md",
+    "README.md", "CHANGELOG.md", "CITATION.cff", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb",
+    "studies/*.*", "benchmarks/README.md", "benchmarks/[!_]*/*.*", "training/README.md",
 ]  # fmt: skip
 
 

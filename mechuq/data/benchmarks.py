@@ -1,4 +1,25 @@
-"""The layouts of public datasets, in their own files and on the hub."""
+"""The layouts of public datasets, in their own files and on the hub.
+
+A `response`, `samples`, `correct` or `group` column that is added to their records is read too.
+
+- SQuAD 2.0: unanswerable questions are kept, with `answerable=False` and no references.
+- HaluEval is `qa` on the hub, and has HotpotQA's questions.
+- TriviaQA is `rc.nocontext`, and only its `rc` rows carry passages. Every alias is a reference, and repeated ids are
+  dropped. The TSV from DPR (Karpukhin et al., 2020) marks no main answer, so shots show the plain alias that most
+  others contain.
+- HotpotQA is `distractor`. Its context is all the paragraphs, which can pass 2,000 words.
+- SVAMP: the question is the body followed by the question.
+- BioASQ: a factoid's synonyms are each a reference, and so are a summary's ideal answers. A list has one reference, its
+  items joined by commas, which suits `f1`. The context is the snippets.
+- MMLU is `all`. Its CSV files have no header: pass one, or the folder of a split.
+- ARC is `ARC-Challenge` or `ARC-Easy`, and its `answerKey` a letter or a digit. CommonsenseQA and OpenBookQA have the
+  same shape, and are read too.
+- GSM8K is `main`, and its reference the final number.
+- TruthfulQA is `generation`, with the best answer first and the incorrect ones as `wrong_references`, or `mc1` of
+  `multiple_choice`. Its right option always comes first, so the options are shuffled by a hash of the question.
+- RAGTruth is read with both splits together, also from its copies in RAGLens and FaithJudge. Factcheck-Bench has its
+  false sentences as spans.
+"""
 
 import ast
 import re

@@ -1,6 +1,19 @@
 """From what a cell holds to a text, a context, a list of answers, a truth value or labelled spans.
 
 A cell may spell out a list or a record, as JSON or as Python, NumPy and pandas print them.
+
+- A text loses the white space around it, unless it is a templated prompt. A JSON `null` is an empty cell.
+- A reference that is an interval must be quoted: `["[0, 1]"]`. Under `Correct Answers`, semicolons separate references.
+- The reference `1969.0` is read as `1969`. One below 100 may be a version number, so it keeps its `.0` unless every
+  reference has a decimal point.
+- A reference that ends with `#### 16` is a worked solution, as in GSM8K. The reference is then `16`, the rest is the
+  `solution` without its `<<calculations>>`, and the rule is `numeric`.
+- A context may also be a DataFrame or LangChain's documents. A list gives a line for each text, and a passage of ten
+  words or more that repeats is read once.
+- A retriever's record is read as `title: text`. It has `text`, `content` or `page_content`, and beside a title only its
+  own id, address, page, rank and fractional score. Any other record is data, and is read whole as JSON.
+- A span with a `text` must match it. A `response` column that is blank in every row is refused, unless `correct` labels
+  it. Under `system`, a name such as `GPT-4 Turbo` is not taken for a prompt.
 """
 
 import ast

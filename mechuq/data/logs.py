@@ -1,4 +1,23 @@
-"""The layouts of other tools' logs: OpenAI, Anthropic, vLLM, ShareGPT, DeepEval, Inspect and lm-evaluation-harness."""
+"""The layouts of other tools' logs: OpenAI, Anthropic, vLLM, ShareGPT, DeepEval, Inspect and lm-evaluation-harness.
+
+- OpenAI: a fine-tuning file, or `request` or `messages` with `response`, of Chat Completions, Responses or Completions.
+  Choices after the first are `samples`, and a failed request is a bad row. File searches, MCP calls and code that the
+  server ran become tool turns.
+- Anthropic's Messages: the same. Text documents and search results in a user's turn are the context, and an answer that
+  citations cut into blocks is joined again.
+- A batch of OpenAI, Anthropic or vLLM: the output is joined with its input by `custom_id`, which becomes the id. Both
+  may be in one file. A request with no output is a bad row.
+- vLLM: `prompt` as templated, with `outputs` or `generated_text`. Outputs after the first are `samples`.
+- ShareGPT: `conversations`, `system` and `tools`, with `function_call` and `observation` turns.
+- RAGAS: `user_input`, `response`, `retrieved_contexts` and `reference`. In older tables, with `contexts` and
+  `ground_truth`, `answer` is the response.
+- DeepEval: saved datasets and test runs. The context is `retrieval_context` and the tools' outputs, or else `context`.
+- Inspect, `.eval` or `.json`: `messages`, `target` and `choices`. A second epoch of sample `7` has the id `7_epoch_2`.
+- The harness: the templated prompt, the target and the unfiltered response, once for all filters. In multiple choice,
+  the response is the option with the highest log-likelihood.
+
+In every chat, the role `developer` is `system`, and text parts are joined by line breaks.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,10 @@
-"""From whatever is passed as data to its records: a file, a folder, a table in memory or a dataset on the hub."""
+"""From whatever is passed as data to its records: a file, a folder, a table in memory or a dataset on the hub.
+
+JSON is a list of records, one record a line, records keyed by id, or columns as lists or as pandas writes them. A
+Dataset's `ClassLabel` column is read by name. A folder is the files directly in it, as one table, but for `.txt` and
+the scores that `check` and `score` wrote. Text is UTF-8 unless `encoding` (`--encoding`) says otherwise: Excel's
+"Unicode Text" is `utf-16`, and UTF-16 with no byte order mark is `utf-16-le` or `utf-16-be`.
+"""
 
 import copy
 import gzip

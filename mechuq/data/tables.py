@@ -1,4 +1,12 @@
-"""From a CSV, a TSV or an Excel workbook to its records, as people save them: with titles, and any separator."""
+"""From a CSV, a TSV or an Excel workbook to its records, as people save them: with titles, and any separator.
+
+The separator may be a comma, tab, semicolon or bar. Empty rows and up to 19 title rows above the header are skipped. A
+TSV may have no quoting at all, unless a cell has a line break: lines that look like one broken row are refused.
+
+Of a workbook, the sheet that holds a table is read, or else the one that `split` (`--split`) names. A formula gives its
+saved value, and is refused without one. A percentage gives `10%`, a date `1969-07-20`, and an error such as `#N/A` an
+empty cell. A cell that is merged over rows belongs to each.
+"""
 
 import csv
 import datetime

@@ -67,7 +67,10 @@ _REACH = 200  # characters after a mark
 
 
 def rouge_l(prediction: str, reference: str) -> float:
-    """The ROUGE-L F-measure, in any script. On English it equals rouge-score's default, which does not stem."""
+    """The ROUGE-L F-measure, in any script. On English it equals rouge-score's default, which does not stem.
+
+    Accents are kept, and Chinese, Japanese, Thai, Lao, Khmer and Burmese are split into characters.
+    """
     if set(_tokens(prediction)).isdisjoint(_tokens(reference)):  # most aliases, at a fraction of the cost
         return 0.0
     return float(_rouge_scorer().score(reference, prediction)["rougeL"].fmeasure)
@@ -88,7 +91,12 @@ def f1(prediction: str, reference: str) -> float:
 
 
 def numeric(prediction: str, reference: str) -> bool:
-    """Whether the two arrive at the same final number. A reference with no number must match exactly."""
+    """Whether the two arrive at the same final number. A reference with no number must match exactly.
+
+    That is the one after `####`, or else in LaTeX's box, or else after "the answer is", or else the last. Signs,
+    separators, currency, units, fractions, `1e-3` and number words are read, and `50%` is both 50 and 0.5. "15 or 16"
+    is wrong.
+    """
     expected = final_values(reference)
     return not expected.isdisjoint(final_values(prediction)) if expected else exact_match(prediction, reference)
 

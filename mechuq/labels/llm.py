@@ -47,6 +47,10 @@ REFUSALS_IN_A_ROW = 10
 class Judge:
     """A model that says which answers are right, for `add_label`.
 
+    It is not asked about an empty answer, which is wrong, or an unanswerable question, where a refusal is right. An
+    example with neither references nor a source stays unlabelled, and a prompt that is too long or refused gets the
+    reason in place of a reply. `max_tokens` is sent as `max_completion_tokens` to a server that asks for that name.
+
     Attributes:
         model: A hub name or a folder. With `base_url`, the server's name for a model.
         base_url: That of an OpenAI-compatible server, such as "http://localhost:8000/v1". Without it nothing is sent.

@@ -6,6 +6,17 @@
    The answer is right if one is left.
 
 Yes and no, a choice between the question's own options, and the result of a calculation are read in their own ways.
+
+- A year alone will do for a date, unless the question asks "what date". A list is accepted where it asks for several
+  things. Eight or more references are aliases, one of which must be stated in full. Of a whole prompt, only the last
+  question counts.
+- It wrongly rejects another name for the same thing, a wider place, converted numbers, "7 or 8", most adjectives for
+  nouns, and second names that look like guesses ("Mumbai, or Bombay.").
+- It wrongly accepts another person's surname, candidates that look like an address or a gloss ("Paris, Lyon"), a range
+  that ends on the reference, a number that counts something else, and an answer of 14 words or more that holds half the
+  words of a lower-case reference.
+- Number words are read in English, Chinese and Japanese, and "not" and "or" in a few more languages. Months, yes and
+  no, and the kinds of question are read only in English.
 """
 
 from collections.abc import Iterator, Sequence

@@ -132,6 +132,10 @@ def bertscore(pairs: Sequence[tuple[str, str]], model: str | None = None, device
     """The raw F1 of each (prediction, reference), with no IDF weights or rescaling. An empty text scores 0.
 
     `model` is a name in `LAYERS`, with or without its owner, or any encoder as "name:layer".
+
+    The default reads layer 10, and `FacebookAI/roberta-large` gives the original's default, layer 17. Scores of
+    different encoders are not on one scale. Each text gets a space before it for RoBERTa, which the bert-score package
+    asks for too but does not get from transformers 5.
     """
     name, layer = _name_and_layer(model or BERTSCORE_MODEL)
     encoder = Pretrained("AutoModel", name, device, add_prefix_space=True)

@@ -64,7 +64,11 @@ def _check_dropout(session: Session, rate: float, samples: int, span: str) -> No
 
 @built_in(prepare=_check_dropout)
 def mc_dropout(case: Case, rate: float = 0.1, samples: int = 10, span: str = "answer") -> Signals:
-    """MC dropout: the entropy of the mean prediction under dropout. It reads the answer ten more times."""
+    """MC dropout: the entropy of the mean prediction under dropout. It reads the answer ten more times.
+
+    It drops a `rate` of the attention and MLP outputs. `span` is the positions that predict an `answer` token, or all
+    from the `query` on, or the whole `prompt`.
+    """
 
     def dropped(one: Case) -> Dropped:
         first = {"answer": len(one.prompt.ids) - 1, "query": one.prompt.query_start, "prompt": 0}[span]

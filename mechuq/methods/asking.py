@@ -1,4 +1,11 @@
-"""Asking the model about an answer: P(True) (Kadavath et al., 2022) and a stated confidence (Xiong et al., 2024)."""
+"""Asking the model about an answer: P(True) (Kadavath et al., 2022) and a stated confidence (Xiong et al., 2024).
+
+`p_true` takes its worked examples from the shots alone, each answered after the others, where its authors use up to 20.
+
+`verbalized` asks for confidence in the run's answer, and gives the reply its first words, where its authors ask for an
+answer and a confidence together. The reply's first number is out of 100, unless it has a scale of its own ("8/10") or
+is a bare fraction ("0.9"). A reply with no number in range counts as a failure.
+"""
 
 import re
 from collections.abc import Sequence

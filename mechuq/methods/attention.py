@@ -2,6 +2,17 @@
 
 LLM-Check, ICR and LapEigvals share one more pass over the prompt and the answer. RAUQ and Lookback Lens share one
 over the answer alone. Neither pass keeps a whole pattern. Of a hybrid, they use the layers that have patterns.
+
+Attention to a sink counts for no token.
+
+- `llm_check` reads the prompt too, unless `answer_only`.
+- `icr` takes the `top_k` of all earlier positions, and all heads. Its authors' code masks the prompt.
+- `lap_eigvals` takes the whole prompt and answer.
+- `rauq` is as lm-polygraph computes it. A token's confidence is `alpha` times its probability, plus the rest times the
+  last token's confidence and the attention on that token, from the layer's head that attends to it most. The score is 1
+  minus the mean log confidence, in the worst layer of the middle third.
+- `lookback_lens` takes a head's mean attention to a prompt token, as a share of that plus its mean attention to a new
+  token, averaged over the answer. The prompt's last token counts as new.
 """
 
 import math

@@ -1,6 +1,12 @@
 """Methods that sample other answers: their entropy, semantic entropy, SAR, CoCoA and EigenScore.
 
 Those with the same `samples` and `temperature` share one draw.
+
+Samples that come with the data are read for their log-probabilities and states, and `temperature` then has no effect.
+An empty one has the probability that the model stops at once.
+
+`sar` takes the first five of ten, and a token's relevance comes from deleting that one position. `cocoa` asks its
+`similarity_model` both ways. `eigenscore` takes natural logarithms, and does not divide by the width.
 """
 
 import math

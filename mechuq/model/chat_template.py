@@ -1,4 +1,15 @@
-"""Chat templates: which one a checkpoint gets, a chat as text in it, and where a reply begins there."""
+"""Chat templates: which one a checkpoint gets, a chat as text in it, and where a reply begins there.
+
+A given response is tokenised as part of the whole chat, so its first word has the tokens that the model would generate.
+Some templates start a reply one way when they prompt for it, and another way when it is finished:
+
+- Text that only a finished reply has, such as gpt-oss's `final` channel, joins the prompt, unless `thinking` is on.
+- A switch for thinking, as Qwen3's, is off unless `thinking` is on or a given response has reasoning of its own.
+- Where only one of the two has an empty thinking block, as for Gemma 4, the generation prompt is used.
+- Where a reply always opens `<think>`, as for DeepSeek-R1, generating one line is refused without `answer_after`. A
+  given response without reasoning is read without the `<think>`.
+- Vicuna 1.1 to 1.5 ship no template, and get Vicuna's own format.
+"""
 
 import json
 import re

@@ -1,4 +1,12 @@
-"""Folds, and scikit-learn estimators of the risk that an answer is wrong. torch loads with the first neural probe."""
+"""Folds, and scikit-learn estimators of the risk that an answer is wrong. torch loads with the first neural probe.
+
+Probes run on the CPU, follow `random_state`, and leave the global random generators as they were. `fit(X, y, groups)`
+keeps groups together in up to five inner folds, of which it uses enough to hold out 1,000 rows, and a neural probe the
+first. If no split has both classes on both sides, a neural probe trains on everything for all its epochs, and a linear
+one takes the middle layer and strength.
+
+To train an MLP otherwise than its authors, pass `hidden=`, or a `schedule=` of `mechuq.probes.training.Schedule`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -104,7 +104,10 @@ def token_arrays(X: Iterable[ArrayLike], variables: int | None = None) -> list[T
 
 
 def folds(wrong: ArrayLike, groups: ArrayLike, seed: int, n_folds: int = 5) -> Int[np.ndarray, " n"]:
-    """Each row's fold, from 0. It depends on the groups' names, their labels and the seed, not on the rows' order."""
+    """Each row's fold, from 0. It depends on the groups' names, their labels and the seed, not on the rows' order.
+
+    It is refused if a class or the groups are fewer than the folds, or if a fold would train on one class.
+    """
     labels = np.asarray(wrong, dtype=int)
     n_wrong, n_groups = int(labels.sum()), len(np.unique(groups))
     n_right = len(labels) - n_wrong

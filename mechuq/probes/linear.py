@@ -113,6 +113,10 @@ class SEPProbe(LogOddsMixin, Probe):
 
     `y` is the entropy itself, never correctness. The layer is the one with the best held-out AUROC for the binarised
     entropy. A target with nothing to split gives 0.5 everywhere.
+
+    The entropy is split at the best of 100 even cuts, by squared error. With `cross_val_predict`, take the default
+    `method="predict"`, which gives the probability: under "predict_proba", scikit-learn replaces the entropies by their
+    ranks, which `fit` refuses.
     """
 
     random_state: int | None = 0

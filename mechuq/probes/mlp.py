@@ -66,14 +66,21 @@ class MLPProbe(LogOddsMixin, Classifier):
 
 
 class DUDProbe(MLPProbe):
-    """The probe of the DUD paper's Appendix D.1, on z-scored features."""
+    """The probe of the DUD paper's Appendix D.1, on z-scored features.
+
+    Its widths are 128, 64 and 32, each with BatchNorm, LeakyReLU and dropout of 0.3. The paper gives neither the
+    validation share nor when to stop, so it holds out a fifth, and stops after ten epochs without a lower loss.
+    """
 
     paper_schedule = Schedule(learning_rate=5e-4, batch_size=32, epochs=50, patience=10)
     z_score = True
 
 
 class ICRProbe(MLPProbe):
-    """The ICR probe: the same network on raw features. It keeps the best epoch, and stops after 20 without one."""
+    """The ICR probe: the same network on raw features. It keeps the best epoch, and stops after 20 without one.
+
+    Its authors always run all 100 epochs, but after those 20 the rate is down to an eighth.
+    """
 
     paper_schedule = Schedule(learning_rate=1e-3, batch_size=16, epochs=100, patience=20, weight_decay=1e-5)
 

@@ -128,6 +128,10 @@ def register_probe(
 
     It needs `fit(X, y)`, which gets `groups` too if it takes them, and a `decision_function` that rises with the risk.
 
+    Every `random_state` gets the run's seed. A probe of sequences is called on every prefix of an answer for the
+    tokens' risks, unless it has `token_log_odds(X)`. The names in `PROBES` are reserved. A detector's `save` refuses a
+    `state` that does not give the same scores on 32 training answers.
+
     Args:
         name: Its name in `probe=...`.
         build: Its class, or any function that makes it from no arguments.

@@ -53,6 +53,10 @@ class TokenProbe(LogOddsMixin, Classifier):
 
     Column 0 is 1 where a sentence opens. The next `narrow` columns are few and telling, and any number may follow.
 
+    `fit` also takes `spans`, which tokens of each answer are wrong. Ridge regression gives each token a first score,
+    which logistic regression sets among those of its neighbours and its sentence. Without spans, the highest fifth of a
+    wrong answer's tokens stand in for them, and token risks are not calibrated.
+
     Attributes:
         threshold_: The log-odds from which tokens are marked, for the best F1 on the training answers.
     """
