@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mechuq.data.segmenting import WORD, sentence_spans
 from mechuq.engine import Row
 from mechuq.engine.model import Model
+from mechuq.engine.rows import Pattern
+from mechuq.explaining.direct import Shares, decompose, logit_lead
 from mechuq.hooks import MODULES, Edit
 from mechuq.patching.branches import final_states, trunks, unit_shapes
 
@@ -88,6 +92,22 @@ class Ablator:
             return torch.zeros(len(MODULES), len(layers), len(self.answer))
         found = self.effects([self.module(site, layer, positions)] for layer in layers for site in MODULES)
         return found.unflatten(0, (-1, len(MODULES))).transpose(0, 1)
+
+    def directly(self) -> tuple[Shares, Float[Tensor, "layer head token pos"]]:
+        """The direct effects on each token, and where each head looks from the position that predicts it."""
+        row, model = self.trunk.row, self.model
+        start, rivals = min(self.trunk.past.length, self.answering.start), dict([self.rival] if self.rival else [])
+
+        def whole(patterns: Iterable[Pattern]) -> list[Tensor]:
+            return [torch.cat([pad(some, (0, row.count - some.shape[-1])) for some in patterns], dim=1)]
+
+        again = replace(row, ids=row.ids[start:], past=self.trunk.past.first(start), summary=whole)
+        scores = [partial(logit_lead, token=own, rival=rivals.get(at)) for at, own in enumerate(self.answer.tolist())]
+        shares, _, _, [output] = decompose(model, [again], scores, neurons=False)
+        attention = torch.full((model.n_layers, model.lens.cfg.n_heads, row.last, row.count), torch.nan)
+        if output.summaries:
+            [attention[model.layers_with("pattern")]] = output.stacked_summaries()
+        return shares, attention
 
     def _branch(self, ablations: Sequence[Ablation]) -> Row:
         if not (deleted := {at for one in ablations if isinstance(one, range) for at in one}):

@@ -21,6 +21,8 @@ class Part:
     name: str
     effect: float
     ablation: Ablation
+    layer: int | None = None
+    head: int | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -77,11 +77,15 @@ class DirectEffects(Shares):
 
     Attributes:
         each: The same for each prompt, as in `each.heads[prompt, layer, head]`.
+        predicted: Each prompt's likeliest next token, by which to split the prompts.
+        probability: That token's.
         metric: Its name.
         ids: The prompt's tokens. A list, if there are several.
     """
 
     each: Shares
+    predicted: Int[Tensor, " prompt"]
+    probability: Float[Tensor, " prompt"]
     metric: str
     ids: Int[Tensor, " pos"] | list[Int[Tensor, " pos"]]
 
@@ -115,6 +119,13 @@ class DirectEffects(Shares):
         return f"<DirectEffects{mean}. {self.metric} {super().__repr__()}>"
 
 
+class Decomposed(NamedTuple):
+    shares: Shares
+    predicted: Int[Tensor, " row"]
+    probability: Float[Tensor, " row"]
+    outputs: list[Output]
+
+
 @torch.inference_mode(False)  # in which the metric's slope could not be taken
 @torch.no_grad()
 def direct_effects(
@@ -140,14 +151,21 @@ def direct_effects(
     wrapped = as_model(model)
     rows = [Row(prompt.ids) for prompt in tokenised(wrapped, prompts, "prompts", prepend_bos)]
     name, scores = _scores(wrapped, metric, len(rows))
-    size, found = wrapped.readout_chunk, []
+    size = wrapped.readout_chunk
     with in_float32(wrapped.lens) if float32 else nullcontext():
-        for start in range(0, len(rows), size):
-            found.append(vars(shares(wrapped, rows[start : start + size], scores[start : start + size], neurons)[0]))
-    each = {one.name: torch.cat([some[one.name] for some in found]) for one in fields(Shares)}
-    means = {part: values.mean(0) for part, values in each.items()}
-    ids = rows[0].ids if len(rows) == 1 else [row.ids for row in rows]
-    return DirectEffects(**means, each=Shares(**each), metric=name, ids=ids)
+        parts = [
+            decompose(wrapped, rows[at : at + size], scores[at : at + size], neurons)
+            for at in range(0, len(rows), size)
+        ]
+    each = {one.name: torch.cat([getattr(part.shares, one.name) for part in parts]) for one in fields(Shares)}
+    return DirectEffects(
+        **{kind: values.mean(0) for kind, values in each.items()},
+        each=Shares(**each),
+        predicted=torch.cat([part.predicted for part in parts]),
+        probability=torch.cat([part.probability for part in parts]),
+        metric=name,
+        ids=rows[0].ids if len(rows) == 1 else [row.ids for row in rows],
+    )
 
 
 def logit_lead(logits: Float[Tensor, " vocab"], token: int, rival: int | None = None) -> Float[Tensor, ""]:
@@ -184,7 +202,7 @@ def read_last(model: Model, rows: Sequence[Row], names: Sequence[str]) -> tuple[
     return outputs, {name: torch.cat([own[name] for own in seen]) for name in names}
 
 
-def shares(model: Model, rows: Sequence[Row], scores: Sequence[Score], neurons: bool) -> tuple[Shares, list[Output]]:
+def decompose(model: Model, rows: Sequence[Row], scores: Sequence[Score], neurons: bool) -> Decomposed:
     """Of one score for each of the rows' `last` positions."""
     for site in MODULES:
         model.require_site(site)
@@ -192,7 +210,7 @@ def shares(model: Model, rows: Sequence[Row], scores: Sequence[Score], neurons: 
     names = [hook_name("resid_pre"), *(hook_name(site, at) for site in sites for at in model.layers_with(site))]
     outputs, seen = read_last(model, rows, names)
     with in_float32(model.lens), model.undisturbed():
-        total, bias, last = _read_out(model, torch.cat([output.final for output in outputs]).float(), scores)
+        logits, total, bias, last = _read_out(model, torch.cat([output.final for output in outputs]).float(), scores)
         directions = [last * math.prod(stream_factor(model, later) for later in layers[at:]) for at in layers]
         attention, mlps = (
             torch.stack([(seen[hook_name(site, at)] * directions[at]).sum(-1) for at in layers], dim=1)
@@ -203,11 +221,12 @@ def shares(model: Model, rows: Sequence[Row], scores: Sequence[Score], neurons: 
             for pair in zip(("z", "post"), MODULES, strict=True)
         )
     embed = (seen[names[0]] * directions[0]).sum(-1)
-    return Shares(*(one.cpu() for one in (total, embed, attention, mlps, heads, by_neuron, bias))), outputs
+    shares = Shares(*(one.cpu() for one in (total, embed, attention, mlps, heads, by_neuron, bias)))
+    return Decomposed(shares, logits.argmax(-1).cpu(), logits.softmax(-1).amax(-1).cpu(), outputs)
 
 
-def _read_out(model: Model, final: Vectors, scores: Sequence[Score]) -> tuple[Tensor, Tensor, Vectors]:
-    """Each score, what the last biases add to it, and the direction along which it reads the final stream."""
+def _read_out(model: Model, final: Vectors, scores: Sequence[Score]) -> tuple[Tensor, Tensor, Tensor, Vectors]:
+    """The logits, each score, what the last biases add to it, and the direction along which it reads the stream."""
     norm, unembed = Norm(model, model.lens.ln_final), unembedding(model)
     raw = unembed(norm(final))
     logits = capped(model.lens, raw)
@@ -219,15 +238,15 @@ def _read_out(model: Model, final: Vectors, scores: Sequence[Score]) -> tuple[Te
         slopes = torch.stack(torch.autograd.grad(totals.sum(), leaves))
     slopes = slopes * (logits / raw).where(raw != 0, 1)
     normed = unembed.back(slopes)
-    return totals.detach(), normed @ norm.bias + slopes @ unembed.bias, norm.back(normed, final)
+    return logits, totals.detach(), normed @ norm.bias + slopes @ unembed.bias, norm.back(normed, final)
 
 
 def _of_units(
     model: Model, seen: Mapping[str, Tensor], site: str, module: str, layer: int, directions: Vectors
 ) -> Float[Tensor, "row unit"]:
-    """None, unless the module's output is what its heads or neurons write: an edit may have changed it."""
+    """NaN unless the module's output is what its heads or neurons write: an edit may have changed it."""
     if (kept := seen.get(hook_name(site, layer))) is None:
-        return directions[:, :0]
+        return directions.new_full((len(directions), model.lens.cfg.n_heads * (site == "z")), torch.nan)
     units = kept.flatten(1).float()
     writer = Writer.of(model, site, layer, units.shape[1])
     found = (units * writer.back(directions, units)).view(*kept.shape[:2], -1).sum(-1)

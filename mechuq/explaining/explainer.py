@@ -2,8 +2,9 @@
 
 1. Answer the question, and find the token at which the choice is made.
 2. Delete each word of the prompt, ablate each attention layer, MLP and head, and measure every answer token.
-3. Read the answer without the passage, and through the logit lens.
+3. Take each part's direct effect, and each head's attention.
 4. Ablate the strongest parts together, beside random ones.
+5. Read the answer without the passage, and through a lens.
 """
 
 import math
@@ -105,6 +106,7 @@ def explain(
         heads = ablator.by_head()
         layers = torch.stack([ablator.by_module(where) for where in (_asked(case), ablator.answering)])
         parts = _parts(ablator, before, words, heads[..., at], layers[1, 1, :, at], at)
+        direct, attention = ablator.directly()
         tested = joint_ablations(ablator, parts, at, seed)
     states = case.clean.states[shown]
     by_layer = [wrapped.readout(states[None, :, layer])[0].log_softmax(-1).cpu() for layer in range(wrapped.n_layers)]
@@ -122,6 +124,9 @@ def explain(
         stretches=words,
         layers=layers,
         heads=heads,
+        direct_layers=torch.stack([direct.attention.T, direct.mlps.T]),
+        direct_heads=direct.heads.permute(1, 2, 0),
+        attention=attention,
         lens=torch.stack([log_probs.gather(1, ids[:, None])[:, 0] for log_probs in by_layer]),
         lens_tokens=[_top_tokens(wrapped, log_probs, ids, tokens) for log_probs in by_layer],
         trials=tested,
@@ -168,13 +173,13 @@ def _parts(
     return {
         "words": [Part(text(one), one.effects[at].item(), one.positions) for one in alike],
         "heads": [
-            Part(f"{layer}.{head}", effect, ablator.head(layer, head))
+            Part(f"{layer}.{head}", effect, ablator.head(layer, head), layer, head)
             for layer, effects in enumerate(heads.tolist())
             for head, effect in enumerate(effects)
             if not math.isnan(effect)
         ],
         "MLPs": [
-            Part(str(layer), effect, ablator.module("mlp_out", layer))
+            Part(str(layer), effect, ablator.module("mlp_out", layer), layer)
             for layer, effect in enumerate(mlps.tolist())
             if layer
         ],

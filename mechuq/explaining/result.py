@@ -40,7 +40,11 @@ class Explanation:
         stretches: The words and sentences of the passage and the question, with their effects.
         layers: The effects of attention and of the MLP, ablated over the question and over the answer.
         heads: The effect of each head, ablated over the answer. NaN in a layer that has none.
-        lens: The logit lens: each token's log-probability after each layer.
+        direct_layers: What each layer's attention and MLP add straight to a token's lead over the mean logit, or over
+            the rival, as in `mechuq.direct_effects`. So a part that supports the token has a positive one.
+        direct_heads: The same for each head.
+        attention: Where each head looks among `ids`, from the position that predicts a token.
+        lens: The logit lens, or a tuned one if `is_tuned`: each token's log-probability after each layer.
         lens_tokens: The likeliest token there.
         trials: What ablating the strongest parts together does, beside random ones.
         parts: The words, heads and MLPs, with their ablations.
@@ -58,10 +62,14 @@ class Explanation:
     stretches: list[Stretch]
     layers: Float[Tensor, "2 2 layer token"]
     heads: Float[Tensor, "layer head token"]
+    direct_layers: Float[Tensor, "2 layer token"]
+    direct_heads: Float[Tensor, "layer head token"]
+    attention: Float[Tensor, "layer head token pos"]
     lens: Float[Tensor, "layer token"]
     lens_tokens: list[list[str]]
     trials: list[JointAblation]
     parts: Mapping[str, Sequence[Part]] = field(default_factory=dict)
+    is_tuned: bool = False
 
     def leans_on(self, token: int | None = None) -> str:
         """The "passage" if that doubles the token's probability, "memory, against the passage" if it halves it."""
@@ -71,15 +79,29 @@ class Explanation:
         return "passage" if gain > _CLEAR_GAIN else "memory, against the passage" if gain < -_CLEAR_GAIN else "memory"
 
     def settles_at(self, token: int | None = None) -> int | None:
-        """The layer from which on the logit lens puts the token first, if the last one does."""
+        """The layer from which on the lens puts the token first, if the last one does."""
         token = self.token if token is None else token
         leads = [by_token[token] == self.tokens[token] for by_token in self.lens_tokens]
         return max((layer + 1 for layer, does in enumerate(leads) if not does), default=0) if leads[-1] else None
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per word, head and MLP, with its effect on the explained token, largest first."""
-        rows = [(kind, part.name, part.effect) for kind, parts in self.parts.items() for part in parts]
-        table = pd.DataFrame(rows, columns=["kind", "part", "effect"])
+        """A row per word, head and MLP, with its total `effect` on the explained token and its `direct` one."""
+
+        def direct(part: Part) -> float:
+            if part.layer is None:
+                return math.nan
+            by_token = (
+                self.direct_layers[1, part.layer] if part.head is None else self.direct_heads[part.layer, part.head]
+            )
+            return by_token[self.token].item()
+
+        rows = [
+            (kind, part.name, part.layer, part.head, part.effect, direct(part))
+            for kind, parts in self.parts.items()
+            for part in parts
+        ]
+        table = pd.DataFrame(rows, columns=["kind", "part", "layer", "head", "effect", "direct"])
+        table = table.astype({"layer": "Int64", "head": "Int64"})
         return table.sort_values("effect", key=abs, ascending=False, ignore_index=True)
 
     def ablation(self, kind: str = "heads", role: str = "raise", count: int | None = None) -> list[Edit]:
@@ -105,7 +127,7 @@ class Explanation:
         if (layer := self.settles_at()) is None:
             lines.append(f"The model itself prefers {self.lens_tokens[-1][at]!r}.")
         else:
-            lines.append(f"The logit lens puts it first from layer {layer} on.")
+            lines.append(f"The {'tuned' if self.is_tuned else 'logit'} lens puts it first from layer {layer} on.")
         for kind, parts in self.parts.items():
             if not any(trial.kind == kind for trial in self.trials) and (best := strongest(parts, 1, "raise")):
                 lines.append(f"Of the {kind}, {best[0].name} raises it most. They are too few to test as a set.")

@@ -15,16 +15,17 @@ KINDS = ["llama", "gpt2", "gpt_neox", "gemma2", "mixtral", "olmo2", "granite", "
 
 
 def close(found, expected, atol=3e-4):
-    torch.testing.assert_close(found, torch.as_tensor(expected), atol=atol, rtol=1e-4, equal_nan=True)
+    torch.testing.assert_close(found, expected, atol=atol, rtol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", [*KINDS, "qwen3_5_text", *(name for name in tiny.MODELS if "-" in name)])
 def test_the_parts_add_up_to_hugging_faces_logits(model_of, name):
     model, inner = model_of(name), tiny.hf_model(name)
-    each = mechuq.direct_effects(model, PROMPTS, DIFFERENCE).each
+    each = (found := mechuq.direct_effects(model, PROMPTS, DIFFERENCE)).each
     logits = torch.stack([inner(ids[None]).logits[0, -1] for ids in PROMPTS]).detach()
     close(each.total, logits[range(3), RIGHT] - logits[range(3), WRONG])
     close(each.left_over, torch.zeros(3))
+    close((found.probability, found.predicted), tuple(logits.softmax(-1).max(-1)))
     for site, units, whole in (("z", each.heads, each.attention), ("post", each.neurons, each.mlps)):
         layers = model.layers_with(site)
         assert units.isfinite().any(2).any(0).nonzero().flatten().tolist() == layers
@@ -91,7 +92,8 @@ def test_a_batch_equals_its_prompts_alone_on_the_slow_path(model, monkeypatch):
     close(found.each.neurons, torch.stack([one.neurons for one in alone]))
     close(found.heads, torch.stack([one.heads for one in alone]).mean(0))
     row = found.to_frame().query("layer == 2 and head == 1").iloc[0]
-    close(found.heads[2, 1], row["effect"]), close(found.each.heads[:, 2, 1].std(), row["spread"])
+    close(found.heads[2, 1], torch.tensor(row["effect"]))
+    close(found.each.heads[:, 2, 1].std(), torch.tensor(row["spread"]))
     assert found.top(1, "neuron")["effect"].abs().item() == pytest.approx(found.neurons.abs().max().item())
     assert [ids.tolist() for ids in found.ids] == [ids.tolist() for ids in PROMPTS]
     assert all(found.plot(by).data for by in ("head", "layer", "neuron"))

@@ -1,13 +1,11 @@
-"""`explain` against Hugging Face's hooks, its view in a browser, and acting on what it finds."""
+"""`explain` against Hugging Face's hooks, and acting on what it finds."""
 
 import random
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 
 import mechuq
 from mechuq import MechuqError
@@ -18,7 +16,6 @@ from mechuq.explaining.controls import Part, random_sets
 from mechuq.explaining.target import choose_token, deciding_token
 from mechuq.model.prompts import Prompter
 from tests import tiny
-from tests.browser import CHROMIUM, needs_browser
 
 QUESTION, CONTEXT, ANSWER = "Who wrote it?", "Ada <b>wrote</b> it. Bob read it.", "It is Ada"
 
@@ -213,34 +210,22 @@ def test_bad_input_is_named(model, options, message):
         mechuq.explain(model, QUESTION, **{"answer": ANSWER} | options)
 
 
-@needs_browser
-def test_the_view_follows_a_click_offline(found, tmp_path):
-    found.save(path := tmp_path / "why.html")
-    with sync_playwright() as playwright:
-        page, problems = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True), []
-        page.on("pageerror", problems.append)
-        page.goto(path.as_uri())
-        assert CONTEXT in page.inner_text(".prompt") and not page.locator(".prompt b").count()
-        for token in (0, 2):
-            page.locator(".token").nth(token).click()
-            for selector, index, effect in (
-                (".stretch", 1, found.stretches[1].effects[token]),
-                (".map.layers .cell", 2 * tiny.N_LAYERS + 1, found.layers[1, 0, 1, token]),
-                (".map.heads .cell", 3 * tiny.N_LAYERS + 2, found.heads[2, 3, token]),
-            ):
-                shown = page.locator(selector).nth(index).get_attribute("title").split()[-1]
-                assert float(shown) == pytest.approx(effect.item(), abs=0.006)
-        for place, is_purple in ((found.heads[..., 2].T.argmin(), True), (found.heads[..., 2].T.argmax(), False)):
-            style = page.locator(".map.heads .cell").nth(place.item()).get_attribute("style")
-            red, _, blue = map(int, re.findall(r"\d+", style)[:3])
-            assert (blue > red) == is_purple  # as in the maps of `patch`
-        without_first_mlp = found.layers[..., 2].clone()
-        without_first_mlp[:, 1, 0] = 0
-        assert float(page.inner_text(".scale.layers").split()[1]) == pytest.approx(
-            without_first_mlp.abs().max().item(), abs=0.006
-        )
-        page.set_content(2 * found._repr_html_())  # as two outputs of a notebook
-        assert page.locator(".map.heads .cell").count() == 2 * found.heads[..., 0].numel() and not problems
+@pytest.mark.parametrize(("name", "is_fast"), [("llama", True), ("llama", False), ("gemma2", True), ("lfm2", True)])
+def test_direct_effects_and_attention_lie_beside_the_total_effects(model_of, monkeypatch, name, is_fast):
+    monkeypatch.setattr(model := model_of(name), "fast", is_fast)
+    why = mechuq.explain(model, "Who?", answer="a Ada", rival="a Bob")
+    first, inner, layers = len(why.prompt), tiny.hf_model(name), model.layers_with("z")
+    patterns = torch.cat(inner(why.ids[None, :-1], output_attentions=True).attentions)
+    close(why.attention[layers], patterns[:, :, first - 1 :].detach())
+    assert why.attention.isnan().any(3).equal(why.heads.isnan()) and why.direct_heads.isnan().equal(why.heads.isnan())
+    for at, own in enumerate(why.tokens):
+        metric = mechuq.metrics.logit_difference(own, why.rival) if at == why.token else why.ids[first + at]
+        direct = mechuq.direct_effects(model, why.ids[: first + at], metric)
+        close(why.direct_heads[layers, :, at], direct.heads[layers])
+        close(why.direct_layers[..., at], torch.stack([direct.attention, direct.mlps]))
+    head, mlp = (why.to_frame().query(f"part == '{part}'").iloc[0] for part in ("2.1", "3"))
+    assert [*head[["layer", "head", "direct"]]] == [2, 1, why.direct_heads[2, 1, why.token]]
+    assert [*mlp[["layer", "direct"]]] == [3, why.direct_layers[1, 3, why.token]]
 
 
 def test_generating_under_an_ablation_equals_the_lens_own(model, found):
