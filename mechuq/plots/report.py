@@ -15,13 +15,14 @@ import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.data.example import option_lines
-from mechuq.drawing.look import DEFAULT, Look, Style
+from mechuq.drawing.look import DEFAULT, Look, ReportStyle
 from mechuq.drawing.pages import render
 from mechuq.errors import MechuqError
 from mechuq.evaluation import compare, evaluate, example_table
 from mechuq.evaluation.comparison import CONTROLS, METRICS, as_runs, label_name, on_the_same_examples, run_names
 from mechuq.evaluation.dud import DUD_KINDS
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH, score_column
+from mechuq.evaluation.flue import FLUE_KINDS
 from mechuq.evaluation.heldout import labels
 from mechuq.methods.fused import describe_parts
 from mechuq.plots import export
@@ -34,7 +35,7 @@ from mechuq.runs import Run
 from mechuq.storing import to_csv
 
 _PAGE = "index.html"
-_COLOURED_BY = ("token_probe", "dud", "dud_answer", "flue", "flue_mean")
+_COLOURED_BY = ("token_probe", *(kind for kind in DUD_KINDS if not kind.endswith("gradient")), *FLUE_KINDS)
 _TRUSTED = ("sequence_probability", "perplexity")
 _REFERENCES_SHOWN = 4
 FEW_EXAMPLES = 200
@@ -70,7 +71,7 @@ def write_report(
     formats: Sequence[str] = export.FORMATS,
     progress: bool = True,
     transfer: Iterable[Run] | None = None,
-    **style: Unpack[Style],
+    **style: Unpack[ReportStyle],
 ) -> Path:
     """Write `index.html`, `metrics.csv`, `tables/` and `figures/` in `out`, and return the page's path.
 
@@ -80,9 +81,9 @@ def write_report(
         formats: Those in which to export the figures. That needs Chrome or Chromium, which the page does not.
         progress: Show progress bars.
         transfer: The runs between which probes are carried. The default is all of one model.
-        style: The `width`, `font` and `names` of the plots.
+        style: The `width`, `font`, `font_size` and `names` of the plots.
     """
-    found, folder, look = as_runs(runs), Path(out).expanduser(), Look.of(**style)
+    found, folder, look = as_runs(runs), Path(out).expanduser(), Look.of_report(**style)
     export.require_formats(formats)
     for run in found:
         if not len(run):
@@ -174,7 +175,8 @@ def _filled(section: Section, items: Iterable[Item], look: Look) -> Section:
 
 def _page(overall: Section, runs: Sequence[Section], claims: Section, files: Collection[str], look: Look) -> str:
     """It holds its own scripts and data, so it opens offline, and links to those of the `files` that go with it."""
-    parts = {"overall": overall, "runs": runs, "claims": claims, "column": look.column, "files": files}
+    parts: dict[str, Any] = {"overall": overall, "runs": runs, "claims": claims, "files": files}
+    parts["column"] = round(look.column * look.scale)
     helpers = {"cell": export.cell_text, "displayed": partial(export.displayed, look=look)}
     return render(Path(__file__).parent / "templates" / "report.html", **parts, **helpers)
 
