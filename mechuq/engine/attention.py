@@ -1,6 +1,6 @@
 """Attention for rows that lie end to end, each after its own cached prefix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -90,8 +90,23 @@ class Attention:
             hidden = scoring.reach.hides(positions[seen - len(some) : seen, None], positions[:seen])
             mask = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(queries.shape[1] // len(keys), dim=0)
             grouped = some.unflatten(1, (len(keys), -1)).transpose(0, 1).flatten(1, 2)
-            pattern = _pattern(grouped, keys[:, :seen], mask, scoring)
+            pattern = _softmax(_scores(grouped, keys[:, :seen], mask, scoring), scoring)
             yield pattern.unflatten(1, (len(some), -1)).transpose(1, 2).flatten(0, 1)
+
+    def tapped(
+        self, queries: Heads, entries: Entries, scoring: Scoring, row: int, tap: Callable[..., Tensor]
+    ) -> tuple[Heads, Float[Tensor, "query head key"]]:
+        """The results and the pattern of one row's queries, with a `tap` before the softmax and after it."""
+        (count, heads, d_head), key_heads = queries.shape, entries.shape[1]
+        own = entries.index_select(0, send(self.slots[row], entries.device)).transpose(0, 1)
+        positions = torch.arange(own.shape[1], device=own.device)
+        hidden = scoring.reach.hides(positions[-count:, None], positions)
+        by_key_head = queries.transpose(0, 1).unflatten(0, (key_heads, -1))
+        scores = _scores(by_key_head, own[:, None, :, :d_head], torch.where(hidden, -torch.inf, 0.0), scoring)
+        scores = tap("attn_scores", packed=scores.flatten(0, 1).transpose(0, 1))
+        pattern = tap("pattern", packed=_softmax(scores.transpose(0, 1), scoring).transpose(0, 1))
+        mixed = pattern.transpose(0, 1).unflatten(0, (key_heads, -1)).to(own.dtype) @ own[:, None, :, d_head:]
+        return mixed.reshape(heads, count, -1).transpose(0, 1), pattern
 
     def entries(self, layer: int, keys: Heads, values: Heads) -> Entries:
         """All that the rows attend to in this layer: their own keys and values, and those of their pasts."""
@@ -169,7 +184,7 @@ class _Bucket:
             mixed = scaled_dot_product_attention(queries, keys, fetched[..., -d_head:], mask, scale=scoring.scale)
             mixed = mixed[..., -values.shape[-1] :]
         else:
-            mixed = _pattern(queries, keys, mask, scoring).to(values.dtype) @ values
+            mixed = _softmax(_scores(queries, keys, mask, scoring), scoring).to(values.dtype) @ values
         return mixed.transpose(1, 2).flatten(0, 2)
 
     def _mask(self, reach: Reach, dtype: torch.dtype) -> Mask:
@@ -184,18 +199,19 @@ class _Bucket:
         return mask
 
 
-def _pattern(queries: Tiled, keys: Tiled, mask: Tensor, scoring: Scoring) -> Float[Tensor, "... key_head query key"]:
-    """In float32, as fused attention computes it: with large key biases, 16 bits round scores by more than they differ.
-
-    The heads that share a key head take turns among its queries.
-    """
+def _scores(queries: Tiled, keys: Tiled, mask: Tensor, scoring: Scoring) -> Float[Tensor, "... key_head query key"]:
+    """In float32, as in fused attention: with large key biases, 16 bits round scores by more than they differ."""
     queries, keys = queries.float(), keys.float()
     with torch.autocast(queries.device.type, enabled=False):
         scores = (queries * (scoring.scale if scoring.cap is None else 2 * scoring.scale / scoring.cap)) @ keys.mT
     if scoring.cap is None:
-        scores = scores.add_(mask)
-    else:  # tanh(x) is 2 sigmoid(2x) - 1. On a CPU, a sigmoid is several times as fast.
-        scores = torch.add(mask.float() - scoring.cap, scores.sigmoid_(), alpha=2 * scoring.cap)
+        return scores.add_(mask)
+    # tanh(x) is 2 sigmoid(2x) - 1. On a CPU, a sigmoid is several times as fast.
+    return torch.add(mask.float() - scoring.cap, scores.sigmoid_(), alpha=2 * scoring.cap)
+
+
+def _softmax(scores: Float[Tensor, "... key_head query key"], scoring: Scoring) -> Tensor:
+    """The heads that share a key head take turns among its queries."""
     if scoring.sinks is None:
         return scores.softmax(-1)
     sinks = scoring.sinks.float().view(scores.shape[-3], -1)

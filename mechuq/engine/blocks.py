@@ -30,6 +30,7 @@ from mechuq.engine.recurrence import mix
 from mechuq.engine.rows import Packed, Row
 from mechuq.engine.taps import Taps
 from mechuq.hooks import hook_name
+from mechuq.hooks.sites import PATTERNS
 from mechuq.model import lens as lenses
 from mechuq.model.architectures import (
     Reach,
@@ -50,7 +51,7 @@ from mechuq.model.lens import Lens, Resid
 from mechuq.model.network import Network
 
 _IMPLEMENTATION = "mechuq_packed"
-_SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
+_SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "mlp.in", "post", "mlp_out", "resid_post")
 # What blocks pass to attention that has no bearing on it here. The mask has the window, as it does in eager attention.
 _WITHOUT_EFFECT = {"dropout", "position_ids", "sliding_window", "use_cache", "is_causal"}
 
@@ -91,6 +92,7 @@ class Blocks:
 
     Attributes:
         hook_names: Those of the hook points that it has.
+        pattern_names: Those of the attention patterns and scores that it has too, for one row at a time.
         sites: Those that it has in every layer.
     """
 
@@ -123,6 +125,8 @@ class Blocks:
         self.hook_names |= {hook_name(site, layer) for site in ("resid_pre", "resid_post") for layer in layers}
         self.hook_names -= model.sites.refusals.keys()
         self.sites = ["embed", *(site for site in _SITES if {hook_name(site, i) for i in layers} <= self.hook_names)]
+        self.pattern_names = {hook_name(site, layer) for site in PATTERNS for layer in model.layers_with(site)}
+        self.pattern_names -= model.sites.read_only
         self.final_norm, self.unembed = self._copy(lens.ln_final), self._copy(lens.unembed)
 
         # The rest of the model embeds the tokens, and tells the stand-ins for its blocks what it would pass them.
@@ -180,6 +184,8 @@ class Blocks:
             self._substitutes[bare(block.mlp)] = OnlyWhereRead(self._copy(block.mlp))
         scale = getattr(block, "residual_contribution_scale", 1.0)
         self._tap((owner["mlp_out"] or [block.mlp])[0], TapAfter, "mlp_out", layer, scale)
+        if hook_name("mlp.in", layer) in points:
+            self._tap(block.mlp, TapBefore, "mlp.in", layer)
         tap = self._tap((owner["attn_out"] or [block.attn])[0], TapAttention, "attn_out", layer, scale)
         if hook_name("resid_mid", layer) in points and not self.lens.cfg.parallel_attn_mlp:
             self._taps[hook_name("resid_mid", layer)] = tap
@@ -293,8 +299,15 @@ def _attend(
     if getattr(module, "store_full_length_kv", False):
         state.shared[module.layer_type] = entries
     scoring = Scoring(scaling, reach, softcap, s_aux)
-    state.taps.summarise(partial(state.attention.patterns, queries, entries, scoring))
-    return state.attention(queries, entries, scoring, only_last)[None], None
+    attention, taps = state.attention, state.taps
+    mixed, patterns = attention(queries, entries, scoring, only_last), {}
+    for row, own in taps.at_patterns(layer).items():
+        tokens = slice(*taps.starts[row : row + 2])
+        mixed[tokens], pattern = attention.tapped(queries[tokens], entries, scoring, row, partial(own, layer=layer))
+        if row in taps.summaries:
+            patterns[row] = [pattern[-taps.rows[row].last :].transpose(0, 1)]
+    taps.summarise(lambda row: patterns.get(row) or attention.patterns(queries, entries, scoring, row))
+    return mixed[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
@@ -361,8 +374,8 @@ class _Tap(nn.Module):
 
 
 class TapBefore(_Tap):
-    def forward(self, activation: Resid) -> Resid:
-        return self.module(self.tap(activation))
+    def forward(self, activation: Resid, *arguments: Any, **options: Any) -> Any:
+        return self.module(self.tap(activation), *arguments, **options)
 
 
 class TapMixedValues(TapBefore):

@@ -15,7 +15,7 @@ from mechuq.engine.blocks import blocks_of
 from mechuq.engine.cache import NO_PAST, KVCache, Past, copied, with_room
 from mechuq.engine.memory import halving, in_groups, tokens_per_pass
 from mechuq.engine.rows import NOTHING, Output, Record, Row
-from mechuq.engine.taps import Taps
+from mechuq.engine.taps import Reached, Taps
 from mechuq.hooks import Hook, hook_name
 from mechuq.model import lens as lenses
 from mechuq.model.lens import Resid
@@ -43,10 +43,11 @@ def forward(
         rows = [replace(row, entry=None) for row in rows]
     cache, rows = _in_one_cache(rows)
     order = sorted(range(len(rows)), key=lambda index: rows[index].first_layer)
-    passes = _passes([rows[index] for index in order], tokens_per_pass(model, is_fast, longest, memory), is_fast)
+    rows = [rows[index] for index in order]
+    passes = _passes(rows, tokens_per_pass(model, is_fast, longest, memory), is_fast)
     run = partial(one_pass, model, record=record, cache=cache, is_fast=is_fast, recompute=recompute)
     with lenses.without_dropout(model.modules):
-        outputs = [output for some in passes for output in halving(run, some)]
+        outputs = run(rows) if record.rewire else [output for some in passes for output in halving(run, some)]
     return [outputs[place] for place in np.argsort(order)]
 
 
@@ -54,9 +55,13 @@ def one_pass(
     model: Network, rows: Sequence[Row], record: Record, cache: KVCache, is_fast: bool, recompute: bool = False
 ) -> list[Output]:
     taps, device = Taps(rows, record, model.edits), model.device
-    final = (
-        blocks_of(model).run(rows, taps, cache, device, recompute) if is_fast else through_lens.run(model, rows, taps)
-    )
+    try:
+        if is_fast:
+            final = blocks_of(model).run(rows, taps, cache, device, recompute)
+        else:
+            final = through_lens.run(model, rows, taps)
+    except Reached as reached:
+        [final] = reached.args
     return taps.outputs(final, device)
 
 
@@ -67,7 +72,8 @@ def takes_fast_path(model: Network, rows: Sequence[Row], record: Record = NOTHIN
     blocks, edits = blocks_of(model), [*model.edits, *(edit for row in rows for edit in row.edits)]
     names = {name for row in rows for name, _ in row.hooks}
     names |= {hook_name(edit.site, layer) for edit in edits if edit.site not in blocks.sites for layer in edit.layers}
-    return {*record.sites} <= {*blocks.sites} and names <= blocks.hook_names
+    names |= {hook_name(*place) for place in record.places}
+    return {*record.sites} <= {*blocks.sites} and names <= blocks.hook_names | blocks.pattern_names
 
 
 def _in_one_cache(rows: Sequence[Row]) -> tuple[KVCache, Sequence[Row]]:

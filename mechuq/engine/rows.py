@@ -15,6 +15,7 @@ from mechuq.hooks import Edit, Hook, hook_name
 from mechuq.model.device import stack_on_cpu
 
 Packed = Float[Tensor, "token ..."]  # the tokens of all rows, end to end
+Place = tuple[str, int]  # a site and a layer
 BySite = Mapping[str, Float[Tensor, "layer pos ..."]]
 Pattern = Float[Tensor, "head query key"]  # its queries are the last of its keys
 # From a layer's attention pattern, a few queries at a time, to what is kept of it.
@@ -86,10 +87,20 @@ class Record:
     Attributes:
         layers: Those whose `resid_post` to keep, at each row's last positions.
         sites: Activations to keep whole, of every layer.
+        until: Where the pass ends early. `final` is then the activation there.
+        rewire: Functions that replace all of a pass's tokens at some places, after the edits. The rows then make one
+            pass, so the caller sees that they fit, and on the slow path that they have one shape.
     """
 
     layers: Sequence[int] = ()
     sites: Sequence[str] = ()
+    until: Place | None = None
+    rewire: Mapping[Place, Callable[[Packed], Packed]] = field(default_factory=dict)
+
+    @property
+    def places(self) -> list[Place]:
+        """Those that the pass must stop at, or rewire."""
+        return [*self.rewire, *([self.until] if self.until else [])]
 
 
 NOTHING = Record()

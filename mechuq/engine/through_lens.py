@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechuq.engine.cache import Past
-from mechuq.engine.rows import Packed, Row
-from mechuq.engine.taps import Place, Taps
+from mechuq.engine.rows import Packed, Place, Row
+from mechuq.engine.taps import Taps
 from mechuq.errors import MechuqError
 from mechuq.hooks import Hook, hook_name
 from mechuq.hooks.sites import for_a_hook, positions_first, written
@@ -51,7 +51,7 @@ def with_taps(model: Network, taps: Taps, hooks: Sequence[Hook]) -> list[Hook]:
     for site in taps.record.sites:
         model.require_site(site)
     model.sites.require_writable(hook_name(*place) for place in taps.own.pieces)
-    after = [*taps.own.pieces, *(("resid_post", layer) for layer in taps.record.layers)]
+    after = [*taps.own.pieces, *taps.record.places, *(("resid_post", layer) for layer in taps.record.layers)]
     after += [(site, 0 if site == "embed" else layer) for site in taps.record.sites for layer in range(model.n_layers)]
     return [*at(taps.standing.pieces, taps.before_hooks), *hooks, *at(after, taps.after_hooks)]
 

@@ -2,16 +2,27 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from numbers import Integral, Real
+from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from mechuq.errors import MechuqError, require_choice
+from mechuq.hooks.indices import (
+    OF_TOKENS,
+    as_indices,
+    counts_from_end,
+    from_start,
+    head_pairs,
+    heads_by_layer,
+    lie_within,
+    listed,
+)
 from mechuq.hooks.passes import Indices, Mask, Padding, PassCounter, is_generating
 from mechuq.hooks.sites import (
     BY_HEAD,
@@ -28,8 +39,9 @@ from mechuq.hooks.sites import (
 )
 
 OPERATIONS = ("set", "add", "scale")
+DEPENDENT = 1e-5  # a singular value below this share of the largest is rounding
 _BY_KEY_HEAD = ("k", "v", "rot_k", "k_normed", "k_input", "v_input")
-Layers = int | Iterable[int]
+Layers = int | Iterable[int] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,17 +49,21 @@ class Edit:
     """A change to the activations at one site.
 
     Attributes:
-        site: Such as "resid_pre", "attn_out", "mlp_out", "z" (heads), "post" (neurons) or "embed". A full hook name
-            also gives the layer.
+        site: Such as "resid_pre", "attn_out", "mlp_out", "z" (heads), "post" (neurons), "embed", "pattern" or
+            "attn_scores" (the pattern before its softmax). A full hook name also gives the layer.
         layers: One or several, counted from 0.
         operation: "set" the activation to `value`, "add" that to it, or "scale" it by that.
         value: A number, or a tensor that broadcasts to `[layer, position, *unit]` over what is chosen. A unit is
-            `[width]`, or `[head, d_head]` at a site with heads.
+            `[width]`, `[head, d_head]` at a site with heads, or `[head, key]` in a pattern.
         positions: Tokens counted from the prompt's first, or back from its end: -1 is the prompt's last token.
             `slice(7, None)` also covers all that are generated.
-        heads: At a site with heads. At `k` and `v` they are key heads, which may be fewer. The default is all.
+        heads: At a site with heads: the same in each layer, or `(layer, head)` pairs in place of `layers`. At `k` and
+            `v` they are key heads, which may be fewer. The default is all.
         neurons: Indices along the last axis. The default is all.
         strength: Multiplies `value`, or with "set" the way there: 0 changes nothing. It broadcasts as `value` does.
+        keys: In a pattern, the tokens that are attended to, counted as `positions` are. No edit lets a token attend to
+            a later one, and an edited pattern is not normalised again.
+        directions: A vector or a matrix of rows, along the last axis. Only the part within their span is changed.
     """
 
     site: str
@@ -55,15 +71,22 @@ class Edit:
     operation: str = "set"
     value: Tensor | float = 0.0
     positions: Sequence[int] | slice | None = None
-    heads: Sequence[int] | None = None
+    heads: Any = None
     neurons: Sequence[int] | None = None
     strength: Tensor | float = 1.0
+    keys: Sequence[int] | slice | None = None
+    directions: Float[Tensor, "*direction width"] | None = None
 
     def __post_init__(self) -> None:
         require_choice("operation", self.operation, OPERATIONS)
-        for name in ("layers", "positions", "heads", "neurons"):
-            object.__setattr__(self, name, _as_indices(name, getattr(self, name)))
-        self._settle_site()
+        pairs = head_pairs(self.heads)
+        for name in ("layers", "positions", "heads", "neurons", "keys"):
+            object.__setattr__(
+                self, name, pairs if pairs and name == "heads" else as_indices(name, getattr(self, name))
+            )
+        self._settle_site(tuple(heads_by_layer(pairs or ())))
+        if self.directions is not None:
+            object.__setattr__(self, "directions", as_directions(self.directions))
         for name in ("value", "strength"):
             object.__setattr__(self, name, _as_numbers(name, getattr(self, name)))
             self._require_shape(getattr(self, name))
@@ -79,9 +102,16 @@ class Edit:
         return cls(site, layer, "set", clean, range(start, start + len(clean)))
 
     @classmethod
-    def ablate(cls, site: str, layers: Layers, value: Tensor | float = 0.0, **where: Any) -> "Edit":
-        """Set to zero, or to a `value` such as a mean. `where` is `positions`, `heads` or `neurons`."""
+    def ablate(cls, site: str, layers: Layers = None, value: Tensor | float = 0.0, **where: Any) -> "Edit":
+        """Set to zero, or to a `value` such as a mean. `where` is `positions`, `heads`, `neurons` or `keys`."""
         return cls(site, layers, "set", value, **where)
+
+    @classmethod
+    def project(
+        cls, site: str, layers: Layers, directions: Tensor, value: Tensor | float = 0.0, **where: Any
+    ) -> "Edit":
+        """Remove all that lies in the span of a vector or of a matrix's rows, or put there what `value` has of it."""
+        return cls(site, layers, "set", value, directions=directions, **where)
 
     @classmethod
     def steer(cls, site: str, layers: Layers, vector: Tensor, strength: float = 1.0, **where: Any) -> "Edit":
@@ -106,6 +136,8 @@ class Edit:
             attention_mask: That of a padded batch.
             generating: For a generation loop of your own, whose first passes may end before the edit's positions.
         """
+        if self.parts != [self]:
+            return [hook for part in self.parts for hook in part.hooks(attention_mask, generating=generating)]
         padding = Padding(attention_mask)
 
         def edit(activation: Tensor, hook: object, layer: int, counter: PassCounter) -> Tensor:
@@ -117,10 +149,16 @@ class Edit:
                 self.require_within(count)
             prompt_columns = (counter.prompt or 1) if padding.mask is None else padding.mask.shape[1]
             for row, (real, pads) in enumerate(zip(padding.tokens(rows, count), padding.pads(rows), strict=True)):
-                reached, chosen = self.placed(prompt_columns - pads).reach(start - pads if start else 0, len(real))
+                placed, first = self.placed(prompt_columns - pads), start - pads if start else 0
+                reached, chosen = placed.reach(first, len(real))
                 tokens = real[reached]
                 value, strength = (self.at(self.by_layer(x)[layer], chosen) for x in (self.value, self.strength))
-                edited[row, tokens] = self.apply(edited[row, tokens], value, strength)
+                if self.site in PATTERNS:  # a sliding window's cache has only the last keys
+                    keys = padding.positions(rows, start + count)[row, -edited.shape[-1] :]
+                    new = placed.apply_to_pattern(edited[row, tokens], value, strength, first + reached, keys)
+                else:
+                    new = self.apply(edited[row, tokens], value, strength)
+                edited[row, tokens] = new
             return written(self.site, activation, edited)
 
         return [
@@ -131,47 +169,51 @@ class Edit:
     def unit_axes(self) -> int:
         return 2 if self.site in BY_HEAD else 1
 
+    @cached_property
+    def parts(self) -> list["Edit"]:
+        """Edits with the same heads in all their layers, which together do what this one does."""
+        if (pairs := head_pairs(self.heads)) is None:
+            return [self]
+
+        def of_layer(given: Tensor | float, layer: int) -> Tensor | float:
+            own = self.by_layer(given)[layer]
+            if not isinstance(own, Tensor) or own.ndim < 2 or own.shape[-2] == 1:
+                return own
+            if own.shape[-2] != len(pairs):
+                raise MechuqError(f"An edit of {len(pairs)} heads cannot take a tensor of {tuple(own.shape)}.")
+            return own[..., [place for place, pair in enumerate(pairs) if pair[0] == layer], :]
+
+        return [
+            replace(self, layers=at, heads=heads, value=of_layer(self.value, at), strength=of_layer(self.strength, at))
+            for at, heads in heads_by_layer(pairs).items()
+        ]
+
     @property
     def counts_from_end(self) -> bool:
         """Whether some position is negative, and so depends on the prompt's length."""
-        if isinstance(self.positions, slice):
-            return min(self.positions.start or 0, self.positions.stop or 0) < 0
-        return isinstance(self.positions, tuple) and min(self.positions) < 0
+        return counts_from_end(self.positions) or counts_from_end(self.keys)
 
     def placed(self, prompt_length: int | None) -> "Edit":
         """The same edit for a prompt of this length, with every position counted from the first token."""
-        if self.positions is None or not self.counts_from_end:
+        if not self.counts_from_end:
             return self
-        if prompt_length is None:
-            raise MechuqError(
-                f"An edit at the positions {self.positions} counts from the prompt's end, and this pass does not say "
-                "where that is: count from the first token."
-            )
-        if isinstance(self.positions, slice):
-            ends = (self.positions.start, self.positions.stop)
-            start, stop = (max(0, prompt_length + end) if end and end < 0 else end for end in ends)
-            return replace(self, positions=slice(start, stop, self.positions.step))
-        if (first := min(self.positions)) < -prompt_length:
-            raise MechuqError(f"The prompt has {prompt_length} tokens, so there is no position {first} to edit.")
-        return replace(self, positions=[at + prompt_length if at < 0 else at for at in self.positions])
+        positions, keys = (from_start(tokens, prompt_length) for tokens in (self.positions, self.keys))
+        return replace(self, positions=positions, keys=keys)
 
     def is_within(self, length: int) -> bool:
         """Whether a sequence of so many tokens has every listed position, or the start of a slice."""
-        if isinstance(self.positions, slice):
-            return (self.positions.start or 0) < length
-        return max(self.positions or [0]) < length
+        return lie_within(self.positions, length) and lie_within(self.keys, length)
 
     def require_within(self, length: int) -> None:
-        if not self.is_within(length):
-            raise MechuqError(
-                f"An edit of {self.site} at the positions {self.positions!r:.60} lies past the end of {length} tokens."
-            )
+        for name in OF_TOKENS:
+            if not lie_within(tokens := getattr(self, name), length):
+                raise MechuqError(
+                    f"An edit of {self.site} at the {name} {tokens!r:.60} lies past the end of {length} tokens."
+                )
 
     def reach(self, start: int, count: int) -> tuple[Indices, Indices]:
         """Which of `count` tokens from position `start` on are edited, and the place of each among `positions`."""
-        wanted = self.positions
-        if wanted is None or isinstance(wanted, slice):
-            wanted = range(max(0, start + count))[wanted or slice(None)]
+        wanted = listed(self.positions, max(0, start + count))
         offsets = np.asarray(wanted, dtype=np.int64) - start
         places = np.flatnonzero((offsets >= 0) & (offsets < count))
         return offsets[places], places
@@ -190,34 +232,85 @@ class Edit:
 
     def apply(self, tokens: Float[Tensor, "token ..."], value: Tensor | float, strength: Tensor | float) -> Tensor:
         """The edited activations of some tokens, as a new tensor."""
-        self._require_fit(tuple(tokens.shape[1:]))
+        self._require_fit(tuple(tokens.shape[1:]), value, strength)
         value, strength = (
             x.to(tokens.device, non_blocking=tokens.is_cuda) if isinstance(x, Tensor) else x for x in (value, strength)
         )
         if self.heads is None and self.neurons is None:
-            return _combine(self.operation, tokens, value, strength)
+            return self._changed(tokens, value, strength)
         heads = slice(None) if self.heads is None else torch.tensor(self.heads, dtype=torch.long)
         neurons = slice(None) if self.neurons is None else torch.tensor(self.neurons, dtype=torch.long)
         if isinstance(heads, Tensor) and isinstance(neurons, Tensor):
             heads = heads[:, None]
         units = (slice(None), heads, neurons) if self.heads is not None else (..., neurons)
         edited = tokens.clone()
-        edited[units] = _combine(self.operation, tokens[units], value, strength)
+        edited[units] = self._changed(tokens[units], value, strength)
         return edited
 
-    def _settle_site(self) -> None:
+    def apply_to_pattern(
+        self,
+        pattern: Float[Tensor, "query head key"],
+        value: Tensor | float,
+        strength: Tensor | float,
+        queries: Indices,
+        keys: Indices,
+    ) -> Tensor:
+        """As `apply`, given the position of each query and key. That of a pad is negative."""
+        wanted = np.asarray(listed(self.keys, keys.max() + 1))
+        columns, places = np.nonzero((keys[:, None] == wanted) & (wanted <= queries.max(initial=-1)))
+        if not len(columns):
+            return pattern
+
+        def at_keys(given: Tensor | float) -> Tensor | float:
+            if not isinstance(given, Tensor) or given.shape[-1:] in ((), (1,)):
+                return given
+            if places.max() >= given.shape[-1] or (isinstance(self.keys, Sequence) and len(wanted) != given.shape[-1]):
+                raise MechuqError(f"An edit of {len(wanted)} keys cannot take a tensor of {tuple(given.shape)}.")
+            return given[..., places]
+
+        old = pattern[..., columns]
+        is_hidden = torch.as_tensor(keys[columns] > queries[:, None, None]).to(old.device, non_blocking=old.is_cuda)
+        if self.site == "attn_scores":  # by the model's own mask too, which may have a window
+            is_hidden = is_hidden | (old < torch.finfo(old.dtype).min / 2)
+        edited = pattern.clone()
+        edited[..., columns] = old.where(is_hidden, self.apply(old, at_keys(value), at_keys(strength)))
+        return edited
+
+    def _changed(self, old: Tensor, value: Tensor | float, strength: Tensor | float) -> Tensor:
+        if self.directions is None:
+            return _combine(self.operation, old, value, strength)
+        wide, basis = old.float(), self._basis.to(old.device, non_blocking=old.is_cuda)
+        with torch.autocast(old.device.type, enabled=False):
+            return (wide + (_combine(self.operation, wide, value, strength) - wide) @ basis.T @ basis).to(old.dtype)
+
+    @cached_property
+    @torch.inference_mode(False)  # or a later pass could take no gradient through it
+    def _basis(self) -> Float[Tensor, "rank width"]:
+        """Orthonormal rows with the span of `directions`, which may depend on each other."""
+        assert self.directions is not None
+        _, sizes, rows = torch.linalg.svd(normalize(self.directions.cpu().double(), dim=-1), full_matrices=False)
+        return rows[sizes > DEPENDENT * sizes[0]].float()
+
+    def _settle_site(self, layers_of_heads: tuple[int, ...]) -> None:
         site, layer = parse_site(self.site)
-        if layer is not None and tuple(self.layers) not in ((0,), (layer,)):
+        if self.layers is None and layer is None and not layers_of_heads and is_in_blocks(site):
+            raise MechuqError(f"An edit of {site} needs its layers, or heads as a list of (layer, head) pairs.")
+        if layers_of_heads and tuple(self.layers or (0,)) not in ((0,), layers_of_heads):
+            raise MechuqError(f"The heads {self.heads!r:.60} name their layers, which are not {self.layers}.")
+        object.__setattr__(self, "layers", layers_of_heads or self.layers or (0,))
+        if layer is not None and tuple(self.layers) != (layer,) and (layers_of_heads or tuple(self.layers) != (0,)):
             raise MechuqError(f"The hook point {self.site} names its layer: for others, write the site as {site}.")
         if not is_in_blocks(site) and tuple(self.layers) != (0,):
             raise MechuqError(f"The site {site} has no layers.")
-        if site in PATTERNS and self.neurons is not None:
-            raise MechuqError(f"The site {site} has no neurons: its last axis is the tokens attended to.")
+        if site in PATTERNS and (self.neurons is not None or self.directions is not None):
+            raise MechuqError(f"The site {site} has no neurons or directions: its last axis is its `keys`.")
+        if site not in PATTERNS and self.keys is not None:
+            raise MechuqError(f"The site {site} has no keys to choose: only pattern and attn_scores do.")
         require_axes(site, self.positions, self.heads)
         object.__setattr__(self, "site", site)
         object.__setattr__(self, "layers", self.layers if layer is None else (layer,))
 
-    def _require_fit(self, unit: tuple[int, ...]) -> None:
+    def _require_fit(self, unit: tuple[int, ...], *numbers: Tensor | float) -> None:
         """`unit` is the shape of one token's activation in this model."""
         if not unit or (self.heads is not None and len(unit) < 2):
             raise MechuqError(f"In this model {self.site} has no {'heads' if unit else 'activations'} to edit.")
@@ -227,7 +320,9 @@ class Edit:
                 if max(indices, default=0) >= unit[axis]:
                     raise MechuqError(f"{self.site} has {unit[axis]} {what}, counted from 0, so not {max(indices)}.")
                 chosen[axis] = len(indices)
-        for given in (self.value, self.strength):
+        if self.directions is not None and (width := self.directions.shape[-1]) != chosen[-1]:
+            raise MechuqError(f"This edit of {self.site} changes {chosen[-1]} numbers, and a direction has {width}.")
+        for given in numbers:
             if isinstance(given, Tensor) and not _broadcasts(given.shape[-self.unit_axes :], chosen):
                 shapes = f"{tuple(chosen)} at each token, which a tensor of {tuple(given.shape)} does not fit"
                 raise MechuqError(f"This edit of {self.site} changes {shapes}.")
@@ -242,6 +337,13 @@ class Edit:
             )
 
 
+def as_directions(given: Any) -> Float[Tensor, "direction width"]:
+    rows = torch.atleast_2d(torch.as_tensor(_as_numbers("directions", given))).detach()
+    if rows.ndim != 2 or not rows.numel() or not rows.isfinite().all() or not rows.any():
+        raise MechuqError(f"Directions are a vector or a matrix of rows, finite and not all 0, unlike {given!r:.60}.")
+    return rows
+
+
 def _combine(operation: str, activation: Tensor, value: Tensor | float, strength: Tensor | float) -> Tensor:
     is_whole = not isinstance(strength, Tensor) and strength == 1
     if operation == "set" and not is_whole:
@@ -253,39 +355,6 @@ def _combine(operation: str, activation: Tensor, value: Tensor | float, strength
     if operation == "set":
         return value.expand_as(activation)
     return activation + value if operation == "add" else activation * value
-
-
-def _as_indices(name: str, given: Any) -> Any:
-    """Indices as a tuple, range or slice, or None for all. Only positions may be negative."""
-    if given is None and name != "layers":
-        return None
-    if isinstance(given, slice) and name == "positions":
-        return _as_slice(given)
-    if isinstance(given, range) and given and min(given[0], given[-1]) >= 0:
-        return given
-    listed = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
-    indices = tuple(listed) if isinstance(listed, Iterable) else (listed,)
-    if not indices:
-        raise MechuqError(f"An edit with no {name} would change nothing.")
-    may_be_negative = name == "positions" and not (isinstance(given, range) and max(given) >= 0)
-    if not all(map(_is_whole, indices)) or (min(indices) < 0 and not may_be_negative):
-        raise MechuqError(f"An edit's {name} are whole numbers counted from 0, not {given!r:.60}.")
-    if len(set(indices)) < len(indices):
-        raise MechuqError(f"An edit's {name} must differ from each other, unlike {indices!r:.60}.")
-    return indices
-
-
-def _as_slice(given: slice) -> slice:
-    start, stop, step = given.start or 0, given.stop, 1 if given.step is None else given.step
-    if not all(map(_is_whole, (start, stop or 0, step))) or step < 1:
-        raise MechuqError(f"An edit's positions are whole numbers that rise, not {given}.")
-    if stop is not None and (stop == 0 or (stop <= start and (start < 0) == (stop < 0))):
-        raise MechuqError(f"An edit with no positions would change nothing: {given} is empty.")
-    return given
-
-
-def _is_whole(number: Any) -> bool:
-    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def _broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:

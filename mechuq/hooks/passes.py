@@ -53,6 +53,13 @@ class Padding:
             raise MechuqError(f"The attention mask has {width} positions, but the pass has {count}.")
         return [np.concatenate([np.flatnonzero(row), np.arange(width, count)]) for row in self._for(rows)]
 
+    def positions(self, rows: int, count: int) -> Int[np.ndarray, "row count"]:
+        """In a sequence of `count` columns, each token's position in its own row, and -1 for a pad."""
+        is_real = np.ones((rows, count), dtype=bool)
+        if self.mask is not None:
+            is_real[:, : self.mask.shape[1]] = self._for(rows)[:, :count]
+        return np.where(is_real, is_real.cumsum(1) - 1, -1)
+
     def pads(self, rows: int) -> list[int]:
         return [0] * rows if self.mask is None else (~self._for(rows)).sum(-1).tolist()
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechuq.errors import MechuqError
+from mechuq.hooks.indices import Pair, head_pairs, heads_by_layer
 from mechuq.hooks.passes import Mask, Padding, PassCounter
 from mechuq.hooks.sites import (
     BY_HEAD,
@@ -25,6 +27,7 @@ from mechuq.hooks.sites import (
 
 Activation = Float[Tensor, "batch pos ..."]
 Choice = slice | Sequence[int]
+Heads = Choice | Sequence[Pair] | None
 
 _AXES = {"positions": 1, "heads": 2}
 _ORIGIN = "mechuq_origin"  # on a recorded part: for each axis that was cut, its whole size and the indices kept
@@ -52,18 +55,19 @@ def noise(tensor: Float[Tensor, "noised d_model"], attention_mask: Mask | None =
 
 def record(
     store: MutableMapping[str, Activation],
-    layers: Iterable[int],
+    layers: Iterable[int] | None = None,
     sites: Sequence[str] = MODULES,
     positions: Choice = EVERYWHERE,
-    heads: Choice | None = None,
+    heads: Heads = None,
 ) -> list[Hook]:
     """Copy activations into `store`, with the names and axes of a TransformerLens cache. Each pass replaces the last.
 
     In an attention pattern, `positions` are those of the queries. A tensor of only some `positions` or `heads`
-    remembers which they are, so that `restore` puts them back there.
+    remembers which they are, so that `restore` puts them back there. Heads that are `(layer, head)` pairs need no
+    `layers`, here and in `restore` and `fork`.
     """
 
-    def keep(activation: Activation, hook: object, name: str, site: str) -> None:
+    def keep(activation: Activation, hook: object, name: str, site: str, heads: Choice | None) -> None:
         require_real(site, hook)
         kept, origin = positions_first(site, activation).detach(), dict[str, tuple[int, list[int]]]()
         for axis, choice in (("positions", positions), ("heads", heads)):
@@ -78,17 +82,18 @@ def record(
 
     sites = _listed(sites)
     short = {site: _short_name(site, positions, heads) for site in sites}
-    names = {hook_name(site, layer): short[site] for layer in layers for site in sites}
-    return [(name, partial(keep, name=name, site=site)) for name, site in names.items()]
+    chosen = _by_layer(layers, heads)
+    names = {hook_name(site, layer): (short[site], own) for layer, own in chosen.items() for site in sites}
+    return [(name, partial(keep, name=name, site=site, heads=own)) for name, (site, own) in names.items()]
 
 
 def restore(
     clean: Mapping[str, Activation],
-    layer: int,
+    layer: int | None,
     site: str,
     positions: Choice = EVERYWHERE,
     rows: Choice = EVERYWHERE,
-    heads: Choice | None = None,
+    heads: Heads = None,
 ) -> list[Hook]:
     """Replace one site's activation by the one in `clean`, which `record` or `run_with_cache` filled.
 
@@ -96,6 +101,13 @@ def restore(
     The two passes are aligned at their last position, so this one may start after a cached prefix. Under
     `generate` it patches the prompt alone: a pass over one token that follows one over several is left as it is.
     """
+    chosen = _by_layer(None if layer is None else [layer], heads)
+    return [_restoring(clean, at, site, positions, rows, own) for at, own in chosen.items()]
+
+
+def _restoring(
+    clean: Mapping[str, Activation], layer: int, site: str, positions: Choice, rows: Choice, heads: Choice | None
+) -> Hook:
     if parse_site(site)[1] not in (None, layer):
         raise MechuqError(f"The hook point {site} is not in layer {layer}.")
     name, site, counter = hook_name(site, layer), _short_name(site, positions, heads), PassCounter()
@@ -121,15 +133,15 @@ def restore(
         prompt[index] = source[index]
         return written(site, activation, restored)
 
-    return [(name, replace)]
+    return name, replace
 
 
 def fork(
     clean: Mapping[str, Activation],
-    layers: Iterable[int],
+    layers: Iterable[int] | None = None,
     sites: Sequence[str] = MODULES,
     positions: Choice = EVERYWHERE,
-    heads: Choice | None = None,
+    heads: Heads = None,
 ) -> list[Hook]:
     """Run every restoration in one pass over one sequence.
 
@@ -144,19 +156,32 @@ def fork(
 
     sites = _listed(sites)
     found: list[Hook] = []
-    for index, layer in enumerate(sorted(layers)):
+    for index, (layer, own) in enumerate(sorted(_by_layer(layers, heads).items())):
         first = 1 + index * len(sites)
         found.append((hook_name("resid_pre", layer), partial(branch, expected=first)))
         for row, site in enumerate(sites, first):
-            found += restore(clean, layer, site, positions, [row], heads)
+            found += restore(clean, layer, site, positions, [row], own)
     return found
+
+
+def _by_layer(layers: Iterable[int] | None, heads: Any) -> Mapping[int, Choice | None]:
+    """The heads of each layer. With pairs, `layers` picks among theirs."""
+    if (pairs := head_pairs(heads)) is None:
+        if layers is None:
+            raise MechuqError("These hooks need their layers, or heads as a list of (layer, head) pairs.")
+        return dict.fromkeys(layers, heads)
+    named = heads_by_layer(pairs)
+    chosen = {layer: named[layer] for layer in (named if layers is None else layers) if layer in named}
+    if not chosen:
+        raise MechuqError(f"None of the heads {pairs!r:.60} lies in the layers {layers!r:.60}.")
+    return chosen
 
 
 def _listed(sites: Sequence[str]) -> Sequence[str]:
     return [sites] if isinstance(sites, str) else sites
 
 
-def _short_name(site: str, positions: Choice, heads: Choice | None) -> str:
+def _short_name(site: str, positions: Choice, heads: Heads) -> str:
     short, _ = parse_site(site)
     require_axes(short, None if _is_all(positions) else positions, heads)
     return short
