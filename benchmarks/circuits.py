@@ -19,17 +19,21 @@ class Experiment(NamedTuple):
     metric: metrics.Metric
 
 
-def ioi(data, count, seed=0, template=None):
-    """The corrupted prompts have three other names, as in the paper's ABC distribution."""
+def ioi(data, count, seed=0, template=None, flip=False, names=slice(None)):
+    """The corrupted prompts have three other names, as in the paper's ABC distribution.
+
+    With `flip` they are MIB's, in which the other person is the giver.
+    """
     lists, draw = json.loads((Path(data) / "ioi/ioi_templates.json").read_text()), random.Random(seed)
     clean, corrupt, right, wrong = [], [], [], []
     for index in range(count):
         text = (draw.choice(lists["BABA_TEMPLATES"]) if template is None else lists["BABA_TEMPLATES"][template])[:-4]
         text = text.replace("[PLACE]", draw.choice(lists["PLACES"])).replace("[OBJECT]", draw.choice(lists["OBJECTS"]))
         text = text.replace("[A]", "{}").replace("[B]", "{}")
-        io, s, *others = draw.sample(lists["NAMES"], 5)
-        clean.append(Marked(text.format(*((s, io, s) if index % 2 else (io, s, s))), IO=io, S1=(s, 0), S2=(s, 1)))
-        corrupt.append(text.format(*others))
+        io, s, *others = draw.sample(lists["NAMES"][names], 5)
+        first = (s, io) if index % 2 else (io, s)
+        clean.append(Marked(text.format(*first, s), IO=io, S1=(s, 0), S2=(s, 1)))
+        corrupt.append(text.format(*first, io) if flip else text.format(*others))
         right.append(f" {io}")
         wrong.append(f" {s}")
     return Experiment(clean, corrupt, metrics.logit_difference(right, wrong))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mechuq.model.decoding import Decoding
     from mechuq.model.tasks import PromptStyle
     from mechuq.patching import Marked, Patch, measure, patch, read_pairs
+    from mechuq.patching.circuits import Circuit, circuit
     from mechuq.plots.publishing import publish, redraw
     from mechuq.plots.report import write_report
     from mechuq.runs import Run, open_run
@@ -55,6 +56,7 @@ _NAMES = {
     "model.decoding": ("Decoding",),
     "model.tasks": ("PromptStyle",),
     "patching": ("Marked", "Patch", "measure", "patch", "read_pairs"),
+    "patching.circuits": ("Circuit", "circuit"),
     "plots.publishing": ("publish", "redraw"),
     "plots.report": ("write_report",),
     "runs": ("Run", "open_run"),
@@ -65,12 +67,12 @@ _NAMES = {
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 
 __all__ = [
-    "Case", "Checker", "Decoding", "Detector", "DirectEffects", "Edit", "Example", "Explanation", "Judge",
+    "Case", "Checker", "Circuit", "Decoding", "Detector", "DirectEffects", "Edit", "Example", "Explanation", "Judge",
     "LayerSample", "Marked", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle", "Run", "Signals",
-    "Study", "Trace", "Verdict", "add_label", "add_scores", "check", "compare", "direct_effects", "dry_run", "dud",
-    "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate", "hooks", "labels", "load", "measure",
-    "method", "metrics", "open_run", "patch", "plots", "probes", "publish", "read_examples", "read_pairs", "read_study",
-    "redraw", "rows_to_label", "run", "sample_layers", "trace", "write_report",
+    "Study", "Trace", "Verdict", "add_label", "add_scores", "check", "circuit", "compare", "direct_effects", "dry_run",
+    "dud", "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate", "hooks", "labels", "load",
+    "measure", "method", "metrics", "open_run", "patch", "plots", "probes", "publish", "read_examples", "read_pairs",
+    "read_study", "redraw", "rows_to_label", "run", "sample_layers", "trace", "write_report",
 ]  # fmt: skip
 
 

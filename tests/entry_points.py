@@ -62,6 +62,11 @@ def patch(corrupt=CORRUPT, metric=DIFFERENCE, **options):
     return lambda model: mechuq.patch(model, CLEAN, corrupt, metric, layers=[0, model.n_layers - 1], **options)
 
 
+def circuit(model):
+    found = mechuq.circuit(model, CLEAN, torch.cat([CLEAN[:2], CORRUPT[2:]]), DIFFERENCE, steps=2)
+    return found.scores, found.curve([found.to_frame()[::2]], random=0).to_frame().to_numpy(float)
+
+
 CALLS = {
     "run": run,
     "dry_run": dry_run,
@@ -77,6 +82,7 @@ CALLS = {
     "patch by gradient": patch(by="neuron", method="gradient"),
     "patch by reference": patch(method="reference", sites=["resid_pre"], metric=lambda logits: logits[0, -1, 5]),
     "patch with means": patch(None, ablate="mean"),
+    "circuit": circuit,
     "explain": lambda model: mechuq.explain(model, "Who?", answer="a"),
     "direct_effects": lambda model: mechuq.direct_effects(model, [CLEAN, CORRUPT[:3]], DIFFERENCE),
     "entropy_neurons": lambda model: mechuq.entropy_neurons(model, CLEAN, count=2, controls=1).to_numpy(float),

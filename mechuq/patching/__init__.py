@@ -7,6 +7,7 @@ trials      the pass that is patched and the source of its patches, read once fo
 exact       each cell's effect, by `branches` of the recorded pass, and by the plain loop that defines it
 estimates   all cells' effects by gradients; `screening` chooses which of them to compute exactly
 result      `Patch`, with its `figure`
+circuits    `circuit` and `Circuit`: the `edges` of a `graph`, scored and tested, with their `circuit_figures`
 """
 
 from mechuq.patching.corruption import Noise
