@@ -23,7 +23,7 @@ from mechuq.errors import MechuqError
 
 _MOST_WORDS, _LONGEST_WORD, _WORD_ROOM = 6, 22, 60
 _LEAST_SCALE = 0.1  # so that rounding does not look like a finding
-_TITLES = ["Words, deleted", "Layers, ablated", "Heads: total effect", "Heads: direct effect"]
+_TITLES = ["Layers ablated", "Words deleted", "Heads ablated: total effect", "Heads ablated: direct effect"]
 
 
 def explanation_figure(found: Any, token: int | None = None, **style: Unpack[Style]) -> go.Figure:
@@ -38,16 +38,16 @@ def explanation_figure(found: Any, token: int | None = None, **style: Unpack[Sty
 
     effects, places = [effect for _, effect in words], list(range(len(words)))
     colours = [POSITIVE if effect > 0 else NEGATIVE for effect in effects]
-    panels.add(0, type="bar", orientation="h", x=effects, y=places, marker={"color": colours}, hoverinfo="x")
+    panels.add(1, type="bar", orientation="h", x=effects, y=places, marker={"color": colours}, hoverinfo="x")
     names = [look.cut(text, _WORD_ROOM) for text, _ in words]
-    panels.ys[0] = {"tickvals": places, "ticktext": names, "autorange": "reversed", "showgrid": False}
-    panels.ys[0] |= {"zeroline": False, "title": None}
+    panels.ys[1] = {"tickvals": places, "ticktext": names, "autorange": "reversed", "showgrid": False}
+    panels.ys[1] |= {"zeroline": False, "title": None, "showticklabels": True}
 
     layers[0, 1, 0] = np.nan  # layer 0's MLP acts as part of the embedding, and would dwarf the rest
     for kind, dash, curves in zip(("total", "direct"), ("solid", "2px,2px"), layers, strict=True):
         for (module, colour), curve in zip(MODULE_COLOURS.items(), curves, strict=True):
             line = {"color": colour, "dash": dash, "width": 1.2}
-            panels.add(1, f"{MODULE_NAMES[module]}, {kind}", y=curve, mode="lines", line=line)
+            panels.add(0, f"{MODULE_NAMES[module]}, {kind}", y=curve, mode="lines", line=line)
 
     scales = {}
     for panel, axis, unit, cells in zip((2, 3), ("coloraxis", "coloraxis2"), ("Nats", "Logits"), heads, strict=True):
@@ -55,15 +55,15 @@ def explanation_figure(found: Any, token: int | None = None, **style: Unpack[Sty
         panels.add(panel, type="heatmap", z=cells, coloraxis=axis, hovertemplate=hover)
         panels.ys[panel] = layer_axis(len(cells)) | {"range": [len(cells) - 0.5, -0.5], "showgrid": False}
         scales[axis] = signed_colours(unit, scale_of(cells), xpad=5, ypad=0)
-    for panel, title in ((1, "Effect"), (2, "Head"), (3, "Head")):
+    for panel, title in ((0, "Effect"), (2, "Head"), (3, "Head")):
         panels.xs[panel] = layer_axis(layers.shape[-1]) | {"showgrid": False}
         panels.ys[panel] |= {"showticklabels": True, "ticks": "outside", "title": {"text": title}}
 
     against = f" against “{visible(found.rival)}”" if found.rival is not None and at == found.token else ""
     figure = look.headed(
-        panels.figure(["Effect (nats)", *3 * ["Layer"]], "", height=104, **scales),
+        panels.figure(["Layer", "Effect (nats)", "Layer", "Layer"], "", height=104, **scales),
         f"Effects on “{visible(found.tokens[at])}”{against}",
-        f"Its probability is {found.log_probs[at].exp():.2g}. A part whose removal has a negative effect raises it.",
+        f"Its probability is {found.log_probs[at].exp():.2g}. The parts that raise it have negative effects, in purple.",
     )
     for axis, number in zip(scales, (3, 4), strict=True):  # each bar stands beside its map, wherever that came to lie
         (_, right), (low, high) = (figure.layout[f"{side}axis{number}"].domain for side in "xy")
