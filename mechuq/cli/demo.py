@@ -1,27 +1,42 @@
-"""The three uses of mechuq on one page: check, explain and compare. The examples are model-written."""
+"""A tour of mechuq on one page, in the README's order. The examples are model-written."""
 
+import json
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
-from jinja2 import Template
+import plotly.graph_objects as go
 from markupsafe import Markup
 
 import mechuq
-from mechuq.drawing.pages import require_replaceable, write_page
+from mechuq import plots
+from mechuq.drawing.look import COLUMN
+from mechuq.drawing.pages import render, require_replaceable, write_page
+from mechuq.errors import MechuqError
 from mechuq.methods.source import Source
-from mechuq.plots import explanation_html, marked_answers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTIONS = 80
-METHODS = {
-    "combined": "Our own probe on the likelihoods and hidden states",
-    "sequence_probability": "The answer's own probability",
-    "linear_probe": "A linear probe on one layer's hidden state",
-    "dud_gradient": "A linear probe on DUD's effects, estimated from one gradient",
-    "flue_mean": "FLUE's mean token uncertainty",
-    "length": "The answer's length, as a control",
+PARTS = {
+    "trace": "Trace an answer",
+    "sample": "Sample its layers",
+    "figures": "Draw the papers' figures",
+    "explain": "Explain a wrong answer",
+    "circuit": "Find its circuit",
+    "check": "Check answers against their sources",
 }
-QUESTION, ANSWER, RIVAL = "What is the capital of Turkey?", "The capital of Turkey is Istanbul.", "Ankara"
+QUESTION = "Who wrote Hamlet?"
+QUESTIONS = 60
+METHODS = ["dud_gradient", "flue_mean", "sequence_probability", "length"]
+FIGURES = {
+    "restoration_curves": "DUD: what restoring each layer's attention or MLP gives back, in right and wrong answers.",
+    "layer_auroc": "DUD: how well each layer's score alone tells wrong answers from right ones. 0.5 is guessing.",
+    "quadrants": "DUD: how often an answer is wrong when its attention, its MLPs, both or neither are unusual.",
+    "cosine_map": "FLUE: how alike the layers' outputs are. The box holds those that it mixes.",
+}
+WRONG = {"question": "What is the capital of Australia?", "answer": "Sydney", "rival": "Canberra"}
+CLEAN = mechuq.Marked("The capital of Spain is", country="Spain")
+CORRUPT = mechuq.Marked("The capital of Italy is", country="Italy")
+COMPARED = (" Madrid", " Rome")
+SHARE = 0.02
 TO_CHECK = [
     {
         "id": "library",
@@ -44,90 +59,60 @@ TO_CHECK = [
     },
 ]
 
-_PAGE = """
-<style>
-.demo { font: 16px/1.5 system-ui, sans-serif; color: #222; padding: 0 10px; }
-.demo h2 { margin: 32px 0 4px; padding-top: 16px; border-top: 1px solid #ddd; }
-.demo pre { padding: 8px 12px; background: #f6f6f6; border-radius: 4px; white-space: pre-wrap; }
-.demo th, .demo td { padding: 3px 24px 3px 0; text-align: left; }
-</style>
-<div class="demo">
-<h1>Three uses of mechuq</h1>
-<p><a href="#check">Check</a>, <a href="#explain">explain</a> and <a href="#compare">compare</a>, computed on your
-machine from model-written examples. Each part starts with the command for your own data.</p>
-<h2 id="check">1. Check answers against their sources</h2>
-<pre>mechuq check --data your-log.jsonl --out scores.jsonl</pre>
-</div>
-{{ checked }}
-<div class="demo">
-<h2 id="explain">2. Explain a wrong answer</h2>
-<pre>mechuq.explain(model, "{{ question }}", answer="{{ answer }}", rival="{{ rival }}")</pre>
-<p>The right answer is {{ rival }}. Which words, layers and heads of {{ model }} favour the wrong one?</p>
-</div>
-{{ explained }}
-<div class="demo">
-<h2 id="compare">3. Compare methods that detect wrong answers</h2>
-<pre>mechuq run --model {{ model }} --data your-questions.csv --out my-run \\
-  --methods {{ methods | join(",") }}
-mechuq report my-run --out my-report</pre>
-<p>The model answered {{ answered }} questions, and got {{ wrong }} wrong. AUROC is the chance that a
-method gives a wrong answer a higher risk than a right one: 0.5 is guessing, and 1 is perfect.</p>
-<table>
-<tr><th>Method</th><th></th><th>AUROC</th><th>95% interval</th></tr>
-{% for row in ranked %}
-<tr><td><code>{{ row.method }}</code></td><td>{{ methods.get(row.method, "") }}</td>
-<td>{{ "%.2f" % row.auroc }}</td><td>{{ "%.2f to %.2f" % (row.auroc_low, row.auroc_high) }}</td></tr>
-{% endfor %}
-</table>
-<p>So few questions give only a rough ranking. <a href="report/index.html">The full report</a> says which differences
-are clear, and has the figures and every answer.</p>
-</div>
-"""
-
 
 def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
-    """Check two answers, explain one, and compare methods on `limit` questions. Returns the path of the page."""
+    """Write the page, with a run of `limit` questions and its report beside it. Returns the page's path."""
     out = Path(out).expanduser()
     require_replaceable(page := out / "index.html")
-
-    print("1/3: checking two answers against their sources.", flush=True)
-    checked = _checked(None if model == MODEL else model)  # another model is also the reader, so none is downloaded
-
-    print("2/3: explaining a wrong answer.", flush=True)
     loaded = mechuq.load(model)
-    explanation = mechuq.explain(loaded, QUESTION, answer=ANSWER, rival=RIVAL)
-
-    print("3/3: comparing methods.", flush=True)
-    run = _run(loaded, out / "run", limit)
-    report = mechuq.write_report(run, out / "report", formats=[])  # exporting figures is slow, and needs Chrome
-    metrics = pd.read_csv(report.with_name("metrics.csv")).dropna(subset="auroc")
-
-    view = Template(_PAGE, autoescape=True).render(
-        question=QUESTION,
-        answer=ANSWER,
-        rival=RIVAL,
-        model=model,
-        checked=Markup(checked),
-        explained=Markup(explanation_html(explanation)),
-        answered=len(run),
-        wrong=run.table["correct"].eq(False).sum(),
-        ranked=metrics.sort_values("auroc", ascending=False).itertuples(),
-        methods=METHODS,
-    )
-    write_page(page, "Three uses of mechuq", view)
+    steps = [
+        lambda: {"question": QUESTION, "trace": mechuq.trace(loaded, QUESTION)},
+        lambda: {"sample": mechuq.sample_layers(loaded, QUESTION)},
+        lambda: _figures(loaded, out, limit),
+        lambda: _explained(loaded),
+        lambda: _circuit(loaded),
+        lambda: _checked(None if model == MODEL else model),  # another model is also the reader, so none is downloaded
+    ]
+    found: dict[str, Any] = {}
+    for number, (title, step) in enumerate(zip(PARTS.values(), steps, strict=True), 1):
+        print(f"{number}/{len(PARTS)}: {title}.", flush=True)
+        found |= step()
+    view = render(Path(__file__).with_suffix(".html"), model=model, parts=PARTS, column=COLUMN, **found)
+    write_page(page, "A tour of mechuq", view)
     return page
 
 
-def _checked(reader: str | None) -> str:
+def _figures(model: mechuq.Model, out: Path, limit: int) -> dict[str, Any]:
+    settings = {"dud_gradient": {"probe": "linear"}}  # the report trains it many times, and an MLP would be slow
+    run = mechuq.run(
+        model, "demo", out / "run", METHODS, settings=settings, limit=limit, decoding={"max_new_tokens": 12}
+    )
+    mechuq.write_report(run, out / "report", formats=[])  # exporting figures is slow, and needs Chrome
+
+    def drawn(name: str) -> go.Figure | str:
+        try:
+            return getattr(plots, name)(run)
+        except MechuqError as error:  # such as too few right answers
+            return str(error)
+
+    figures = {name: (drawn(name), caption) for name, caption in FIGURES.items()}
+    wrong = run.table["correct"].eq(False).sum()
+    return {"methods": json.dumps(METHODS), "answered": len(run), "wrong": wrong, "figures": figures}
+
+
+def _explained(model: mechuq.Model) -> dict[str, Any]:
+    why = mechuq.explain(model, WRONG["question"], answer=WRONG["answer"], rival=WRONG["rival"])
+    arguments = ", ".join(f'{name}="{text}"' for name, text in WRONG.items())
+    return {"explain_arguments": arguments, "rival": WRONG["rival"], "explained": Markup(plots.explanation_html(why))}
+
+
+def _circuit(model: mechuq.Model) -> dict[str, Any]:
+    found = mechuq.circuit(model, CLEAN, CORRUPT, mechuq.metrics.logit_difference(*COMPARED))
+    about = {"clean": CLEAN, "corrupt": CORRUPT, "compared": ", ".join(map(json.dumps, COMPARED)), "share": SHARE}
+    return about | {"circuit": found, "faithfulness": found.faithfulness(SHARE, random=1)}
+
+
+def _checked(reader: str | None) -> dict[str, Any]:
     checker, examples = mechuq.Checker(reader), mechuq.read_examples(TO_CHECK)
-    records = checker.check_file(examples)
-    return marked_answers(records, [Source.of(example).text for example in examples], notes=[checker.summary()])
-
-
-def _run(model: mechuq.Model, out: Path, limit: int) -> mechuq.Run:
-    # The report trains each probe many times, so these are the quick ones: no MLP, and no search for a layer.
-    settings: dict[str, dict[str, object]] = {
-        "dud_gradient": {"probe": "linear"},
-        "linear_probe": {"layers": [model.n_layers * 2 // 3]},
-    }
-    return mechuq.run(model, "demo", out, [*METHODS], settings=settings, limit=limit, decoding={"max_new_tokens": 12})
+    records, sources = checker.check_file(examples), [Source.of(example).text for example in examples]
+    return {"checked": Markup(plots.marked_answers(records, sources, notes=[checker.summary()]))}

@@ -278,7 +278,9 @@ def findings(run: Run, metrics: pd.DataFrame, look: Look = DEFAULT) -> list[str]
     if not labelled.any():
         stored = [f"Give --label {name} to use the label that the run holds." for name in run.stored_labels()[:1]]
         return ["No answer has a label, so the methods cannot be compared. The riskiest answers come first.", *stored]
-    sentences = [f"Of {labelled.sum()} labelled answers, {wrong.sum()} are wrong, judged by {label_name(run)}."]
+    sentences = [
+        f"Of {labelled.sum()} labelled answers, {wrong.sum()} are wrong, judged by {look.name(label_name(run))}."
+    ]
     ranked = metrics.dropna(subset="auroc").sort_values("auroc", ascending=False)
     is_control = ranked["method"].isin(run.of_kind(*CONTROLS))
     rivals = on_the_same_examples(ranked[~is_control])

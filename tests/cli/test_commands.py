@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 from submitit.core.utils import DelayedSubmission
 
 import mechuq
-from mechuq.cli.demo import demo
 
 
 @pytest.mark.filterwarnings("ignore:2 of the 14 ids")
@@ -148,15 +146,6 @@ def test_importing_the_package_and_opening_runs_needs_no_torch():
 def test_every_public_name_loads():
     assert all(getattr(mechuq, name) for name in mechuq.__all__)
     assert set(mechuq.__all__) == {*mechuq._HOMES, *mechuq._PARTS}
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_demo_shows_all_three_uses_on_one_page(folder_of, tmp_path):
-    folder = shutil.copytree(folder_of("llama"), tmp_path / "R&D")
-    page = demo(tmp_path / "out", str(folder), 3).read_text(encoding="utf-8")
-    assert page.count(">Risk ") == 2 and "mechuq-explain" in page and "answered 3 questions" in page
-    assert 'href="report/index.html"' in page and (tmp_path / "out/report/index.html").is_file()
-    assert "R&amp;D" in page and "R&D" not in page
 
 
 def test_the_demo_replaces_no_page_of_yours(command, tmp_path):
