@@ -66,6 +66,7 @@ notebooks: install
 # OPTIONS are those of `mechuq study`, such as --dry-run.
 study: install
 	$(BIN)/python studies/fetch_data.py
+	$(BIN)/python studies/half_known.py studies/data
 	$(BIN)/mechuq study studies/replication.toml --figures figures $(OPTIONS)
 
 figures: install
