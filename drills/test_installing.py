@@ -7,6 +7,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from mechuq.cli.demo import METHODS
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -28,4 +30,4 @@ def test_an_install_runs_the_demo(source, tmp_path):
     subprocess.run([tmp_path / "env/bin/mechuq", "demo"], cwd=tmp_path, check=True)
     assert list(tmp_path.glob("env/lib/*/site-packages/mechuq/py.typed"))
     metrics = pd.read_csv(tmp_path / "mechuq-demo/report/metrics.csv")
-    assert len(metrics) == 5 and metrics["auroc"].notna().all()
+    assert len(metrics) == len(METHODS) and metrics["auroc"].notna().all()

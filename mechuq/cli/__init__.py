@@ -37,7 +37,7 @@ def mechuq_command(
 
 
 def demo(out: Annotated[Path, option("The folder for its pages.")] = Path("mechuq-demo")) -> None:
-    """Show the three uses on small models: check, explain and compare."""
+    """Show each part of mechuq on one page, with small models."""
     from mechuq.cli.demo import demo
 
     print(demo(out).resolve())

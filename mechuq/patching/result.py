@@ -21,7 +21,6 @@ from mechuq.patching.screening import Screening
 from mechuq.storing import require_format, write_whole
 
 FORMAT_VERSION = 2
-_KEY = "mechuq_patch"
 _ACTIONS = {"restore": "restoring", "corrupt": "corrupting", "zero": "zero-ablating", "mean": "mean-ablating"}
 _HEAD, _TAIL = 30, 70  # the characters that are shown of a long prompt
 
@@ -128,14 +127,14 @@ class Patch(Cacheable):
             plain["ids"] = [ids.tolist() for ids in self.ids]
         description = json.dumps({"format_version": FORMAT_VERSION, **plain}, default=asdict)
         if (path := Path(path).expanduser()).exists():
-            _description(path, "so it is not replaced")
+            saved_description(path, "patch", "so it is not replaced")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, safetensors.torch.save(tensors, {_KEY: description}))
+        write_whole(path, safetensors.torch.save(tensors, {"mechuq_patch": description}))
 
     @classmethod
     def load(cls, path: str | Path) -> "Patch":
         """A result that `save` wrote."""
-        values = _description(path := Path(path).expanduser(), "or is damaged")
+        values = saved_description(path := Path(path).expanduser(), "patch", "or is damaged")
         values |= safetensors.torch.load(path.read_bytes())
         values = _upgraded(values) if values["format_version"] == 1 else values
         require_format(path, values.pop("format_version"), FORMAT_VERSION)
@@ -181,9 +180,10 @@ def _variance(values: Tensor) -> Tensor:
     return ((values - values.nanmean(0)).square().nansum(0) / (count - 1)).where(count > 1, torch.nan)
 
 
-def _description(path: Path, otherwise: str) -> dict[str, Any]:
+def saved_description(path: Path, call: str, otherwise: str) -> dict[str, Any]:
+    """What a result of this `call` stored beside its tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return json.loads(file.metadata()[_KEY])
+            return json.loads(file.metadata()[f"mechuq_{call}"])
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise MechuqError(f"{path} is not a saved result of mechuq.patch, {otherwise}.") from error
+        raise MechuqError(f"{path} is not a saved result of mechuq.{call}, {otherwise}.") from error
