@@ -19,6 +19,7 @@ from mechuq.engine.cache import copied
 from mechuq.engine.model import Model
 from mechuq.engine.reading import shares_prefixes
 from mechuq.hooks import Edit, hook_name
+from mechuq.hooks.sites import PATTERNS, positions_first
 
 _PASSES_AT_ONCE = 4
 
@@ -45,6 +46,10 @@ class Trunk:
             entry=self._resume_point(min(min(edit.layers) for edit in edits), skipped),
         )
 
+    def rejoined(self, branch: Row, layer: int) -> Row:
+        """The same tokens as a branch, without its edits, from this layer on."""
+        return replace(branch, edits=self.row.edits, entry=self._resume_point(layer, self.row.count - branch.count))
+
     def _resume_point(self, layer: int, skipped: int) -> Entry | None:
         return Entry(layer, self.output.by_site["resid_post"][layer - 1, skipped:]) if layer else None
 
@@ -54,13 +59,15 @@ class Trunk:
 
 
 def unit_shapes(model: Model, site: str) -> dict[int, tuple[int, ...]]:
-    """Of one token's activation, in each layer that has the site."""
+    """Of one token's activation, in each layer that has the site. A pattern has at most a window of keys."""
+    if site in PATTERNS:
+        return dict.fromkeys(model.layers_with(site), (model.lens.cfg.n_heads, model.window))
     return {at: model.sites.shapes.get(hook_name(site, at), (model.d_model,)) for at in model.layers_with(site)}
 
 
 def recorded(model: Model, rows: Sequence[Row], sites: Sequence[str], budget: int | None = None) -> list[Output]:
     """`forward`, with these sites of every layer."""
-    uneven = [site for site in sites if not model.has_site(site)]
+    uneven = [site for site in sites if site in PATTERNS or not model.has_site(site)]
     seen = [dict[str, Tensor]() for _ in rows]
     rows = [
         replace(row, hooks=[*row.hooks, *recording(model, own, uneven)]) for row, own in zip(rows, seen, strict=True)
@@ -78,7 +85,9 @@ def recording(model: Model, seen: dict[str, Tensor], sites: Sequence[str]) -> li
 
 def stacked(model: Model, seen: Mapping[str, Tensor], site: str) -> Float[Tensor, "layer pos ..."]:
     """What `recording` has seen of a site."""
-    by_layer = {layer: seen[hook_name(site, layer)][0].to(model.device) for layer in model.layers_with(site)}
+    by_layer = {
+        at: positions_first(site, seen[hook_name(site, at)])[0].to(model.device) for at in model.layers_with(site)
+    }
     largest = map(max, zip(*(one.shape for one in by_layer.values()), strict=True))
     padded = next(iter(by_layer.values())).new_zeros(model.n_layers, *largest)
     for layer, one in by_layer.items():

@@ -6,6 +6,7 @@ recorded pass, which starts at that position and joins a batch of other branches
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, tee
 
 import numpy as np
@@ -20,6 +21,7 @@ from mechuq.hooks.sites import for_a_hook
 from mechuq.metrics import Measure
 from mechuq.patching.branches import Trunk, final_states, recording, stacked
 from mechuq.patching.grid import Cell, Grid, Index
+from mechuq.patching.paths import can_branch, path_states, plain_path
 from mechuq.patching.trials import Batch, Outcome, SourcePass, Trial
 
 _MEASURED_AT_ONCE = 512  # positions
@@ -41,10 +43,23 @@ def _plain_outcome(grid: Grid, trial: Trial) -> Outcome:
         source = SourcePass(metric, trial.aligned({site: stacked(grid.model, seen, site) for site in grid.sites}))
     else:
         source = SourcePass(torch.tensor(torch.nan), {site: trial.source(site) for site in grid.sites})
-    base, positions, effects = run(trial.base, []), np.flatnonzero(trial.columns >= 0).tolist(), []
+    seen = {}
+    base = run(trial.base, recording(grid.model, seen, grid.compared_sites))
+    unpatched = {site: stacked(grid.model, seen, site) for site in grid.compared_sites}
+    source = source.along(grid, unpatched, trial.base.count) if grid.directions else source
+
+    def with_patch(cell: Cell) -> Tensor:
+        edits = grid.edits(cell, source.at(*cell[:3]))
+        if not grid.path:
+            return run(replace(trial.base, edits=[*trial.base.edits, *edits]), [])
+        states = plain_path(
+            grid.model, grid.path, partial(_plain_states, grid.model), trial.base, unpatched, cell, edits
+        )
+        return trial.measure(states)[0].float().cpu()
+
+    positions, effects = np.flatnonzero(trial.columns >= 0).tolist(), []
     for index in np.ndindex(grid.shape):
-        by_cell = [grid.edits(cell, source.at(*cell[:3])) for cell in grid.cells(index, trial.columns, positions)]
-        patched = [run(replace(trial.base, edits=[*trial.base.edits, *edits]), []) for edits in by_cell]
+        patched = [with_patch(cell) for cell in grid.cells(index, trial.columns, positions)]
         effects.append(torch.stack(patched).mean(0) - base if patched else torch.full_like(base, torch.nan))
     return Outcome(base, source.metric, torch.stack(effects).unflatten(0, grid.shape))
 
@@ -67,9 +82,14 @@ def _on_a_copy(name: str, function: Callable[..., Tensor | None]) -> Callable[..
 def exact_effects(batch: Batch, wanted: Sequence[Index] | None = None) -> list[Outcome]:
     """Of the whole grid, or as a list of the `wanted` cells. NaN where a prompt has no token in a cell."""
     grid, indices = batch.grid, list(np.ndindex(batch.grid.shape)) if wanted is None else wanted
+    if grid.path and not can_branch(batch, grid.path):
+        return plain_effects(batch)
     tallies = [_Tally(one.measure, trunk.output.final) for one, trunk in zip(batch.trials, batch.trunks, strict=True)]
     to_patch, to_measure = tee(_layer_by_layer(batch, indices))
-    finals = final_states(grid.model, (_branch(batch, number, cell) for number, _, cell in to_patch), batch.budget)
+    if grid.path:
+        finals = path_states(batch, grid.path, ((number, cell) for number, _, cell in to_patch))
+    else:
+        finals = final_states(grid.model, (_branch(batch, number, cell) for number, _, cell in to_patch), batch.budget)
     for (number, place, _), final in zip(to_measure, finals, strict=True):
         tallies[number].add(place, final)
 
@@ -83,12 +103,26 @@ def exact_effects(batch: Batch, wanted: Sequence[Index] | None = None) -> list[O
 
 
 def _layer_by_layer(batch: Batch, indices: Sequence[Index]) -> Iterator[tuple[int, int, Cell]]:
-    """Each patched pass with the number of its trial and its place among `indices`, so that neighbours start alike."""
-    for _, alike in groupby(sorted(enumerate(indices), key=lambda pair: pair[1][1]), lambda pair: pair[1][1]):
+    """Each patched pass with the number of its trial and its place among `indices`, so that neighbours start alike.
+
+    A pass that could change nothing is left out: one after all of a path's receivers, or along an unmoved direction.
+    """
+    grid = batch.grid
+
+    def start(pair: tuple[int, Index]) -> tuple[int, int]:
+        site, layer, *_ = pair[1]
+        return layer, site if grid.path else 0
+
+    for _, alike in groupby(sorted(enumerate(indices), key=start), start):
         places = list(alike)
-        for number, trial in enumerate(batch.trials):
+        for number, (trial, source) in enumerate(zip(batch.trials, batch.sources, strict=True)):
+            moved = {site: one.ne(0).cpu().numpy() for site, one in source.by_site.items() if "direction" in grid.by}
             for place, index in places:
-                yield from ((number, place, cell) for cell in batch.grid.cells(index, trial.columns, trial.positions))
+                for cell in grid.cells(index, trial.columns, trial.positions):
+                    tokens = np.subtract(cell.positions, source.skipped) if moved else None
+                    is_moved = not moved or moved[cell.site][cell.layers.start, tokens, cell.unit].any()
+                    if is_moved and (not grid.path or grid.path.after(cell.site, cell.layers.start)):
+                        yield number, place, cell
 
 
 def _branch(batch: Batch, number: int, cell: Cell) -> tuple[Trunk, Row]:

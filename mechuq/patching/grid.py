@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,13 +14,16 @@ from torch import Tensor
 from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit, hook_name
+from mechuq.hooks.indices import Pair, head_pairs, heads_by_layer
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.model.device import send
 from mechuq.patching.branches import setting, unit_shapes
+from mechuq.patching.directions import Directions
 from mechuq.patching.prompts import Tokens
+from mechuq.patching.receivers import Path, output_of
 
-SITES = ("resid_pre", "q", "k", "v", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
-AXES = ("position", "head", "neuron")
+SITES = ("resid_pre", "q", "k", "v", "pattern", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
+AXES = ("position", "head", "neuron", "direction")
 LAST = "last token"
 _PARTS = (", first", ", middle", ", last")
 Columns = Int[np.ndarray, " pos"]
@@ -93,8 +96,9 @@ class Cell(NamedTuple):
 class Grid:
     """All the cells of a sweep.
 
-    `units` are the heads or neurons that are patched: one at a time if `by` has their axis, and else together.
-    `labels` name the columns of tokens.
+    `units` are the heads, neurons or `directions` that are patched: one at a time if `by` has their axis, and else
+    together. `pairs` narrow the heads in each layer. `labels` name the columns of tokens. A `path` lets only its
+    receivers see a patch.
     """
 
     model: Model
@@ -104,6 +108,9 @@ class Grid:
     by: Sequence[str] = ()
     units: Sequence[int] | None = None
     labels: Sequence[Any] = (0,)
+    pairs: Sequence[Pair] | None = None
+    directions: Directions | None = None
+    path: Path | None = None
 
     @classmethod
     def of(
@@ -116,6 +123,8 @@ class Grid:
         window: int,
         heads: Any,
         neurons: Any,
+        directions: Directions | None = None,
+        path: Path | None = None,
     ) -> "Grid":
         axes = [axis for axis in (by.replace("_", " ").split() if isinstance(by, str) else by) if axis != "layer"]
         for axis in axes:
@@ -123,8 +132,22 @@ class Grid:
         by_head, by_neuron = "head" in axes or heads is not None, "neuron" in axes or neurons is not None
         if (by_head and by_neuron) or len(set(axes)) < len(axes):
             raise MechuqError("A sweep goes by heads or by neurons, and not both, and by each axis once.")
+        if window < 1 or (window > 1 and (path or directions)):
+            raise MechuqError(f"A window has at least one layer, and only one with `to` or `along`: not {window}.")
+        if directions:
+            if by_head or "neuron" in axes:
+                raise MechuqError('A sweep along directions has no heads or neurons: take by="direction".')
+            site, layer = directions.home
+            sites, layers, by_neuron = sites or site or "resid_pre", layer if layers is None else layers, False
+        elif "direction" in axes:
+            raise MechuqError("A sweep by direction needs them: give `along` a matrix, or a sparse autoencoder.")
+        if pairs := head_pairs(heads):
+            layers, heads = [*heads_by_layer(pairs)] if layers is None else layers, sorted({head for _, head in pairs})
+            _among("layers", [*heads_by_layer(pairs)], model.n_layers)
         sites = [sites] if isinstance(sites, str) else sites
         sites = tuple((["z"] if by_head else ["post"] if by_neuron else MODULES) if sites is None else sites)
+        if path and layers is None:
+            layers = [at for at in range(model.n_layers) if any(path.after(site, at) for site in sites)] or None
         layers = _among("layers", layers, model.n_layers)
         if len({*sites}) < len(sites):
             raise MechuqError(f"A sweep has each site once, unlike {sites}.")
@@ -132,15 +155,24 @@ class Grid:
             require_choice("site", site, SITES)
             if not {*layers} & {*model.layers_with(site)}:
                 model.sites.require([hook_name(site, layers[0])])
+            model.sites.require_writable(hook_name(site, at) for at in {*layers} & {*model.layers_with(site)})
             if (by_head or by_neuron) and by_head != (site in BY_HEAD):
                 raise MechuqError(
                     f"The site {site} has no {'heads: take z, q, k or v' if by_head else 'neurons: take post'}."
                 )
-        if window < 1:
-            raise MechuqError(f"A window has at least one layer, not {window}.")
+        if path and not any(path.after(site, at) for site in sites for at in layers):
+            raise MechuqError(f"Nothing at {' or '.join(sites)} in the layers {layers} lies {path}.")
+        if directions:
+            directions = _fitted(model, directions, sites, neurons)
+            return cls(model, sites, layers, window, axes, directions.chosen, labels, None, directions, path)
         widest = max(shape[0] for site in sites for shape in unit_shapes(model, site).values())
         units = _among("heads" if by_head else "neurons", heads if by_head else neurons, widest)
-        return cls(model, sites, layers, window, axes, units if by_head or by_neuron else None, labels)
+        grid = cls(
+            model, sites, layers, window, axes, units if by_head or by_neuron else None, labels, pairs, None, path
+        )
+        if pairs and not grid.exists.any():
+            raise MechuqError(f"None of the heads {pairs!r:.60} lies in the layers {layers}.")
+        return grid
 
     @cached_property
     def axes(self) -> dict[str, list[Any]]:
@@ -158,12 +190,21 @@ class Grid:
             not self.by and self.units is None and self.window == 1 and [*self.layers] == [*range(self.model.n_layers)]
         )
 
+    @property
+    def compared_sites(self) -> list[str]:
+        """Those at which the unpatched pass is needed: to measure a change from it, or to freeze a module."""
+        on_paths = [*MODULES, *map(output_of, self.sites)] if self.path else []
+        return list(dict.fromkeys([*on_paths, *(self.sites if self.directions else ())]))
+
     @cached_property
     def unit_axis(self) -> str | None:
         return next((axis for axis in self.by if axis != "position"), None)
 
     @cached_property
     def unit_shapes(self) -> dict[str, dict[int, tuple[int, ...]]]:
+        if self.directions:
+            shapes = dict.fromkeys(range(self.model.n_layers), tuple(self.directions.vectors.shape[:1]))
+            return dict.fromkeys(self.sites, shapes)
         return {site: unit_shapes(self.model, site) for site in [*self.sites, "z"]}
 
     def width(self, site: str, layers: Iterable[int] | None = None) -> int:
@@ -178,7 +219,14 @@ class Grid:
         units = (
             self.along(self.unit_axis, self.units) if self.unit_axis else np.full(self.shape, min(self.units or [0]))
         )
-        return units < widths.reshape(*widths.shape, *[1] * len(self.by))
+        exists = units < widths.reshape(*widths.shape, *[1] * len(self.by))
+        if self.pairs is None:
+            return exists
+        asked = np.array(
+            [self._chosen(self.span(layer), max(map(self.width, self.sites))).any(0).numpy() for layer in self.layers]
+        )
+        layers = self.along("layer", range(len(self.layers)))
+        return exists & (asked[layers, units] if self.unit_axis else asked.any(1)[layers])
 
     def passes(self, columns: Columns) -> Float[Tensor, "site layer ..."]:
         """How many patched passes of one prompt each cell is the mean of."""
@@ -208,14 +256,34 @@ class Grid:
         return [Cell(site, layers, range(one, one + 1), unit) for one in tokens if one in positions]
 
     def edits(self, cell: Cell, value: Float[Tensor, "layer pos ..."], way: Tensor | None = None) -> list[Edit]:
-        """Those that patch a cell, or move it some of the `way`."""
+        """Those that patch a cell, or move it some of the `way`. Along directions, `value` is their changes."""
+        if self.directions:
+            shift = self.directions.shift(value, cell.unit, way, each_alone=self.unit_axis is not None)
+            return [Edit(cell.site, cell.layers, "add", shift, cell.positions)]
         strength: Tensor | float = 1.0 if way is None else way
         if self.units is not None:  # picked by a mask, so that the engine can apply the edits of all cells as one
-            mask = torch.zeros(self.width(cell.site))
-            mask[[one for one in self.units if one < len(mask)] if cell.unit is None else cell.unit] = 1
-            mask = mask[:, None] if cell.site in BY_HEAD else mask
+            mask = self._chosen(cell.layers, self.width(cell.site), cell.unit)[:, None]
+            mask = mask[..., None] if cell.site in BY_HEAD else mask
             strength = mask if way is None else way * send(mask, way.device)
         return setting(self.unit_shapes[cell.site], cell.site, cell.layers, value, cell.positions, strength)
+
+    def _chosen(self, layers: range, width: int, unit: int | None = None) -> Float[Tensor, "#layer unit"]:
+        """1 for those of a site's `width` units that are patched: this `unit`, or else all that were asked for."""
+        mask = torch.zeros(1, width)
+        mask[0, [one for one in self.units or () if one < width] if unit is None else unit] = 1
+        if self.pairs is None:
+            return mask
+        return mask * torch.tensor([[(layer, head) in self.pairs for head in range(width)] for layer in layers])
+
+
+def _fitted(model: Model, directions: Directions, sites: Sequence[str], chosen: Any) -> Directions:
+    count, width = directions.vectors.shape
+    for site in sites:
+        if site in BY_HEAD:
+            raise MechuqError(f"The site {site} has a space for each head: patch along directions at attn_out.")
+        if model.width(site) != width:
+            raise MechuqError(f"{site} has {model.width(site)} dimensions, and a direction {width}: they are the rows.")
+    return replace(directions, chosen=_among("directions", chosen, count))
 
 
 def _among(name: str, given: Any, count: int) -> Sequence[int]:

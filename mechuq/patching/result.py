@@ -46,6 +46,7 @@ class Patch(Cacheable):
         ids: Its tokens without pads, and any that the metric forces. A list, if there are several.
         tokens: For one prompt, the text of the token at each position.
         screening: For a screened sweep, how far off its estimates were.
+        only: The directions and the path to which the patches were confined, in words.
     """
 
     clean: Float[Tensor, "..."]
@@ -64,6 +65,7 @@ class Patch(Cacheable):
     ids: Int[Tensor, " pos"] | list[Int[Tensor, " pos"]] | None = None
     tokens: Sequence[str] = ()
     screening: Screening | None = None
+    only: str = ""
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -105,6 +107,7 @@ class Patch(Cacheable):
     def _caption(self) -> list[str]:
         has_cells, (prompts, draws) = len(self.axes) > 2, self.each.shape[:2]
         notes = [f"Prompt: {shown}"] if (shown := self._shown_prompt()) else []
+        notes += [f"Only {self.only}."] if self.only else []
         if counts := [f"{count} {name}" for count, name in ((prompts, "prompts"), (draws, "draws")) if count > 1]:
             notes.append(f"Mean of {' and '.join(counts)}{'' if has_cells else ', and standard deviation'}.")
         if self.exact.all():

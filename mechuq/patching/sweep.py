@@ -19,11 +19,13 @@ from mechuq.metrics import Metric, measures
 from mechuq.model.lens import Lens
 from mechuq.model.precision import in_float32, is_widening
 from mechuq.patching.corruption import mean_activations, mean_columns
+from mechuq.patching.directions import Directions
 from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
 from mechuq.patching.exact import exact_effects, plain_effects
 from mechuq.patching.grid import Alignment, Columns, Grid
 from mechuq.patching.pairs import Pair, paired, require_one_shape
 from mechuq.patching.prompts import token_texts
+from mechuq.patching.receivers import Path
 from mechuq.patching.result import Patch
 from mechuq.patching.screening import Budget, Method, screened_effects
 from mechuq.patching.trials import Batch, Outcome, Trial, batches, same_tokens, weights_laid_out
@@ -47,8 +49,11 @@ def patch(
     layers: Iterable[int] | int | None = None,
     window: int = 1,
     positions: Any = None,
-    heads: Iterable[int] | int | None = None,
+    heads: Any = None,
     neurons: Iterable[int] | int | None = None,
+    to: Any = None,
+    through_mlps: bool = False,
+    along: Any = None,
     share: float = 0.15,
     last: int | None = None,
     restore: str = "all",
@@ -65,18 +70,24 @@ def patch(
         corrupt: Prompts of the same lengths but for spans that both are `Marked` with, a `Noise`, or hooks that are
             not random. None will do for ablation.
         metric: One of `mechuq.metrics`; or a function of one pass's logits, `[1, pos, vocab]`, or one for each prompt.
-        sites: Any of `resid_pre`, `q`, `k`, `v`, `z`, `attn_out`, `resid_mid`, `post`, `mlp_out` and `resid_post`.
-            The default is `z` for heads, `post` for neurons, and otherwise `attn_out` and `mlp_out`.
-        by: "layer", "position", "head", "neuron", or two, as in ("head", "position"). They follow site and layer.
+        sites: Any of `resid_pre`, `q`, `k`, `v`, `pattern`, `z`, `attn_out`, `resid_mid`, `post`, `mlp_out` and
+            `resid_post`. The default is `z` for heads, `post` for neurons, `resid_pre` for directions, and otherwise
+            `attn_out` and `mlp_out`.
+        by: "layer", "position", "head", "neuron", "direction", or two, as in ("head", "position").
         method: "exact", "screened" (exact only where an estimate is large), "gradient" (to first order), or
             "reference" (the plain loop).
         direction: "restore" clean activations in the corrupted pass, or "corrupt" the clean pass.
         ablate: Set the clean pass's activations to "zero", or to their "mean" over `corrupt` or else the clean prompts.
-        layers: Those to sweep. The default is all.
+        layers: Those to sweep. The default is all, or with `to` all that come before a receiver.
         window: How many layers around each to patch together.
         positions: Where to patch: positions, which may count from the end, names of spans or columns, or words.
-        heads: Which to patch. At `k` and `v` they are key heads.
-        neurons: Which to patch.
+        heads: Which to patch: the same in each layer, or `(layer, head)` pairs. At `k` and `v` they are key heads.
+        neurons: Which to patch, or which of the directions.
+        to: Let only these receivers see the patch: ("q", layer, head), the same with "k", "v" or "qkv", ("mlp", layer),
+            "logits", or a list of those. At `k` and `v` the head is a key head.
+        through_mlps: Let the MLPs between pass the change on, as Wang et al. do. The default is the direct path alone.
+        along: Patch only along directions: a vector, a matrix's rows, or the features of a SAELens autoencoder, which
+            also gives the site and the layer.
         share: What "screened" may spend, as a share of the exact sweep's arithmetic.
         last: Give a function only this many last positions. This is much faster than all of them.
         restore: "last" patches only those positions.
@@ -101,7 +112,10 @@ def patch(
     whole = Alignment.of(prompts)
     wanted = slice(-last if last else None, None) if restore == "last" else positions
     chosen = whole.narrowed(prompts, wanted)
-    grid = Grid.of(wrapped, chosen.labels, by, sites, layers, window, heads, neurons)
+    path = None if to is None else Path.of(wrapped, to, through_mlps)
+    directions = None if along is None else Directions.of(along, wrapped.device)
+    grid = Grid.of(wrapped, chosen.labels, by, sites, layers, window, heads, neurons, directions, path)
+    _require_meaningful(grid, pairs, method, ablate, through_mlps)
     exactly: Callable[[], AbstractContextManager[None]]
     exactly = partial(in_float32, wrapped.lens) if float32 and method != "gradient" else nullcontext
     with exactly():
@@ -132,6 +146,7 @@ def patch(
         ids=pairs[0].clean.ids if is_lone else [pair.clean.ids for pair in pairs],
         tokens=token_texts(wrapped, pairs[0].clean.ids) if is_lone else [],
         screening=screening,
+        only=", ".join(str(one) for one in (grid.directions, path) if one),
     )
 
 
@@ -142,6 +157,17 @@ def _direction(direction: str, ablate: str | None, corrupt: Any) -> str:
     if ablate is not None:
         require_choice("ablation", ablate, ("zero", "mean"))
     return ablate or direction
+
+
+def _require_meaningful(grid: Grid, pairs: Sequence[Pair], method: str, ablate: str | None, through_mlps: bool) -> None:
+    if through_mlps and not grid.path:
+        raise MechuqError("through_mlps says which paths to patch, so say where they end, with `to`.")
+    if grid.path and method not in ("exact", "reference"):
+        raise MechuqError("Paths are patched exactly. To estimate all direct paths at once, take mechuq.circuit.")
+    if "pattern" in grid.sites and not ablate and any(pair.in_clean is not None for pair in pairs):
+        raise MechuqError("A pattern fits only a prompt whose spans have the same lengths: patch q, k or z.")
+    if ablate == "mean" and ("pattern" in grid.sites or (grid.directions and grid.directions.autoencoder is not None)):
+        raise MechuqError('Patterns and features have no mean here: take ablate="zero", or patch from other prompts.')
 
 
 def _patchings(

@@ -47,6 +47,17 @@ class SourcePass:
             return values[:, positions.start - self.skipped : positions.stop - self.skipped]
         return values[:, [at - self.skipped for at in positions]]
 
+    def along(self, grid: Grid, base: BySite, length: int) -> "SourcePass":
+        """With how far the grid's directions lie from those of the `base`: the last of a pass's `length` tokens."""
+        assert grid.directions
+        coordinates, layers, count = grid.directions.coordinates, list(grid.layers), base[grid.sites[0]].shape[1]
+        by_site = {}
+        for site in grid.sites:
+            changes = coordinates(self.by_site[site][layers, -count:]) - coordinates(base[site][layers])
+            by_site[site] = changes.new_zeros(max(layers) + 1, *changes.shape[1:])
+            by_site[site][layers] = changes
+        return SourcePass(self.metric, by_site, length - count)
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -144,14 +155,18 @@ class Batch:
         for (one, row), output in zip(unread.items(), outputs, strict=True):
             by_site = one.aligned(output.by_site, row.past.length)
             found[one] = SourcePass(one.measure(output.final[None])[0], by_site, row.past.length)
+        if self.grid.directions:
+            each = zip(self.trials, self.trunks, strict=True)
+            return [found[one].along(self.grid, trunk.output.by_site, one.base.count) for one, trunk in each]
         return [found[one] for one in self.trials]
 
     @cached_property
     def trunks(self) -> list[Trunk]:
         """The unpatched passes, recorded for their branches."""
         starts_later = any(one.first_patched > row.past.length for one, row in zip(self.trials, self.rows, strict=True))
-        sites = ("resid_pre", "attn_out") if self.skips_patched_mlps else ()
-        return trunks(self.grid.model, self.rows, sites, self.budget, keep=starts_later or "position" in self.grid.by)
+        sites = ("resid_pre", "attn_out") if self.skips_patched_mlps else self.grid.compared_sites
+        keep = starts_later or "position" in self.grid.by or self.grid.path is not None
+        return trunks(self.grid.model, self.rows, sites, self.budget, keep)
 
     @cached_property
     def skips_patched_mlps(self) -> bool:
@@ -160,7 +175,7 @@ class Batch:
         patches_whole_mlps = "mlp_out" in grid.sites and grid.window == 1 and not grid.by and grid.units is None
         has_hooks = grid.model.has_user_hooks or any(base.hooks for base in bases)
         has_edits = grid.model.edits or any(edit.site != "embed" for base in bases for edit in base.edits)
-        return patches_whole_mlps and grid.model.is_additive and not has_hooks and not has_edits
+        return patches_whole_mlps and not grid.path and grid.model.is_additive and not has_hooks and not has_edits
 
     def _suffices(self, known: SourcePass, trial: Trial) -> bool:
         return known.skipped <= trial.first_patched and {*self.sites} <= known.by_site.keys()
@@ -168,7 +183,14 @@ class Batch:
 
 def batches(grid: Grid, trials: Sequence[Trial], sites: Sequence[str], budget: int | None) -> Iterator[Batch]:
     """As many trials at a time as memory holds."""
-    for some in memory.in_groups(trials, lambda trial: trial.base.count, tokens_held(grid.model, sites)):
+    further = len(grid.directions.vectors) * len(sites) if grid.directions else 0
+    per_key = grid.width("pattern") if "pattern" in sites else 0
+
+    def size(trial: Trial) -> float:
+        """In tokens, to which patterns and the coordinates of directions add their share."""
+        return trial.base.count * (1 + (further + per_key * trial.base.count) / len(sites) / grid.model.d_model)
+
+    for some in memory.in_groups(trials, size, tokens_held(grid.model, [*sites, *grid.compared_sites])):
         yield Batch(grid, some, sites, budget)
 
 

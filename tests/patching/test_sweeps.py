@@ -36,6 +36,7 @@ def difference(logits):
         ("z", "head", "get_act_patch_attn_head_out_all_pos"),
         ("q", "head", "get_act_patch_attn_head_q_all_pos"),
         ("k", "head", "get_act_patch_attn_head_k_all_pos"),
+        ("pattern", "head", "get_act_patch_attn_head_pattern_all_pos"),
         ("v", ("position", "head"), "get_act_patch_attn_head_v_by_pos"),
     ],
 )
@@ -59,7 +60,7 @@ def test_every_site_equals_the_plain_loop(model_of, name):
     )
     close(found.restored, plain.restored)
     assert {"q", "k", "v", "z"} <= {*sites} and found.effects.abs().amax(1).min() > 1e-4
-    assert not model.is_fast or {*sites} - {"post"} <= {*blocks_of(model).sites}
+    assert not model.is_fast or {*sites} - {"post", "pattern"} <= {*blocks_of(model).sites}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,18 @@ def test_unequal_prompts_under_noise_equal_the_plain_loop(model, monkeypatch, op
     for fast in (True, False):
         monkeypatch.setattr(model, "fast", fast)
         close(mechuq.patch(*arguments, **options).each, plain.each)
+
+
+@torch.no_grad()
+def test_heads_as_pairs_are_patched_alone_or_together(model):
+    pairs, arguments = [(3, 0), (1, 2), (1, 1)], (model, CLEAN, CORRUPT, DIFFERENCE)
+    every, found = (mechuq.patch(*arguments, by="head", heads=heads).to_frame() for heads in (None, pairs))
+    found = found.dropna(subset="effect").merge(every, on=["layer", "head"])
+    assert [*zip(found["layer"], found["head"], strict=True)] == sorted(pairs)
+    np.testing.assert_allclose(found["effect_x"], found["effect_y"], atol=2e-4)
+    hooks = mechuq.hooks.restore(model.lens.run_with_cache(CLEAN[None])[1], None, "z", heads=pairs)
+    together = mechuq.patch(*arguments, heads=pairs, layers=2, window=3).restored[0, 0]
+    close(together, difference(model.lens.run_with_hooks(CORRUPT[None], fwd_hooks=hooks)))
 
 
 def test_hooks_corrupt_a_sweep_by_position(model):
@@ -154,7 +167,7 @@ def test_prompts_are_aligned_by_their_spans(model):
     assert unmarked.axes["position"] == list(range(-7, 0))
 
 
-@pytest.mark.parametrize("options", [{"by": "head_position", "sites": ["z", "v"]}, {"by": "neuron"}, {}])
+@pytest.mark.parametrize("options", [{"by": "head_position", "sites": ["z", "v", "pattern"]}, {"by": "neuron"}, {}])
 def test_estimates_of_a_small_corruption_are_nearly_exact(model, options):
     arguments = (model, FACTS, Noise(0.002, on="subject"), DIFFERENCE)
     exact = mechuq.patch(*arguments, layers=[1, 3], **options).effects
@@ -208,6 +221,8 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
         ({"by": "head", "sites": ["mlp_out"]}, "has no heads"),
         ({"by": ("head", "neuron")}, "not both"),
         ({"by": "head", "heads": [4]}, "from 0 to 3"),
+        ({"heads": [(1, 0)], "layers": 2}, "None of the heads"),
+        ({"sites": ["pattern"], "ablate": "mean"}, "no mean"),
         ({"positions": [9]}, "no position 9"),
         ({"positions": [True, False]}, "no position"),
         ({"sites": ["z", "z"]}, "each site once"),
@@ -216,7 +231,6 @@ def test_a_trace_shows_how_it_depends_on_the_noise(model):
         ({"metric": lambda logits: logits[0, -1, 3].item(), "method": "screened"}, "needs the metric's gradient"),
         ({"corrupt": None}, "how to ablate"),
         ({"clean": [CLEAN, CLEAN]}, "pair up"),
-        ({"metric": metrics.log_probability("zebra")}, "a metric takes one"),
         ({"metric": metrics.log_probability([1, 2])}, "2 tokens for 1 prompts"),
         ({"clean": Marked("a b a", name="a")}, "occurs 2 times"),
         ({"clean": [FACTS[0], "Other"], "corrupt": Noise()}, "the same names"),
