@@ -15,7 +15,7 @@ from torch import Tensor
 from mechuq.errors import MechuqError
 from mechuq.hooks import hook_name
 from mechuq.model import lens as lenses
-from mechuq.model.architectures import bare
+from mechuq.model.architectures import bare, is_adapted, layouts
 from mechuq.model.checks import is_close, trial_ids
 from mechuq.model.device import device_of
 from mechuq.model.linear import Affine, Norm, Writer
@@ -123,7 +123,8 @@ class Wiring:
         return seen
 
     def _learn(self, layer: int, both: dict[str, Float[Tensor, "2 pos ..."]]) -> None:
-        model, block, seen = self.model, self.model.lens.blocks[layer], {site: x[0] for site, x in both.items()}
+        model, block = self.model, self.model.lens.blocks[layer]
+        seen = {site: rows[0].to(model.device) for site, rows in both.items()}
         has_no_other_input = all(is_close(*both[site]) for site in ("attn_out", "mlp_out"))
         _require(has_no_other_input, f"Layer {layer} of this model reads it in some further way.")
         self._writers.append(Writer.of(model, "z", layer, seen["z"][0].numel()))
@@ -137,7 +138,7 @@ class Wiring:
     def _find_norm(
         self, layer: int, sites: Sequence[str], names: list[str], resid: Stream, seen: dict[str, Tensor]
     ) -> None:
-        modules, rows = self.model.lens.blocks[layer]._modules, resid.to(self.model.device).float()
+        modules, rows = self.model.lens.blocks[layer]._modules, resid.float()
         for norm in [*(Norm(self.model, bare(modules[name])) for name in names if name in modules), None]:
             self._norms |= {(site, layer): norm for site in sites}
             is_usual = norm is None or is_close(norm.held(rows, rows), norm(rows))
@@ -147,11 +148,18 @@ class Wiring:
 
 
 def _projection(model: Network, attention: Any, site: str) -> Affine:
-    if lenses.hugging_face_model(model.lens) is not None:
+    if lenses.hugging_face_model(model.lens) is None:
+        own: Any = dict(attention.named_parameters())  # under grouping, only `_W_K` has each key head once
+        weight, bias = (own.get(f"_{name}", own.get(name)) for name in (f"W_{site.upper()}", f"b_{site.upper()}"))
+        return Affine(weight.mT.flatten(0, 1), bias.detach().flatten())
+    if not is_adapted(joint := bare(attention._modules.get("qkv"))):
         return Affine.of(model, attention._modules[site], model.d_model)
-    own = dict(attention.named_parameters())  # under grouping, `W_K` repeats the key heads, and `_W_K` does not
-    weight, bias = (own.get(f"_{x}_{site.upper()}", own.get(f"{x}_{site.upper()}")) for x in "Wb")
-    return Affine(weight.mT.flatten(0, 1), bias.detach().flatten())
+    # The bridge's parts of a joint projection lack its adapter.
+    whole, base = (Affine.of(model, module, model.d_model) for module in (joint, joint.get_base_layer()))
+    parts = [bare(attention._modules[name]).weight for name in HEAD_INPUTS]
+    orders = layouts(model.lens, [*map(len, parts)])
+    rows = min(orders, key=lambda order: (base.weight[order[-1]] - parts[-1]).norm())[HEAD_INPUTS.index(site)]
+    return Affine(whole.weight[rows], whole.bias[rows])
 
 
 def _require(holds: bool, fault: str) -> None:

@@ -25,6 +25,7 @@ from mechuq.patching.circuit_figures import draw_curve, draw_graph
 from mechuq.patching.edges import Task
 from mechuq.patching.graph import Graph
 from mechuq.patching.pairs import paired
+from mechuq.patching.result import saved_description
 from mechuq.storing import require_format, write_whole
 
 FORMAT_VERSION = 1
@@ -260,11 +261,3 @@ def _task(
         raise MechuqError("The edges outside a circuit carry corrupted values: give corrupted prompts, or a Noise.")
     wrapped = as_model(model)
     return Task(wrapped, paired(wrapped, clean, corrupt, metric, last, prepend_bos), metric, float32)
-
-
-def saved_description(path: Path, call: str, otherwise: str) -> dict[str, Any]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return json.loads(file.metadata()[f"mechuq_{call}"])
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise MechuqError(f"{path} is not a saved result of mechuq.{call}, {otherwise}.") from error

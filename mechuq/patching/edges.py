@@ -206,8 +206,8 @@ class _Edges:
         """What a receiver read."""
         if layer is None:
             return seen[self.places[site, layer]]
-        reads_heads = site == "mlp" and not self.graph.is_parallel
-        return seen["resid_pre", layer] + seen["attn_out", layer] if reads_heads else seen["resid_pre", layer]
+        before, added = seen["resid_pre", layer], seen["attn_out", layer]
+        return before.to(added.device) + added if site == "mlp" and not self.graph.is_parallel else before
 
     def _outputs(self, seen: Seen) -> Float[Tensor, "sender token d_model"]:
         return torch.cat([*self._written(seen, 0, len(self.graph.senders))])

@@ -266,6 +266,18 @@ def test_an_ablated_head_sends_nothing(model):
     assert table.query("sender == '1.1'")["score"].any()
 
 
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("family", "adapted"), [("gpt2", ["c_attn"]), ("llama", ["k_proj", "o_proj"])])
+def test_an_adapter_has_the_scores_of_its_merged_model(family, adapted):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=adapted, init_lora_weights=False)
+    own, merged = (peft.get_peft_model(tiny.hf_model(family, **SMALL), config) for _ in range(2))
+    found, expected = (
+        mechuq.circuit(wrapped(x), CLEAN, CORRUPT, METRIC, steps=1) for x in (own, merged.merge_and_unload())
+    )
+    torch.testing.assert_close(found.scores, expected.scores, equal_nan=True, atol=1e-3, rtol=1e-3)
+
+
 def test_bfloat16_is_measured_in_float32():
     narrow, wide = (wrapped(tiny.hf_model("gpt2", **SMALL).bfloat16().to(x)) for x in (torch.bfloat16, torch.float32))
     found, expected = (mechuq.circuit(model, CLEAN, CORRUPT, METRIC, steps=2) for model in (narrow, wide))
