@@ -1,10 +1,11 @@
-"""Fetch the files of replication.toml, and the prompts of IOI and ROME, into studies/data.
+"""Fetch the files of replication.toml, and the prompts of IOI, ROME and Ortu et al., into studies/data.
 
 Each keeps its own licence: see docs/data.md.
 They are public copies on GitHub, each at one commit. Most are cut down, as they were for the published results.
 """
 
 import ast
+import gzip
 import json
 from pathlib import Path
 from urllib.request import urlopen
@@ -35,6 +36,10 @@ def every_fourth_line(content):
     return b"".join(content.splitlines(keepends=True)[::4])
 
 
+def zipped_lines(content):
+    return gzip.compress("".join(json.dumps(record) + "\n" for record in json.loads(content)).encode())
+
+
 def ioi_lists(content):
     """The word lists of a Python file, which is read and never run."""
     wanted = ("NAMES", "ABC_TEMPLATES", "BABA_TEMPLATES", "PLACES", "OBJECTS")
@@ -52,6 +57,10 @@ PROMPTS = {
     "known_1000/known_1000.json": (
         "MaxLEAF3824/gpt_re/a0134700ce4c073ad92b75facb15ae180c9b3e24/data/known_1000.json",
         whole,
+    ),
+    "comp_mech/gpt2_prompts.jsonl.gz": (
+        "francescortu/comp-mech/b66a3564381f944fd0718184189673a92589ce58/data/full_data_sampled_gpt2_with_subjects.json",
+        zipped_lines,
     ),
 }
 FILES = {

@@ -6,5 +6,5 @@ ablation   the effects of words, heads and layers
 controls   the strongest parts together, beside random ones
 direct     `direct_effects`: what each part adds straight to a logit
 entropy    `entropy_neurons`
-result     `Explanation`, whose `view` needs no torch
+result     `Explanation`, whose `view` and `figure` need no torch
 """

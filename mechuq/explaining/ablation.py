@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from mechuq.data.segmenting import WORD, sentence_spans
 from mechuq.engine import Row
 from mechuq.engine.model import Model
 from mechuq.engine.rows import Pattern
-from mechuq.explaining.direct import Shares, decompose, logit_lead
+from mechuq.explaining.direct import Shares, decompose
 from mechuq.hooks import MODULES, Edit
 from mechuq.patching.branches import final_states, trunks, unit_shapes
 
@@ -98,12 +98,15 @@ class Ablator:
         row, model = self.trunk.row, self.model
         start, rivals = min(self.trunk.past.length, self.answering.start), dict([self.rival] if self.rival else [])
 
+        def leads(logits: Float[Tensor, "token vocab"]) -> Float[Tensor, " token"]:
+            others = [own[rivals[at]] if at in rivals else own.mean() for at, own in enumerate(logits)]
+            return logits[range(len(logits)), self.answer.tolist()] - torch.stack(others)
+
         def whole(patterns: Iterable[Pattern]) -> list[Tensor]:
             return [torch.cat([pad(some, (0, row.count - some.shape[-1])) for some in patterns], dim=1)]
 
         again = replace(row, ids=row.ids[start:], past=self.trunk.past.first(start), summary=whole)
-        scores = [partial(logit_lead, token=own, rival=rivals.get(at)) for at, own in enumerate(self.answer.tolist())]
-        shares, _, _, [output] = decompose(model, [again], scores, neurons=False)
+        shares, _, _, [output] = decompose(model, [again], [leads], neurons=False)
         attention = torch.full((model.n_layers, model.lens.cfg.n_heads, row.last, row.count), torch.nan)
         if output.summaries:
             [attention[model.layers_with("pattern")]] = output.stacked_summaries()

@@ -8,9 +8,9 @@ Every norm is held at the scale that it has in the pass, and a soft cap at the f
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Unpack
 
@@ -19,23 +19,25 @@ import plotly.graph_objects as go
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from mechuq import hooks
 from mechuq.drawing.look import Look, Style
 from mechuq.engine import Output, Row, forward
-from mechuq.engine.model import Model, as_model
+from mechuq.engine.model import Cacheable, Model, as_model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, hook_name
-from mechuq.metrics import Metric
+from mechuq.metrics import Metric, Target, log_probability
 from mechuq.model.checks import is_close
 from mechuq.model.lens import Lens, capped
 from mechuq.model.linear import Norm, Vectors, Writer, stream_factor, unembedding
 from mechuq.model.precision import in_float32
 from mechuq.patching.figure import draw_sweep
-from mechuq.patching.prompts import tokenised
+from mechuq.patching.pairs import paired
 
-Score = Callable[[Float[Tensor, " vocab"]], Float[Tensor, ""]]
+Logits = Float[Tensor, "last vocab"]
+Score = Callable[[Logits], Float[Tensor, " last"]]  # of one row, whose `last` positions are measured
 _KINDS = ("layer", "head", "neuron")
 
 
@@ -72,15 +74,15 @@ class Shares:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class DirectEffects(Shares):
+class DirectEffects(Shares, Cacheable):
     """The shares as means over the prompts, on the CPU.
 
     Attributes:
         each: The same for each prompt, as in `each.heads[prompt, layer, head]`.
-        predicted: Each prompt's likeliest next token, by which to split the prompts.
+        predicted: Each prompt's likeliest token at the first position that is measured, by which to split the prompts.
         probability: That token's.
         metric: Its name.
-        ids: The prompt's tokens. A list, if there are several.
+        ids: The tokens that were read. A list, if there are several.
     """
 
     each: Shares
@@ -142,50 +144,62 @@ def direct_effects(
     Args:
         model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
         prompts: One or many, in any form that `mechuq.patch` takes.
-        metric: A token, or one for each prompt, for its logit less the mean logit; or `metrics.logit_difference`.
-            Any other metric is taken to first order.
+        metric: `metrics.logit_difference`; or an answer, or one for each prompt, for its logit less the mean logit,
+            summed over its tokens. Any other metric, or a function of the last logits, is taken to first order.
         neurons: False leaves them out, which saves four bytes for each neuron and prompt.
         prepend_bos: Whether a text starts with BOS. The default is that of `lens.to_tokens`.
         float32: Read a 16-bit model in float32. False is faster on a GPU, and leaves its rounding over.
     """
     wrapped = as_model(model)
-    rows = [Row(prompt.ids) for prompt in tokenised(wrapped, prompts, "prompts", prepend_bos)]
-    name, scores = _scores(wrapped, metric, len(rows))
-    size = wrapped.readout_chunk
+    is_answer = not (isinstance(metric, Metric) or callable(metric) or _are_functions(metric))
+    metric = replace(log_probability(metric), name="Logit") if is_answer else metric
+    rows = [pair.clean for pair in paired(wrapped, prompts, None, metric, 1, prepend_bos)]
+    scores, size = _scores(wrapped, metric, len(rows), is_answer), wrapped.readout_chunk
     with in_float32(wrapped.lens) if float32 else nullcontext():
-        parts = [
-            decompose(wrapped, rows[at : at + size], scores[at : at + size], neurons)
-            for at in range(0, len(rows), size)
-        ]
-    each = {one.name: torch.cat([getattr(part.shares, one.name) for part in parts]) for one in fields(Shares)}
+        starts = range(0, len(rows), size)
+        parts = [decompose(wrapped, rows[at : at + size], scores[at : at + size], neurons) for at in starts]
+
+    def by_prompt(of_parts: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        return torch.cat(list(of_parts)).split([row.last for row in rows])
+
+    each = {
+        kind: torch.stack([own.sum(0) for own in by_prompt(getattr(part.shares, kind) for part in parts)])
+        for kind in vars(parts[0].shares)
+    }
     return DirectEffects(
         **{kind: values.mean(0) for kind, values in each.items()},
         each=Shares(**each),
-        predicted=torch.cat([part.predicted for part in parts]),
-        probability=torch.cat([part.probability for part in parts]),
-        metric=name,
+        predicted=torch.stack([own[0] for own in by_prompt(part.predicted for part in parts)]),
+        probability=torch.stack([own[0] for own in by_prompt(part.probability for part in parts)]),
+        metric=getattr(metric, "name", "Metric"),
         ids=rows[0].ids if len(rows) == 1 else [row.ids for row in rows],
     )
 
 
-def logit_lead(logits: Float[Tensor, " vocab"], token: int, rival: int | None = None) -> Float[Tensor, ""]:
-    """Over a rival, or else over the mean logit, since a shift of all logits changes no probability."""
-    return logits[token] - (logits.mean() if rival is None else logits[rival])
+def _are_functions(metric: Any) -> bool:
+    return isinstance(metric, list | tuple) and any(map(callable, metric))
 
 
-def _scores(model: Model, metric: Any, prompts: int) -> tuple[str, list[Score]]:
-    functions = list(metric) if isinstance(metric, list | tuple) else [metric] * prompts
-    if len(functions) == prompts and all(map(callable, functions)):
-        return "Metric", [lambda logits, own=own: own(logits[None, None]).mean() for own in functions]
+def _scores(model: Model, metric: Any, prompts: int, is_answer: bool) -> list[Score]:
+    """A bare answer's is its logits less the mean logit, since a shift of all logits changes no probability."""
     if not isinstance(metric, Metric):
-        metric = Metric("Logit", lambda logits, clean, token: logit_lead(logits[0], token), (metric,))
+        functions = [metric] * prompts if callable(metric) else metric
+        if len(functions) != prompts or not all(map(callable, functions)):
+            raise MechuqError(f"Give one function of logits, or one for each of the {prompts} prompts.")
+        return [
+            partial(lambda own, logits: torch.as_tensor(own(logits[None])).float().mean()[None], own)
+            for own in functions
+        ]
     if metric.reads_clean:
         raise MechuqError("KL from the clean pass is 0 in that pass, so no part has a direct effect on it.")
 
-    def score(logits: Tensor, ids: Sequence[int]) -> Tensor:
-        return metric.formula(logits[None], None, *ids).sum()
+    def score(logits: Logits, target: Target) -> Float[Tensor, " last"]:
+        value, log_probs = metric.formula(logits[-1:], None, *target.ids), logits.log_softmax(-1)
+        if target.forced and metric.with_start:
+            value = metric.with_start(value, log_probs[range(len(target.forced)), target.forced].sum())
+        return pad(value, (len(logits) - 1, 0)) - (log_probs.mean(-1) if is_answer else 0)
 
-    return metric.name, [partial(score, ids=metric.target(model, index, prompts).ids) for index in range(prompts)]
+    return [partial(score, target=metric.target(model, index, prompts)) for index in range(prompts)]
 
 
 def read_last(model: Model, rows: Sequence[Row], names: Sequence[str]) -> tuple[list[Output], dict[str, Tensor]]:
@@ -203,14 +217,14 @@ def read_last(model: Model, rows: Sequence[Row], names: Sequence[str]) -> tuple[
 
 
 def decompose(model: Model, rows: Sequence[Row], scores: Sequence[Score], neurons: bool) -> Decomposed:
-    """Of one score for each of the rows' `last` positions."""
+    """The rows' scores, at the `last` positions of all rows end to end."""
     for site in MODULES:
         model.require_site(site)
     layers, sites = range(model.n_layers), [*MODULES, "z", *["post"] * neurons]
     names = [hook_name("resid_pre"), *(hook_name(site, at) for site in sites for at in model.layers_with(site))]
     outputs, seen = read_last(model, rows, names)
     with in_float32(model.lens), model.undisturbed():
-        logits, total, bias, last = _read_out(model, torch.cat([output.final for output in outputs]).float(), scores)
+        logits, total, bias, last = _read_out(model, [output.final for output in outputs], scores)
         directions = [last * math.prod(stream_factor(model, later) for later in layers[at:]) for at in layers]
         attention, mlps = (
             torch.stack([(seen[hook_name(site, at)] * directions[at]).sum(-1) for at in layers], dim=1)
@@ -225,17 +239,19 @@ def decompose(model: Model, rows: Sequence[Row], scores: Sequence[Score], neuron
     return Decomposed(shares, logits.argmax(-1).cpu(), logits.softmax(-1).amax(-1).cpu(), outputs)
 
 
-def _read_out(model: Model, final: Vectors, scores: Sequence[Score]) -> tuple[Tensor, Tensor, Tensor, Vectors]:
+def _read_out(
+    model: Model, finals: Sequence[Vectors], scores: Sequence[Score]
+) -> tuple[Tensor, Tensor, Tensor, Vectors]:
     """The logits, each score, what the last biases add to it, and the direction along which it reads the stream."""
     norm, unembed = Norm(model, model.lens.ln_final), unembedding(model)
-    raw = unembed(norm(final))
+    raw = unembed(norm(final := torch.cat(list(finals)).float()))
     logits = capped(model.lens, raw)
     with torch.enable_grad():
-        leaves = [row.detach().requires_grad_() for row in logits]
-        totals = torch.stack([score(leaf) for score, leaf in zip(scores, leaves, strict=True)])
+        leaves = [own.detach().requires_grad_() for own in logits.split([*map(len, finals)])]
+        totals = torch.cat([score(leaf) for score, leaf in zip(scores, leaves, strict=True)])
         if not totals.requires_grad:
             raise MechuqError("This metric has no slope along the logits, so no part has a direct effect on it.")
-        slopes = torch.stack(torch.autograd.grad(totals.sum(), leaves))
+        slopes = torch.cat(torch.autograd.grad(totals.sum(), leaves))
     slopes = slopes * (logits / raw).where(raw != 0, 1)
     normed = unembed.back(slopes)
     return logits, totals.detach(), normed @ norm.bias + slopes @ unembed.bias, norm.back(normed, final)

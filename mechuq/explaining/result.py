@@ -4,15 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Unpack
 
 import pandas as pd
+import plotly.graph_objects as go
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechuq.drawing.look import Style
 from mechuq.drawing.pages import write_page
+from mechuq.engine.model import Cacheable
 from mechuq.errors import MechuqError, require_choice
 from mechuq.explaining.ablation import Stretch
 from mechuq.explaining.controls import NAMED, JointAblation, Part, strongest
+from mechuq.explaining.figure import explanation_figure
 from mechuq.explaining.view import explanation_html
 from mechuq.hooks import Edit
 from mechuq.model.prompts import prompt_line
@@ -21,7 +26,7 @@ _CLEAR_GAIN = math.log(2)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Explanation:
+class Explanation(Cacheable):
     """What raises and lowers a model's confidence in the tokens of an answer. Every effect is exact.
 
     An effect is a token's log-probability with a part ablated, minus that without, as in `mechuq.patch`.
@@ -132,6 +137,10 @@ class Explanation:
             if not any(trial.kind == kind for trial in self.trials) and (best := strongest(parts, 1, "raise")):
                 lines.append(f"Of the {kind}, {best[0].name} raises it most. They are too few to test as a set.")
         return "\n".join([*lines, *map(str, self.trials)])
+
+    def plot(self, token: int | None = None, **style: Unpack[Style]) -> go.Figure:
+        """The total and direct effects on the explained token, or on another of `tokens`, as a figure for print."""
+        return explanation_figure(self, token, **style)
 
     def save(self, path: str | Path) -> None:
         """The interactive view, as an HTML file that opens offline."""

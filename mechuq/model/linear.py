@@ -101,7 +101,10 @@ class Writer:
     def of(cls, model: Network, site: str, layer: int, units: int) -> "Writer":
         """The site is "z" or "post"."""
         block = model.lens.blocks[layer]
-        module, norm = (block.attn, "ln1_post") if site == "z" else (block.mlp, "ln2_post")
+        module, norm = (block.attn, "ln1") if site == "z" else (block.mlp, "ln2")
+        # TransformerLens 3 gives OLMo 2's post-norms the names of pre-norms.
+        is_misnamed = str(getattr(block._modules.get("ln1"), "name", "")).startswith("post_")
+        norm += "" if is_misnamed else "_post"
         if hugging_face_model(model.lens) is None:
             weight, bias = (module.W_O.flatten(0, 1), module.b_O) if site == "z" else (module.W_out, module.b_out)
             projection = Affine(weight.T, bias.to(model.device).float())

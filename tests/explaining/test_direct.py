@@ -123,6 +123,19 @@ def test_another_metric_is_taken_to_first_order(model):
         close(found.total, log_probs[5]), close(found.left_over, log_probs.exp() @ log_probs)
 
 
+def test_a_longer_answer_is_summed_over_its_tokens_and_a_difference_taken_where_it_begins(model):
+    ids, (first, second) = PROMPTS[0], model.text.encode_after("It is", "xy")[1]
+    longer = torch.cat([ids, torch.tensor([first])])
+    whole = mechuq.direct_effects(model, [ids, ids], ["xy", "x"])
+    apart = mechuq.direct_effects(model, [ids, longer], [first, second])
+    close(whole.each.heads, torch.stack([apart.each.heads.sum(0), apart.each.heads[0]]))
+    close(whole.each.left_over, torch.zeros(2))
+    assert whole.predicted.tolist() == [apart.predicted[0]] * 2
+    close(whole.cache(model)["resid_post", -1], model.states(longer).detach())
+    for metric in (metrics.logit_difference("xy", "xz"), metrics.probability("xy"), metrics.log_probability({5, 6})):
+        close(mechuq.direct_effects(model, ids, metric).total, mechuq.measure(model, ids, metric)[0])
+
+
 @pytest.mark.parametrize(
     ("metric", "message"),
     [(metrics.kl(), "KL"), ([5, 6], "for 3 prompts"), (lambda logits: logits.argmax().float(), "no slope")],

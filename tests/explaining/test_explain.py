@@ -69,6 +69,8 @@ def test_every_effect_equals_hugging_faces_hooks(model, found):
     close(found.without_context, Oracle(model, None).log_probs())
     close(found.lens[-1], found.log_probs)
     assert found.ids.tolist() == [*oracle.ids, *oracle.answer]
+    close(found.cache(model)["pattern", 2][0, :, oracle.start : -1, :-1], found.attention[2])
+    assert "Mine" in found.plot(0, title="Mine").to_json()
     words = ["".join(found.prompt[at] for at in one.positions).strip() for one in found.stretches]
     assert words[0] == "Ada" and words[-4:] == ["Who", "wrote", "it", "?"]
 

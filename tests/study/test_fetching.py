@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -17,6 +18,7 @@ def halueval(*lengths):
 
 SERVED = {
     "ioi": "import torch\nNAMES = ['Ada']\nOTHER = torch.zeros(1)",
+    "comp_mech": "[1, 2]",
     "triviaqa": "0\r\n1\n2\n3\n4\n",
     "hotpotqa": "[0, 1, 2, 3]",
     "halueval": halueval(*range(1001)),
@@ -43,6 +45,7 @@ def test_it_fetches_what_the_study_reads(server, tmp_path):
     assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
     assert json.loads(found["hotpotqa"]) == [0, 3] and json.loads(found["ioi"]) == {"NAMES": ["Ada"]}
     assert json.loads(found["squad"]) == squad(641, 640, 1) and json.loads(found["squad2"]) == squad(641, 640, 3)
+    assert gzip.decompress(found["comp_mech"]) == b"1\n2\n"
     assert found["halueval"].decode() == halueval(*range(1000))
 
 
