@@ -1,4 +1,4 @@
-"""Exact sweeps on GPT-2, of cells and of paths, beside TransformerLens and batched nnsight, and what screening finds."""
+"""Sweeps of cells and of paths on GPT-2, beside TransformerLens and batched nnsight, and what screening finds."""
 
 from functools import partial
 from itertools import product

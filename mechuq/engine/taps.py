@@ -171,7 +171,7 @@ class BatchEdits:
             for layer in (layer for layer in edit.layers if layer >= row.first_layer):
                 value, strength = edit.at(values[layer], places), edit.at(strengths[layer], places)
                 piece = _Piece(edit, start + tokens, value, strength, row.past.length + tokens)
-                where = (edit.heads, edit.neurons, id(edit.directions))
+                where = (edit.heads, edit.neurons, id(edit.basis))
                 kind = (edit.operation, where, _form(edit, value), _form(edit, strength))
                 self.pieces[edit.site, layer][earlier[edit.site, layer], kind].append(piece)
                 earlier[edit.site, layer] += 1

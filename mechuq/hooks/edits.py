@@ -1,8 +1,9 @@
 """An intervention as data. The engine applies it to rows of a batch, and `Edit.hooks` to a plain model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -64,6 +65,7 @@ class Edit:
         keys: In a pattern, the tokens that are attended to, counted as `positions` are. No edit lets a token attend to
             a later one, and an edited pattern is not normalised again.
         directions: A vector or a matrix of rows, along the last axis. Only the part within their span is changed.
+        basis: Orthonormal rows with that span.
     """
 
     site: str
@@ -76,6 +78,7 @@ class Edit:
     strength: Tensor | float = 1.0
     keys: Sequence[int] | slice | None = None
     directions: Float[Tensor, "*direction width"] | None = None
+    basis: Float[Tensor, "rank width"] | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         require_choice("operation", self.operation, OPERATIONS)
@@ -87,6 +90,7 @@ class Edit:
         self._settle_site(tuple(heads_by_layer(pairs or ())))
         if self.directions is not None:
             object.__setattr__(self, "directions", as_directions(self.directions))
+            object.__setattr__(self, "basis", _basis(self.directions))
         for name in ("value", "strength"):
             object.__setattr__(self, name, _as_numbers(name, getattr(self, name)))
             self._require_shape(getattr(self, name))
@@ -169,10 +173,10 @@ class Edit:
     def unit_axes(self) -> int:
         return 2 if self.site in BY_HEAD else 1
 
-    @cached_property
+    @property
     def parts(self) -> list["Edit"]:
         """Edits with the same heads in all their layers, which together do what this one does."""
-        if (pairs := head_pairs(self.heads)) is None:
+        if not (pairs := self.heads) or not isinstance(pairs[0], tuple):
             return [self]
 
         def of_layer(given: Tensor | float, layer: int) -> Tensor | float:
@@ -197,8 +201,10 @@ class Edit:
         """The same edit for a prompt of this length, with every position counted from the first token."""
         if not self.counts_from_end:
             return self
-        positions, keys = (from_start(tokens, prompt_length) for tokens in (self.positions, self.keys))
-        return replace(self, positions=positions, keys=keys)
+        placed = copy(self)  # with its basis, so that the engine can apply it to all rows as one
+        for name in OF_TOKENS:
+            object.__setattr__(placed, name, as_indices(name, from_start(getattr(self, name), prompt_length)))
+        return placed
 
     def is_within(self, length: int) -> bool:
         """Whether a sequence of so many tokens has every listed position, or the start of a slice."""
@@ -277,19 +283,11 @@ class Edit:
         return edited
 
     def _changed(self, old: Tensor, value: Tensor | float, strength: Tensor | float) -> Tensor:
-        if self.directions is None:
+        if self.basis is None:
             return _combine(self.operation, old, value, strength)
-        wide, basis = old.float(), self._basis.to(old.device, non_blocking=old.is_cuda)
+        wide, basis = old.float(), self.basis.to(old.device, non_blocking=old.is_cuda)
         with torch.autocast(old.device.type, enabled=False):
             return (wide + (_combine(self.operation, wide, value, strength) - wide) @ basis.T @ basis).to(old.dtype)
-
-    @cached_property
-    @torch.inference_mode(False)  # or a later pass could take no gradient through it
-    def _basis(self) -> Float[Tensor, "rank width"]:
-        """Orthonormal rows with the span of `directions`, which may depend on each other."""
-        assert self.directions is not None
-        _, sizes, rows = torch.linalg.svd(normalize(self.directions.cpu().double(), dim=-1), full_matrices=False)
-        return rows[sizes > DEPENDENT * sizes[0]].float()
 
     def _settle_site(self, layers_of_heads: tuple[int, ...]) -> None:
         site, layer = parse_site(self.site)
@@ -342,6 +340,12 @@ def as_directions(given: Any) -> Float[Tensor, "direction width"]:
     if rows.ndim != 2 or not rows.numel() or not rows.isfinite().all() or not rows.any():
         raise MechuqError(f"Directions are a vector or a matrix of rows, finite and not all 0, unlike {given!r:.60}.")
     return rows
+
+
+def _basis(directions: Float[Tensor, "direction width"]) -> Float[Tensor, "rank width"]:
+    """Orthonormal rows with the span of these, which may depend on each other."""
+    _, sizes, rows = torch.linalg.svd(normalize(directions.cpu().double(), dim=-1), full_matrices=False)
+    return rows[sizes > DEPENDENT * sizes[0]].float()
 
 
 def _combine(operation: str, activation: Tensor, value: Tensor | float, strength: Tensor | float) -> Tensor:

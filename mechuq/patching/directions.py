@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from mechuq.errors import MechuqError
 from mechuq.hooks.edits import DEPENDENT, as_directions
-from mechuq.hooks.sites import parse_site
+from mechuq.hooks.sites import BY_HEAD, parse_site
 
 Coordinates = Float[Tensor, "... direction"]
 Activation = Float[Tensor, "... width"]
@@ -36,6 +36,8 @@ class Directions:
         if not hasattr(along, "W_dec"):
             return cls(normalize(as_directions(along).float(), dim=-1).to(device))
         found = cls(along.W_dec.detach().float().to(device), along)
+        if found.home[0] in BY_HEAD or hasattr(getattr(along, "cfg", None), "d_out"):
+            raise MechuqError("An autoencoder to patch along reads and writes one site without heads, unlike this one.")
         trial = torch.randn(2, found.vectors.shape[1], generator=torch.Generator().manual_seed(0))
         features = along.encode(trial.to(along.W_dec))
         decoded, expected = along.decode(features).float().diff(dim=0), (features @ along.W_dec).float().diff(dim=0)

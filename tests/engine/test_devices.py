@@ -74,6 +74,26 @@ def test_a_pretended_gpu_gives_the_results_of_the_cpu(pretended, folder_of, on_c
     assert_same(found, on_cpu(name, call), call)
 
 
+@pytest.mark.parametrize(("name", "device"), [("llama", "mps"), ("gpt2", "auto")])
+def test_paths_directions_and_patterns_give_the_results_of_the_cpu(pretended, folder_of, model_of, name, device):
+    rows, metric = torch.eye(tiny.D_MODEL)[:2], mechuq.metrics.entropy()
+    edits = [mechuq.Edit.project("mlp_out", 2, rows), mechuq.Edit("attn_scores", 3, "scale", torch.ones(1), keys=[1])]
+    sweeps = [
+        {"to": [("q", 1, 0), ("mlp", 2), "logits"], "sites": "pattern", "heads": [(0, 1)]},
+        {"to": ("v", 3), "through_mlps": True, "along": rows, "by": "direction"},
+        {"along": rows, "by": "direction", "method": "gradient"},
+    ]
+
+    def results(model):
+        found = [mechuq.patch(model, PROMPT[:4], PROMPT[4:8], metric, layers=0, **one).effects for one in sweeps]
+        return [*found, mechuq.measure(model, PROMPT, metric, edits)]
+
+    model = pretended(folder_of(name), device)
+    with PretendGPU():
+        found = results(model)
+    assert_same(found, results(model_of(name)), "patch")
+
+
 def test_a_users_own_spread_model_is_watched_and_scored(model, folder_of):
     def verdicts(device):
         plain = AutoModelForCausalLM.from_pretrained(folder_of("llama"), device_map=device)

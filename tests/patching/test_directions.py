@@ -102,6 +102,7 @@ class Rescaling(Autoencoder):
         ({"along": ROWS, "sites": ["z"]}, "a space for each head"),
         ({"along": ROWS, "neurons": [40]}, "from 0 to 39"),
         ({"along": Autoencoder(), "ablate": "mean"}, "no mean"),
+        ({"along": SimpleNamespace(W_dec=ROWS, cfg=SimpleNamespace(d_out=32))}, "one site"),
         ({"along": Rescaling()}, "rescales"),
     ],
 )
