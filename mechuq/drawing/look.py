@@ -122,6 +122,9 @@ DISPLAY_NAMES = {
     # Label rules
     "rouge_l": "ROUGE-L",
     "rouge_l:0.5": "ROUGE-L",
+    "rouge_l:0.3": "ROUGE-L at 0.3",
+    "rouge_l:0.7": "ROUGE-L at 0.7",
+    "exact_match": "exact match",
 }
 
 
@@ -154,10 +157,10 @@ def curve(x: Any, y: Any, marker: dict[str, Any]) -> dict[str, Any]:
     return {"x": list(x), "y": list(y), "mode": "lines+markers", "line": line, "marker": {"size": 5} | marker}
 
 
-def interval_band(x: Any, low: Any, high: Any, colour: str) -> dict[str, Any]:
+def interval_band(x: Any, low: Any, high: Any, colour: str, opacity: float = 0.13) -> dict[str, Any]:
     x, low, high = (np.asarray(values) for values in (x, low, high))
     outline = {"x": np.concatenate([x, x[::-1]]), "y": np.concatenate([high, low[::-1]])}
-    fill = {"fill": "toself", "fillcolor": "rgba({}, {}, {}, 0.13)".format(*hex_to_rgb(colour))}
+    fill = {"fill": "toself", "fillcolor": "rgba({}, {}, {}, {})".format(*hex_to_rgb(colour), opacity)}
     return outline | fill | {"mode": "none", "hoverinfo": "skip", "showlegend": False}
 
 

@@ -1,7 +1,7 @@
 """A grid of panels, laid out in pixels from the text that it has to hold, so that none is cut off or overlaps."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,15 @@ from mechuq.drawing.look import GREY, LARGE, LINE, SMALL, Look, plain
 
 # Pixels: of an axis's ticks, of the numbers beside them, and of a legend's row and of the symbol of its entries.
 _TICKS, _NUMBERS, _LEGEND_ROW, _LEGEND_SYMBOL = 8, 28, 19, 46
+SHADE = 0.14
 _EDGE = 14  # half of the last number on an axis
 
 
 class Panels:
     """As many panels side by side as are `narrowest` wide, in one column of a paper if they all fit, or else in two.
 
-    Only the first of each line has labels at its left, which take `left` pixels. A colour bar takes the `right`.
+    Only the first of each line has labels at its left, which take `left` pixels, unless each has its `own_y`. A colour
+    bar takes the `right`. With `headings`, the panels come in as many equal groups, each under its heading.
     """
 
     def __init__(
@@ -30,23 +32,29 @@ class Panels:
         right: float = _EDGE,
         gap: float = 24,
         most_across: int = 4,
+        own_y: bool = False,
+        headings: Sequence[str] = (),
     ) -> None:
         self.look, self.titles, self.right, self.gap = look, titles, right, gap
-        self.left = left + _TICKS + LINE + 4
+        self.left, self.own_y = left + _TICKS + LINE + 4, own_y
+        self.group = len(titles) // len(headings) if headings else 1
+        self.headings = {self.group * index: text for index, text in enumerate(headings) if text}
 
         def fitting(width: float) -> int:
             return int((width - self.left - right + gap) // (narrowest + gap))
 
         self.is_wide = fitting(look.column) < min(len(titles), most_across)
         self.width = look.page if self.is_wide else look.column
-        self.down = math.ceil(len(titles) / max(1, min(most_across, fitting(self.width))))
-        self.across = math.ceil(len(titles) / self.down)
+        across = math.ceil(len(titles) / math.ceil(len(titles) / max(1, min(most_across, fitting(self.width)))))
+        self.across = max(some for some in range(1, across + 1) if not (some % self.group and self.group % some))
+        self.down = math.ceil(len(titles) / self.across)
         self.panel_width = (self.width - self.left - right + gap) / self.across - gap
         self.xs: list[dict[str, Any]] = [{} for _ in titles]
         self.ys: list[dict[str, Any]] = [{} for _ in titles]
         self._traces: list[dict[str, Any]] = []
         self._shapes: list[dict[str, Any]] = []
         self._legend: dict[str, None] = {}
+        self._keys: dict[int, str] = {}
 
     @property
     def lines(self) -> list[range]:
@@ -60,6 +68,11 @@ class Panels:
         self._traces.append({"type": "scatter"} | legend | trace | _axes(panel, "xaxis", "yaxis"))
         self._legend |= {name: None} if name else {}
 
+    def key_over(self, panel: int, entries: Mapping[str, tuple[str, str]]) -> None:
+        """A legend of this panel alone, under its title. Each name has a colour, and a character for its symbol."""
+        keys = (f'<span style="color:{colour}">{sign}</span> {plain(name)}' for name, (colour, sign) in entries.items())
+        self._keys[panel] = "   ".join(keys)
+
     def shape(self, panel: int, **shape: Any) -> None:
         """It spans the panel in a direction for which it has no ends."""
         refs = _axes(panel, "xref", "yref")
@@ -68,6 +81,10 @@ class Panels:
                 shape |= {f"{axis}0": 0, f"{axis}1": 1}
                 refs[f"{axis}ref"] += " domain"
         self._shapes.append(shape | refs)
+
+    def shade(self, panel: int, colour: str = GREY, **ends: float) -> None:
+        """A pale stretch, behind what is drawn."""
+        self.shape(panel, type="rect", fillcolor=colour, opacity=SHADE, line={"width": 0}, layer="below", **ends)
 
     def guide(self, panel: int, **ends: float) -> None:
         """A dashed line, such as that of chance."""
@@ -87,8 +104,13 @@ class Panels:
         x_titles, y_titles = ([text] * count if isinstance(text, str) else text for text in (x_title, y_title))
         room = self.panel_width + min(self.gap - 6, 2 * self.right)
         titles = ["<br>".join(look.wrapped(part, room, LARGE) for part in text.split("\n")) for text in self.titles]
+        titles = ["<br>".join(filter(None, [text, self._keys.get(panel)])) for panel, text in enumerate(titles)]
+        group_room = min(self.group, self.across) * (self.panel_width + self.gap) - self.gap
+        headings = {panel: look.wrapped(text, 0.9 * group_room, LARGE) for panel, text in self.headings.items()}
         x_titles = [look.wrapped(text, room, LARGE) for text in x_titles]
-        overs = [max(_height(titles[panel]) for panel in line) + 6 for line in self.lines]
+        of_titles = [max(_height(titles[panel]) for panel in line) for line in self.lines]
+        of_headings = [max(_height(headings.get(panel, "")) for panel in line) for line in self.lines]
+        overs = [own + 6 + (more and more + 4) for own, more in zip(of_titles, of_headings, strict=True)]
         unders = [max(_height(x_titles[panel]) for panel in line) + below + _TICKS + 8 for line in self.lines]
         inner_width = self.width - self.left - self.right
         inner_height = sum(heights) + sum(overs[1:]) + sum(unders[:-1])
@@ -101,11 +123,14 @@ class Panels:
                 x_domain = [start / inner_width, min(1, (start + self.panel_width) / inner_width)]
                 x = {"title": {"text": x_titles[panel]}, "tickangle": 0} | self._ticks(self.xs[panel])
                 y: dict[str, Any] = {"showticklabels": False, "ticks": ""}
-                if place == 0:
-                    y = {"title": {"text": plain(y_titles[panel])}}
+                if place == 0 or self.own_y:
+                    y = {"title": {"text": look.wrapped(y_titles[panel], heights[number] + 50, LARGE)}}
                 layout[f"xaxis{refs['x'][1:]}"] = {"domain": x_domain, "anchor": refs["y"]} | x | self.xs[panel]
                 layout[f"yaxis{refs['y'][1:]}"] = {"domain": y_domain, "anchor": refs["x"]} | y | self.ys[panel]
                 notes += [_title(titles[panel], sum(x_domain) / 2, y_domain[1])] if titles[panel] else []
+                if panel in headings:
+                    beside = {"xanchor": "left", "align": "left", "yshift": of_titles[number] + 1}
+                    notes.append(_title(f"<b>{headings[panel]}</b>", x_domain[0], y_domain[1]) | beside)
             top -= heights[number] + unders[number] + overs[(number + 1) % self.down]
 
         margin = {"l": self.left, "r": self.right, "t": overs[0] + self._legend_height(), "b": unders[-1]}

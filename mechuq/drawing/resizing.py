@@ -53,6 +53,7 @@ def stretched(figure: go.Figure, height: int) -> go.Figure:
     for part in (figure.layout[name] for name in figure.layout.to_plotly_json()):
         if isinstance(part, go.layout.Legend) and part.y is not None:
             part.y = moved(part.y)
-        if isinstance(part, go.layout.Coloraxis) and (bar := part.colorbar).yanchor == "bottom" and not bar.lenmode:
+        bar = part.colorbar if isinstance(part, go.layout.Coloraxis) else None
+        if bar and bar.yanchor == "bottom" and bar.lenmode != "pixels" and None not in (bar.y, bar.len):
             bar.y, bar.len = moved(bar.y), moved(bar.y + bar.len) - moved(bar.y)
     return figure.update_layout(height=height)

@@ -4,7 +4,6 @@ from mechuq.evaluation.comparison import across_models, compare, evaluate
 from mechuq.evaluation.dud import (
     ablations,
     layer_auroc,
-    noise_trial,
     peak_layers,
     quadrant_summary,
     quadrants,
@@ -17,8 +16,10 @@ from mechuq.evaluation.heldout import fold_numbers, held_out
 from mechuq.evaluation.intervals import ece_interval
 from mechuq.evaluation.interventions import changes, telling_heads
 from mechuq.evaluation.paper_claims import claims
+from mechuq.evaluation.risks import rejection_curves, reliability
 from mechuq.evaluation.robustness import label_rules, transfer
 from mechuq.evaluation.span_metrics import spans
+from mechuq.evaluation.variants import dud_variants, noise_trial
 
 __all__ = [
     "ablations",
@@ -27,6 +28,7 @@ __all__ = [
     "changes",
     "claims",
     "compare",
+    "dud_variants",
     "ece_interval",
     "evaluate",
     "example_table",
@@ -40,6 +42,8 @@ __all__ = [
     "peak_layers",
     "quadrant_summary",
     "quadrants",
+    "rejection_curves",
+    "reliability",
     "restoration_curves",
     "score_table",
     "spans",

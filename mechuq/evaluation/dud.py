@@ -1,34 +1,31 @@
-"""DUD's restoration scores over a run: their shape, which layers tell wrong answers from right ones, and its noise."""
-
-from dataclasses import replace
-from functools import partial
+"""DUD's restoration scores over a run: their shape, and which layers tell wrong answers from right ones."""
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from scipy.stats import binomtest
 from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import compared_rows, paired_aurocs
 from mechuq.evaluation.heldout import (
     Mask,
-    Task,
-    Values,
     held_out,
     labels,
-    out_of_fold,
-    raw_scores,
-    registered_probe,
     splits,
     usable,
 )
 from mechuq.evaluation.metrics import auroc
 from mechuq.runs import Run
 
-DUD_KINDS = ("dud", "dud_answer", "dud_gradient")
+# The kinds of each direction, the most exact first. Those of the gradient give changes in log-probability, not scores.
+RESTORING = ("dud", "dud_answer", "dud_gradient")
+NOISING = ("dud_noising", "dud_noising_answer", "dud_noising_gradient")
+GRADIENTS = (RESTORING[-1], NOISING[-1])
+DUD_KINDS = (*RESTORING[:-1], *NOISING[:-1], *GRADIENTS)
 MODULES = ("attention", "mlp")
 QUADRANTS = ("Q1 neither", "Q2 attention", "Q3 MLP", "Q4 both")
-DIVIDED, UNDIVIDED, TOTAL_EFFECT = "divided by the total effect", "not divided", "total effect alone"
+_FOLDS, _SIMULATED_SITES = 5, 200_000
 
 
 def dud_method(run: Run, method: str | None) -> str:
@@ -36,7 +33,27 @@ def dud_method(run: Run, method: str | None) -> str:
     return run.first_of_kind(DUD_KINDS, method)
 
 
-def _profiles(run: Run, method: str) -> Float[np.ndarray, "n 2 layer"]:
+def of_each_direction(run: Run) -> list[str]:
+    """The run's most exact DUD that restores, and its most exact that noises."""
+    return [*run.of_kind(*RESTORING)[:1], *run.of_kind(*NOISING)[:1]]
+
+
+def direction(run: Run, method: str) -> str:
+    """As `trace` calls it."""
+    return "corrupt" if run.methods[method].kind in NOISING else "restore"
+
+
+def noise_ratio(run: Run, method: str) -> float:
+    return float(run.methods[method].prepared["noise_ratio"])
+
+
+def papers_layers(first: int, last: int, n_layers: int) -> range:
+    """The layers that lie as far up as these do among the paper's 32."""
+    start = min(round(first * n_layers / 32), n_layers - 1)
+    return range(start, max(start + 1, round((last + 1) * n_layers / 32)))
+
+
+def profiles_of(run: Run, method: str) -> Float[np.ndarray, "n 2 layer"]:
     return run.features(method).reshape(len(run), 2, -1)
 
 
@@ -52,7 +69,7 @@ def restoration_curves(run: Run, method: str | None = None) -> pd.DataFrame:
     Empty answers, whose zeros are not measurements, are left out here and in `quadrants`.
     """
     method = dud_method(run, method)
-    profiles, (labelled, wrong) = _profiles(run, method), labels(run)
+    profiles, (labelled, wrong) = profiles_of(run, method), labels(run)
     scored = (run.results(method)["scored"] & ~run.table["empty"]).to_numpy()
     kinds = {"right": labelled & ~wrong, "wrong": wrong} if labelled.any() else {"all": scored}
     frames = []
@@ -67,21 +84,39 @@ def restoration_curves(run: Run, method: str | None = None) -> pd.DataFrame:
 
 
 def layer_auroc(run: Run, method: str | None = None) -> pd.DataFrame:
-    """Each site's AUROC alone: its mean and spread over the folds, with its sign chosen on the training fold."""
+    """Each site's AUROC alone: its mean and spread over the folds, with its sign chosen on the training fold.
+
+    `chance_low` and `chance_high` are the `chance_range` of the best site.
+    """
     method = dud_method(run, method)
-    profiles, wrong = _profiles(run, method), labels(run).wrong
+    profiles, wrong = profiles_of(run, method), labels(run).wrong
 
     def each_site(rows: Mask) -> Float[np.ndarray, "2 layer"]:
         return np.apply_along_axis(lambda scores: auroc(wrong[rows], scores), 0, profiles[rows])
 
+    rows = usable(run, method)
     by_fold = [
         np.where(each_site(train) >= 0.5, tested := each_site(test), 1 - tested)
-        for train, test in splits(run, usable(run, method))
+        for train, test in splits(run, rows)
         if len(np.unique(wrong[test])) == 2
     ]
     if not by_fold:
         raise MechuqError("No fold has both right and wrong answers.")
-    return by_site({"auroc": np.mean(by_fold, axis=0), "spread": np.std(by_fold, axis=0)})
+    table = by_site({"auroc": np.mean(by_fold, axis=0), "spread": np.std(by_fold, axis=0)})
+    return table.assign(**chance_range(rows.sum(), wrong[rows].sum(), len(table)))
+
+
+def chance_range(answers: int, wrong: int, sites: int) -> dict[str, float]:
+    """Where the best of so many sites lies 95 times in 100, by `layer_auroc`, if none knows anything of the labels.
+
+    The sites are taken as independent. The best of sites that move together is a little lower.
+    """
+    # A fold's AUROC is about normal, with the variance of the Mann-Whitney statistic.
+    deviation = np.sqrt(_FOLDS * (answers + _FOLDS) / (12 * wrong * (answers - wrong)))
+    by_fold = np.random.default_rng(0).normal(0, deviation, (_FOLDS, _SIMULATED_SITES))
+    one_site = 0.5 + (np.sign(by_fold.sum(0) - by_fold) * by_fold).mean(0)
+    low, high = np.quantile(one_site, np.power([0.025, 0.975], 1 / sites)).clip(max=1)
+    return {"chance_low": float(low), "chance_high": float(high)}
 
 
 def peak_layers(run: Run, method: str | None = None) -> pd.DataFrame:
@@ -112,7 +147,7 @@ def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> 
     method, layer = dud_method(run, method), quadrant_layer(run.n_layers) if layer is None else layer
     if layer not in range(run.n_layers):
         raise MechuqError(f"The layer must be from 0 to {run.n_layers - 1}, not {layer}.")
-    scores, wrong, rows = _profiles(run, method)[:, :, layer], labels(run).wrong, usable(run, method)
+    scores, wrong, rows = profiles_of(run, method)[:, :, layer], labels(run).wrong, usable(run, method)
     rows &= ~run.table["empty"].to_numpy()
     number = np.zeros(len(run), dtype=int)
     for train, test in splits(run, rows):
@@ -122,7 +157,7 @@ def quadrants(run: Run, method: str | None = None, layer: int | None = None) -> 
 
 
 def quadrant_summary(run: Run, method: str | None = None, layer: int | None = None) -> pd.DataFrame:
-    """A row per quadrant: its error rate, and the mean confidence of its right and of its wrong answers."""
+    """A row per quadrant: its error rate with Wilson's 95% interval, and the mean confidence of each kind of answer."""
     return by_quadrant(quadrants(run, method, layer))
 
 
@@ -130,7 +165,7 @@ def by_quadrant(table: pd.DataFrame) -> pd.DataFrame:
     table = table.assign(
         right=table["confidence"].mask(table["wrong"]), erring=table["confidence"].where(table["wrong"])
     )
-    return (
+    summary = (
         table.groupby("quadrant", observed=False)
         .agg(
             n=("id", "size"),
@@ -140,6 +175,11 @@ def by_quadrant(table: pd.DataFrame) -> pd.DataFrame:
         )
         .reset_index()
     )
+    summary[["error_rate_low", "error_rate_high"]] = [
+        binomtest(round(row.error_rate * row.n), row.n).proportion_ci(method="wilson") if row.n else (np.nan, np.nan)
+        for row in summary.itertuples()
+    ]
+    return summary
 
 
 def ablations(run: Run, method: str | None = None, resamples: int = 1000, progress: bool = True) -> pd.DataFrame:
@@ -158,56 +198,3 @@ def module_columns(run: Run) -> dict[str, list[int]]:
     """The columns of a profile that are left with one module alone."""
     attention, mlp = np.arange(2 * run.n_layers).reshape(2, -1).tolist()
     return {"attention only": attention, "MLP only": mlp}
-
-
-def noise_trial(run: Run, resamples: int = 1000) -> pd.DataFrame:
-    """AUROC against noise, for a run that holds one kind of DUD at several levels of it. A row per level and features.
-
-    The `features` are DUD's scores, which are divided by the total effect; the probability that each restoration gives
-    back, not divided, read by the same probe; and the total effect alone, with its sign chosen on the training fold.
-    `dud_gradient` never divides. `difference`, `low` and `high` are the paired change from the method's own features.
-    """
-    if not (methods := noise_methods(run)):
-        raise MechuqError(f"{run.path} does not hold one kind of DUD at two or more levels of noise.")
-    judged, table = compared_rows(run), []
-    for method in methods:
-        if run.methods[method].kind == "dud_gradient":
-            scores = {UNDIVIDED: raw_scores(run, method)}
-        else:
-            key = ("undivided", method, registered_probe(run, method))
-            scores = {DIVIDED: raw_scores(run, method), UNDIVIDED: run.remember(key, partial(_undivided, run, method))}
-        scores[TOTAL_EFFECT] = _total_effect(run, method)
-        found = paired_aurocs(run, judged[method][0], list(scores.values()), resamples)
-        table.append(found.assign(method=method, noise_ratio=_ratio(run, method), features=list(scores)))
-    return pd.concat(table).set_index(["method", "noise_ratio", "features"]).reset_index()
-
-
-def noise_methods(run: Run) -> list[str]:
-    """Of the most exact kind of DUD that has several levels of noise, a method for each, the weakest first."""
-    for kind in DUD_KINDS:
-        if len(by_ratio := {_ratio(run, name): name for name in reversed(run.of_kind(kind))}) > 1:
-            return [by_ratio[ratio] for ratio in sorted(by_ratio)]
-    return []
-
-
-def _ratio(run: Run, method: str) -> float:
-    return float(run.methods[method].prepared["noise_ratio"])
-
-
-def _undivided(run: Run, method: str) -> Values:
-    task = Task.of(run, method)
-    given_back = np.full_like(task.features, np.nan)
-    pairs = zip(run.arrays(method, "p_restored"), run.arrays(method, "p_corrupt"), strict=True)
-    for row, (restored, corrupt) in enumerate(pairs):
-        if restored is not None and corrupt is not None:
-            given_back[row] = (restored - corrupt).sum(-1).flatten() / max(1, len(corrupt))
-    return out_of_fold(run, usable(run, method), replace(task, features=given_back).predict)
-
-
-def _total_effect(run: Run, method: str) -> Values:
-    effect, wrong = run.results(method)["total_effect"].to_numpy(dtype=float), labels(run).wrong
-
-    def predict(train: Mask, test: Mask) -> Values:
-        return effect[test] if auroc(wrong[train], effect[train]) >= 0.5 else -effect[test]
-
-    return out_of_fold(run, usable(run, method), predict)

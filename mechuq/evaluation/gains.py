@@ -27,7 +27,7 @@ from mechuq.runs import Run
 
 LEADING_KINDS = ("combined", "fused")
 _SCRATCH = "likelihoods and more"  # no method of a run can have a space in its name
-CURVE_KINDS = ("combined", "linear_probe", "dud", "dud_answer", "dud_gradient", "flue")
+CURVE_KINDS = ("combined", "linear_probe", *DUD_KINDS, "flue", "flue_tuned")
 _FEWEST_LABELS = 25
 # A size nearer than this to all the labels would cost as much as they do, and show nothing new.
 _LARGEST_SHARE = 0.75
@@ -80,7 +80,7 @@ def added_value(run: Run, methods: Sequence[str] | None = None, resamples: int =
 
 def added_methods(run: Run) -> list[str]:
     """`flue` and `flue_mean` store the same measures, so one stands for both."""
-    return [*run.of_kind(*DUD_KINDS), *run.of_kind(*FLUE_KINDS)[:1]]
+    return [*run.of_kind(*DUD_KINDS), *run.of_kind("flue", "flue_mean")[:1], *run.of_kind("flue_tuned")]
 
 
 def _regressed(run: Run, rows: Mask, features: np.ndarray, starts: Sequence[int]) -> Values:

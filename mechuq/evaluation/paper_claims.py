@@ -29,7 +29,7 @@ from mechuq.runs import Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
 # The gradient gives no restoration scores, so it cannot stand for DUD.
-_DUD = ("dud", "dud_answer")
+_DUD, _NOISING = ("dud", "dud_answer"), ("dud_noising", "dud_noising_answer")
 _LIKELIHOODS = ("perplexity", "sequence_probability", "token_entropy")
 _SAMPLING = ("ln_entropy", "semantic_entropy", "semantic_entropy_discrete", "sar", "eigenscore", "p_true")
 _PROBES = ("saplma", "sep", "icr", "linear_probe")
@@ -64,6 +64,7 @@ def claims(runs: Run | Iterable[Run], transfer: Iterable[Run] | None = None) -> 
 
     The `verdict` is "holds" where the whole 95% interval lies on the claim's side of its `bound`, "does not hold"
     where all of it lies on the other, and otherwise "can't tell". `label` is the rule that judged the answers.
+    Noising and the tuned lens are not the papers' methods, so each has claims of its own, after the paper's.
 
     Args:
         runs: Any number of runs.
@@ -102,7 +103,7 @@ def claims_under_both_labels(run: Run) -> pd.DataFrame:
 def transfer_claims(runs: Mapping[str, Run], wanted: Iterable[str]) -> dict[str, pd.DataFrame]:
     """The same for the claim of transfer between these runs, for those that are wanted."""
     views = {name: under_both_labels(run) for name, run in runs.items()}
-    claims = [[_transfer_claim([own[index] for own in views.values()])] for index in (0, -1)]
+    claims = [_transfer_claims([own[index] for own in views.values()]) for index in (0, -1)]
     return {name: _tested_under(views[name], claims).assign(run=name) for name in wanted}
 
 
@@ -120,26 +121,43 @@ def by_claim(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
+    carried, noising_carried = _transfer_claims(transfer)
+    # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
+    matching, share, rise, times = -0.03, "Share under 0", "Rise in error rate", "Ratio of times"
     return [
         Claim("DUD beats perplexity", partial(_lead, _DUD, ["perplexity"])),
         Claim("DUD beats every likelihood score", partial(_lead, _DUD, _LIKELIHOODS)),
         Claim("DUD beats sampling", partial(_lead, _DUD, _SAMPLING)),
         Claim("DUD beats hidden-state probes", partial(_lead, _DUD, _PROBES)),
-        Claim("Restoration scores are mostly negative", _negative_share, 0.5, unit="Share under 0"),
-        Claim("Both modules together beat either", _gain_of_both),
-        Claim("Errors rise from Q1 to Q4", _rise_of_errors, unit="Rise in error rate"),
-        _transfer_claim(transfer),
-        # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
-        Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), -0.03),
-        Claim("FLUE takes a fifth of its time", _time_share, 0.2, below=True, unit="Ratio of times"),
+        Claim("Restoration scores are mostly negative", partial(_negative_share, _DUD), 0.5, unit=share),
+        Claim("Both modules together beat either", partial(_gain_of_both, _DUD)),
+        Claim("Errors rise from Q1 to Q4", partial(_rise_of_errors, _DUD), unit=rise),
+        carried,
+        Claim("Noising beats perplexity", partial(_lead, _NOISING, ["perplexity"])),
+        Claim("Noising beats every likelihood score", partial(_lead, _NOISING, _LIKELIHOODS)),
+        Claim("Noising beats sampling", partial(_lead, _NOISING, _SAMPLING)),
+        Claim("Noising beats hidden-state probes", partial(_lead, _NOISING, _PROBES)),
+        Claim("Noising scores are mostly negative", partial(_negative_share, _NOISING), 0.5, unit=share),
+        Claim("Noising both modules beats either", partial(_gain_of_both, _NOISING)),
+        Claim("Errors rise from Q1 to Q4 under noising", partial(_rise_of_errors, _NOISING), unit=rise),
+        noising_carried,
+        Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), matching),
+        Claim("FLUE takes a fifth of its time", partial(_time_share, "flue"), 0.2, below=True, unit=times),
         Claim("The transition model beats a mean", partial(_lead, ["flue"], ["flue_mean"])),
-        Claim("A proxy model works", _flue_auroc, 0.5, proxy=True, unit="AUROC"),
+        Claim("A proxy model works", partial(_flue_auroc, "flue"), 0.5, proxy=True, unit="AUROC"),
+        Claim("Tuned FLUE beats FLUE", partial(_lead, ["flue_tuned"], ["flue"])),
+        Claim("Tuned FLUE matches semantic entropy", partial(_lead, ["flue_tuned"], ["semantic_entropy"]), matching),
+        Claim("Tuned FLUE takes a fifth of its time", partial(_time_share, "flue_tuned"), 0.2, below=True, unit=times),
+        Claim("A tuned proxy model works", partial(_flue_auroc, "flue_tuned"), 0.5, proxy=True, unit="AUROC"),
     ]
 
 
-def _transfer_claim(among: Sequence[Run]) -> Claim:
-    """The one claim that needs other runs than the one on which it is tested."""
-    return Claim("Transfer loses under 5%", partial(_transfer_loss, among), 0.05, below=True, unit="Share lost")
+def _transfer_claims(among: Sequence[Run]) -> list[Claim]:
+    """The claims that need other runs than the one on which they are tested."""
+    return [
+        Claim(text, partial(_transfer_loss, kinds, among), 0.05, below=True, unit="Share lost")
+        for text, kinds in (("Transfer loses under 5%", _DUD), ("Noising's transfer loses under 5%", _NOISING))
+    ]
 
 
 def _lead(kinds: Sequence[str], rival_kinds: Sequence[str], run: Run) -> Measured:
@@ -150,15 +168,15 @@ def _lead(kinds: Sequence[str], rival_kinds: Sequence[str], run: Run) -> Measure
     return Measured(f"AUROC of {method} minus {least['other']}'s", *least[["n", "difference", "low", "high"]])
 
 
-def _negative_share(run: Run) -> Measured:
-    method = run.first_of_kind(_DUD)
+def _negative_share(kinds: Sequence[str], run: Run) -> Measured:
+    method = run.first_of_kind(kinds)
     rows = np.flatnonzero(run.results(method)["scored"] & ~run.table["empty"])
     shares = (run.features(method) < 0).mean(1)
     return _resampled(run, f"Share of {method}'s scores under 0", rows, lambda chosen: shares[chosen].mean())
 
 
-def _gain_of_both(run: Run) -> Measured:
-    method = run.first_of_kind(_DUD)
+def _gain_of_both(kinds: Sequence[str], run: Run) -> Measured:
+    method = run.first_of_kind(kinds)
     kept = {"both": None, **module_columns(run)}
     scores = [held_out(run, method, columns).score for columns in kept.values()]
     table = paired_aurocs(run, compared_rows(run)[method][0], scores).assign(features=list(kept))
@@ -166,8 +184,8 @@ def _gain_of_both(run: Run) -> Measured:
     return Measured(f"AUROC of both minus that of {best['features']}", best["n"], *-best[["difference", "high", "low"]])
 
 
-def _rise_of_errors(run: Run) -> Measured:
-    table = quadrants(run, run.first_of_kind(_DUD))
+def _rise_of_errors(kinds: Sequence[str], run: Run) -> Measured:
+    table = quadrants(run, run.first_of_kind(kinds))
     wrong, quadrant = labels(run).wrong, table["quadrant"].cat.codes.reindex(run.table.index).to_numpy()
 
     def rise(chosen: np.ndarray) -> float:
@@ -177,8 +195,8 @@ def _rise_of_errors(run: Run) -> Measured:
     return _resampled(run, "Error rate in Q4 minus Q1's", table.index.to_numpy(), rise)
 
 
-def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:
-    method = run.first_of_kind(_DUD)
+def _transfer_loss(kinds: Sequence[str], among: Sequence[Run], run: Run) -> Measured:
+    method = run.first_of_kind(kinds)
     alike = next((group for group in by_model(among) if run in group), [])
     others = [transferred_scores(other, run, method) for other in alike if other is not run]
     if not (others := [scores for scores in others if scores is not None]):
@@ -193,18 +211,16 @@ def _transfer_loss(among: Sequence[Run], run: Run) -> Measured:
     return _resampled(run, what, np.flatnonzero(compared_rows(run)[method][0]), loss)
 
 
-def _time_share(run: Run) -> Measured:
-    ours, theirs = (
-        run.results(run.first_of_kind([kind]))["seconds"].to_numpy() for kind in ("flue", "semantic_entropy")
-    )
+def _time_share(kind: str, run: Run) -> Measured:
+    ours, theirs = (run.results(run.first_of_kind([one]))["seconds"].to_numpy() for one in (kind, "semantic_entropy"))
     rows = np.flatnonzero(~np.isnan(ours + theirs))
     return _resampled(
-        run, "Seconds of flue over semantic_entropy's", rows, lambda at: ours[at].sum() / theirs[at].sum()
+        run, f"Seconds of {kind} over semantic_entropy's", rows, lambda at: ours[at].sum() / theirs[at].sum()
     )
 
 
-def _flue_auroc(run: Run) -> Measured:
-    method = run.first_of_kind(["flue"])
+def _flue_auroc(kind: str, run: Run) -> Measured:
+    method = run.first_of_kind([kind])
     rows = compared_rows(run)[method][0]
     found = bootstrap(run, method, rows).named()
     return Measured(f"AUROC of {method}", rows.sum(), found["auroc"], found["auroc_low"], found["auroc_high"])

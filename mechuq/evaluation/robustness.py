@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from mechuq.errors import MechuqError
 from mechuq.evaluation.comparison import as_runs, by_model, compared_rows, run_names
+from mechuq.evaluation.dud import DUD_KINDS, GRADIENTS
 from mechuq.evaluation.heldout import Task, Values, labels, raw_scores, registered_probe, usable
 from mechuq.evaluation.metrics import auroc
 from mechuq.runs import Run
@@ -19,8 +20,18 @@ LABEL_RULES = ("rouge_l:0.3", PAPERS_LABEL, "rouge_l:0.7", "exact_match", "match
 _NOT_BY_WORDS = ("choice", "reasoning")
 # Each label rule trains every probe again. So the slow ones are trained under the papers' rule alone, as the claims
 # need, or under no other rule than the run's.
-_UNDER_THE_PAPERS_RULE = ("combined", "linear_probe", "icr", "sep", "flue", "dud_answer")
-_UNDER_NO_OTHER = ("dud_gradient", "token_probe", "question_only", "fused", "lap_eigvals", "lookback_lens", "harp")
+_UNDER_THE_PAPERS_RULE = (
+    "combined",
+    "linear_probe",
+    "icr",
+    "sep",
+    "flue",
+    "flue_tuned",
+    "dud_answer",
+    "dud_noising",
+    "dud_noising_answer",
+)
+_UNDER_NO_OTHER = (*GRADIENTS, "token_probe", "question_only", "fused", "lap_eigvals", "lookback_lens", "harp")
 
 
 def transfer(runs: Iterable[Run], methods: Sequence[str] | None = None, progress: bool = True) -> pd.DataFrame:
@@ -116,7 +127,7 @@ def quick_label_rules(run: Run) -> pd.DataFrame:
     """As `label_rules`, without training the slow probes under every rule."""
     rules, table = dict.fromkeys(suitable_labels(run)), []
     # Of several methods of one kind, such as the levels of a noise trial, the first stands for all.
-    never = [*run.of_kind(*_UNDER_NO_OTHER), *run.of_kind("dud")[1:], *run.of_kind("dud_answer")[1:]]
+    never = [*run.of_kind(*_UNDER_NO_OTHER), *(name for kind in DUD_KINDS for name in run.of_kind(kind)[1:])]
     for rule in rules:
         is_own = run.relabel(rule).table["correct"].equals(run.table["correct"])  # whose probes are trained already
         spared = [] if is_own else never if rule == PAPERS_LABEL else [*never, *run.of_kind(*_UNDER_THE_PAPERS_RULE)]

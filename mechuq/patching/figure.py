@@ -1,4 +1,4 @@
-"""The figure of a patching sweep, from its table: curves by layer, bars of neurons, or a map for each site."""
+"""The figure of a patching sweep, from its table: curves by layer, bars of neurons or directions, or a map for each site."""
 
 import math
 from typing import Any
@@ -12,6 +12,8 @@ from mechuq.drawing.look import (
     INK,
     LINE,
     MODULE_COLOURS,
+    NEGATIVE,
+    POSITIVE,
     SERIES,
     SMALL,
     Look,
@@ -25,7 +27,7 @@ from mechuq.drawing.panels import Panels
 SITE_NAMES = {
     "resid_pre": "Residual stream", "resid_mid": "Residual after attention", "resid_post": "Residual after the MLP",
     "attn_out": "Attention", "mlp_out": "MLP", "z": "Head output", "q": "Query", "k": "Key", "v": "Value",
-    "post": "Neurons",
+    "post": "Neurons", "pattern": "Attention pattern",
 }  # fmt: skip
 _COLOURS = {"attn_out": MODULE_COLOURS["attention"], "mlp_out": MODULE_COLOURS["mlp"]}
 _MOST_ROWS, _MOST_TICKS, _MOST_PANELS = 24, 40, 3
@@ -40,7 +42,7 @@ def draw_sweep(table: pd.DataFrame, by: list[str], normalised: bool, look: Look)
     unit = "Normalised effect" if normalised else "Effect"
     if not by:
         return _curves(table, unit, look)
-    return _bars(table, unit, look) if by == ["neuron"] else _maps(table, by, unit, look)
+    return _bars(table, by[0], unit, look) if by in (["neuron"], ["direction"]) else _maps(table, by, unit, look)
 
 
 def _curves(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
@@ -56,14 +58,17 @@ def _curves(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
     return panels.figure("Layer", unit)
 
 
-def _bars(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
-    rows = table.sort_values("effect", key=abs, ascending=False).head(_MOST_ROWS)
-    names = _names(rows, "neuron")
+def _bars(table: pd.DataFrame, kind: str, unit: str, look: Look) -> go.Figure:
+    rows = table.dropna(subset="effect").sort_values("effect", key=abs, ascending=False).head(_MOST_ROWS)
+    names = _names(rows, kind)
     if table["site"].nunique() > 1:
         names = rows["site"].astype(str) + " " + names
-    marker = {"color": MODULE_COLOURS["mlp"], "pattern_shape": np.where(rows["exact"], "", "/")}
+    marker = {
+        "color": np.where(rows["effect"] > 0, POSITIVE, NEGATIVE),
+        "pattern_shape": np.where(rows["exact"], "", "/"),
+    }
     figure = go.Figure(go.Bar(x=rows["effect"], y=names, orientation="h", marker=marker))
-    axis = {"title": "Layer.neuron", "type": "category", "autorange": "reversed", "dtick": 1}
+    axis = {"title": f"Layer.{kind}", "type": "category", "autorange": "reversed", "dtick": 1}
     return look.styled(figure, 50 + max(80, LINE * len(rows)), xaxis_title=unit, yaxis=axis, margin_t=4)
 
 
@@ -79,7 +84,7 @@ def _maps(table: pd.DataFrame, by: list[str], unit: str, look: Look) -> go.Figur
         [kind] = {*by} - {"position"}
         across, down = f"layer.{kind}", "position"
         table = table.assign(**{across: _names(table, kind)})
-        largest = table["effect"].abs().groupby(table[across]).max().nlargest(_MOST_ROWS).index
+        largest = table["effect"].abs().groupby(table[across]).max().dropna().nlargest(_MOST_ROWS).index
         table = table[table[across].isin(largest)]
     sites, xs, ys = (table[name].unique().tolist() for name in ("site", across, down))
     columns = 1 if len(by) == 2 else min(len(sites), _MOST_PANELS)
@@ -88,12 +93,12 @@ def _maps(table: pd.DataFrame, by: list[str], unit: str, look: Look) -> go.Figur
     is_wide, of_map = len(sites) > 1 or len(by) == 2, max(120, LINE * min(len(ys), _MOST_TICKS))
     between = 90 if len(by) == 2 else 64
     inner = rows * (of_map + between) - between
-    spacing = {"horizontal_spacing": 0.03, "vertical_spacing": between / inner if rows > 1 else 0}
+    spacing = {"horizontal_spacing": 20 / look.page, "vertical_spacing": between / inner if rows > 1 else 0}
     figure = make_subplots(rows, columns, subplot_titles=titles, shared_yaxes=True, **spacing)
     for index, site in enumerate(sites):
         own = table[table["site"] == site].set_index([down, across])
         effects, exact = (own[name].unstack().loc[ys, xs].to_numpy() for name in ("effect", "exact"))
-        figure.add_trace(_map(effects, exact, xs, ys), index // columns + 1, index % columns + 1)
+        figure.add_trace(_map(effects, exact.astype(bool), xs, ys), index // columns + 1, index % columns + 1)
     room = ((look.page if is_wide else look.column) - _BESIDE_MAPS) / columns
     steps = {"dtick": 1, "tickangle": -90} if len(by) == 2 else {"dtick": 1 + len(xs) * 20 // room, "tickangle": 0}
     figure.update_xaxes(title=across.capitalize(), type="category", showgrid=False, **steps)
@@ -103,13 +108,20 @@ def _maps(table: pd.DataFrame, by: list[str], unit: str, look: Look) -> go.Figur
 
 
 def _map(effects: np.ndarray, exact: np.ndarray, xs: list[Any], ys: list[Any]) -> go.Heatmap:
-    marks = {"text": np.where(exact, "", "•"), "texttemplate": "%{text}", "textfont": {"size": SMALL, "color": INK}}
+    """A cell that was not asked for is NaN, and stays blank."""
+    known = exact[~np.isnan(effects)]
+    marks = {
+        "text": np.where(exact | np.isnan(effects), "", "•"),
+        "texttemplate": "%{text}",
+        "textfont": {"size": SMALL, "color": INK},
+    }
     return go.Heatmap(
         z=effects,
         x=all_plain(xs),
         y=all_plain(ys),
         coloraxis="coloraxis",
+        hoverongaps=False,
         customdata=np.where(exact, "exact", "estimate"),
         hovertemplate="%{x}, %{y}: %{z:.3g} (%{customdata})<extra></extra>",
-        **(marks if exact.any() and not exact.all() else {}),
+        **(marks if known.any() and not known.all() else {}),
     )

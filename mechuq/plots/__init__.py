@@ -12,9 +12,10 @@ from mechuq.drawing.verdict import verdict_html, verdict_profile
 from mechuq.explaining.view import explanation_html
 from mechuq.flue.figure import similarity_figure
 from mechuq.plots.comparison import cost_against_auroc, method_ranking, rejection_curves, reliability, transfer_maps
-from mechuq.plots.dud import ablations, layer_auroc, noise_trial, quadrants, restoration_curves, token_cases
+from mechuq.plots.dud import ablations, layer_auroc, quadrants, restoration_curves, token_cases
 from mechuq.plots.flue import cosine_map, sweeps, token_correlation
 from mechuq.plots.gains import added_value, claims, leads, learning_curves
+from mechuq.plots.variants import dud_variants, noise_trial
 
 if TYPE_CHECKING:
     from mechuq.dud.result import head_map, position_map, trace_figure
@@ -32,6 +33,7 @@ __all__ = [
     "coloured_answer",
     "cosine_map",
     "cost_against_auroc",
+    "dud_variants",
     "explanation_html",
     "head_map",
     "layer_auroc",

@@ -13,15 +13,15 @@ import plotly.graph_objects as go
 
 from mechuq import evaluation
 from mechuq.drawing.look import Look
-from mechuq.evaluation import span_metrics
 from mechuq.evaluation.comparison import by_method
-from mechuq.evaluation.dud import DUD_KINDS, by_quadrant, noise_methods, peaks
+from mechuq.evaluation.dud import DUD_KINDS, by_quadrant, of_each_direction, peaks
 from mechuq.evaluation.examples import label_rows, score_rows
 from mechuq.evaluation.flue import FLUE_KINDS
 from mechuq.evaluation.gains import LEADING_KINDS, added_methods, curve_methods
 from mechuq.evaluation.paper_claims import claims_under_both_labels
 from mechuq.evaluation.robustness import quick_label_rules
-from mechuq.plots import comparison, dud, flue, gains, numbers
+from mechuq.evaluation.variants import noise_methods
+from mechuq.plots import comparison, dud, flue, gains, numbers, variants
 from mechuq.plots.numbers import Numbers
 from mechuq.runs import Run
 
@@ -33,6 +33,28 @@ MEANINGS = {
     "prr": "PRR is the gain from rejecting high scores: 0 for a random order, 1 for the best.",
 }
 INTERVALS = "Bars are 95% intervals, and hollow points are from a subset of the answers."
+_CURVES = (
+    "Each curve is the mean effect of patching one module at each layer, and its band is a standard error. The shaded "
+    "middle layers are enlarged, as in the paper."
+)
+_LAYERS = (
+    "Each site's score is taken alone, and its band is one standard deviation over the folds. Chance alone puts the "
+    "best of so many sites in the grey range."
+)
+_QUADRANTS = (
+    "A module deviates when its score is further from zero than in three quarters of right answers. Bars are 95% "
+    "intervals, and the dashed line is the error rate of all answers. Fewer than ten answers are drawn as points, and "
+    "not as a box."
+)
+_COSINE = (
+    "The map shows how alike the layers' states are at the answer's positions, and the box is the block that FLUE "
+    "mixes. Where it was counted, the curve shows how often a layer's likeliest token is the answer's."
+)
+_VARIANTS = (
+    "The paper has mostly negative scores, an early valley in attention, a late one in the MLP, and wrong answers "
+    "deeper than right ones. Its best sites reach an AUROC of 0.60 to 0.86, and its probes 0.79 to 0.95, on models of "
+    "3B and more. Intervals are 95%."
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,7 @@ class Summary:
         say: What the numbers show, in sentences that go before the caption.
         rows: Picks the rows to show.
         room: The most runs that the figure holds.
+        heading: That under which a figure is published.
     """
 
     name: str
@@ -69,6 +92,10 @@ class Summary:
     say: Callable[[pd.DataFrame, Look], str] | None = None
     rows: Callable[[Numbers, str], pd.DataFrame] = Numbers.table
     room: int = MOST_PANELS
+    heading: str = "Comparisons"
+
+
+_of_a_paper = partial(Summary, room=16, heading="The papers' figures")
 
 
 @dataclass(frozen=True)
@@ -102,156 +129,156 @@ def _flues(run: Run) -> list[str]:
     return run.of_kind(*FLUE_KINDS)
 
 
-def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
-    cells = {
-        name.replace("_", " "): table[[name, f"{name}_low", f"{name}_high"]].apply(
-            lambda row: "{:.2f} ({:.2f} to {:.2f})".format(*row), axis=1
-        )
-        for name in span_metrics.METRICS
-    }
-    return table[["method", "n"]].assign(**cells)
-
-
 # fmt: off
 ANALYSES = [
+    Analysis("restoration", dud.restoration_table, applies=_duds, per_method=True, needs_labels=False, shown=[
+        View("{of}-restoration", "Restoration curves ({of})",
+             _CURVES + " The noise is {first.noise_ratio:.2g} times the embeddings' spread.", dud.draw_restoration),
+        _of_a_paper("restoration", "DUD's restoration curves", _CURVES,
+                    dud.draw_restoration, dud.say_restoration, numbers.duds_of_each_model),
+    ]),
+    Analysis("layers", evaluation.layer_auroc, applies=_duds, per_method=True, shown=[
+        View("{of}-layer-auroc", "AUROC by layer ({of})", _LAYERS, dud.draw_layers),
+        View("{of}-peaks", "Peak layers ({of})",
+             "Each module's best site is the best of many, so compare it with the range that chance gives.",
+             shape=peaks),
+        _of_a_paper("layer-auroc", "AUROC of each layer's score", _LAYERS,
+                    dud.draw_layers, dud.say_layers, numbers.duds_of_each_model),
+    ]),
+    Analysis("quadrants", evaluation.quadrants, applies=of_each_direction, per_method=True, shown=[
+        View("{of}-quadrants", "Quadrants ({of})", _QUADRANTS, dud.draw_quadrants),
+        View("{of}-quadrants", "Quadrants ({of})", "Confidence is the mean token probability.", shape=by_quadrant),
+        _of_a_paper("quadrants", "Error rate and confidence in DUD's quadrants", _QUADRANTS,
+                    dud.draw_quadrants, dud.say_quadrants, numbers.duds_of_each_model),
+    ]),
+    Analysis("cosine", flue.cosine_table, applies=_flues, needs_labels=False, shown=[
+        View("flue-cosine", "Similarity of the layers", _COSINE, flue.draw_cosine),
+        _of_a_paper("cosine", "FLUE's cosine maps", _COSINE, flue.draw_cosine, flue.say_cosine, numbers.of_each_model),
+    ]),
+    Analysis("variants", evaluation.dud_variants, applies=_duds, shown=[
+        *_and_table(View("dud-variants", "DUD beside the paper's picture", _VARIANTS, variants.draw_variants)),
+        _of_a_paper("dud-variants", "DUD's variants beside the paper's picture", _VARIANTS,
+                    variants.draw_variants, variants.say_variants, numbers.of_several_duds, room=3),
+        Summary("dud-variants", "DUD's variants beside the paper's picture",
+                "A valley is a module's mean score there, less its mean in the middle layers."),
+    ]),
     Analysis("metrics", partial(evaluation.evaluate, progress=False), needs_labels=False, shown=[
-        Summary("auroc", "Which method finds wrong answers?",
-                f"{MEANINGS['auroc']} {INTERVALS} Those, and the controls, cannot come first.",
-                comparison.draw_ranking, comparison.say_ranking, numbers.with_auroc),
-        Summary("auroc-by-run", "Every method on every run",
+        Summary("auroc", "AUROC of each method",
+                f"{MEANINGS['auroc']} {INTERVALS} Neither those nor the controls count as the best.",
+                comparison.draw_ranking, comparison.say_ranking, numbers.with_auroc, room=12),
+        Summary("auroc-by-run", "AUROC by method and run",
                 "A costly method may be judged on a subset of a run's answers.",
                 comparison.draw_overview, comparison.say_overview, numbers.with_auroc_in_several, room=16),
-        Summary("metrics", "Metrics", "AUROC, ECE, PRR and seconds of every run and method."),
+        Summary("metrics", "Metrics", "This has the AUROC, ECE, PRR and time of every method on every run."),
     ]),
     Analysis("leads", evaluation.leads,
              applies=lambda run: run.of_kind(*LEADING_KINDS) and len(run.methods) > 1, shown=[
         *_and_table(View("leads", "Lead over each method",
-                         "The paired difference in AUROC, on the answers that both methods scored, with its 95% "
-                         "interval.", gains.draw_leads)),
-        Summary("leads", "The lead over each method",
+                         "Each difference in AUROC is paired, on the answers that both methods scored, and has its "
+                         "95% interval.", gains.draw_leads)),
+        Summary("leads", "Lead over each method",
                 f"Differences are paired, on the answers that both methods scored. {INTERVALS}",
                 gains.draw_leads, gains.say_leads),
-        Summary("leads", "Leads", "The paired lead over each other method."),
+        Summary("leads", "Lead over each method", "Each difference in AUROC is paired."),
     ]),
     Analysis("learning-curves", evaluation.learning_curves, applies=curve_methods, shown=[
-        *_and_table(View("learning-curves", "Would more labels help?",
-                         "AUROC against the number of labels that each fold's probe learns from.",
+        *_and_table(View("learning-curves", "AUROC by the number of labels",
+                         "Each fold's probe learns from so many of its training answers.",
                          gains.draw_learning)),
-        Summary("learning-curves", "Would more labels help?", "The band is the first method's 95% interval.",
+        Summary("learning-curves", "AUROC by the number of labels",
+                "The band is the first method's 95% interval.",
                 gains.draw_learning, gains.say_learning, numbers.with_curve),
         Summary("learning-curves", "Learning curves", "The difference is the paired lead over sequence probability."),
     ]),
     Analysis("metrics", None, shown=[
         View("cost", "Cost against AUROC",
-             "Measured time, with the answer's generation and all other shared work that a method needs.",
+             "Times include the answer's generation, and all other shared work that a method needs.",
              comparison.draw_cost),
-        Summary("cost", "What does each method cost?",
+        Summary("cost", "Cost against AUROC",
                 f"Times include the answer's generation, and the cheapest method is at the top. {INTERVALS}",
                 comparison.draw_cost, comparison.say_cost, numbers.with_time, room=2),
     ]),
-    Analysis("reliability", comparison.reliability_table, shown=[
-        View("reliability", "Reliability", "Predicted against real accuracy for the best methods, out of fold.",
+    Analysis("reliability", evaluation.reliability, shown=[
+        View("reliability", "Reliability", "The best methods' predicted accuracy is set against the real one.",
              comparison.draw_reliability),
     ]),
-    Analysis("rejection", comparison.rejection_table, shown=[
-        View("rejection", "Rejection", "What is left when the answers with the highest scores are rejected.",
+    Analysis("rejection", evaluation.rejection_curves, shown=[
+        View("rejection", "Accuracy after rejection", "The answers with the highest scores are rejected first.",
              comparison.draw_rejection),
-        Summary("rejection", "What is gained by rejecting answers?", "Each panel has its run's best methods.",
+        Summary("rejection", "Accuracy after rejection", "Each panel has its run's best methods.",
                 comparison.draw_rejection, comparison.say_rejection, numbers.without_noise_trial, room=4),
     ]),
     Analysis("transfer", None, shown=[
-        Summary("transfer-1", "Does a probe carry over to other data?",
+        Summary("transfer-1", "AUROC of probes trained on another run",
                 "These are the probes that carry over best. The diagonal is cross-validated.",
                 comparison.draw_transfer, comparison.say_transfer, numbers.carried_best, room=16),
     ]),
     Analysis("added-value", evaluation.added_value, applies=added_methods, shown=[
-        *_and_table(View("added-value", "Beyond the likelihoods",
-                         "The paired change in AUROC when a method's features join the token likelihoods in one "
-                         "regression.", gains.draw_added)),
-        Summary("added-value", "Do DUD's and FLUE's features add anything?",
-                f"A regression reads the token likelihoods, with or without them. {INTERVALS}",
+        *_and_table(View("added-value", "AUROC added to the likelihoods",
+                         "One regression reads the token likelihoods, with and without a method's features. The "
+                         "difference is paired.", gains.draw_added)),
+        Summary("added-value", "AUROC added to the likelihoods",
+                f"A regression reads the token likelihoods, with and without a method's features. {INTERVALS}",
                 gains.draw_added, gains.say_added, numbers.without_noise_trial, room=24),
-        Summary("added-value", "Beyond the likelihoods", "The likelihoods alone, and with each method's features."),
+        Summary("added-value", "AUROC added to the likelihoods",
+                "A regression reads the likelihoods alone, and then with each method's features."),
     ]),
     Analysis("noise", evaluation.noise_trial, applies=noise_methods, shown=[
-        *_and_table(View("noise", "DUD's noise",
-                         "With and without the division by the total effect, and for that effect alone.",
-                         dud.draw_noise)),
-        Summary("noise", "Does DUD need stronger noise?", "Bars are 95% intervals.", dud.draw_noise, dud.say_noise),
-        Summary("noise", "DUD's noise", "The difference is the paired change from the method's own features."),
-    ]),
-    Analysis("restoration", dud.restoration_table, applies=_duds, per_method=True, needs_labels=False, shown=[
-        View("{of}-restoration", "Restoration curves ({of})",
-             "Means with standard errors. The noise is {first.noise_ratio:.2g} times the embeddings' spread.",
-             dud.draw_restoration),
-        Summary("restoration", "DUD's restoration curves", "Bands are standard errors.",
-                dud.draw_restoration, dud.say_restoration, numbers.of_first_dud, room=4),
-    ]),
-    Analysis("layers", evaluation.layer_auroc, applies=_duds, per_method=True, shown=[
-        View("{of}-layer-auroc", "AUROC by layer ({of})",
-             "Each site's score alone, with one standard deviation over the folds.", dud.draw_layers),
-        View("{of}-peaks", "Peak layers ({of})",
-             "The best site of each module. As the best of many, its AUROC is too high to report as a result.",
-             shape=peaks),
-        Summary("layer-auroc", "AUROC of each layer's score",
-                "Each site's DUD score is taken alone, with one standard deviation over the folds.",
-                dud.draw_layers, dud.say_layers, numbers.of_first_dud, room=4),
-    ]),
-    Analysis("quadrants", evaluation.quadrants, applies=lambda run: _duds(run)[:1], per_method=True, shown=[
-        View("{of}-quadrants", "Quadrants ({of})",
-             "A module deviates when its |score| passes the 75th percentile of right answers in the training fold.",
-             dud.draw_quadrants),
-        View("{of}-quadrants", "Quadrants ({of})", "Confidence is the mean token probability.", shape=by_quadrant),
+        *_and_table(View("noise", "DUD's AUROC by the strength of its noise",
+                         "The probe reads DUD's scores, or the same before their division by the total effect. The "
+                         "total effect alone needs no probe. Intervals are 95%.", variants.draw_noise)),
+        Summary("noise", "DUD's AUROC by the strength of its noise", "Bars are 95% intervals.",
+                variants.draw_noise, variants.say_noise),
+        Summary("noise", "DUD's AUROC by the strength of its noise",
+                "The difference is the paired change from the method's own features."),
     ]),
     Analysis("ablations", partial(evaluation.ablations, progress=False),
-             applies=lambda run: _duds(run)[:1], per_method=True, shown=[
+             applies=of_each_direction, per_method=True, shown=[
         *_and_table(View("{of}-ablations", "Ablations ({of})",
-                         "The paired change in the probe's AUROC when it loses features, with a 95% interval.",
-                         dud.draw_ablations)),
-    ]),
-    Analysis("cosine", flue.cosine_table, applies=_flues, needs_labels=False, shown=[
-        View("flue-cosine", "Layer similarity",
-             "The cosine between layers at the answer's positions. The box is the block that FLUE mixes.",
-             flue.draw_cosine),
+                         "This is the paired change in the probe's AUROC when it loses features, with its 95% "
+                         "interval.", dud.draw_ablations)),
     ]),
     Analysis("token-pairs", flue.agreement_table, applies=_flues, needs_labels=False, shown=[
         View("flue-correlation", "FLUE against length normalisation",
-             "Token uncertainty, against the entropy of the model's own distribution at the same prefix.",
+             "Each token's uncertainty is set against the entropy of the model's own distribution there.",
              flue.draw_agreement),
     ]),
     Analysis("dropout-pairs", lambda run: flue.agreement_table(run, other=run.of_kind("mc_dropout")[0]),
              applies=lambda run: _flues(run) and run.of_kind("mc_dropout"), needs_labels=False, shown=[
         View("flue-dropout", "FLUE against MC dropout",
-             "Token uncertainty, against the entropy of the mean distribution under dropout.", flue.draw_agreement),
+             "Each token's uncertainty is set against the entropy of the mean distribution under dropout.",
+             flue.draw_agreement),
     ]),
     Analysis("correlations", evaluation.token_agreement, applies=_flues, needs_labels=False, shown=[
         View("flue-correlation", "Token agreement",
-             "Correlations of FLUE's token uncertainty, over all answer tokens."),
+             "FLUE's token uncertainty is correlated with the others' over all tokens."),
     ]),
     Analysis("sweeps", evaluation.sweeps,
              applies=lambda run: _flues(run) and run.has_array(_flues(run)[0], "by_size"), shown=[
-        *_and_table(View("flue-sweeps", "Layers and samples",
-                         "For the mean token uncertainty, calibrated on the training fold.", flue.draw_sweeps)),
+        *_and_table(View("flue-sweeps", "FLUE by the numbers of layers and samples",
+                         "The score is the mean token uncertainty, calibrated on the training fold.",
+                         flue.draw_sweeps)),
     ]),
     Analysis("spans", evaluation.spans,
              applies=lambda run: run.answers["spans"].notna().any(), needs_labels=False, shown=[
-        View("spans", "Finding the wrong words", "Against the labelled spans, with folds and 95% intervals by source.",
-             shape=_with_intervals),
+        View("spans", "Finding the wrong words",
+             "Methods are judged against the labelled spans, with folds and 95% intervals by source."),
     ]),
     Analysis("heads", lambda run: evaluation.telling_heads(run).head(10),
              applies=lambda run: run.of_kind("head_ablation"), shown=[
         View("heads", "Heads that tell right from wrong",
-             "The AUROC of each head's exact effect alone, for the best ten. The intervals hold for all heads at "
-             "once."),
+             "These are the ten heads whose exact effect alone has the best AUROC. The intervals hold for all heads "
+             "at once."),
     ]),
     Analysis("label-rules", quick_label_rules, shown=[
-        View("label-rules", "Other label rules",
-             "AUROC under other definitions of a right answer, with the probes trained again. To save time, some are "
-             "not, and have a dash. Store bertscore or nli with the command mechuq label to add it here.",
+        View("label-rules", "AUROC under other label rules",
+             "The probes are trained again under each definition of a right answer. The slowest are not, and have a "
+             "dash.",
              shape=partial(by_method, column="label", metric="auroc")),
     ]),
     Analysis("claims", claims_under_both_labels, shown=[
-        Summary("claims", "The papers' claims", "A claim holds if its whole 95% interval lies on the shaded side.",
+        Summary("claims", "The papers' claims",
+                "A claim holds if its whole 95% interval lies on the shaded side.",
                 gains.draw_claims, gains.say_claims, numbers.with_transfer_claims, room=24),
         Summary("claims", "The papers' claims", "Each row names the label rule that it is under.",
                 rows=numbers.with_transfer_claims),

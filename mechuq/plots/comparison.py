@@ -27,16 +27,14 @@ from mechuq.drawing.look import (
 )
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError, require_choice
-from mechuq.evaluation import evaluate, held_out, metrics
-from mechuq.evaluation.comparison import CONTROLS, METRICS, compared_rows, on_the_same_examples
-from mechuq.evaluation.heldout import labels, raw_scores
-from mechuq.plots.style import Rows, by_run, listed, of_runs, share, span
+from mechuq.evaluation import evaluate
+from mechuq.evaluation.comparison import CONTROLS, METRICS, on_the_same_examples
+from mechuq.plots.style import Rows, between, by_run, in_a_sentence, joined, listed, of_runs, share
 from mechuq.runs import Run
 
 _TICKS = [step * 10.0**power for power in range(-5, 5) for step in (1, 3)]
 _AUROC = ["auroc", "auroc_low", "auroc_high"]
 _SAME_TIME = 1.05  # closer times than this are ordered by the clock's noise
-_POINTS = 200
 # Light enough throughout for black numbers.
 _PALE_TO_GREEN = [[0, "#f4f4f4"], [0.4, "#d3ecd4"], [1, "#2fb388"]]
 
@@ -73,21 +71,11 @@ def best_first(table: pd.DataFrame, metric: str) -> list[str]:
     return above.groupby(table["method"]).mean().sort_values(ascending=metric == "ece", kind="stable").index.tolist()
 
 
-def _leading_methods(run: Run, methods: Iterable[str] | None, count: int = 5) -> list[str]:
-    """The methods named, or else the best few by AUROC, since more curves than that cannot be told apart."""
-    if methods is not None:
-        return list(methods)
-    table = evaluate(run, progress=False).dropna(subset="auroc")
-    if table.empty:
-        raise MechuqError("No method has an AUROC: that needs both right and wrong answers.")
-    return on_the_same_examples(table).nlargest(count, "auroc")["method"].tolist()
-
-
 def say_ranking(table: pd.DataFrame, look: Look) -> str:
     best = leaders(table)
     wins = sorted(best.groupby("method", sort=False)["run"].agg(list).items(), key=lambda pair: -len(pair[1]))
     places = [f"{look.name(method)} comes first on {listed(runs, look)}." for method, runs in wins]
-    found = f"{' '.join(places)} The first has an AUROC of {span(best['auroc'])}."
+    found = f"{' '.join(places)} The best AUROC of a run is {between(best['auroc'])}."
     guessing = best["run"][best["auroc_low"] <= 0.5]
     return f"{found} On {listed(guessing, look)} that is not clearly above chance." if len(guessing) else found
 
@@ -147,7 +135,9 @@ def say_cost(table: pd.DataFrame, look: Look) -> str:
     for best in leaders(table).itertuples():
         own = table[table["run"] == best.run]
         slowest = own.loc[own["seconds_per_answer"].idxmax()]
-        sentence = f"On {look.name(best.run)}, {look.name(best.method)} has the highest AUROC, {best.auroc:.2f}, at "
+        sentence = (
+            f"On {in_a_sentence(best.run, look)}, {look.name(best.method)} has the highest AUROC, {best.auroc:.2f}, at "
+        )
         sentence += f"{best.seconds_per_answer:.2g} seconds an answer."
         if slowest.method != best.method:
             times = slowest.seconds_per_answer / best.seconds_per_answer
@@ -159,15 +149,7 @@ def say_cost(table: pd.DataFrame, look: Look) -> str:
 def reliability(run: Run | Iterable[Run], methods: Iterable[str] | None = None, **style: Unpack[Style]) -> go.Figure:
     """Accuracy against 1 - risk in ten bins, for the best three methods by default. Larger points hold more answers."""
     chosen = None if methods is None else list(methods)
-    return draw_reliability(of_runs(run, lambda one: reliability_table(one, chosen)), Look.of(**style))
-
-
-def reliability_table(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
-    tables, judged = [], compared_rows(run)
-    for method in _leading_methods(run, methods, 3):
-        risk, rows = held_out(run, method).risk, judged[method][0]
-        tables.append(metrics.reliability(labels(run).wrong[rows], risk[rows]).assign(method=method))
-    return pd.concat(tables, ignore_index=True)
+    return draw_reliability(of_runs(run, lambda one: evaluation.reliability(one, chosen)), Look.of(**style))
 
 
 def draw_reliability(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
@@ -189,18 +171,7 @@ def rejection_curves(
 ) -> go.Figure:
     """The accuracy of the answers kept, as those with the highest scores are rejected. By default the best four."""
     chosen = None if methods is None else list(methods)
-    return draw_rejection(of_runs(run, lambda one: rejection_table(one, chosen)), Look.of(**style))
-
-
-def rejection_table(run: Run, methods: Iterable[str] | None = None) -> pd.DataFrame:
-    chosen = _leading_methods(run, methods, 4)
-    scores, judged = [raw_scores(run, method) for method in chosen], compared_rows(run)
-    rows = np.all([judged[method][0] for method in chosen], axis=0)
-    curves = [
-        metrics.rejection_curve(labels(run).wrong[rows], score[rows]).assign(method=method)
-        for method, score in zip(chosen, scores, strict=True)
-    ]
-    return pd.concat([curve.iloc[:: 1 + rows.sum() // _POINTS] for curve in curves], ignore_index=True)
+    return draw_rejection(of_runs(run, lambda one: evaluation.rejection_curves(one, chosen)), Look.of(**style))
 
 
 def draw_rejection(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
@@ -227,8 +198,8 @@ def say_rejection(table: pd.DataFrame, look: Look) -> str:
     for run, own in table.groupby("run", sort=False):
         best = own[own["method"] == own["method"].iloc[0]]
         half = best.loc[(best["rejected"] - 0.5).abs().idxmin()]
-        changes.append(f"from {half.random:.0%} to {half.accuracy:.0%} on {look.name(run)} ({look.name(half.method)})")
-    return f"Rejecting the riskier half by the best method takes accuracy {'; '.join(changes)}."
+        changes.append(f"from {half.random:.0%} to {half.accuracy:.0%} on {in_a_sentence(run, look)}")
+    return f"Rejecting the riskier half of the answers, by each run's best method, takes accuracy {joined(changes)}."
 
 
 def transfer_maps(runs: Iterable[Run], methods: Sequence[str] | None = None, **style: Unpack[Style]) -> go.Figure:
@@ -256,8 +227,8 @@ def say_transfer(table: pd.DataFrame, look: Look) -> str:
     means = both.groupby("method")[["auroc", "auroc_own"]].mean()
     best, change = means["auroc"].idxmax(), means["auroc"] - means["auroc_own"]
     return (
-        f"Trained on another run, a probe's mean AUROC changes by {span(change, '+.2f')}. "
-        f"{look.name(best)} is then the best, with {means['auroc'][best]:.2f}."
+        f"Trained on another run, the median probe {'loses' if change.median() < 0 else 'gains'} "
+        f"{abs(change.median()):.2f} of AUROC. {look.name(best)} is then the best, with {means['auroc'][best]:.2f}."
     )
 
 
@@ -269,10 +240,10 @@ def draw_overview(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
 def say_overview(table: pd.DataFrame, look: Look) -> str:
     firsts = leaders(table)["method"].value_counts(sort=False).sort_values(ascending=False, kind="stable")
     held = table[table["method"] == firsts.index[0]]
-    found = f"{look.name(firsts.index[0])} comes first most often, on {share(firsts.iloc[0], len(held))} with it."
-    papers = table[table["method"].isin(["dud", "dud_gradient", "flue", "sequence_probability"])]
-    spans = [f"{look.name(method)} has {span(rows['auroc'])}" for method, rows in papers.groupby("method")]
-    return f"{found} {'; '.join(spans)}." if spans else found
+    found = f"{look.name(firsts.index[0])} comes first most often, on {share(firsts.iloc[0], len(held))} that it is in."
+    papers = table[table["method"].isin(["dud", "flue", "flue_tuned", "sequence_probability"])].groupby("method")
+    ranges = [f"{between(rows['auroc'])} for {look.name(method)}" for method, rows in papers]
+    return f"{found} AUROC is {joined(ranges)}." if ranges else found
 
 
 def _maps(grids: dict[str, pd.DataFrame], x_title: str, y_title: str, look: Look) -> go.Figure:

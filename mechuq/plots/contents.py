@@ -10,9 +10,11 @@ import pandas as pd
 
 from mechuq.drawing.look import Look
 from mechuq.evaluation.comparison import METRICS, by_method
+from mechuq.evaluation.dud import GRADIENTS
 from mechuq.plots import comparison, gains
 from mechuq.plots.analyses import ANALYSES, INTERVALS, MEANINGS, MOST_PANELS, Draw, Summary, View
 from mechuq.plots.numbers import Numbers, transfers, with_transfer_claims
+from mechuq.plots.style import listed
 
 _ABOUT = "`mechuq redraw` makes this folder from `numbers/`, which has no text of a dataset."
 _THE_REST = (
@@ -29,6 +31,7 @@ class Item:
     caption: str
     make: Callable[[], pd.DataFrame]
     draw: Draw | None = None
+    heading: str = "Tables"
 
 
 def run_items(numbers: Numbers, run: str, look: Look) -> Iterator[Item]:
@@ -42,7 +45,7 @@ def run_items(numbers: Numbers, run: str, look: Look) -> Iterator[Item]:
 
 
 def summary_items(numbers: Numbers, look: Look) -> Iterator[Item]:
-    """The dozen figures with a panel for each run, and the tables behind them."""
+    """The figures with a panel for each run, and the tables behind them."""
     for analysis in ANALYSES:
         for summary in (summary for summary in analysis.shown if isinstance(summary, Summary)):
             if (table := summary.rows(numbers, analysis.name)).empty:
@@ -60,26 +63,27 @@ def _summary_figure(summary: Summary, table: pd.DataFrame, numbers: Numbers, loo
     table = table[table["run"].isin(shown) & table.get("train", table["run"]).isin(shown)]
     sentences = [summary.say(table, look)] if summary.say else []
     sentences += [summary.caption, _judged(numbers.table("runs", shown), look)]
-    sentences += _subsets(table, numbers, look) if "of" in table else []
+    sentences += _of_duds(table, numbers, look) if "of" in table else []
     if len(shown) < len(sizes):
         sentences.append(f"Of {len(sizes)} such runs, these are the {len(shown)} with the most methods.")
-    return Item(summary.name, summary.title, " ".join(sentences), table.copy, summary.draw)
+    return Item(summary.name, summary.title, " ".join(sentences), table.copy, summary.draw, summary.heading)
 
 
-def _subsets(table: pd.DataFrame, numbers: Numbers, look: Look) -> list[str]:
-    """For a figure of one method's features, where no hollow point can show that it saw only some answers."""
+def _of_duds(table: pd.DataFrame, numbers: Numbers, look: Look) -> list[str]:
+    """What a figure of DUD's features cannot show: that it saw only some answers, or that they are estimates."""
     shown = table[["run", "of"]].drop_duplicates().rename(columns={"of": "method"})
     rows = numbers.table("metrics").merge(shown).merge(numbers.table("runs")[["run", "labelled"]])
-    return [
-        f"On {look.name(row.run)}, {look.name(row.method)} is judged on {row.n:,} of them."
-        for row in rows[rows["n"] < rows["labelled"]].itertuples()
-    ]
+    subsets = rows[rows["n"] < rows["labelled"]].drop_duplicates(["run", "n"]).groupby("n")["run"]
+    sentences = [f"On {listed(runs, look)}, DUD traced {count:,} of them." for count, runs in subsets]
+    if shown["method"].isin(GRADIENTS).any():
+        sentences.append("The gradient's values are first-order estimates of the change in log-probability.")
+    return sentences
 
 
 def _judged(about: pd.DataFrame, look: Look) -> str:
-    rules = " or ".join(map(look.name, about["label"].unique()))
+    rules = " or ".join(f"“{look.name(rule)}”" for rule in about["label"].unique())
     counts = " to ".join(dict.fromkeys(f"{count:,}" for count in (about["answers"].min(), about["answers"].max())))
-    return f"A run has {counts} answers, labelled by {rules}."
+    return f"{'Each' if len(about) > 1 else 'The'} run has {counts} answers, labelled by the rule {rules}."
 
 
 def overall_items(numbers: Numbers) -> Iterator[Item]:
@@ -90,16 +94,20 @@ def overall_items(numbers: Numbers) -> Iterator[Item]:
     for metric, (number, batch) in product(METRICS, enumerate(batches, 1)):
         name = metric if number == 1 else f"{metric}-{number}"
         make = partial(comparison.ranking_table, numbers.table("metrics", batch), metric)
-        yield Item(name, metric.upper(), f"{MEANINGS[metric]} {INTERVALS}", make, comparison.draw_ranking)
+        yield Item(
+            name, f"{metric.upper()} of each method", f"{MEANINGS[metric]} {INTERVALS}", make, comparison.draw_ranking
+        )
     for metric in METRICS if len(names) > 1 else ():
         metrics = numbers.table("metrics", names).sort_values(["dataset", "model"], kind="stable")
         make = partial(by_method, metrics, "run", metric)
         yield Item(f"{metric}-by-run", f"{metric.upper()} by dataset and model", MEANINGS[metric], make)
     for number, (model, table) in enumerate(transfers(numbers), 1):
-        caption = f"Probes for {model}, trained on one run and tested on another, without any questions that the two "
+        caption = (
+            f"Probes for {model} are trained on one run and tested on another, without any questions that the two "
+        )
         caption += "share. The diagonal is cross-validated."
         for draw in (comparison.draw_transfer, None):
-            yield Item(f"transfer-{number}", "Transfer", caption, table.copy, draw)
+            yield Item(f"transfer-{number}", "Transfer between runs", caption, table.copy, draw)
 
 
 def claim_items(numbers: Numbers) -> Iterator[Item]:
@@ -113,7 +121,9 @@ def published_sections(numbers: Numbers, look: Look, everything: bool) -> dict[s
     """The items of a published folder, by heading. `everything` adds each run's own."""
     summaries = list(summary_items(numbers, look))
     figures = [item for item in summaries if item.draw]
-    sections = {"Figures": figures, "Tables": [item for item in summaries if not item.draw]}
+    sections: dict[str, list[Item]] = {}
+    for item in sorted(summaries, key=lambda item: not item.draw):
+        sections.setdefault(item.heading, []).append(item)
     if everything:
         taken = {item.name for item in figures}
         # A summary is of the runs with the most methods, and so need not be the first of these.

@@ -1,8 +1,10 @@
-"""DUD's figures of a run: its Figures 2 to 4 and 6 to 9, its Tables 3 and 4, and a trial of its noise."""
+"""DUD's figures of a run: its Figures 2 to 4 and 6 to 9, and its Tables 3 and 4."""
 
 from collections.abc import Iterable
+from itertools import product
 from typing import Unpack
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -17,7 +19,6 @@ from mechuq.drawing.look import (
     MODULE_NAMES,
     RIGHT,
     SMALL,
-    SYMBOLS,
     WRONG,
     Look,
     Style,
@@ -25,18 +26,32 @@ from mechuq.drawing.look import (
     curve,
     interval_band,
     layer_axis,
-    series_of,
     whiskers,
 )
-from mechuq.drawing.panels import Panels, padded
+from mechuq.drawing.panels import SHADE, Panels, padded
 from mechuq.errors import MechuqError, require_choice
-from mechuq.evaluation.dud import by_quadrant, dud_method
+from mechuq.evaluation.dud import GRADIENTS, by_quadrant, direction, dud_method, noise_ratio, papers_layers
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH
-from mechuq.plots.style import Rows, by_run, of_runs, span
+from mechuq.plots.style import (
+    Rows,
+    between,
+    by_run,
+    by_run_and_method,
+    in_a_sentence,
+    joined,
+    listed,
+    of_runs,
+    run_name,
+    share,
+)
 from mechuq.runs import Run
 from mechuq.runs.results import as_sequences
 
-_ESTIMATE = "Change in log-probability"
+ESTIMATE = "Change in log-probability"
+_SCORES = {"restore": "Restoration score", "corrupt": "Noising score"}
+_ANSWERS = {"right": (RIGHT, "solid"), "wrong": (WRONG, "3px,1.5px"), "all": (INK, "solid")}
+_INSET = (6, 22)  # the middle layers that the paper enlarges
+_FEWEST_FOR_A_BOX = 10
 _COLOURS = {"attention only": MODULE_COLOURS["attention"], "MLP only": MODULE_COLOURS["mlp"]}
 _TOKENS = 12
 
@@ -44,117 +59,161 @@ _TOKENS = 12
 def restoration_curves(
     run: Run | Iterable[Run], method: str | None = None, statistic: str = "mean", **style: Unpack[Style]
 ) -> go.Figure:
-    """The "mean" score at each layer with its standard error, or the "median".
+    """The "mean" score at each layer with its standard error, or the "median", for right and for wrong answers.
 
-    Layer 0's MLP gives back most of what the noise took, so it does not set the scale, and its value is written over
-    the panel. The same goes for the first tenth of the layers in the gradient's estimates.
+    Attention and the MLP have a panel each, and another that enlarges the middle layers, as the paper's insets do.
     """
     require_choice("statistic", statistic, ("mean", "median"))
     return draw_restoration(of_runs(run, lambda one: restoration_table(one, method)), Look.of(**style), statistic)
 
 
 def restoration_table(run: Run, method: str | None = None) -> pd.DataFrame:
-    stored = run.methods[dud_method(run, method)]
-    quantity = _ESTIMATE if stored.kind == "dud_gradient" else "Restoration score"
-    ratio = float(stored.prepared["noise_ratio"])
-    return evaluation.restoration_curves(run, method).assign(quantity=quantity, noise_ratio=ratio)
+    method = dud_method(run, method)
+    way = direction(run, method)
+    quantity = ESTIMATE if run.methods[method].kind in GRADIENTS else _SCORES[way]
+    about = {"quantity": quantity, "noise_ratio": noise_ratio(run, method), "direction": way}
+    return evaluation.restoration_curves(run, method).assign(**about)
 
 
 def draw_restoration(table: pd.DataFrame, look: Look = DEFAULT, statistic: str = "mean") -> go.Figure:
     error = table["error"] if statistic == "mean" else 0
     table = table.assign(value=table[statistic], low=table[statistic] - error, high=table[statistic] + error)
-    scale = [0, *table.loc[~_is_outsized(table), ["low", "high"]].to_numpy().flat]
-    titles, parts = by_run(table, look)
-    titles = [f"{title}\n{_off_scale(part, *padded(scale))}".strip() for title, part in zip(titles, parts, strict=True)]
-    panels = Panels(look, titles, left=32)
-    for panel, part in enumerate(parts):
-        for (module, answers), rows in part.groupby(["module", "answers"]):
-            colour = MODULE_COLOURS[module]
+    headings, parts = by_run_and_method(table, look)
+    views = [(module, is_middle) for is_middle in (False, True) for module in MODULE_NAMES]
+    titles = [MODULE_NAMES[module] + ", middle layers" * is_middle for module, is_middle in views]
+    panels = Panels(look, titles * len(parts), 90, left=32, right=10, gap=38, own_y=True, headings=headings)
+    units = []
+    for panel, (part, (module, is_middle)) in enumerate(product(parts, views)):
+        n_layers = part["layer"].max() + 1
+        middle = papers_layers(*_INSET, n_layers)
+        shown = part[(part["module"] == module) & (part["layer"].isin(middle) | (not is_middle))]
+        for answers, rows in shown.groupby("answers"):
+            colour, dash = _ANSWERS[answers]
             if statistic == "mean":
-                panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], colour))
-            line = {"color": colour, "width": 1.3, "dash": "2px,2px" if answers == "wrong" else "solid"}
-            name = MODULE_NAMES[module] + ("" if answers == "all" else f", {answers}")
-            panels.add(panel, name, x=rows["layer"], y=rows["value"], mode="lines", line=line)
-        panels.xs[panel] |= layer_axis(part["layer"].max() + 1) | {"showgrid": False}
-    panels.share_y(scale, showgrid=False)
-    return panels.figure("Layer", " or ".join(table["quantity"].unique()), max(140, min(240, 0.7 * panels.panel_width)))
-
-
-def _is_outsized(table: pd.DataFrame) -> pd.Series:
-    is_early_estimate = (table["quantity"] == _ESTIMATE) & (table["layer"] < table["layer"].max() // 10)
-    return is_early_estimate | ((table["module"] == "mlp") & (table["layer"] == 0))
-
-
-def _off_scale(table: pd.DataFrame, low: float, high: float) -> str:
-    outside = table[~table["value"].between(low, high)]
-    if outside.empty:
-        return ""
-    is_mlp = ((outside["module"] == "mlp") & (outside["layer"] == 0)).all()
-    furthest = max(outside["value"], key=abs)
-    return f"{'MLP 0 reaches' if is_mlp else 'Early layers reach'} {furthest:.2f}"
+                panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], colour, 0.22))
+            drawn = {
+                "mode": "lines" if len(rows) > 1 else "markers",
+                "line": {"color": colour, "width": 1.2, "dash": dash},
+            }
+            panels.add(panel, f"{answers.capitalize()} answers", x=rows["layer"], y=rows["value"], **drawn)
+        ends = [middle[0] - 0.5, middle[-1] + 0.5]
+        if is_middle:
+            panels.xs[panel] = layer_axis(len(middle)) | {"range": ends, "showgrid": False}
+        else:
+            panels.xs[panel] = layer_axis(n_layers) | {"showgrid": False}
+            panels.shade(panel, x0=ends[0], x1=ends[1])
+        panels.ys[panel] = {"range": padded([0, *shown["low"], *shown["high"]]), "nticks": 5, "showgrid": False}
+        units.append("" if panel % panels.across else part["quantity"].iloc[0])
+    return panels.figure("Layer", units, 90)
 
 
 def say_restoration(table: pd.DataFrame, look: Look) -> str:
-    is_first = (table["module"] == "mlp") & (table["layer"] == 0)
-    found = f"Layer 0's MLP has a mean of {span(table['mean'][is_first])}, and all other sites of "
-    found += f"{span(table['mean'][~is_first])}."
+    """Of the scores, if there are any, since the estimates are another quantity."""
+    table = scores if len(scores := table[table["quantity"] != ESTIMATE]) else table
+    ways = table["direction"].map({"restore": "restored", "corrupt": "noised"})
+    negative = (table["mean"] < 0).groupby(ways, sort=False).mean()
+    shares = [f"{part:.0%} of the points do when a module is {way}" for way, part in negative.items()]
+    found = f"The paper's curves lie mostly below zero. Here {', and '.join(shares)}."
     right, wrong = (table[table["answers"] == kind] for kind in ("right", "wrong"))
-    if len(both := right.merge(wrong, on=["run", "module", "layer"])):
+    if len(both := right.merge(wrong, on=["run", "of", "module", "layer"])):
         apart = (both["mean_x"] - both["mean_y"]).abs() > 2 * (both["error_x"] ** 2 + both["error_y"] ** 2) ** 0.5
-        found += f" Right and wrong answers differ by over two standard errors at {apart.mean():.0%} of the sites."
+        found += f" Right and wrong answers are more than two standard errors apart at {apart.mean():.0%} of the sites,"
+        found += " where chance would give about 5%."
     return found
 
 
 def layer_auroc(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:
-    """How well each site's score alone finds wrong answers. The band is one standard deviation over the folds."""
+    """How well each site's score alone finds wrong answers, with one standard deviation over the folds.
+
+    The grey stretch is where chance alone puts the best of so many sites.
+    """
     return draw_layers(of_runs(run, lambda one: evaluation.layer_auroc(one, method)), Look.of(**style))
 
 
 def draw_layers(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     table = table.assign(low=table["auroc"] - table["spread"], high=table["auroc"] + table["spread"])
-    titles, parts = by_run(table, look)
-    panels = Panels(look, titles)
-    for panel, part in enumerate(parts):
-        for symbol, (module, rows) in zip(SYMBOLS, part.groupby("module"), strict=False):
-            marker = {"color": MODULE_COLOURS[module], "symbol": symbol, "size": 3}
-            panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], MODULE_COLOURS[module]))
-            panels.add(panel, MODULE_NAMES[module], **curve(rows["layer"], rows["auroc"], marker))
+    headings, parts = by_run_and_method(table, look)
+    panels = Panels(look, [*MODULE_NAMES.values()] * len(parts), 105, gap=14, headings=headings)
+    for panel, (part, (module, colour)) in enumerate(product(parts, MODULE_COLOURS.items())):
+        rows = part[part["module"] == module]
+        panels.add(panel, **interval_band(rows["layer"], rows["low"], rows["high"], colour, 0.25))
+        panels.add(panel, **curve(rows["layer"], rows["auroc"], {"color": colour, "size": 2.5}))
+        if "chance_high" in rows:
+            panels.shade(panel, y0=rows["chance_low"].iloc[0], y1=rows["chance_high"].iloc[0])
+            key = {"color": GREY, "opacity": 2 * SHADE, "symbol": "square", "size": 11}
+            panels.add(panel, "The best site by chance (95%)", x=[None], y=[None], mode="markers", marker=key)
         panels.guide(panel, y0=0.5, y1=0.5)
-        panels.xs[panel] |= layer_axis(part["layer"].max() + 1)
-    panels.share_y([0.5, *table["low"], *table["high"]])
-    return panels.figure("Layer", "AUROC")
+        panels.xs[panel] |= layer_axis(part["layer"].max() + 1) | {"showgrid": False}
+    panels.share_y([0.5, *table.filter(["low", "high", "chance_high"]).to_numpy().flat], showgrid=False)
+    return panels.figure("Layer", "AUROC", 130)
 
 
 def say_layers(table: pd.DataFrame, look: Look) -> str:
-    by_run = table.groupby("run")["auroc"]
+    best = table.loc[table.groupby(["run", "of"], sort=False)["auroc"].idxmax()]
+    found = f"The best site's AUROC is {between(best['auroc'])}."
+    if (clear := best[best["auroc"] > best["chance_high"]]).empty:
+        return f"{found} Chance could give as much."
+    return f"{found} It is more than chance would give for {_cases(clear, look)}{' alone' * (len(clear) < len(best))}."
+
+
+def _cases(table: pd.DataFrame, look: Look) -> str:
+    """Such as "DUD on SQuAD (360M) and TriviaQA (1.7B)"."""
+    runs = {
+        of: [run_name(rows, look) for _, rows in own.groupby("run", sort=False)]
+        for of, own in table.groupby("of", sort=False)
+    }
+    return joined(f"{in_a_sentence(of, look)} on {listed(names, look)}" for of, names in runs.items())
+
+
+def quadrants(
+    run: Run | Iterable[Run], method: str | None = None, layer: int | None = None, **style: Unpack[Style]
+) -> go.Figure:
+    """The error rate where neither module, one, or both deviate, and the confidence of those answers.
+
+    Bars are 95% intervals. Fewer than ten answers are drawn as points, and not as a box.
+    """
+    return draw_quadrants(of_runs(run, lambda one: evaluation.quadrants(one, method, layer)), Look.of(**style))
+
+
+def draw_quadrants(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
+    headings, parts = by_run_and_method(table, look)
+    panels = Panels(look, [""] * 2 * len(parts), 220, gap=62, most_across=2, own_y=True, headings=headings)
+    x_titles = []
+    for rates, examples in zip(range(0, 2 * len(parts), 2), parts, strict=True):
+        summary = by_quadrant(examples)
+        bars = whiskers(*(summary[f"error_rate{end}"] for end in ("", "_low", "_high"))) | {"width": 2}
+        panels.add(rates, y=summary["error_rate"], error_y=bars, mode="markers", marker={"color": INK})
+        panels.guide(rates, y0=examples["wrong"].mean(), y1=examples["wrong"].mean())
+        _add_confidence(panels, rates + 1, examples, summary["quadrant"].tolist())
+        counts = [f"{row.error_rate:.0%} of {row.n}" if row.n else "none" for row in summary.itertuples()]
+        modules = [name.partition(" ")[2] for name in summary["quadrant"]]
+        for panel, unders in ((rates, counts), (rates + 1, [name[:2] for name in summary["quadrant"]])):
+            names = [f"{module}<br>{under}" for module, under in zip(modules, unders, strict=True)]
+            panels.xs[panel] = {"tickvals": list(range(len(names))), "ticktext": names, "range": [-0.5, 3.5]}
+            panels.xs[panel] |= {"zeroline": False, "showgrid": False}
+            panels.ys[panel] = {"range": [0, 1.04], "tickvals": [0, 0.5, 1], "tickformat": ".0%", "showgrid": False}
+            x_titles.append(f"Modules that deviate at layer {examples['layer'].iloc[0]}")
+    return panels.figure(x_titles, ["Error rate", "Confidence"] * len(parts), 80, below=2 * LINE)
+
+
+def _add_confidence(panels: Panels, panel: int, examples: pd.DataFrame, order: list[str]) -> None:
+    panels.key_over(panel, {"Right answers": (RIGHT, "■"), "Wrong answers": (WRONG, "■")})
+    for (quadrant, is_wrong), rows in examples.groupby(["quadrant", "wrong"], observed=True):
+        x, colour = order.index(quadrant) + (0.2 if is_wrong else -0.2), WRONG if is_wrong else RIGHT
+        drawn = {"y": rows["confidence"], "marker": {"color": colour, "size": 3}}
+        if len(rows) < _FEWEST_FOR_A_BOX:
+            panels.add(panel, x=x + 0.025 * (np.arange(len(rows)) - (len(rows) - 1) / 2), mode="markers", **drawn)
+        else:
+            panels.add(panel, type="box", x0=x, width=0.32, boxpoints=False, line={"width": 1}, **drawn)
+
+
+def say_quadrants(table: pd.DataFrame, look: Look) -> str:
+    cases = [by_quadrant(rows) for _, rows in table.groupby(["run", "of"])]
+    rises = sum(case["error_rate_low"].iloc[-1] > case["error_rate_high"].iloc[0] for case in cases)
     return (
-        f"The median site of a run has an AUROC of {span(by_run.median())}. Its best has {span(by_run.max())}, "
-        "which flatters it, as the best of many."
+        "In the paper, the error rate rises from 17% where neither module deviates to 72% where both do. "
+        f"Here it clearly rises in {share(rises, len(cases), 'case')}."
     )
-
-
-def quadrants(run: Run, method: str | None = None, layer: int | None = None, **style: Unpack[Style]) -> go.Figure:
-    """Above, the error rate where neither module, one, or both deviate. Below, the confidence of those answers."""
-    return draw_quadrants(evaluation.quadrants(run, method, layer), Look.of(**style))
-
-
-def draw_quadrants(examples: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
-    summary, panels = by_quadrant(examples), Panels(look, ["", ""], most_across=1)
-    places = {quadrant: place for place, quadrant in enumerate(summary["quadrant"])}
-    rates = {"texttemplate": "%{y:.0%}", "textposition": "outside", "textfont": {"size": SMALL}, "cliponaxis": False}
-    panels.add(0, type="bar", x=list(places.values()), y=summary["error_rate"], marker={"color": GREY}, **rates)
-    for name, colour, rows in (("Right", RIGHT, ~examples["wrong"]), ("Wrong", WRONG, examples["wrong"])):
-        x, y = [places[quadrant] for quadrant in examples["quadrant"][rows]], examples["confidence"][rows]
-        panels.add(1, name, type="box", x=x, y=y, marker={"color": colour, "size": 2.5}, line={"width": 1})
-    names = [quadrant.replace(" ", "<br>") for quadrant in places]
-    counted = [f"{row.quadrant[:2]}<br>n={row.n}" for row in summary.itertuples()]
-    for axis, texts in zip(panels.xs, (names, counted), strict=True):
-        axis |= {"tickvals": list(places.values()), "ticktext": texts, "range": [-0.5, 3.5], "zeroline": False}
-        axis |= {"showgrid": False}
-    panels.ys[0] |= {"tickformat": ".0%", "range": [0, 1.2], "tickvals": [0, 0.5, 1]}
-    panels.ys[1] |= {"range": [0, 1.02], "tickvals": [0, 0.5, 1]}
-    x_titles = [f"Modules that deviate at layer {examples['layer'].iloc[0]}", "Quadrant"]
-    return panels.figure(x_titles, ["Error rate", "Confidence"], 85, below=2 * LINE, boxmode="group")
 
 
 def ablations(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:
@@ -172,40 +231,6 @@ def draw_ablations(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
         panels.guide(panel, x0=0, x1=0)
         panels.xs[panel]["range"] = padded(table[["change", "low", "high"]])
     return panels.drawn([f"Change from an AUROC of {part['auroc'].iloc[0]:.2f}" for part in parts], "Features")
-
-
-def noise_trial(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
-    """With and without the division by the total effect, and for that effect alone. Bars are 95% intervals."""
-    return draw_noise(of_runs(run, evaluation.noise_trial), Look.of(**style))
-
-
-def draw_noise(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
-    titles, parts = by_run(table, look)
-    panels, markers = Panels(look, titles, narrowest=150), series_of(table["features"])
-    for panel, part in enumerate(parts):
-        # The levels stand at equal steps, since one of them may be 0.
-        levels = sorted(part["noise_ratio"].unique())
-        for index, (features, rows) in enumerate(part.groupby("features", sort=False)):
-            steps = rows["noise_ratio"].map(levels.index) + 0.06 * (index - 1)
-            bars = whiskers(rows["auroc"], rows["auroc_low"], rows["auroc_high"])
-            panels.add(panel, features.capitalize(), **curve(steps, rows["auroc"], markers[features]), error_y=bars)
-        panels.guide(panel, y0=0.5, y1=0.5)
-        ticks = {"tickvals": list(range(len(levels))), "ticktext": [f"{level:.3g}" for level in levels]}
-        panels.xs[panel] |= ticks | {"range": [-0.3, len(levels) - 0.7], "zeroline": False, "showgrid": False}
-    panels.share_y([0.5, *table[["auroc", "auroc_low", "auroc_high"]].to_numpy().flat])
-    return panels.figure("Noise, in multiples of the embeddings' spread", "AUROC")
-
-
-def say_noise(table: pd.DataFrame, look: Look) -> str:
-    sentences = []
-    for run, own in table.groupby("run", sort=False):
-        levels = ", ".join(f"{ratio:.3g}" for ratio in own["noise_ratio"].unique())
-        values = [
-            f"{', '.join(f'{value:.2f}' for value in rows['auroc'])} ({features})"
-            for features, rows in own.groupby("features", sort=False)
-        ]
-        sentences.append(f"On {look.name(run)}, at {levels} times the spread, AUROC is {'; '.join(values)}.")
-    return " ".join(sentences)
 
 
 def token_cases(run: Run, method: str = "dud", count: int = 2, **style: Unpack[Style]) -> go.Figure:

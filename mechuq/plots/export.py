@@ -11,16 +11,39 @@ import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from mechuq.drawing.look import Look
+from mechuq.drawing.look import MODULE_NAMES, Look
 from mechuq.errors import MechuqError, require_choice
 from mechuq.storing import to_csv, write_whole
 
 FORMATS = ("pdf", "svg", "png")
-_NAMING_COLUMNS = ("method", "other", "run", "train", "test")
+_NAMING_COLUMNS = ("method", "other", "run", "train", "test", "dataset", "label", "kind")
+# fmt: off
+HEADERS = {
+    "run": "Run", "model": "Model", "dataset": "Dataset", "method": "Method", "other": "Against", "n": "Answers",
+    "n_wrong": "Wrong", "failures": "Failures", "subset": "On a subset", "given_answers": "Another model's",
+    "label": "Label rule", "labels": "Labels", "note": "Note", "auroc": "AUROC", "ece": "ECE", "prr": "PRR",
+    "seconds": "Seconds", "seconds_per_answer": "Seconds", "difference": "Difference", "change": "Change",
+    "likelihoods": "Likelihoods alone", "train": "Trained on", "test": "Tested on", "n_train": "Training labels",
+    "claim": "Claim", "measure": "Measure", "value": "Value", "needs": "Needs", "bound": "Bound", "verdict": "Verdict",
+    "own_label": "The run's own rule", "features": "Features", "module": "Module", "layer": "Layer", "head": "Head",
+    "spread": "Spread over folds", "chance_low": "Best site by chance", "quadrant": "Quadrant",
+    "error_rate": "Error rate", "confidence_right": "Confidence if right", "confidence_wrong": "Confidence if wrong",
+    "kind": "Kind", "span": "Noise on the", "direction": "Direction", "noise_ratio": "Noise",
+    "negative_share": "Negative scores", "early_valley": "Early valley", "late_valley": "Late valley",
+    "gap": "Wrong minus right", "mean_right": "Mean if right", "mean_wrong": "Mean if wrong",
+    "best_module": "Best module", "best_layer": "Best layer", "best_auroc": "Best site's AUROC",
+    "tokens": "Tokens", "pearson": "Pearson", "spearman": "Spearman", "parameter": "Number of",
+    "mean_absolute_difference": "Mean absolute difference", "clear": "Clear of chance", "exact": "Exact",
+    "effect_right": "Effect if right", "effect_wrong": "Effect if wrong", "response_auroc": "AUROC by response",
+    "sentence_auroc": "AUROC by sentence", "token_auroc": "AUROC by token", "token_f1": "F1 by token",
+    "character_f1": "F1 by character",
+}
+# fmt: on
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
@@ -39,9 +62,32 @@ def cell_text(cell: object) -> str:
 
 
 def displayed(table: pd.DataFrame, look: Look) -> pd.DataFrame:
-    """With display names for methods and runs, as a reader sees it. A CSV keeps their own, which programs read."""
-    named = {name: table[name].map(look.name) for name in _NAMING_COLUMNS if name in table}
-    return table.assign(**named).set_axis([*map(look.name, table.columns)], axis="columns")
+    """As a reader sees it: in words, with each interval beside its value. A CSV keeps the names that programs read."""
+    cells = {name: _in_words(name, table[name], look) for name in table}
+    for name in (name for name in table if name in HEADERS):
+        following = table.columns[table.columns.get_loc(name) + 1 :][:2].tolist()
+        ends = ["low", "high"] if following == ["low", "high"] and name != "method" else [f"{name}_low", f"{name}_high"]
+        if set(ends) <= cells.keys():
+            ranges = _ranges(*map(cells.pop, ends), " ({:.3f} to {:.3f})")
+            cells[name] = [cell_text(value) + own for value, own in zip(table[name], ranges, strict=True)]
+    if "chance_high" in cells:
+        cells["chance_low"] = _ranges(cells["chance_low"], cells.pop("chance_high"), "{:.3f} to {:.3f}")
+    headers = [HEADERS.get(name) or look.name(name) for name in cells]
+    return pd.DataFrame(cells, table.index).set_axis(headers, axis="columns")
+
+
+def _ranges(low: Iterable[float], high: Iterable[float], form: str) -> list[str]:
+    return [form.format(*ends) if ends[0] <= ends[1] else "" for ends in zip(low, high, strict=True)]
+
+
+def _in_words(name: str, column: pd.Series, look: Look) -> Any:
+    if name in _NAMING_COLUMNS:
+        return column.map(look.name, na_action="ignore")
+    if name == "measure":  # a phrase that names methods
+        return column.str.replace(r"\w+", lambda word: look.name(word[0]), regex=True)
+    if name.endswith("module") and name in HEADERS:
+        return column.map(MODULE_NAMES)
+    return column.map({True: "yes", False: "no"}) if column.dtype == bool else column
 
 
 def to_latex(table: pd.DataFrame) -> str:

@@ -8,20 +8,23 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mechuq import evaluation
-from mechuq.drawing.look import DEFAULT, SERIES, Look, Style, curve, series
+from mechuq.drawing.look import COLOUR_BAR, DEFAULT, SERIES, Look, Style, colour_bar, curve, layer_axis, series
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError
 from mechuq.evaluation.flue import LENGTH_NORMALISED, correlations, flue_method
-from mechuq.flue.figure import similarity_map
-from mechuq.plots.style import by_run, of_runs
+from mechuq.plots.style import by_run, in_a_sentence, joined, of_runs, run_name
 from mechuq.runs import Run
 
 _POINTS = 500  # each takes 200 bytes of an SVG
+_LENSES = {"named_raw": ("Raw", series(2), "◆"), "named_tuned": ("Tuned", series(0), "●")}
 
 
-def cosine_map(run: Run, method: str | None = None, **style: Unpack[Style]) -> go.Figure:
-    """The similarity from which the run chose its block. An adaptive block differs by token, so it has no box."""
-    return draw_cosine(cosine_table(run, method), Look.of(**style))
+def cosine_map(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:
+    """The similarity from which the run chose its block, beside how often each layer names the answer's token.
+
+    An adaptive block differs by token, so it has no box.
+    """
+    return draw_cosine(of_runs(run, lambda one: cosine_table(one, method)), Look.of(**style))
 
 
 def cosine_table(run: Run, method: str | None = None) -> pd.DataFrame:
@@ -32,7 +35,51 @@ def cosine_table(run: Run, method: str | None = None) -> pd.DataFrame:
 
 
 def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
-    return similarity_map(np.array(table["cosines"].tolist()), np.flatnonzero(table["in_block"]).tolist(), look)
+    """A run that did not count the tokens named has its map alone."""
+    views = []
+    for part in by_run(table, look)[1]:
+        name, named = run_name(part, look) if "run" in part else "", part.filter(list(_LENSES)).dropna(axis=1)
+        views += [(name, part, named)] * (not named.empty) + [(name, part, None)]
+    across = 3 if len(views) % 3 == 0 else 2
+    panels = Panels(look, [view[0] for view in views], 130, 30, COLOUR_BAR, 58, most_across=across, own_y=True)
+    for panel, (_, part, named) in enumerate(views):
+        block = np.flatnonzero(part["in_block"])
+        ends = {"x0": block.min() - 0.5, "x1": block.max() + 0.5} if len(block) else {}
+        panels.xs[panel] = layer_axis(len(part)) | {"showgrid": False}
+        if named is None:
+            panels.add(panel, type="heatmap", z=np.array(part["cosines"].tolist()), coloraxis="coloraxis")
+            panels.ys[panel] = panels.xs[panel]
+            if ends:
+                box = ends | {"y0": ends["x0"], "y1": ends["x1"]}
+                panels.shape(panel, type="rect", **box, line={"color": "black", "width": 2})
+        else:
+            for column in named:
+                panels.add(panel, **curve(range(len(part)), named[column], _LENSES[column][1] | {"size": 3.5}))
+            panels.key_over(
+                panel, {name: (marker["color"], sign) for name, marker, sign in (_LENSES[one] for one in named)}
+            )
+            panels.ys[panel] = {"range": [-0.03, 1.03], "tickformat": ".0%", "dtick": 0.25, "zeroline": False}
+            if ends:
+                panels.shade(panel, **ends)
+    side, least = min(panels.panel_width, 240), min(0, *(min(row) for row in table["cosines"]))
+    bar = colour_bar("Cosine") | {"lenmode": "pixels", "len": side + 20}
+    scale = {"colorscale": "Cividis", "cmin": least, "cmax": 1, "colorbar": bar}
+    y_titles = ["Layer" if named is None else "Tokens named" for *_, named in views]
+    return panels.figure("Layer", y_titles, side, coloraxis=scale)
+
+
+def say_cosine(table: pd.DataFrame, look: Look) -> str:
+    sentences = []
+    for _, part in table.groupby("run", sort=False):
+        if len(block := part.reset_index(drop=True).query("in_block")):
+            layers = f"layers {block.index[0]} to {block.index[-1]}" if len(block) > 1 else f"layer {block.index[0]}"
+            sentences.append(f"On {in_a_sentence(run_name(part, look), look)}, FLUE mixes {layers} of {len(part)}.")
+            named = block.filter(list(_LENSES)).dropna(axis=1).mean()
+            shares = [
+                f"{share:.0%} of the time through the {_LENSES[name][0].lower()} lens" for name, share in named.items()
+            ]
+            sentences += [f"On average they name the answer's token {joined(shares)}."] if shares else []
+    return " ".join(sentences)
 
 
 def token_correlation(

@@ -12,7 +12,7 @@ from mechuq.drawing.look import DEFAULT, GREY, INK, NEGATIVE, RIGHT, Look, Style
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError
 from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
-from mechuq.plots.style import Rows, by_run, listed, of_runs, share, span
+from mechuq.plots.style import Rows, between, by_run, joined, listed, of_runs, share
 from mechuq.runs import Run
 
 _SIDES = {1: ("Above 0", RIGHT, "diamond"), 0: ("Can't tell", GREY, "circle"), -1: ("Below 0", NEGATIVE, "square")}
@@ -37,8 +37,8 @@ def say_leads(table: pd.DataFrame, look: Look) -> str:
     ahead, behind = (by_run["low"].min(skipna=False) > 0), (by_run["high"].min() < 0)
     return (
         f"{listed(table['method'].unique(), look)} is clearly ahead of every other method on "
-        f"{share(ahead.sum(), len(ahead))}, and clearly behind one on {behind.sum()}. "
-        f"Its lead over the strongest rival is {span(by_run['difference'].min(), '+.3f')}."
+        f"{share(ahead.sum(), len(ahead))}, and clearly behind some method on {share(behind.sum(), len(behind))}. "
+        f"Its lead over the strongest rival is {between(by_run['difference'].min(), '.3f')}."
     )
 
 
@@ -58,11 +58,14 @@ def draw_added(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
 
 
 def say_added(table: pd.DataFrame, look: Look) -> str:
-    return " ".join(
-        f"{look.name(method)} changes AUROC by {span(rows['difference'], '+.3f')}, and clearly adds to the "
-        f"likelihoods on {share((rows['low'] > 0).sum(), len(rows))}."
-        for method, rows in table.groupby("method", sort=False)
-    )
+    if (clear := table[table["low"] > 0]).empty:
+        return "No method's features clearly add to what the token likelihoods know."
+    methods = clear.groupby("method", sort=False)["run"]
+    sentences = [
+        f"{look.name(method)} clearly adds to the likelihoods on {listed(runs, look)}." for method, runs in methods
+    ]
+    rest = ", and no other gain is clear" * (len(clear) < len(table))
+    return " ".join([*sentences, f"The largest of these gains is {clear['difference'].max():.3f}{rest}."])
 
 
 def _differences(look: Look, titles: list[str], parts: Sequence[pd.DataFrame], row: str, order: list[str]) -> Rows:
@@ -110,13 +113,19 @@ def draw_learning(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
 
 def say_learning(table: pd.DataFrame, look: Look) -> str:
     curves = table[table["labels"] > 0].groupby(["method", "run"], sort=False)
-    last = curves.tail(1).assign(step=curves["auroc"].diff()).groupby("method", sort=False)
-    steps = [f"{span(rows['step'], '+z.2f')} for {look.name(name)}" for name, rows in last if rows["step"].count()]
-    sentences = [f"The last step in labels changes AUROC by {'; '.join(steps)}."] if steps else []
+    last = curves.tail(1).assign(step=curves["auroc"].diff())
+    if not last["step"].count():
+        return "There are too few labels for a curve."
+    found = f"The last step in labels typically changes a probe's AUROC by {last['step'].median():z.2f}."
     if (table["labels"] == 0).any():
-        counts = [f"{look.name(name)} on {share((rows['low'] > 0).sum(), len(rows))}" for name, rows in last]
-        sentences.append(f"With all labels, these are clearly above the dashed line: {'; '.join(counts)}.")
-    return " ".join(sentences) or "There are too few labels for a curve."
+        beats = (last["low"] > 0).groupby(last["method"], sort=False).agg(["sum", "size"])
+        best = beats["sum"].idxmax()
+        if not beats["sum"].any():
+            return f"{found} Even with all labels, none clearly beats sequence probability, which needs none."
+        found += f" With all labels, {look.name(best)} clearly beats sequence probability on {share(*beats.loc[best])}."
+        if never := beats.index[beats["sum"] == 0].tolist():
+            found += f" {listed(never, look)} never {'do' if len(never) > 1 else 'does'}."
+    return found
 
 
 def claims(runs: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
@@ -143,7 +152,7 @@ def draw_claims(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
             panels.points(panel, rows, ["run", "value", "low", "high"], *_VERDICTS[verdict], shift)
         left, right = panels.xs[panel]["range"] = padded(part[["value", "low", "high", "bound"]], 0.1)
         side = {"x0": part["bound"].iloc[0], "x1": left if part["needs"].iloc[0] == "under" else right}
-        panels.shape(panel, type="rect", fillcolor=RIGHT, opacity=0.12, line={"width": 0}, layer="below", **side)
+        panels.shade(panel, RIGHT, **side)
     units = {claim.text: claim.unit for claim in all_claims()}
     return panels.drawn([units.get(text, "Value") for text in texts], "Run")
 
@@ -151,13 +160,12 @@ def draw_claims(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
 def say_claims(table: pd.DataFrame, look: Look) -> str:
     own, other = table[table["own_label"]], table[~table["own_label"]]
     counts = own["verdict"].value_counts().reindex([HOLDS, FAILS, OPEN], fill_value=0)
-    sentences = [
-        "Of {} tests, the claim holds in {}, does not hold in {}, and {} can't tell.".format(len(own), *counts)
-    ]
-    for verdict, words in ((HOLDS, "Holds on every run"), (FAILS, "Fails on every run")):
+    sentences = ["Of {} tests, {} bear a claim out, {} go against it, and {} can't tell.".format(len(own), *counts)]
+    for verdict, words in ((HOLDS, "hold"), (FAILS, "fail")):
         always = (own["verdict"] == verdict).groupby(own["claim"], sort=False).all()
-        sentences += [f"{words}: {'; '.join(always.index[always])}."] if always.any() else []
+        if texts := [f"“{text}”" for text in always.index[always]]:
+            sentences.append(f"{joined(texts)} {words}{'s' * (len(texts) == 1)} wherever tested.")
     if len(both := own.merge(other, on=["claim", "run"])):
         changed = (both["verdict_x"] != both["verdict_y"]).sum()
-        sentences.append(f"Under {look.name(other['label'].iloc[0])}, {changed} of {len(both)} verdicts change.")
+        sentences.append(f"Under {look.name(other['label'].iloc[0])}, {changed} of the {len(both)} verdicts change.")
     return " ".join(sentences)

@@ -11,8 +11,9 @@ from mechuq.evaluation.comparison import model_numbers
 from mechuq.evaluation.dud import DUD_KINDS
 from mechuq.evaluation.paper_claims import by_claim
 from mechuq.plots.comparison import timed
+from mechuq.plots.dud import ESTIMATE
 
-_MOST_PROBES = 9
+_MOST_PROBES, _FEW_DUDS = 9, 4
 
 
 @dataclass(frozen=True)
@@ -109,13 +110,51 @@ def with_curve(numbers: Numbers, kind: str) -> pd.DataFrame:
     return table[table["run"].isin(table["run"][table["labels"] > 0])] if len(table) else table
 
 
-def of_first_dud(numbers: Numbers, kind: str) -> pd.DataFrame:
-    """Of each run's first DUD. The gradient's effects are on another scale, and are shown only if there is no other."""
-    curves, table = without_noise_trial(numbers, "restoration"), without_noise_trial(numbers, kind)
-    if curves.empty or table.empty:
-        return pd.DataFrame()
-    exact = curves[curves["quantity"] == "Restoration score"]
-    return table.merge((exact if len(exact) else curves)[["run", "of"]].drop_duplicates("run"))
+def duds_of_each_model(numbers: Numbers, kind: str) -> pd.DataFrame:
+    """A DUD for each model and direction, and then those of further runs, up to a few. No result decides which.
+
+    The gradient's estimates are shown only if some model has nothing else, and then for every model, to compare alike.
+    """
+    if (table := numbers.table(kind)).empty:
+        return table
+    curves = numbers.table("restoration").drop_duplicates(["run", "of"]).merge(table[["run", "of"]].drop_duplicates())
+    found = _runs_to_compare(numbers).merge(curves)
+    found = found.assign(is_estimate=found["quantity"] == ESTIMATE, is_renamed=~found["of"].isin(DUD_KINDS))
+    if not found.groupby("model")["is_estimate"].all().any():
+        found = found[~found["is_estimate"]]
+    apart = ["is_estimate", "direction"]
+    found = found.sort_values(["is_estimate", "is_renamed"], kind="stable").drop_duplicates(["run", *apart])
+    return _a_few(numbers, found, apart, _FEW_DUDS)[["run", "of", "model"]].merge(table)
+
+
+def of_each_model(numbers: Numbers, kind: str) -> pd.DataFrame:
+    """The cosines of one run of each model, or of two if there is one model. Those with more counted come first."""
+    if (table := numbers.table(kind)).empty:
+        return table
+    counted = table.filter(like="named_").notna().sum(axis=1).groupby(table["run"]).max().rename("counted")
+    found = _runs_to_compare(numbers).merge(counted, on="run").sort_values("counted", ascending=False, kind="stable")
+    return _a_few(numbers, found, [], 2)[["run", "model"]].merge(table)
+
+
+def _runs_to_compare(numbers: Numbers) -> pd.DataFrame:
+    """In their own order, but first those whose dataset more models have answered, and a proxy's last."""
+    about = numbers.table("runs")
+    rank = about.groupby("dataset")["model"].transform("nunique").mask(about["given_answers"], 0)
+    return about.loc[rank.sort_values(ascending=False, kind="stable").index, ["run", "model"]]
+
+
+def _a_few(numbers: Numbers, rows: pd.DataFrame, apart: list[str], few: int) -> pd.DataFrame:
+    """The first row of every model, or of every value of `apart` in it, and more in turns. By model, in their order."""
+    turns = rows.groupby(["model", *apart]).cumcount()
+    rows = rows[turns.rank(method="first") <= max(few, (turns == 0).sum())]
+    place = numbers.table("runs")["model"].tolist().index
+    return rows.sort_values("model", key=lambda models: models.map(place), kind="stable")
+
+
+def of_several_duds(numbers: Numbers, kind: str) -> pd.DataFrame:
+    """Of the runs that set variants side by side, if there are any."""
+    table = numbers.table(kind)
+    return several if len(several := table[table.duplicated("run", keep=False)]) else table
 
 
 def carried_best(numbers: Numbers, kind: str) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""A folder that can be published: a dozen figures, and the numbers from which they and all the others are drawn.
+"""A folder that can be published: the main figures, and the numbers from which they and all the others are drawn.
 
 It holds no text of a dataset. Runs can be added to it one at a time, from different machines.
 """

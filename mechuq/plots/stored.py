@@ -10,7 +10,7 @@ Version 1, which is still drawn:
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ import pandas as pd
 
 from mechuq.drawing.look import Look, ReportStyle, given
 from mechuq.errors import MechuqError, require_choice
-from mechuq.plots import comparison, dud, export, flue, gains
+from mechuq.evaluation.dud import chance_range
+from mechuq.plots import comparison, dud, export, flue, gains, variants
 from mechuq.plots.analyses import Draw
 from mechuq.plots.contents import Item, published_sections
 from mechuq.plots.numbers import Numbers
@@ -33,7 +34,7 @@ README = "README.md"
 FIGURES: dict[str, Draw] = {
     "ablations": dud.draw_ablations, "added": gains.draw_added, "agreement": flue.draw_agreement,
     "cases": dud.draw_cases, "claims": gains.draw_claims, "cosine": flue.draw_cosine, "cost": comparison.draw_cost,
-    "layers": dud.draw_layers, "leads": gains.draw_leads, "learning": gains.draw_learning, "noise": dud.draw_noise,
+    "layers": dud.draw_layers, "leads": gains.draw_leads, "learning": gains.draw_learning, "noise": variants.draw_noise,
     "overview": comparison.draw_overview, "quadrants": dud.draw_quadrants, "ranking": comparison.draw_ranking,
     "rejection": comparison.draw_rejection, "reliability": comparison.draw_reliability,
     "restoration": dud.draw_restoration, "sweeps": flue.draw_sweeps, "transfer": comparison.draw_transfer,
@@ -62,10 +63,23 @@ def read(folder: Path) -> tuple[Numbers, ReportStyle]:
     with _listing(folder) as listing:
         Look.of_report(**listing["style"])
         tables = {kind: _table(folder, f"{kind}.parquet") for kind in ["runs", *listing["tables"]]}
-        if "run_id" not in (about := tables["runs"]):  # these two columns came later
-            weights = [json.dumps({"fingerprint": fingerprint}) for fingerprint in about["fingerprint"]]
-            tables["runs"] = about.assign(weights=weights, run_id="")
-        return Numbers(tables), listing["style"]
+        return Numbers(tables | dict(_with_later_columns(tables))), listing["style"]
+
+
+def _with_later_columns(tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The tables that were written before they had a column which follows from the rest."""
+    if "run_id" not in (about := tables["runs"]):
+        weights = [json.dumps({"fingerprint": fingerprint}) for fingerprint in about["fingerprint"]]
+        yield "runs", about.assign(weights=weights, run_id="")
+    if "restoration" in tables and "direction" not in tables["restoration"]:
+        yield "restoration", tables["restoration"].assign(direction="restore")
+    if "layers" in tables and "chance_high" not in (layers := tables["layers"]):
+        counts = tables["metrics"].set_index(["run", "method"])
+        parts = [
+            rows.assign(**chance_range(counts["n"][key], counts["n_wrong"][key], len(rows)))
+            for key, rows in layers.groupby(["run", "of"], sort=False)
+        ]
+        yield "layers", pd.concat(parts)
 
 
 def read_items(

@@ -3,6 +3,7 @@
 A figure of your own gets the same look from `styled`, `plain` and `SERIES`.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from mechuq.drawing.panels import Panels
 from mechuq.evaluation.comparison import as_runs, run_names
 from mechuq.runs import Run
 
-__all__ = ["SERIES", "Rows", "by_run", "listed", "of_runs", "plain", "share", "span", "styled"]
+__all__ = ["SERIES", "Rows", "between", "by_run", "listed", "of_runs", "plain", "share", "styled"]
 
 _LEAST_HEIGHT = 44  # for the title of the rows
 
@@ -35,6 +36,22 @@ def by_run(table: pd.DataFrame, look: Look) -> tuple[list[str], list[pd.DataFram
         return [""], [table]
     groups = list(table.groupby("run", sort=False))
     return [look.name(name) for name, _ in groups], [rows for _, rows in groups]
+
+
+def by_run_and_method(table: pd.DataFrame, look: Look) -> tuple[list[str], list[pd.DataFrame]]:
+    """As `by_run`, for a table that may name the method that it is `of`, and each run's `model`."""
+    if "of" not in table:
+        return by_run(table, look)
+    groups = list(table.groupby(["run", "of"], sort=False))
+    return [f"{run_name(rows, look)}: {look.name(of)}" for (_, of), rows in groups], [rows for _, rows in groups]
+
+
+def run_name(rows: pd.DataFrame, look: Look) -> str:
+    """With the size of its `model`, or else that model's name, if the rows have one and the name does not say it."""
+    name = look.name(rows["run"].iloc[0])
+    model = rows["model"].iloc[0].rpartition("/")[2] if "model" in rows else ""
+    size = found[0] if (found := re.search(r"\b\d+(\.\d+)?[MB]\b", model, re.IGNORECASE)) else model
+    return name if size in name else f"{name}, {size}"
 
 
 class Rows(Panels):
@@ -98,6 +115,9 @@ class Rows(Panels):
             **trace,
         )
 
+    def middle(self, panel: int, row: str) -> float:
+        return self._middles[panel][row]
+
     def key(self, name: str, colour: str, symbol: str = "circle") -> None:
         """An entry of the legend alone."""
         self.add(0, name, x=[None], y=[None], mode="markers", marker={"size": 7, "color": colour, "symbol": symbol})
@@ -106,15 +126,31 @@ class Rows(Panels):
         return self.figure(x_title, y_title, self._heights)
 
 
-def span(values: pd.Series, form: str = ".2f") -> str:
-    """Such as "0.61 to 0.78"."""
-    return " to ".join(dict.fromkeys(format(end, form) for end in (values.min(), values.max())))
+def between(values: pd.Series, form: str = ".2f") -> str:
+    """Such as "between 0.61 and 0.78", or the one number that they all have."""
+    low, high = (format(end, form).replace("-", "−") for end in (values.min(), values.max()))
+    return low if low == high else f"between {low} and {high}"
 
 
-def share(count: int, runs: int) -> str:
-    return f"{count} of {runs} {'run' if runs == 1 else 'runs'}"
+def share(count: int, total: int, things: str = "run") -> str:
+    """Such as "2 of the 7 runs", "all 7 runs" or "neither run"."""
+    if total == 1:
+        return f"the one {things}" if count else f"no {things}"
+    if total == 2 and count != 1:
+        return f"both {things}s" if count else f"neither {things}"
+    return f"all {total} {things}s" if count == total else f"{count or 'none'} of the {total} {things}s"
+
+
+def joined(phrases: Iterable[str]) -> str:
+    *others, last = phrases
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def listed(names: Iterable[str], look: Look) -> str:
-    *others, last = (name.replace(", ", " ") for name in map(look.name, names))
-    return f"{', '.join(others)} and {last}" if others else last
+    return joined(in_a_sentence(name, look) for name in names)
+
+
+def in_a_sentence(name: str, look: Look) -> str:
+    """Such as "TriviaQA (1.7B)", since a comma would read as the end of the name."""
+    first, _, rest = look.name(name).partition(", ")
+    return f"{first} ({rest})" if rest else first

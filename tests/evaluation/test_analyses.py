@@ -36,7 +36,10 @@ def test_quadrant_thresholds_come_from_the_right_answers_of_the_training_fold(ru
     sizes = np.abs(run.features("dud")[:, [5, 11]])
     attention, mlp = (sizes > np.percentile(sizes[(numbers != 0) & run.table["correct"]], 75, axis=0))[numbers == 0].T
     assert table["quadrant"][numbers == 0].str[1].astype(int).tolist() == (1 + attention + 2 * mlp).tolist()
-    rates = evaluation.quadrant_summary(run, layer=5)["error_rate"]
+    summary = evaluation.quadrant_summary(run, layer=5)
+    rates, counts = summary["error_rate"], summary["n"]
+    for end in summary["error_rate_low"], summary["error_rate_high"]:  # Wilson's definition
+        np.testing.assert_allclose(counts * (rates - end) ** 2, 1.96**2 * end * (1 - end), atol=1e-3)
     assert rates[:2].max() < 0.3 < 0.6 < rates[2:].min()
 
 

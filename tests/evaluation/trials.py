@@ -7,13 +7,13 @@ import numpy as np
 from mechuq import open_run
 
 
-def with_noise_trial(run, ratios):
-    """The same run with an exact DUD for each name and ratio. Only from a ratio of 3 up does the noise tell.
+def with_noise_trial(run, ratios, kind="dud", span="query"):
+    """The same run with a DUD for each name and ratio. Only from a ratio of 3 up does the noise tell.
 
     Its probe is a regression, which is quick to train.
     """
     rng, results = np.random.default_rng([run.seed, 1]), []
-    entry = {"kind": "dud", "settings": {}, "probe": "fused", "probability": False}
+    entry = {"kind": kind, "settings": {"span": span}, "probe": "fused", "probability": False}
     for name, ratio in ratios.items():
         with run.folder.editing() as manifest:
             manifest["methods"][name] = entry | {"prepared": {"noise_ratio": ratio}}
@@ -22,6 +22,8 @@ def with_noise_trial(run, ratios):
             scores = 0.5 + 0.1 * rng.standard_normal((2, run.n_layers, 1), dtype=np.float32)
             corrupt = rng.random(2, dtype=np.float32)
             arrays = {"features": scores.flatten(), "p_corrupt": corrupt, "p_restored": corrupt + effect * scores}
+            if "noising" in kind:  # from the clean pass, down
+                arrays |= {"features": -scores.flatten(), "p_restored": corrupt + effect * (1 - scores)}
             arrays |= {"log_effects": scores[..., 0].copy(), "token_features": np.tile(scores.flatten(), (2, 1))}
             about = {"id": row.id, "method": name, "seconds": 9.0, "final": True}
             results.append(about | {"arrays": arrays, "notes": json.dumps({"total_effect": effect})})

@@ -24,6 +24,7 @@ def runs(tmp_path_factory):
         with run.folder.editing() as manifest:
             manifest["label"] = "exact_match"
         found.append(with_noise_trial(run, {"dud": 1, "loud": 10} if name == "first" else {"dud": 1}))
+    found[1] = with_noise_trial(found[1], {"dud_noising": 1}, "dud_noising")
     return found
 
 

@@ -62,7 +62,7 @@ def test_the_tables_and_captions_are_those_of_the_numbers(tmp_path):
 def test_a_figure_of_duds_features_says_how_many_answers_it_traced(metrics):
     captions = {item.name: item.caption for item in summary_items(stored.read(FIGURES)[0], Look()) if item.draw}
     traced = metrics.set_index(["run", "method"])["n"]["triviaqa", "dud"]
-    assert f"On TriviaQA, DUD is judged on {traced} of them." in captions["restoration"]
+    assert f"DUD traced {traced} of them." in captions["restoration"]
     assert "of them" not in captions["auroc"]
 
 

@@ -61,9 +61,8 @@ def test_no_text_is_cut_off_overlaps_or_is_too_small(figures):
 
 def test_every_axis_with_labels_has_a_title(figures):
     axes = [(name, axis) for name, one in figures.items() for axis in [*one.select_xaxes(), *one.select_yaxes()]]
-    assert [
-        name for name, axis in axes if False not in (axis.visible, axis.showticklabels) and not axis.title.text
-    ] == []
+    bare = {name for name, axis in axes if False not in (axis.visible, axis.showticklabels) and not axis.title.text}
+    assert all(name.endswith("restoration") for name in bare), "only there does a line of panels share a unit alone"
 
 
 def test_a_figure_takes_one_column_or_two(figures):
@@ -114,15 +113,6 @@ def test_a_width_has_any_unit(runs, width):
 def test_a_bad_style_is_refused(runs, style, message):
     with pytest.raises(MechuqError, match=message):
         plots.method_ranking(runs[0], **style)
-
-
-def test_the_first_mlp_does_not_set_the_scale_of_the_restoration_curves(runs):
-    table = dud.restoration_table(runs[0])
-    usual = dud.draw_restoration(table)
-    table.loc[(table["module"] == "mlp") & (table["layer"] == 0), "mean"] = 40
-    outsized = dud.draw_restoration(table)
-    assert outsized.layout.yaxis.range == usual.layout.yaxis.range
-    assert not usual.layout.annotations and outsized.layout.annotations[0].text == "MLP 0 reaches 40.00"
 
 
 def test_the_cost_figure_credits_no_method_for_a_time_that_is_lower_by_noise():

@@ -122,10 +122,10 @@ def test_the_claims_are_under_the_runs_label_with_rouge_l_beside_it(runs, publis
 
 def test_a_caption_follows_its_numbers(published):
     leads = stored.read(published)[0].table("leads").assign(difference=0.1, low=0.05, high=0.2)
-    assert "every other method on 2 of 2 runs, and clearly behind one on 0" in gains.say_leads(leads, Look())
+    assert "on both runs, and clearly behind some method on neither run" in gains.say_leads(leads, Look())
     leads.loc[0, ["difference", "low", "high"]] = -0.2, -0.3, -0.1
     found = gains.say_leads(leads, Look())
-    assert "on 1 of 2 runs, and clearly behind one on 1" in found and "-0.200 to +0.100" in found
+    assert "behind some method on 1 of the 2 runs" in found and "between −0.200 and 0.100" in found
 
 
 def test_no_text_of_the_data_is_in_it(published):

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import mechuq
-from mechuq import MechuqError, plots
+from mechuq import MechuqError
 from mechuq.drawing.look import Look
 from mechuq.plots import export
 from mechuq.plots.report import cautions, findings
@@ -218,16 +218,3 @@ def test_text_stays_text_in_csv_and_latex():
         r"a\_b & n \\",
         r"{[}x] \textbackslash{}input\{y\} 5\% \& \textless{}z\textgreater{} & -- \\",
     ]
-
-
-def test_figures_draw_the_numbers_of_their_tables(runs):
-    run = runs[0]
-    curves = {drawn.name: drawn for drawn in plots.restoration_curves(run).data if drawn.name}
-    np.testing.assert_allclose(
-        curves["MLP, wrong"].y, run.features("dud")[~run.table["correct"], 6:].mean(0), rtol=1e-5
-    )
-    assert (curves["Attention, right"].line.color, curves["MLP, right"].line.color) == ("#D1350F", "#0072B2")
-    assert list(plots.layer_auroc(run).data[3].y) == mechuq.evaluation.layer_auroc(run)["auroc"][6:].tolist()
-    np.testing.assert_array_equal(plots.quadrants(run).data[0].y, mechuq.evaluation.quadrant_summary(run)["error_rate"])
-    box = plots.cosine_map(run).layout.shapes[0]
-    assert (box.x0, box.x1) == (3.5, 5.5)

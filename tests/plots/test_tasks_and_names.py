@@ -53,7 +53,7 @@ def test_an_unfinished_run_says_so_first_on_the_page_and_where_it_is_published(t
         manifest["data"]["count"], manifest["left_out"] = 85, {"shot": 5}
     run = mechuq.open_run(tmp_path / "run")
     page = mechuq.write_report(run, tmp_path / "report", []).read_text(encoding="utf-8")
-    cautions = re.findall("<li>(.*?)</li>", page.partition("Methods compared")[0])
+    cautions = re.findall("<li>(.*?)</li>", page.partition('<ul class="cautions">')[2].partition("</ul>")[0])
     assert "40 of 80" in cautions[0] and "5 as shots" in cautions[-1]
     mechuq.publish(run, tmp_path / "figures", [])
     assert "40 of 80" in (tmp_path / "figures/README.md").read_text(encoding="utf-8")
