@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mechuq.explaining.explainer import explain, generate
     from mechuq.explaining.result import Explanation
     from mechuq.flue.sampler import LayerSample, sample_layers
+    from mechuq.flue.tuned import TunedLens
     from mechuq.hooks import Edit
     from mechuq.labels.llm import Judge
     from mechuq.methods.registry import NoScore, Signals, method
@@ -50,6 +51,7 @@ _NAMES = {
     "explaining.explainer": ("explain", "generate"),
     "explaining.result": ("Explanation",),
     "flue.sampler": ("LayerSample", "sample_layers"),
+    "flue.tuned": ("TunedLens",),
     "hooks": ("Edit",),
     "labels.llm": ("Judge",),
     "methods.registry": ("NoScore", "Signals", "method"),
@@ -69,10 +71,11 @@ _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 __all__ = [
     "Case", "Checker", "Circuit", "Decoding", "Detector", "DirectEffects", "Edit", "Example", "Explanation", "Judge",
     "LayerSample", "Marked", "MechuqError", "Model", "NoScore", "Noise", "Patch", "PromptStyle", "Run", "Signals",
-    "Study", "Trace", "Verdict", "add_label", "add_scores", "check", "circuit", "compare", "direct_effects", "dry_run",
-    "dud", "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate", "hooks", "labels", "load",
-    "measure", "method", "metrics", "open_run", "patch", "plots", "probes", "publish", "read_examples", "read_pairs",
-    "read_study", "redraw", "rows_to_label", "run", "sample_layers", "trace", "write_report",
+    "Study", "Trace", "TunedLens", "Verdict", "add_label", "add_scores", "check", "circuit", "compare",
+    "direct_effects", "dry_run", "dud", "entropy_neurons", "evaluate", "evaluation", "explain", "flue", "generate",
+    "hooks", "labels", "load", "measure", "method", "metrics", "open_run", "patch", "plots", "probes", "publish",
+    "read_examples", "read_pairs", "read_study", "redraw", "rows_to_label", "run", "sample_layers", "trace",
+    "write_report",
 ]  # fmt: skip
 
 

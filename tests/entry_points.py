@@ -22,7 +22,12 @@ METHODS = [config.name for config in configure("all", {}, "default") if not conf
 
 def run(model):
     flue = {"epsilon": 1.0, "calibration_examples": 2}
-    options = {"shots": 1, "limit": 2, "decoding": Decoding(3), "settings": {"flue": flue, "flue_mean": flue}}
+    options = {
+        "shots": 1,
+        "limit": 2,
+        "decoding": Decoding(3),
+        "settings": {"flue": flue, "flue_mean": flue, "flue_tuned": flue | {"lens_tokens": 8}},
+    }
     with TemporaryDirectory() as folder:
         done = mechuq.run(model, EXAMPLES[:4], folder, METHODS, progress=False, **options)
         return {
@@ -76,6 +81,9 @@ CALLS = {
     "trace by gradient": lambda model: trace_ids(model, CLEAN, CORRUPT[:2], method="gradient"),
     "trace by reference": lambda model: trace_ids(model, CLEAN, CORRUPT[:2], method="reference"),
     "sample_layers": lambda model: mechuq.sample_layers(model, "Who?", layers="1-3", samples=2, decoding=SHORT),
+    "TunedLens": lambda model: mechuq.sample_layers(
+        model, "Who?", lens=mechuq.TunedLens.fit(model, [CLEAN, CORRUPT]), samples=2, decoding=SHORT
+    ),
     "patch": patch(by="position", positions=[2, -1], metric=metrics.kl()),
     "measure": lambda model: mechuq.measure(model, CLEAN, metrics.probability({5, 6}), Edit.ablate("mlp_out", 1)),
     "patch heads": patch(by="head", method="screened"),

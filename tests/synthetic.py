@@ -18,7 +18,7 @@ PLAIN = [
 TRAINED = {
     "dud": "mlp", "dud_answer": "mlp", "dud_gradient": "mlp", "flue": "transition", "icr": "icr", "saplma": "saplma",
     "sep": "sep", "linear_probe": "linear", "question_only": "linear", "llm_check": "signed_column",
-    "fused": "fused",
+    "fused": "fused", "flue_tuned": "transition",
 }  # fmt: skip
 
 

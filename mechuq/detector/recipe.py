@@ -12,12 +12,13 @@ from typing import Any
 from mechuq.errors import MechuqError
 from mechuq.methods.config import MethodConfig
 from mechuq.model.fingerprint import other_model
+from mechuq.runs.folder import named_arrays
 from mechuq.runs.joining import EXTERNAL
 from mechuq.runs.run import Run
 from mechuq.runs.upgrade import upgrade
 
 # What serves a method's figures, and its features do not depend on.
-_DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps")
+_DESCRIPTIVE = ("similarity", "noise_ratio", "note", "sweeps", "named")
 _PROMPTING = ("instruction", "query", "shots_in_system", "shots", "max_prompt_tokens")
 _ANSWERING = (*_PROMPTING, "max_new_tokens", "multiline", "answer_after", "stop_at")
 
@@ -45,7 +46,8 @@ class Recipe:
         model, settings, shots, created = (run.manifest[key] for key in ("model", "settings", "shots", "created"))
         code = run.manifest["code"].get(name)
         edits, templated = run.manifest["edits"], all(one.templated for one in run.examples() if not one.error)
-        return cls(name, run.methods[name].to_json(), model, settings, shots, created, code, edits, templated)
+        method = run.folder.with_prepared(run.methods[name].to_json())
+        return cls(name, method, model, settings, shots, created, code, edits, templated)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Recipe":
@@ -105,7 +107,7 @@ class Recipe:
         return next(name for name in names if not differences[name])
 
     def _difference(self, method: dict[str, Any]) -> str | None:
-        ours, theirs = _decisive(self.method), _decisive(method)
+        ours, theirs = _decisive(named_arrays(self.method)), _decisive(method)
         keys = [key for key in ours if key in theirs and ours[key] != theirs[key]]
         return f"{keys[0]}={theirs[keys[0]]!r:.60}, not {ours[keys[0]]!r:.60}" if keys else None
 

@@ -10,7 +10,7 @@ from mechuq.evaluation.dud import (
     restoration_curves,
 )
 from mechuq.evaluation.examples import example_table, score_table, token_values
-from mechuq.evaluation.flue import sweeps, token_agreement, token_pairs
+from mechuq.evaluation.flue import layer_similarity, sweeps, token_agreement, token_pairs
 from mechuq.evaluation.gains import added_value, leads, learning_curves
 from mechuq.evaluation.heldout import fold_numbers, held_out
 from mechuq.evaluation.intervals import ece_interval
@@ -36,6 +36,7 @@ __all__ = [
     "held_out",
     "label_rules",
     "layer_auroc",
+    "layer_similarity",
     "leads",
     "learning_curves",
     "noise_trial",

@@ -1,4 +1,4 @@
-"""FLUE's token uncertainty: what it agrees with, and how it depends on the numbers of layers and samples."""
+"""FLUE in a run: its layers, what its token uncertainty agrees with, and its numbers of layers and samples."""
 
 import numpy as np
 import pandas as pd
@@ -9,12 +9,34 @@ from mechuq.evaluation.heldout import calibrated, labels
 from mechuq.evaluation.metrics import auroc, ece
 from mechuq.runs import Run
 
-FLUE_KINDS = ("flue", "flue_mean")
+FLUE_KINDS = ("flue", "flue_mean", "flue_tuned")
 LENGTH_NORMALISED = "length_normalised"
 
 
 def flue_method(run: Run, method: str | None) -> str:
     return run.first_of_kind(FLUE_KINDS, method)
+
+
+def layer_similarity(run: Run, method: str | None = None) -> pd.DataFrame:
+    """A row per `layer`: its `cosines` with each layer, and whether it is `in_block` and `in_tuned_block`.
+
+    `named_raw` is the share of some answer `tokens` at which the layer's likeliest token is the model's own, and
+    `named_tuned` the same through the tuned lens. They are NaN if the run lacks them, as it does the second without
+    `flue_tuned`.
+    """
+    name = flue_method(run, method)
+    own, tuned = run.methods[name].prepared, sorted(run.of_kind("flue_tuned"), key=lambda other: other != name)
+    lensed = run.methods[tuned[0]].prepared if tuned else {}
+    named, layers = lensed.get("named") or own.get("named", {}), np.arange(len(own["similarity"]))
+    columns = {
+        "layer": layers,
+        "cosines": own["similarity"],
+        "in_block": np.isin(layers, own["layers"] or []),
+        "in_tuned_block": np.isin(layers, lensed.get("layers") or []),
+        **{f"named_{way}": np.array(named.get(way, np.nan), dtype=float) for way in ("raw", "tuned")},
+        "tokens": named.get("tokens", 0),
+    }
+    return pd.DataFrame(columns)
 
 
 def token_pairs(run: Run, method: str | None = None, other: str = LENGTH_NORMALISED) -> pd.DataFrame:

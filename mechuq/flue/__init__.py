@@ -2,6 +2,7 @@
 
 paper    the method in plain TransformerLens hooks: start here
 layers   which layers to mix
+tuned    `TunedLens`, which translates a layer's state into the last layer's
 sampler  `sample_layers`, the same from the passes that generate an answer, and its result
-figure   its figure, which needs no torch
+figure   its figures, which need no torch
 """

@@ -38,6 +38,11 @@ def fixed_block(similarity: Similarity, epsilon: float) -> list[int]:
     return list(longest)
 
 
+def last_two(count: int) -> list[int]:
+    """The block for a tuned lens. Even through one, each earlier layer adds more noise than it tells."""
+    return list(range(count))[-2:]
+
+
 def adaptive_blocks(states: States, beta: float) -> Bool[Tensor, "token layer"]:
     """Equations 7 to 9: from the first to the last layer that is more like the others than `beta` times the average.
 

@@ -17,9 +17,11 @@ from torch import Tensor
 from mechuq.drawing.look import Style
 from mechuq.drawing.pages import coloured_answer
 from mechuq.engine.case import Case
-from mechuq.engine.model import Model
-from mechuq.flue.figure import similarity_figure
-from mechuq.flue.layers import LayerBlock, States, choose_block, cosines
+from mechuq.engine.model import Cacheable, Model
+from mechuq.errors import require_choice
+from mechuq.flue.figure import similarity_figure, token_figure
+from mechuq.flue.layers import LayerBlock, States, choose_block, cosines, last_two
+from mechuq.flue.tuned import TunedLens, require_lens
 from mechuq.hooks.mixing import MEASURES, Mixer, entropy
 from mechuq.model.chats import Message
 from mechuq.model.decoding import Decoding
@@ -31,7 +33,7 @@ _SWEPT_SIZES = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True, repr=False)
-class LayerSample:
+class LayerSample(Cacheable):
     """An answer with an uncertainty for every token, in nats.
 
     Attributes:
@@ -44,6 +46,7 @@ class LayerSample:
         used: The layers mixed for each token.
         similarity: The cosine between layers, averaged over the answer.
         note: Says so when no useful block exists.
+        tuned: Whether the layers were read through a tuned lens.
     """
 
     answer: str
@@ -54,6 +57,7 @@ class LayerSample:
     used: Bool[Tensor, "token layer"]
     similarity: Float[Tensor, "layer layer"]
     note: str = ""
+    tuned: bool = False
 
     @property
     def layers(self) -> list[int]:
@@ -68,12 +72,30 @@ class LayerSample:
         """A row per token."""
         return pd.DataFrame({"token": self.tokens, **{name: values.numpy() for name, values in self.measures.items()}})
 
-    def plot(self, **style: Unpack[Style]) -> Figure:
-        """The cosine map of this answer, with the block boxed. It takes `width`, `font` and `names`."""
+    def similarity_frame(self) -> pd.DataFrame:
+        """The cosine map's data: a row per `layer` and `other` layer, with whether both are in the block."""
+        pairs = pd.MultiIndex.from_product([range(len(self.similarity))] * 2, names=["layer", "other"]).to_frame(False)
+        return pairs.assign(cosine=self.similarity.flatten().numpy(), in_block=pairs.isin(self.layers).all(axis=1))
+
+    def plot(self, measures: str | Sequence[str] = "mean_entropy", **style: Unpack[Style]) -> Figure:
+        """Each token's uncertainty, or some other of the four measures. `style` has `width`, `height` and `title`."""
+        names = [measures] if isinstance(measures, str) else list(measures)
+        for name in names or [""]:
+            require_choice("token measure", name, MEASURES)
+        shown = {name: self.measures[name].numpy() for name in names}
+        return token_figure(self.tokens, shown, self._mixture, **style)
+
+    def plot_similarity(self, **style: Unpack[Style]) -> Figure:
+        """The cosine map of this answer, with the block boxed."""
         return similarity_figure(self.similarity.numpy(), self.layers, **style)
 
+    @property
+    def _mixture(self) -> str:
+        count = f"{len(self.layers)} layer{'s' * (len(self.layers) != 1)}"
+        return f"a mixture of {count}{', through a tuned lens' * self.tuned}"
+
     def _repr_html_(self) -> str:
-        caption = self.note or f"Uncertainty in nats, from a mixture of {len(self.layers)} layers"
+        caption = self.note or f"Uncertainty in nats, from {self._mixture}"
         return coloured_answer(self.tokens, self.token_uncertainty.tolist(), caption, prompt_line(self.prompt))
 
     def __repr__(self) -> str:
@@ -88,7 +110,8 @@ def sample_layers(
     answer: str | None = None,
     seed: int = 0,
     *,
-    layers: str | Iterable[int] = "fixed",
+    layers: str | Iterable[int] | None = None,
+    lens: TunedLens | None = None,
     epsilon: float = 0.25,
     beta: float = 1.0,
     samples: int = 10,
@@ -107,25 +130,28 @@ def sample_layers(
         answer: Score this, as a proxy for the system that wrote it.
         seed: Fixes the mixture weights.
         layers: "fixed" (one block, by `epsilon`), "adaptive" (a block for each token, by `beta`), or your own.
+            The default is "fixed", or with a `lens` the last two.
+        lens: Read the layers through this, as `flue_tuned` does.
         epsilon: Layers in a fixed block have a cosine of `1 - epsilon` or more.
         beta: An adaptive block spans the layers more like the others than this multiple of the average.
         samples: The number of mixtures.
         alpha: The Dirichlet's concentration.
         style: The words around the question.
         decoding: Where the answer ends.
-        prepend_bos: Whether a base model's prompt starts with BOS. For a text as it is, the default is the lens's.
+        prepend_bos: Whether a base model's prompt starts with BOS. A text as it is follows `to_tokens`.
     """
     case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
-    mixer = Mixer(case.model.readout, samples, alpha, seed)
+    require_lens(lens, case.model)
+    mixer = Mixer(case.model.readout, samples, alpha, seed, lens)
     ids, states, first = case.answer.ids, case.clean.states, len(case.prompt.ids)
     similarity = cosines(states[: max(1, len(ids))]).mean(0)
-    block = choose_block(layers, similarity, epsilon)
+    block = choose_block(last_two(len(similarity)) if lens and layers is None else layers, similarity, epsilon)
     warn_of_doubts(case.model, block)
     used = block.used(states[: len(ids)], beta)
     measures = dict(zip(MEASURES, measure_tokens(mixer, states[: len(ids)], used, ids).T, strict=True))
     pieces = case.model.text.pieces(case.ids.tolist())
     return LayerSample(
-        case.answer.text, pieces[first:], pieces[:first], case.ids, measures, used, similarity, block.note
+        case.answer.text, pieces[first:], pieces[:first], case.ids, measures, used, similarity, block.note, bool(lens)
     )
 
 

@@ -1,7 +1,7 @@
 """FLUE's sampling: random mixtures of the logits that several layers give.
 
 1. While the model runs, keep `resid_post` of the layers at the positions that predict a token.
-2. Read each through the final norm and the unembedding.
+2. Read each through the final norm and the unembedding, after a tuned lens if there is one.
 3. For each of S samples, mix the layers' logits with Dirichlet weights of its own for every vocabulary entry.
 4. Measure the S distributions.
 
@@ -11,6 +11,7 @@ many tokens, and nothing of the vocabulary's size is kept for any token.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -31,13 +32,27 @@ LAST = slice(-1, None)
 _CPU_SIZES, _GPU_SIZES = (2**22, 2**21), (2**26, 2**26)
 
 
+class Translator(Protocol):
+    """What mixing needs of a `mechuq.TunedLens`."""
+
+    def translate(
+        self, states: Float[Tensor, "*batch layer d_model"], layers: Sequence[int]
+    ) -> Float[Tensor, "*batch layer d_model"]: ...
+
+    def require_layers(self, layers: Iterable[int]) -> None: ...
+
+    def require_readout(self, readout: Readout) -> None: ...
+
+
 class Mixer:
     """Seeded Dirichlet mixtures of layers. A layer's draws depend on the seed and its index alone."""
 
-    def __init__(self, readout: Readout, samples: int = 10, alpha: float = 1.0, seed: int = 0) -> None:
+    def __init__(
+        self, readout: Readout, samples: int = 10, alpha: float = 1.0, seed: int = 0, lens: Translator | None = None
+    ) -> None:
         if samples < 1 or not alpha > 0 or seed < 0:
             raise MechuqError(f"FLUE needs samples >= 1, alpha > 0 and seed >= 0, not {samples}, {alpha} and {seed}.")
-        self.readout, self.samples, self.alpha, self.seed = readout, samples, alpha, seed
+        self.readout, self.samples, self.alpha, self.seed, self.lens = readout, samples, alpha, seed, lens
         self._gammas: dict[int, Tensor] = {}
         self._last_total: tuple[tuple[int, ...], Tensor] | None = None  # a block, and the sum of its gammas
         self._vocabulary = 0
@@ -94,7 +109,7 @@ class Mixer:
                 found[alike] = self.measure(states[alike][:, block], own, tokens[alike])
             return found
         rows, done = [], 0
-        for logits in self.chunks(states):
+        for logits in self.chunks(self.lens.translate(states, layers) if self.lens else states):
             rows.append(ensemble_measures(self.mix(logits, layers), tokens[done : done + len(logits)]))
             done += len(logits)
         return torch.cat(rows).cpu() if rows else torch.zeros(0, len(MEASURES))
@@ -176,6 +191,8 @@ def mix_layers(
     seed: int = 0,
     positions: slice = LAST,
     attention_mask: Mask | None = None,
+    *,
+    lens: Translator | None = None,
 ) -> LayerMixture:
     """Hooks for FLUE. They only read, so the answer never changes; call `.measures(tokens)` on them afterwards.
 
@@ -188,8 +205,14 @@ def mix_layers(
         positions: Those kept from each pass. The default, the last, suits `generate`.
         attention_mask: That of a padded batch. `positions` then count each row's own tokens, and a row that has
             fewer of them than another ends in NaN.
+        lens: A `mechuq.TunedLens`, which translates each layer's state before the readout.
     """
     block = sorted(set(layers))
     if not block or block[0] < 0:
         raise MechuqError(f"Layer sampling needs at least one layer, counted from 0, not {block}.")
-    return LayerMixture(Mixer(readout, samples, alpha, seed), block, positions, attention_mask)
+    if lens is not None:
+        if not hasattr(lens, "require_readout"):
+            raise MechuqError(f"lens takes a mechuq.TunedLens, not a {type(lens).__name__}.")
+        lens.require_layers(block)
+        lens.require_readout(readout)
+    return LayerMixture(Mixer(readout, samples, alpha, seed, lens), block, positions, attention_mask)

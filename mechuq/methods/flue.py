@@ -1,9 +1,10 @@
 """FLUE as methods of a run."""
 
 import json
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +14,9 @@ from mechuq.engine.case import Case
 from mechuq.engine.session import Session
 from mechuq.errors import MechuqError, require_choice
 from mechuq.flue.layers import LayerBlock as Block
-from mechuq.flue.layers import choose_block, cosines
+from mechuq.flue.layers import Similarity, States, choose_block, cosines, last_two
 from mechuq.flue.sampler import block_sizes, measure_tokens, sweep, warn_of_doubts
+from mechuq.flue.tuned import TunedLens, named, require_lens
 from mechuq.hooks import MEASURES, Mixer
 from mechuq.methods.batch import Need, cases_of
 from mechuq.methods.likelihood import or_uniform
@@ -23,6 +25,7 @@ from mechuq.methods.registry import Signals, built_in
 T = TypeVar("T")
 _PAPER = {"calibration_examples": 100, "sweeps": True}
 _TOKENS_AT_ONCE = 256
+_NAMED_TOKENS = 256  # at most, since each is read out at every layer
 
 
 def _choose_layers(
@@ -41,24 +44,61 @@ def _choose_layers(
         raise MechuqError(f"FLUE chooses its layers from at least one example, not {calibration_examples}.")
     Mixer(session.model.readout, samples, alpha)  # with the next line, refuses bad settings before any pass
     choose_block(layers, torch.eye(session.model.n_layers), epsilon)
-    similarity = session.once(("similarity", calibration_examples), lambda: _similarity(session, calibration_examples))
-    block = choose_block(layers, similarity, epsilon)
+    seen = _calibration(session, calibration_examples)
+    block = choose_block(layers, seen.similarity, epsilon)
     warn_of_doubts(session.model, block)
-    sizes = block.layers and block_sizes(block.layers)
-    return {"layers": block.layers, "note": block.note, "sweep_sizes": sizes, "similarity": similarity.tolist()}
+    return {
+        "layers": block.layers,
+        "note": block.note,
+        "sweep_sizes": block.layers and block_sizes(block.layers),
+        "similarity": seen.similarity.tolist(),
+        "named": {"tokens": len(seen.states), "raw": seen.named},
+    }
 
 
-def _similarity(session: Session, count: int) -> Tensor:
-    """The mean cosine map over the first examples of the seeded sample, whatever the run's limit."""
-    maps = []
-    for case in cases_of(session, filter(partial(_fits, session), session.pool[:count])):
-        try:
-            maps.append(cosines(case.clean.states[: max(1, len(case.answer.ids))]).mean(0))
-        except MechuqError:  # the run records it, if its limit reaches this example
-            continue
-    if not maps:
-        raise MechuqError(f"FLUE cannot choose its layers: none of the first {count} examples could be answered.")
-    return torch.stack(maps).mean(0)
+def _fit_lens(session: Session, layers: Any, lens: Any, lens_tokens: Any, **settings: Any) -> dict[str, Any]:
+    """The lens never sees the run's examples, so it is the same whatever the data, and no fold is in its sample."""
+    model = session.model
+    if lens is not None and (not isinstance(lens, str) or lens_tokens is not None):
+        raise MechuqError("flue_tuned takes the path of a saved lens, or the lens_tokens to fit one on, or neither.")
+    prepared = _choose_layers(session, last_two(model.n_layers) if layers is None else layers, **settings)
+    if lens is None:
+        tuned = session.once(("lens", repr(lens_tokens)), lambda: TunedLens.fit(model, tokens=lens_tokens))
+    else:
+        require_lens(tuned := TunedLens.load(lens), model)
+    mixed = tuned.only(prepared["layers"] or range(model.n_layers))
+    states, known = _calibration(session, settings["calibration_examples"]).states, [*tuned.layers, model.n_layers - 1]
+    shares = dict(zip(known, named(model, tuned.translate(states[:, known], known)).tolist(), strict=True))
+    prepared["named"]["tuned"] = [shares.get(layer) for layer in range(model.n_layers)]
+    return prepared | {"lens": {"maps": mixed.maps.numpy(), "layers": mixed.layers, "tokens": mixed.tokens}}
+
+
+class _Calibration(NamedTuple):
+    """Of some answers: the mean cosine map, their first tokens' states, and how often each layer names those."""
+
+    similarity: Similarity
+    states: States
+    named: list[float]
+
+
+def _calibration(session: Session, count: int) -> _Calibration:
+    """From the first examples of the seeded sample, whatever the run's limit."""
+
+    def work() -> _Calibration:
+        maps, first = [], []
+        for case in cases_of(session, filter(partial(_fits, session), session.pool[:count])):
+            try:
+                states = case.clean.states[: max(1, len(case.answer.ids))]
+            except MechuqError:  # the run records it, if its limit reaches this example
+                continue
+            maps.append(cosines(states).mean(0))
+            first.append(states[: math.ceil(_NAMED_TOKENS / count)].clone())
+        if not maps:
+            raise MechuqError(f"FLUE cannot choose its layers: none of the first {count} examples could be answered.")
+        states = torch.cat(first)
+        return _Calibration(torch.stack(maps).mean(0), states, named(session.model, states).tolist())
+
+    return session.once(("calibration", count), work)
 
 
 def _fits(session: Session, example: Example) -> bool:
@@ -71,12 +111,19 @@ def _fits(session: Session, example: Example) -> bool:
 
 
 def _mixer(case: Case, samples: int, alpha: float) -> Mixer:
-    return case.once(("mixer", samples, alpha), lambda: Mixer(case.model.readout, samples, alpha, case.session.seed))
+    stored = case.prepared.get("lens")
+
+    def make() -> Mixer:
+        model = {"name": case.model.name, "n_layers": case.model.n_layers}  # the run or the detector checks the weights
+        lens = stored and TunedLens(torch.tensor(stored["maps"]), stored["layers"], model, stored["tokens"])
+        return Mixer(case.model.readout, samples, alpha, case.session.seed, lens)
+
+    return case.once(("mixer", samples, alpha, stored and id(stored["maps"])), make)
 
 
 def _measures(case: Case, beta: float, samples: int, alpha: float) -> Tensor:
     block, mixer = Block(case.prepared["layers"]), _mixer(case, samples, alpha)
-    key = ("flue", json.dumps(block.layers), beta, samples, alpha)
+    key = ("flue", json.dumps(block.layers), beta, mixer)
 
     def work(cases: Sequence[Case], first: int) -> Sequence[Tensor]:
         states = torch.cat([one.clean.states[first:-1] for one in cases])
@@ -136,3 +183,20 @@ def flue_mean(
     """FLUE's mean token uncertainty, which is not trained. It needs no further pass."""
     values = _measures(case, beta, samples, alpha)
     return Signals(or_uniform(case, values[:, 0]).mean().item(), arrays=_arrays(case, values, samples, alpha, sweeps))
+
+
+@built_in(probe="transition", prepare=_fit_lens, streams=True)
+def flue_tuned(
+    case: Case,
+    layers: Any = None,
+    epsilon: float = 0.25,
+    beta: float = 1.0,
+    samples: int = 10,
+    alpha: float = 1.0,
+    calibration_examples: int = 32,
+    measures: Sequence[str] = MEASURES,
+    lens: str | None = None,
+    lens_tokens: int | None = None,
+) -> Signals:
+    """FLUE on the last two layers, through a tuned lens that it fits without labels. It needs no further pass."""
+    return flue(case, beta=beta, samples=samples, alpha=alpha, measures=measures)

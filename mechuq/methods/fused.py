@@ -32,7 +32,7 @@ Configs = Mapping[str, MethodConfig]
 # The kinds of method that can be a part, by the array that is taken from them, with the cheapest first.
 # Hidden states come last, since the manifest does not say how wide they are.
 _FAMILIES = {
-    "measures": ("flue", "flue_mean"),
+    "measures": ("flue", "flue_mean", "flue_tuned"),
     "log_effects": ("dud_gradient", "dud_answer", "dud"),
     "features": ("linear_probe", "saplma"),
 }

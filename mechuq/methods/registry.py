@@ -90,7 +90,7 @@ def method(
             The default is "linear".
         paper: The settings that `preset="paper"` selects.
         prepare: Called once for a run folder, with the `Session` and the settings, to choose something from the
-            data, or to refuse bad settings early. What it returns is stored as JSON, and is `case.prepared`.
+            data, or to refuse bad settings early. What it returns, JSON and NumPy arrays, is stored as `case.prepared`.
         probability: Whether its score already claims to be the chance of a wrong answer, and so is not calibrated.
         sites: Activations, such as "mlp_out", for `case.prefill` and `case.clean` to keep of every layer.
             In the last layer, `case.prefill` may have only the last position.

@@ -1,6 +1,5 @@
 """Filling a run folder: answer each example, apply each method, and store what is not there yet."""
 
-import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -98,9 +97,10 @@ def _register(plan: Plan, session: Session, acting: Interventions) -> dict[str, 
                 stored[config.name] |= {"probe": config.probe, "probability": config.method.probability}
             else:
                 prepare = config.method.prepare
-                prepared = json.loads(json.dumps(prepare(session, **config.settings))) if prepare else None
+                prepared = plan.folder.add_prepared(prepare(session, **config.settings)) if prepare else None
                 stored[config.name] = replace(config, prepared=prepared).to_json()
-    return {config.name: replace(config, prepared=stored[config.name]["prepared"]) for config in plan.methods}
+    read = plan.folder.with_prepared
+    return {config.name: replace(config, prepared=read(stored[config.name]["prepared"])) for config in plan.methods}
 
 
 def answer_row(case: Case) -> Row:

@@ -22,7 +22,7 @@ from mechuq.errors import MechuqError
 from mechuq.methods.batch import cases_of
 from mechuq.model.device import gpus_in_use
 from mechuq.runs.collect import Collector, measure_prompts, open_session, running
-from mechuq.runs.folder import MANIFEST, Folder
+from mechuq.runs.folder import MANIFEST, PREPARED, Folder
 from mechuq.runs.plan import Job, Plan
 
 # A whole batch is timed, or as much of one as would take so long one by one, but never fewer than a few.
@@ -78,6 +78,8 @@ def estimate(load: Callable[[], Model], plan: Plan) -> Estimate:
         by_length = sorted((job for job in jobs if job.example.id in lengths), key=lambda job: lengths[job.example.id])
         if plan.folder.exists:
             shutil.copy(plan.folder.path / MANIFEST, scratch)
+            with suppress(FileNotFoundError):
+                shutil.copytree(plan.folder.path / PREPARED, Path(scratch, PREPARED), copy_function=shutil.copyfile)
         collector = Collector(trial, session, acting)
         collector.longest_streak = math.inf  # the estimate names what fails
         start_seconds = time.perf_counter() - began

@@ -4,11 +4,13 @@
     answers/*.parquet        a row per example
     results/*.parquet        a row per example and method
     results/*.safetensors    the arrays of the rows in the Parquet file of the same name
+    prepared/*.safetensors   the arrays that methods prepared, such as a tuned lens, each named by its content
     labels/*.parquet         labels added afterwards
 
 Every file is written under a temporary name and renamed, so a killed process leaves no half of one.
 """
 
+import hashlib
 import json
 import time
 import uuid
@@ -98,7 +100,11 @@ LABELS = pa.schema(
 
 _LATER_DEFAULTS = {key: value for key, value in vars(Example("", "")).items() if key not in FIRST_FIELDS}
 MANIFEST = "manifest.json"
-_OWN_FILES = ("results/[0-9]*-*.*", "answers/[0-9]*-*.*", "*s/.*.tmp", f".{MANIFEST}.*.tmp", MANIFEST, ".[cm]*.lock")
+PREPARED, _ARRAY = "prepared", "$prepared"
+_OWN_FILES = (
+    "results/[0-9]*-*.*", "answers/[0-9]*-*.*", "*s/.*.tmp", f"{PREPARED}/{'[0-9a-f]' * 16}.safetensors",
+    f"{PREPARED}/.*.tmp", f".{MANIFEST}.*.tmp", MANIFEST, ".[cm]*.lock",
+)  # fmt: skip
 
 
 def example_to_json(example: Example) -> dict[str, Any]:
@@ -117,6 +123,27 @@ def example_from_row(row: dict[str, Any]) -> Example:
     return Example(**values | {key: json.loads(values[key]) for key in ("messages", "tools") if key in values})
 
 
+def named_arrays(content: Any, keep: Callable[[str, bytes], object] | None = None) -> Any:
+    """As JSON holds it, with a name for each array. `keep` is given that name, and the array's file."""
+
+    def name_of(array: object) -> dict[str, str]:
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+            raise MechuqError(
+                f"What a method prepares is stored, so it is made of numbers, texts, lists and NumPy arrays of "
+                f"numbers, and takes no {type(array).__name__}."
+            )
+        name = _name_of(file := safetensors.numpy.save({"array": np.array(array, order="C")}))
+        if keep:
+            keep(name, file)
+        return {_ARRAY: name}
+
+    return json.loads(json.dumps(content, default=name_of))
+
+
+def _name_of(file: bytes) -> str:
+    return hashlib.sha256(file).hexdigest()[:16]
+
+
 class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -127,7 +154,8 @@ class Folder:
 
     def require_ours(self) -> None:
         """Refuse to write among files that mechuq did not make."""
-        occupied = self.path.is_file() or any(self.path.glob("[!.]*"))  # first: another shard may be starting the run
+        # Before the manifest is looked for, since another shard may be starting the run. Prepared arrays precede it.
+        occupied = self.path.is_file() or any(path.name != PREPARED for path in self.path.glob("[!.]*"))
         if self.exists:
             self.manifest()
         elif occupied:
@@ -161,9 +189,29 @@ class Folder:
         """Delete the run, and leave any other file."""
         for path in [path for pattern in _OWN_FILES for path in self.path.glob(pattern)]:
             path.unlink()
-        for folder in (self.path / "answers", self.path / "results", self.path):
+        for folder in (self.path / "answers", self.path / "results", self.path / PREPARED, self.path):
             with suppress(OSError):
                 folder.rmdir()
+
+    def add_prepared(self, prepared: Any) -> Any:
+        """Store the arrays in what a method has prepared, and give the rest, for the manifest."""
+        return named_arrays(prepared, lambda name, file: write_whole(self._prepared_path(name), file))
+
+    def with_prepared(self, stored: Any) -> Any:
+        """A part of the manifest, with the arrays that it names."""
+
+        def read(part: dict[str, Any]) -> Any:
+            if _ARRAY not in part:
+                return part
+            path = self._prepared_path(part[_ARRAY])
+            if not path.is_file() or _name_of(file := path.read_bytes()) != part[_ARRAY]:
+                raise MechuqError(f"{path} is missing or damaged: run its method again, with the option recompute.")
+            return safetensors.numpy.load(file)["array"]
+
+        return json.loads(json.dumps(stored), object_hook=read)
+
+    def _prepared_path(self, name: str) -> Path:
+        return self.path / PREPARED / f"{Path(name).name}.safetensors"
 
     def add_answers(self, rows: list[Row]) -> None:
         if rows:

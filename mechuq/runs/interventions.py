@@ -30,7 +30,7 @@ from mechuq.model.device import gpus_in_use
 from mechuq.runs.code import Code, describe_code, is_same_code, without_state
 from mechuq.storing import digest
 
-_INDICES, _NUMBERS = ("layers", "positions", "heads", "neurons"), ("value", "strength")
+_INDICES, _NUMBERS = ("layers", "positions", "heads", "neurons", "keys"), ("value", "strength")
 _TRIAL_TOKENS, _KEPT_LOGITS = 16, 32
 
 
@@ -44,20 +44,25 @@ def as_edits(given: Any) -> list[Edit]:
 def edit_to_json(edit: Edit) -> dict[str, Any]:
     indices = {name: _indices_to_json(getattr(edit, name)) for name in _INDICES}
     numbers = {name: _numbers_to_json(getattr(edit, name)) for name in _NUMBERS}
+    # These two are stored only where they are set, so that the digests of older edits stay the same.
+    if edit.keys is None:
+        del indices["keys"]
+    if edit.directions is not None:
+        numbers["directions"] = _numbers_to_json(edit.directions)
     return {"site": edit.site, "operation": edit.operation, **indices, **numbers}
 
 
 def edit_from_json(stored: Mapping[str, Any]) -> Edit:
-    fields: dict[str, Any] = dict(stored) | {name: _numbers_from_json(stored[name]) for name in _NUMBERS}
-    if isinstance(stored["positions"], dict):
-        fields["positions"] = slice(*stored["positions"]["slice"])
+    numbers = {name: _numbers_from_json(stored[name]) for name in (*_NUMBERS, "directions") if name in stored}
+    slices = {name: slice(*stored[name]["slice"]) for name in _INDICES if isinstance(stored.get(name), dict)}
+    fields: dict[str, Any] = {**stored, **numbers, **slices}
     return Edit(**fields)
 
 
 def describe_edit(edit: Edit) -> str:
     """It is the same for two edits only if they are equal."""
     stored = edit_to_json(edit)
-    where = "".join(f", {name} {_in_short(stored[name])}" for name in _INDICES if stored[name] is not None)
+    where = "".join(f", {name} {_in_short(stored[name])}" for name in _INDICES if stored.get(name) is not None)
     return f"an edit ({edit.operation} {edit.site}{where}; {digest(stored)[:8]})"
 
 
@@ -89,7 +94,7 @@ def require_working(model: Model, edits: Sequence[Edit]) -> None:
 def _indices_to_json(indices: Sequence[int] | slice | None) -> Any:
     if isinstance(indices, slice):
         return {"slice": [None if end is None else int(end) for end in (indices.start, indices.stop, indices.step)]}
-    return None if indices is None else [int(index) for index in indices]
+    return None if indices is None else np.asarray(indices, dtype=int).tolist()
 
 
 def _in_short(indices: list[int] | dict[str, list[int | None]]) -> str:

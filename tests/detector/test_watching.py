@@ -16,7 +16,7 @@ from mechuq.engine import reading
 from mechuq.evaluation.heldout import Calibration
 from tests import tiny
 
-METHODS = ["sequence_probability", "token_entropy", "linear_probe", "flue", "rauq", "combined"]
+METHODS = ["sequence_probability", "token_entropy", "linear_probe", "flue", "flue_tuned", "rauq", "combined"]
 EXAMPLES = [mechuq.Example(f"e{i}", f"Q{i}?", None, [f"r{i}"]) for i in range(13)]
 QUESTIONS = ["Who?", "What is the capital of the country?", "Why not?"]
 STEPS = 6
@@ -26,7 +26,7 @@ STEPS = 6
 def detector_of(model_of, fit, tmp_path_factory):
     @cache
     def fitted(method, model=None):
-        settings = {"flue": {"layers": "2-3", "calibration_examples": 1}} if method == "flue" else {}
+        settings = {method: {"layers": "2-3", "calibration_examples": 1}} if method.startswith("flue") else {}
         options = {"settings": settings, "shots": 1, "decoding": Decoding(3)}
         run = mechuq.run(model or model_of("llama"), EXAMPLES, tmp_path_factory.mktemp("run"), [method], **options)
         detector = fit(mechuq.add_label(run, "odd", {key: row % 2 for row, key in enumerate(run.table["id"])}), method)

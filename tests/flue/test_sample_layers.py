@@ -96,10 +96,10 @@ def test_the_sweeps_equal_separate_runs(model):
 def test_it_shows_itself_as_coloured_text(model):
     found = mechuq.sample_layers(model, "Who?", answer="<i>北", epsilon=1)
     page = found._repr_html_()
-    assert "<i>" not in page and "&lt;" in page and "北" in page and page.count("<span") == len(found.tokens)
+    assert "<i>" not in page and "&lt;" in page and "北" in page and page.count("<span title") == len(found.tokens)
     assert found.to_frame()["mean_entropy"].tolist() == found.token_uncertainty.tolist()
     assert "Who?" in page and "Who?" in repr(found)
-    assert found.plot().layout.shapes[0].x1 == 3.5
+    assert found.plot_similarity().layout.shapes[0].x1 == 3.5
 
 
 def test_an_empty_answer_has_no_tokens(model):

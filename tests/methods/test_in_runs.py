@@ -29,6 +29,7 @@ def settings(tmp_path_factory):
         {"calibration_examples": 2, "epsilon": 1},
     )
     found = {"semantic_entropy": nli, "semantic_entropy_discrete": nli, "sep": nli, "flue": flue, "flue_mean": flue}
+    found["flue_tuned"] = {"calibration_examples": 2, "lens_tokens": 32}
     return found | {name: {"similarity_model": helper("score")} for name in ("sar", "cocoa")}
 
 
@@ -40,7 +41,8 @@ def assert_all_scored(run):
 
 
 def test_all_methods_share_one_answer_one_clean_pass_and_one_batch_of_samples(run_in, settings, monkeypatch):
-    run_in(methods=["p_true", "flue"], settings={"flue": settings["flue"]}, limit=1)  # these prepare on other examples
+    flues = {name: settings[name] for name in ("flue", "flue_tuned")}
+    run_in(methods=["p_true", *flues], settings=flues, limit=1)  # these prepare on other examples
     calls = []
     for module, name in ((engine, "prefill"), (engine, "greedy"), (engine, "read"), (case, "draw_samples")):
         function = getattr(module, name)

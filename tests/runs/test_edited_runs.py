@@ -86,7 +86,12 @@ def test_a_bad_edit_leaves_no_folder(run_in, tmp_path, edits, cause):
 def test_an_edit_is_stored_exactly():
     [[dropout, _]] = Edit.dropout(0.3, [0, 1], range(2, 9), tiny.D_MODEL)
     masked = Edit("attn_scores", np.int64(1), "add", -np.inf, strength=torch.ones(4, 1).bfloat16())
-    for edit in [*EDITS, dropout, masked]:
+    scaled = Edit("attn_scores", operation="scale", value=5, heads=[(1, 0), (2, 3)], keys=slice(1, 3))
+    projected = Edit.project("resid_pre", 1, torch.randn(2, tiny.D_MODEL))
+    assert edit_from_json(edit_to_json(scaled)).keys == slice(1, 3) and "keys" not in edit_to_json(masked)
+    assert edit_from_json(edit_to_json(scaled)).heads == scaled.heads
+    assert torch.equal(edit_from_json(edit_to_json(projected)).directions, projected.directions)
+    for edit in [*EDITS, dropout, masked, scaled, projected]:
         again = edit_from_json(edit_to_json(edit))
         assert describe_edit(again) == describe_edit(edit)
         assert torch.equal(torch.as_tensor(again.value), torch.as_tensor(edit.value))
