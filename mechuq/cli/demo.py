@@ -1,6 +1,8 @@
 """A tour of mechuq on one page, in the README's order. The examples are model-written."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,6 @@ from markupsafe import Markup
 
 import mechuq
 from mechuq import plots
-from mechuq.drawing.look import COLUMN
 from mechuq.drawing.pages import render, require_replaceable, write_page
 from mechuq.errors import MechuqError
 from mechuq.methods.source import Source
@@ -24,7 +25,7 @@ PARTS = {
     "check": "Check answers against their sources",
 }
 QUESTION = "Who wrote Hamlet?"
-QUESTIONS = 60
+QUESTIONS = 50
 METHODS = ["dud_gradient", "flue_mean", "sequence_probability", "length"]
 FIGURES = {
     "restoration_curves": "DUD: what restoring each layer's attention or MLP gives back, in right and wrong answers.",
@@ -58,6 +59,7 @@ TO_CHECK = [
         "and live jazz.",
     },
 ]
+_PHONE = 360  # pixels
 
 
 def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
@@ -77,9 +79,18 @@ def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
     for number, (title, step) in enumerate(zip(PARTS.values(), steps, strict=True), 1):
         print(f"{number}/{len(PARTS)}: {title}.", flush=True)
         found |= step()
-    view = render(Path(__file__).with_suffix(".html"), model=model, parts=PARTS, column=COLUMN, **found)
+    view = render(Path(__file__).with_suffix(".html"), model=model, parts=PARTS, at_widths=_at_widths, **found)
     write_page(page, "A tour of mechuq", view)
     return page
+
+
+def _at_widths(plot: Callable[..., go.Figure]) -> list[go.Figure] | str:
+    """The figure, and another for a phone if it is wide. Or else why there is none, such as too few right answers."""
+    try:
+        figure = plot()
+    except MechuqError as error:
+        return str(error)
+    return [figure, plot(width=f"{_PHONE}px")] if figure.layout.width > _PHONE else [figure]
 
 
 def _figures(model: mechuq.Model, out: Path, limit: int) -> dict[str, Any]:
@@ -88,14 +99,7 @@ def _figures(model: mechuq.Model, out: Path, limit: int) -> dict[str, Any]:
         model, "demo", out / "run", METHODS, settings=settings, limit=limit, decoding={"max_new_tokens": 12}
     )
     mechuq.write_report(run, out / "report", formats=[])  # exporting figures is slow, and needs Chrome
-
-    def drawn(name: str) -> go.Figure | str:
-        try:
-            return getattr(plots, name)(run)
-        except MechuqError as error:  # such as too few right answers
-            return str(error)
-
-    figures = {name: (drawn(name), caption) for name, caption in FIGURES.items()}
+    figures = {name: (partial(getattr(plots, name), run), caption) for name, caption in FIGURES.items()}
     wrong = run.table["correct"].eq(False).sum()
     return {"methods": json.dumps(METHODS), "answered": len(run), "wrong": wrong, "figures": figures}
 

@@ -30,7 +30,8 @@ MOST_SOURCE_CHARACTERS = 20_000
 def _environment(folder: Path) -> Environment:
     loader = FileSystemLoader([folder, Path(__file__).parent])
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.globals |= {"plotly_js": get_plotlyjs, "figure_data": lambda figure: json.loads(figure.to_json())}
+    environment.globals |= {"plotly_js": get_plotlyjs, "folded_table": folded_table}
+    environment.filters["figure_data"] = lambda figure: json.loads(figure.to_json())
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 
@@ -56,12 +57,12 @@ def write_page(path: str | Path, title: str, view: str) -> None:
     path.write_bytes(page)
 
 
-def folded_table(summary: str, columns: Mapping[str, Sequence[object]]) -> str:
-    """The values behind some shading, for those who cannot hover. It opens with no script."""
-    table = pd.DataFrame(columns).to_html(index=False, border=0, float_format="{:.3f}".format)
-    return (
-        f'<details style="font-size:0.85em;overflow-x:auto"><summary>{html.escape(summary)}</summary>{table}</details>'
-    )
+def folded_table(summary: str, values: pd.DataFrame) -> str:
+    """The values behind shading or a figure, for those who cannot hover. It opens with no script."""
+    named = values.rename(columns=lambda name: name.replace("_", " ").capitalize())
+    table = named.to_html(index=False, border=0, na_rep="–", float_format="{:.3f}".format)
+    style = "font-size:0.85em;overflow-x:auto;overflow-wrap:normal"
+    return f'<details style="{style}"><summary>{html.escape(summary)}</summary>{table}</details>'
 
 
 def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str, above: str = "") -> str:
@@ -73,13 +74,14 @@ def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str
         for token, value in zip(tokens, values, strict=True)
     )
     bar = f"background:linear-gradient(to right,transparent,{WRONG});padding:0 3em;margin:0 0.4em"
+    table = folded_table("Values", pd.DataFrame({"token": tokens, "value": values})) if len(tokens) > 1 else ""
     # Jupyter would typeset text between dollar signs, but for these classes.
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="overflow-wrap:anywhere">'
         f'<small style="color:#666">{html.escape(above)}</small>'
         f'<div style="white-space:pre-wrap;font-size:1.2em;line-height:1.7">{spans or "<i>(empty answer)</i>"}</div>'
         f'<small>{html.escape(caption)}: <span style="white-space:nowrap">0<span style="{bar}"></span>{top:.1f}</span>'
-        f"</small>{folded_table('Values', {'Token': tokens, 'Value': values}) if len(tokens) > 1 else ''}</div>"
+        f"</small>{table}</div>"
     )
 
 

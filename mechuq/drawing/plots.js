@@ -1,7 +1,8 @@
 // A figure is laid out at its printed size, and enlarged as a whole to fill its place. A narrower place scrolls.
 for (const holder of document.querySelectorAll(".plot")) {
   const TOOLBAR = 18; // the strip above a figure, which keeps the toolbar off its legend
-  const { data, layout } = JSON.parse(holder.querySelector("script").textContent);
+  const figures = JSON.parse(holder.querySelector("script").textContent);
+  const { data, layout } = figures.find(({ layout }) => layout.width <= holder.clientWidth) ?? figures.at(-1);
   const drawing = holder.appendChild(document.createElement("div"));
   drawing.style.width = `${layout.width}px`;
   const fit = () => {

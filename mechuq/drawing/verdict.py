@@ -48,8 +48,7 @@ def verdict_html(verdict: Any) -> str:
         caption = f"{verdict.quadrant}. Furthest from right answers, in units of their spread: {furthest}"
         parts.append(f"{_strip(verdict.deviations)}<small>{caption}</small>")
         sites = verdict.deviations.assign(module=verdict.deviations["module"].map(MODULE_NAMES))
-        shown = ("module", "layer", "score", "typical", "deviation")
-        parts.append(folded_table("Scores", {name.capitalize(): sites[name] for name in shown}))
+        parts.append(folded_table("Scores", sites[["module", "layer", "score", "typical", "deviation"]]))
     parts += [f"<p>Warning: {html.escape(warning)}</p>" for warning in verdict.warnings]
     return "".join(parts)
 

@@ -63,7 +63,7 @@ def explanation_figure(found: Any, token: int | None = None, **style: Unpack[Sty
     figure = look.headed(
         panels.figure(["Layer", "Effect (nats)", "Layer", "Layer"], "", height=104, **scales),
         f"Effects on “{visible(found.tokens[at])}”{against}",
-        f"Its probability is {found.log_probs[at].exp():.2g}. The parts that raise it have negative effects, in purple.",
+        f"Its probability is {found.log_probs[at].exp():.2g}. Parts that raise it have negative effects, in purple.",
     )
     for axis, number in zip(scales, (3, 4), strict=True):  # each bar stands beside its map, wherever that came to lie
         (_, right), (low, high) = (figure.layout[f"{side}axis{number}"].domain for side in "xy")

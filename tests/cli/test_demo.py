@@ -20,6 +20,9 @@ def test_the_page_has_every_part_and_fits_both_widths(folder_of, tmp_path, monke
             text = tab.inner_text("body")
             assert tab.locator(".risk").count() == 2 and "answered 3 questions" in text and "R&amp;D" in text
             assert not scrolls_sideways(tab)
+            assert tab.locator(".plot").evaluate_all(
+                "(all) => all.every((one) => one.scrollWidth <= one.clientWidth + 1)"
+            )
             press(tab.locator("nav a").last)
             assert is_on_screen(tab.locator("#check"))
     assert (tmp_path / "report/index.html").is_file()

@@ -30,7 +30,7 @@ def test_the_page_at_both_widths(tmp_path):
             check_a_figure(tab)
             check_the_search(tab)
             check_the_kinds(tab, table)
-            check_going_back(tab, table, page)
+        check_going_back(tabs[0], table, page)
     drawn_from = pd.read_csv(page.parent / "figures/auroc.csv")
     assert set(drawn_from["method"]) == {"perplexity", "length"}
 
@@ -55,6 +55,8 @@ def check_a_figure(tab):
         plot.locator(".modebar-btn").first.dispatch_event("click")
     assert download.value.suggested_filename == "auroc.svg"
     if is_phone(tab):
+        plot.locator(".point").first.tap(force=True)
+        plot.locator(".hovertext").first.wait_for(timeout=30_000)
         box, before = plot.locator(".nsewdrag").first.bounding_box(), tab.evaluate("scrollY")
         screen, x, y = tab.context.new_cdp_session(tab), box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
         for step, kind in enumerate(["touchStart", *4 * ["touchMove"]]):
