@@ -97,5 +97,5 @@ def scale_of(effects: Any) -> float:
 
 def visible(text: str) -> str:
     """A token without the space around it, and with signs for what would not show."""
-    shown = (text.strip() or text.replace(" ", "␣")).replace("\n", "↵")
+    shown = (text.strip() or text.replace(" ", "␣") or "…").replace("\n", "↵")  # empty inside a character
     return "".join(letter if letter.isprintable() else "�" for letter in shown)

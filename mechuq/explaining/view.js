@@ -7,7 +7,7 @@ for (const view of document.querySelectorAll(".mechuq-explain[data-explanation]:
   const KINDS = ["Total effect", "Direct effect"];
   const AROUND = 5; // tokens that are shown on each side of one that a head looks at
 
-  const quoted = (text) => `“${text.trim() || text.replaceAll(" ", "␣").replaceAll("\n", "↵")}”`;
+  const quoted = (text) => `“${text.trim() || text.replaceAll(" ", "␣").replaceAll("\n", "↵") || "…"}”`;
   const signed = (value) => (value === null ? "none" : (value > 0 ? "+" : "") + value.toFixed(2).replace("-", "−"));
   const joined = (start, stop) => pieces.slice(start, stop).join("");
 
@@ -180,7 +180,7 @@ for (const view of document.querySelectorAll(".mechuq-explain[data-explanation]:
   one(".answer").replaceChildren();
   add(add(one(".answer"), "h3", "", "The answer"), "small", "", "Choose a token. The bar under it is its probability.");
   const buttons = tokens.map(({ text, probability }, index) => {
-    const button = add(one(".answer"), "button", "token", text.replaceAll("\n", "↵"));
+    const button = add(one(".answer"), "button", "token", text.replaceAll("\n", "↵") || "…");
     button.style.setProperty("--probability", `${100 * probability}%`);
     button.onclick = () => show(index);
     return button;
