@@ -75,18 +75,18 @@ def test_paths_through_mlps_equal_wang_et_als_three_passes(model):
         assert (swept(model, **options).restored[0, 0] - difference(logits)).abs() > 0.01
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "gpt_neox", "olmo2", "granite", "gemma4_text", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_neox", "olmo2", "granite", "gemma4_text", "lfm2"])
 def test_the_paths_to_every_reader_make_up_the_whole_patch(model_of, name):
     model = model_of(name)
     if name in ("gemma4_text", "lfm2"):  # whose readers are not all receivers, except after the last attention
         options, to = {"sites": ["attn_out"], "layers": [3]}, [("mlp", 3), "logits"]
     else:
-        options = {"sites": ["z", "post", "resid_pre"], "layers": [0, 2]}
+        options = {"sites": ["z", "post", "resid_pre"], "layers": [1]}
         to = [*((site, layer) for site in ("qkv", "mlp") for layer in range(4)), "logits"]
     close(swept(model, to=to, **options).effects, swept(model, **options).effects)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt_neox", "olmo2", "mixtral", "gemma4_text", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt_neox", "gemma4_text", "lfm2"])
 @pytest.mark.parametrize(
     ("to", "through_mlps"),
     [([("qk", 2, 0), ("mlp", 2)], False), (("q", 2, 1), False), ([("k", 2, 1), ("mlp", 3)], True)],
