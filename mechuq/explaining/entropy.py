@@ -43,19 +43,19 @@ def entropy_neurons(
         prompts: Texts, or any prompts that `mechuq.patch` takes. With them, each neuron is tested: it is set to its
             mean over their tokens, with the final norm's scale free, and again with it held.
         count: How many neurons to list.
-        controls: How many others to test after them, chosen by `seed`.
+        controls: How many others, chosen by `seed`, to test and list after them.
         prepend_bos: Whether a text starts with BOS. The default is that of `lens.to_tokens`.
 
     Returns:
         Each neuron's `layer`, `neuron`, `weight_norm`, and `logit_variance`: that of the cosines between its output
         weights and the tokens' unembeddings. The test adds the mean absolute change of the next token's loss and of
         the entropy, in nats, as `loss_free`, `loss_held`, `entropy_free` and `entropy_held`. `through_scale` is
-        1 - loss_held / loss_free, and a neuron is `confirmed` if that is over a half. `control` marks the others.
+        1 - loss_held / loss_free, and a neuron is `confirmed` if that is larger than for every `control`.
     """
     wrapped = as_model(model)
-    if not all(isinstance(one, Integral) for one in (count, controls)) or count < 1 or controls < 0:
+    if not all(isinstance(one, Integral) and one > 0 for one in (count, controls)):
         raise MechuqError(
-            f"`count` is a whole number from 1 and `controls` one from 0, not {count!r} and {controls!r}."
+            f"`count` and `controls` are whole numbers from 1, unlike {count!r:.20} and {controls!r:.20}."
         )
     layer = wrapped.n_layers - 1
     wrapped.sites.require([name := hook_name("post", layer)])
@@ -73,7 +73,8 @@ def entropy_neurons(
         changes = _ablated(wrapped, ids, table["neuron"].tolist(), writer, norm, unembed)
     table[["loss_free", "entropy_free", "loss_held", "entropy_held"]] = changes.flatten(1).numpy()
     share = 1 - table["loss_held"] / table["loss_free"]
-    return table.assign(through_scale=share, confirmed=share > 0.5, control=table.index >= count)
+    is_control = table.index >= count
+    return table.assign(through_scale=share, confirmed=share > share[is_control].max(), control=is_control)
 
 
 def _from_weights(writer: Writer, norm: Norm, unembed: Affine) -> pd.DataFrame:

@@ -28,6 +28,7 @@ from mechuq.explaining.ablation import Ablator, Stretch, stretches
 from mechuq.explaining.controls import Part, joint_ablations
 from mechuq.explaining.result import Explanation
 from mechuq.explaining.target import choose_token
+from mechuq.flue.tuned import TunedLens, require_lens
 from mechuq.hooks import Edit
 from mechuq.model.chats import Message, holds
 from mechuq.model.decoding import Decoding
@@ -67,6 +68,7 @@ def explain(
     *,
     token: int | str | None = None,
     rival: str | None = None,
+    lens: TunedLens | None = None,
     style: PromptStyle | None = None,
     decoding: Decoding | None = None,
     prepend_bos: bool | None = None,
@@ -83,6 +85,7 @@ def explain(
         answer: Explain this in place of the model's own answer.
         token: The place of an answer token, or words that it begins. The default is where the choice is made.
         rival: Another answer, or other words in place of that token. The answer is then explained against it.
+        lens: Read the layers through this in place of the logit lens.
         style: The words around the question.
         decoding: Where the answer ends.
         prepend_bos: Whether a base model's prompt starts with BOS. For a text as it is, the default is the lens's.
@@ -91,6 +94,7 @@ def explain(
     """
     case = Case.alone(model, question, context, answer, style=style, decoding=decoding, prepend_bos=prepend_bos)
     wrapped, first = case.model, len(case.prompt.ids)
+    require_lens(lens, wrapped)
     if not len(case.answer.ids):
         raise MechuqError("The answer is empty, so there is nothing to explain: give one with answer=.")
     pieces = wrapped.text.pieces(case.ids.tolist())
@@ -99,6 +103,7 @@ def explain(
     shown = slice(max(0, end - MOST_TOKENS), end)
     start, at, ids = first + shown.start, at - shown.start, case.answer.ids[shown]
     before, tokens = pieces[:start], pieces[first:][shown]
+    states = case.clean.states[shown] if lens is None else lens.translate(case.clean.states[shown])
 
     with fixed_weights(), in_float32(wrapped.lens) if float32 else nullcontext():
         ablator = Ablator(wrapped, case.ids[:start], ids, None if other is None else (at, other), shown.start)
@@ -108,7 +113,6 @@ def explain(
         parts = _parts(ablator, before, words, heads[..., at], layers[1, 1, :, at], at)
         direct, attention = ablator.directly()
         tested = joint_ablations(ablator, parts, at, seed)
-    states = case.clean.states[shown]
     by_layer = [wrapped.readout(states[None, :, layer])[0].log_softmax(-1).cpu() for layer in range(wrapped.n_layers)]
     without = _without_context(case)
     return Explanation(
@@ -131,6 +135,7 @@ def explain(
         lens_tokens=[_top_tokens(wrapped, log_probs, ids, tokens) for log_probs in by_layer],
         trials=tested,
         parts=parts,
+        is_tuned=lens is not None,
     )
 
 

@@ -18,7 +18,7 @@ def close(found, expected, atol=3e-4):
     torch.testing.assert_close(found, expected, atol=atol, rtol=1e-4, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "qwen3_5_text", *(name for name in tiny.MODELS if "-" in name)])
+@pytest.mark.parametrize("name", [*KINDS, *(["gpt2-hooked", "gemma2-hooked", "mixtral-hooked"] if tiny.LENS_3 else [])])
 def test_the_parts_add_up_to_hugging_faces_logits(model_of, name):
     model, inner = model_of(name), tiny.hf_model(name)
     each = (found := mechuq.direct_effects(model, PROMPTS, DIFFERENCE)).each

@@ -19,7 +19,7 @@ def test_a_neuron_that_writes_where_the_unembedding_does_not_read_is_found_and_c
     table = mechuq.entropy_neurons((inner, tiny.tokenizer()), IDS, count=2, controls=5)
     assert table.iloc[0][["layer", "neuron", "confirmed"]].tolist() == [3, 17, True]
     assert table["loss_held"].iloc[0] < 1e-4 < 0.05 < table["loss_free"].iloc[0]
-    assert table["control"].tolist() == [False] * 2 + [True] * 5 and table["confirmed"].sum() == 1
+    assert table["control"].tolist() == [False] * 2 + [True] * 5 and not table["confirmed"].iloc[2:].any()
 
 
 @torch.no_grad()
@@ -36,7 +36,7 @@ def test_the_variance_is_that_over_transformer_lens_folded_weights(folder_of, mo
 @torch.no_grad()
 def test_the_ablations_equal_hugging_faces_hooks(model_of, name):
     row, inner, scales = (
-        mechuq.entropy_neurons(model_of(name), IDS, count=1, controls=0).iloc[0],
+        mechuq.entropy_neurons(model_of(name), IDS, count=1, controls=1).iloc[0],
         tiny.hf_model(name),
         [],
     )

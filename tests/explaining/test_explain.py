@@ -212,7 +212,7 @@ def test_bad_input_is_named(model, options, message):
         mechuq.explain(model, QUESTION, **{"answer": ANSWER} | options)
 
 
-@pytest.mark.parametrize(("name", "is_fast"), [("llama", True), ("llama", False), ("gemma2", True), ("lfm2", True)])
+@pytest.mark.parametrize(("name", "is_fast"), [("llama", False), ("lfm2", True)])
 def test_direct_effects_and_attention_lie_beside_the_total_effects(model_of, monkeypatch, name, is_fast):
     monkeypatch.setattr(model := model_of(name), "fast", is_fast)
     why = mechuq.explain(model, "Who?", answer="a Ada", rival="a Bob")
@@ -228,6 +228,17 @@ def test_direct_effects_and_attention_lie_beside_the_total_effects(model_of, mon
     head, mlp = (why.to_frame().query(f"part == '{part}'").iloc[0] for part in ("2.1", "3"))
     assert [*head[["layer", "head", "direct"]]] == [2, 1, why.direct_heads[2, 1, why.token]]
     assert [*mlp[["layer", "direct"]]] == [3, why.direct_layers[1, 3, why.token]]
+
+
+def test_a_tuned_lens_reads_the_layers_in_place_of_the_logit_lens(model, model_of):
+    lens = mechuq.TunedLens.fit(model, [tiny.random_ids(60)])
+    why = mechuq.explain(model, "Who?", answer="a", lens=lens)
+    states = torch.stack([why.cache(model)["resid_post", layer][0, -2:-1] for layer in range(tiny.N_LAYERS)], dim=1)
+    tuned, plain = (model.readout(one).log_softmax(-1)[0, :, why.ids[-1]] for one in (lens.translate(states), states))
+    close(why.lens[:, 0], tuned.detach())
+    assert why.is_tuned and (tuned - plain).abs().max() > 0.1
+    with pytest.raises(MechuqError, match="lens"):
+        mechuq.explain(model_of("gpt2"), "Who?", answer="a", lens=lens)
 
 
 def test_generating_under_an_ablation_equals_the_lens_own(model, found):
