@@ -19,10 +19,11 @@ from mechuq.engine import Row
 from mechuq.engine.model import Model, as_model
 from mechuq.errors import MechuqError
 from mechuq.explaining.direct import read_last
-from mechuq.hooks import hook_name, mixing
+from mechuq.hooks import Edit, hook_name, mixing
 from mechuq.model.lens import Lens, capped
-from mechuq.model.linear import Affine, Norm, Vectors, Writer, stream_factor, unembedding
+from mechuq.model.linear import Affine, Norm, Vectors, Writer, unembedding
 from mechuq.model.precision import in_float32
+from mechuq.patching.branches import final_states, trunks
 from mechuq.patching.prompts import tokenised
 
 
@@ -70,7 +71,7 @@ def entropy_neurons(
         others = random.Random(seed).sample(rest := range(count, len(table)), min(controls, len(rest)))
         table = table.loc[[*table.index[:count], *sorted(others)]]
         ids = [prompt.ids for prompt in tokenised(wrapped, prompts, "prompts", prepend_bos)]
-        changes = _ablated(wrapped, ids, table["neuron"].tolist(), writer, norm, unembed)
+        changes = _ablated(wrapped, ids, table["neuron"].tolist(), norm, unembed)
     table[["loss_free", "entropy_free", "loss_held", "entropy_held"]] = changes.flatten(1).numpy()
     share = 1 - table["loss_held"] / table["loss_free"]
     is_control = table.index >= count
@@ -94,32 +95,29 @@ def _from_weights(writer: Writer, norm: Norm, unembed: Affine) -> pd.DataFrame:
 
 
 def _ablated(
-    model: Model, prompts: Sequence[Tensor], neurons: Sequence[int], writer: Writer, norm: Norm, unembed: Affine
+    model: Model, prompts: Sequence[Tensor], neurons: Sequence[int], norm: Norm, unembed: Affine
 ) -> Float[Tensor, "neuron 2 2"]:
-    """With the scale free and held, of the loss and the entropy. Only the readout follows, so one pass serves all.
-
-    A prompt's first position is left out, since its states are huge.
-    """
+    """With the scale free and held, of the loss and the entropy. The first position is left out as an outlier."""
     if not (prompts := [ids for ids in prompts if len(ids) > 2]):
         raise MechuqError("The test needs a prompt of at least three tokens.")
-    layer = model.n_layers - 1
-    rows, name = [Row(ids[:-1], last=len(ids) - 2) for ids in prompts], hook_name("post", layer)
-    outputs, seen = read_last(model, rows, [name])
-    finals, following = torch.cat([one.final for one in outputs]).float(), torch.cat([ids[2:] for ids in prompts])
-    means, sums = seen[name].float().mean(0), torch.zeros(len(neurons), 2, 2, device=model.device)
+    rows, layer = [Row(ids[:-1], last=len(ids) - 2) for ids in prompts], model.n_layers - 1
+    [activations] = read_last(model, rows, [hook_name("post", layer)])[1].values()
+    means, sums = activations.float().mean(0), torch.zeros(len(neurons), 2, 2)
 
     def measured(normed: Vectors, tokens: Tensor) -> Float[Tensor, "2 pos"]:
-        log_probs = capped(model.lens, unembed(normed)).log_softmax(-1)
-        return torch.stack([-log_probs.gather(1, tokens[:, None])[:, 0], mixing.entropy(log_probs)])
+        found = []
+        for some, own in zip(normed.split(model.readout_chunk), tokens.split(model.readout_chunk), strict=True):
+            log_probs = capped(model.lens, unembed(some)).log_softmax(-1)
+            found.append(torch.stack([-log_probs[range(len(own)), own.tolist()], mixing.entropy(log_probs)]))
+        return torch.cat(found, dim=1).cpu()
 
-    chunks = (one.split(model.readout_chunk) for one in (finals, seen[name].float(), following.to(model.device)))
-    with model.undisturbed():
-        for final, units, tokens in zip(*chunks, strict=True):
-            clean, written = measured(norm(final), tokens), writer(units)
-            for index, neuron in enumerate(neurons):
-                ablated = units.clone()
-                ablated[:, neuron] = means[neuron]
-                moved = final + stream_factor(model, layer) * (writer(ablated) - written)
-                both = torch.stack([measured(normed, tokens) for normed in (norm(moved), norm.held(moved, final))])
-                sums[index] += (both - clean).abs().sum(-1)
-    return sums.cpu() / len(finals)
+    for row, ids in zip(rows, prompts, strict=True):
+        [trunk] = trunks(model, [row], keep=False)
+        edits = [Edit.ablate("post", layer, means[one], positions=range(1, row.count), neurons=one) for one in neurons]
+        final, *ablated = trunk.output.final.float(), *final_states(model, [(trunk, trunk.branch([e])) for e in edits])
+        with model.undisturbed():
+            clean = measured(norm(final), ids[2:])
+            for total, moved in zip(sums, ablated, strict=True):
+                both = [measured(normed, ids[2:]) for normed in (norm(moved), norm.held(moved.float(), final))]
+                total.add_((torch.stack(both) - clean).abs().sum(-1))
+    return sums / len(activations)

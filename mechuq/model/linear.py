@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from mechuq.model.architectures import bare
-from mechuq.model.device import device_of
 from mechuq.model.lens import hugging_face_model
 from mechuq.model.network import Network
 from mechuq.model.precision import activation_dtype
@@ -25,7 +24,8 @@ _ABOVE_EPSILON = 128.0  # whose square fits float16
 
 
 def _called(model: Network, module: nn.Module, rows: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
-    device = model.device if (own := device_of(module)).type == "meta" else own
+    weight = next(module.parameters(), rows)  # OLMo's norms have none
+    device = model.device if weight.is_meta else weight.device
     return module(rows[None].to(device, activation_dtype(model.dtype)))[0].to(model.device).float()
 
 

@@ -99,6 +99,13 @@ def test_a_batch_equals_its_prompts_alone_on_the_slow_path(model, monkeypatch):
     assert all(found.plot(by).data for by in ("head", "layer", "neuron"))
 
 
+def test_weights_that_cannot_be_read_are_measured(model):
+    expected = mechuq.direct_effects(model, PROMPTS, DIFFERENCE).each
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("mechuq.model.linear.bare", lambda module: None)  # as for an adapter or a quantised layer
+        close(vars(mechuq.direct_effects(model, PROMPTS, DIFFERENCE).each), vars(expected))
+
+
 def test_16_bits_are_read_in_float32(folder_of):
     narrow = mechuq.load(folder_of("gemma2"), "cpu", dtype="bfloat16")
     wide = mechuq.load(folder_of("gemma2"), "cpu", dtype="bfloat16").lens.float()

@@ -32,11 +32,12 @@ def test_the_variance_is_that_over_transformer_lens_folded_weights(folder_of, mo
     assert table["logit_variance"].tolist() == pytest.approx(expected.values[:10].tolist(), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma4_text-inputs", "olmo"])
 @torch.no_grad()
-def test_the_ablations_equal_hugging_faces_hooks(model_of, name):
+def test_the_ablations_equal_hugging_faces_hooks(name):
+    model = mechuq.Model(tiny.hf_model(name), tiny.tokenizer())
     row, inner, scales = (
-        mechuq.entropy_neurons(model_of(name), IDS, count=1, controls=1).iloc[0],
+        mechuq.entropy_neurons(model, IDS, count=1, controls=1).iloc[0],
         tiny.hf_model(name),
         [],
     )
@@ -45,10 +46,13 @@ def test_the_ablations_equal_hugging_faces_hooks(model_of, name):
         log_probs = inner(IDS[None, :-1]).logits[0, 1:].log_softmax(-1)
         return torch.stack([log_probs[range(10), IDS[2:]], (log_probs.exp() * log_probs).sum(-1)])
 
+    def scale(x):
+        return (x - x.mean(-1, keepdim=True) * (name == "olmo")).norm(dim=-1, keepdim=True)
+
     def ablate(module, inputs):
         inputs[0][..., row["neuron"]] = inputs[0][0, 1:, row["neuron"]].mean()
 
-    inner.model.norm.register_forward_pre_hook(lambda _, inputs: scales.append(inputs[0].norm(dim=-1, keepdim=True)))
+    inner.model.norm.register_forward_pre_hook(lambda _, inputs: scales.append(scale(inputs[0])))
     clean = measured()
     inner.model.layers[-1].mlp.down_proj.register_forward_pre_hook(ablate)
     free = measured()
