@@ -120,16 +120,16 @@ def speed(data: str, prompts: int = 16, batches: list[int] = [4, 16], repeats: i
 
 
 @app.command()
-def memory(data: str, prompts: list[int] = [64, 256]):  # noqa: B006
+def memory(data: str, prompts: list[int] = [32, 96]):  # noqa: B006
     """The peak of tensors, beyond the weights."""
     model = mechuq.load(GPT2)
     for count in prompts:
-        peak = peak_megabytes(partial(mechuq.circuit, model, *ioi(data, count, template=0, flip=True), steps=1))
+        peak = peak_megabytes(partial(mechuq.circuit, model, *ioi(data, count, template=0, flip=True)))
         print(f"{count} prompts: {peak:.0f} MB", flush=True)
 
 
 @app.command()
-def faithfulness(data: str, scored: int = 200, held_out: int = 200, random: int = 1):
+def faithfulness(data: str, scored: int = 100, held_out: int = 120, random: int = 1):
     """With MIB's corruption, metric and sizes."""
     model = mechuq.load(GPT2)
     found = mechuq.circuit(model, *ioi(data, scored, seed=0, flip=True, names=SEEN))
