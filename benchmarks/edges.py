@@ -93,30 +93,26 @@ def with_mechuq(model, clean, corrupt, metric):
 
 
 @app.command()
-def speed(data: str, prompts: int = 16, batches: list[int] = [4, 16], repeats: int = 2):  # noqa: B006
-    """At one step. All get the same ids, from the first name on: under ABC, no token's pass can be shared."""
-    model = mechuq.load(GPT2)
-    patchable = auto_circuit_model() if hasattr(transformer_lens, "HookedTransformer") else None
-    print(hardware())
-    for flip in (False, True):
-        asked = ioi(data, prompts, template=0, flip=flip)
-        texts = [one.prompt for one in asked.clean], asked.corrupt
-        clean, corrupt = (torch.tensor([model.tokenizer.encode(x)[2:] for x in own]).to(model.device) for own in texts)
-        answers = torch.tensor([asked.metric.target(model, at, prompts).ids for at in range(prompts)]).to(model.device)
-        contenders = {"mechuq": partial(with_mechuq, model, clean, corrupt, asked.metric)}
-        if patchable is None:
-            contenders["TransformerLens"] = with_the_lens(model, clean, corrupt, answers)
-        for batch in batches if patchable else ():
-            contenders[f"auto-circuit, {batch} a batch"] = with_auto_circuit(patchable, clean, corrupt, answers, batch)
-        rounds = [{name: work() for name, work in contenders.items()} for _ in range(repeats)]
-        seconds = pd.DataFrame([{name: found[0] for name, found in one.items()} for one in rounds])
-        ranked = {name: scores.cpu().sort().values for name, (_, scores) in rounds[0].items()}
-        table = {"seconds": seconds.median(), "times as long": seconds.div(seconds["mechuq"], axis=0).median()}
-        table["sorted scores differ by"] = {
-            name: float((x - ranked["mechuq"]).abs().max()) for name, x in ranked.items()
-        }
-        print(f"{prompts} prompts of {clean.shape[1]} tokens, {'flipped' if flip else 'ABC'}", flush=True)
-        print(f"{pd.DataFrame(table)}\nThe largest score is {ranked['mechuq'].abs().max():.2f}.", flush=True)
+def speed(data: str, prompts: int = 16, batches: list[int] = [1, 2, 4], repeats: int = 2):  # noqa: B006
+    """At one step. All get the same ids, from the first name on, so that the two prompts of a pair share no token."""
+    model, asked = mechuq.load(GPT2), ioi(data, prompts, template=0)
+    texts = [one.prompt for one in asked.clean], asked.corrupt, ioi(data, prompts, template=0, flip=True).corrupt
+    clean, corrupt, flipped = (torch.tensor([*map(model.tokenizer.encode, x)])[:, 2:].to(model.device) for x in texts)
+    answers = torch.tensor([asked.metric.target(model, at, prompts).ids for at in range(prompts)]).to(model.device)
+    contenders = {"mechuq": partial(with_mechuq, model, clean, corrupt, asked.metric)}
+    if hasattr(transformer_lens, "HookedTransformer"):
+        peer = partial(with_auto_circuit, auto_circuit_model(), clean, corrupt, answers)
+        contenders |= {f"auto-circuit, {batch} a batch": peer(batch) for batch in batches}
+    else:
+        contenders["TransformerLens"] = with_the_lens(model, clean, corrupt, answers)
+    compared = list(contenders)
+    contenders["mechuq, MIB's pairs"] = partial(with_mechuq, model, clean, flipped, asked.metric)
+    rounds = [{name: work() for name, work in contenders.items()} for _ in range(repeats)]
+    seconds = pd.DataFrame([{name: found[0] for name, found in one.items()} for one in rounds])
+    ranked = {name: rounds[0][name][1].cpu().sort().values for name in compared}
+    table = {"seconds": seconds.median(), "times as long": seconds.div(seconds["mechuq"], axis=0).median()}
+    table["sorted scores differ by"] = {name: float((x - ranked["mechuq"]).abs().max()) for name, x in ranked.items()}
+    print(f"{hardware()}: {prompts} prompts of {clean.shape[1]} tokens\n{seconds.round(1)}\n{pd.DataFrame(table)}")
 
 
 @app.command()

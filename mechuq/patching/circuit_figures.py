@@ -13,10 +13,7 @@ from mechuq.patching.graph import Graph
 
 Box = tuple[float, str]  # a node's place in the pass, and its label
 _DASHES = {"q": "2px,2px", "k": "6px,3px"}
-_KEY = [
-    ("Raises", POSITIVE, "v"), ("Lowers", NEGATIVE, "v"), ("To queries", GREY, "q"), ("To keys", GREY, "k"),
-    ("To values, MLPs and logits", GREY, "v"),
-]  # fmt: skip
+_KEY = {"Raises": (POSITIVE, ""), "Lowers": (NEGATIVE, ""), "To queries": (GREY, "q"), "To keys": (GREY, "k")}
 _ROW, _BOX, _WIDEST, _SWEEPS = 36, 42, 4.5, 4  # pixels, but for the last
 
 
@@ -37,7 +34,7 @@ def draw_graph(table: pd.DataFrame, graph: Graph, look: Look) -> go.Figure:
         own = np.linspace(x[pair[0]], x[pair[1]] + {"q": -0.2, "k": 0.2}.get(site, 0), 3)
         shown = {"hovertext": f"{name}: {score:+.3g}", "hoverinfo": "text", "showlegend": False}
         traces.append(go.Scatter(x=own, y=np.linspace(*y[pair], 3), mode="lines", line=line, **shown))
-    for name, colour, site in _KEY:
+    for name, (colour, site) in _KEY.items():
         line = {"color": colour, "width": 2, "dash": _DASHES.get(site, "solid")}
         traces.append(go.Scatter(x=[None], y=[None], mode="lines", line=line, name=name))
     framed = {"showarrow": False, "bordercolor": INK, "borderwidth": 0.7, "borderpad": 1, "font": {"size": SMALL}}
@@ -47,9 +44,8 @@ def draw_graph(table: pd.DataFrame, graph: Graph, look: Look) -> go.Figure:
     ]
     axes = {"xaxis": {"range": [-0.6, slots - 0.4]}, "yaxis": {"range": [-0.4, len(rows) - 0.6]}}
     figure = go.Figure(traces, {name: axis | {"visible": False} for name, axis in axes.items()})
-    key = {"title": {"text": f"Score, up to {largest:.2g}", "side": "top"}, "y": 1}
-    above = 44 if look.page > 560 else 100
-    layout = {"annotations": notes, "legend": key, "margin": {"l": 8, "r": 8, "t": above, "b": 4}}
+    above = 28 if look.page > 400 else 48  # the legend takes one line, or two
+    layout = {"annotations": notes, "legend": {"y": 1}, "margin": {"l": 8, "r": 8, "t": above, "b": 4}}
     return look.styled(figure, above + _ROW * len(rows), wide=True, **layout)
 
 

@@ -156,6 +156,7 @@ class Circuit(Cacheable):
         if table.empty:
             raise MechuqError("There is no edge to draw.")
         facts = f"{len(table):,} of {int(self.graph.edges.sum()):,} edges, scored on {self._prompts()}."
+        facts += f" The widest has a score of {table['score'].iloc[0]:+.2g}."
         return look.headed(draw_graph(table, self.graph, look), f"Circuit: {self.metric}", facts)
 
     def save(self, path: str | Path) -> None:

@@ -36,6 +36,7 @@ from mechuq.patching.pairs import Pair, Positions
 from mechuq.patching.trials import same_tokens
 
 Seen = dict[Place, Packed]
+_Receivers = tuple[str, int | None]  # a site of the graph, and its layer
 _EMBEDDED = ("resid_pre", 0)
 _INSIDE_SENDERS = ("embed", "attn_scores", "pattern", "z", "pre", "post", "mlp_out")
 
@@ -45,7 +46,7 @@ class _Trial(NamedTuple):
 
     clean: Row
     corrupt: Row
-    in_corrupt: Positions
+    in_corrupt: Positions | None
     same: int
     measure: Measure
 
@@ -61,7 +62,7 @@ class Task:
 
     def scores(self, steps: int) -> tuple[Graph, Float[Tensor, "sender receiver"]]:
         edges = _Edges(self.model)
-        scores = self._mean(edges, partial(edges.scores, ways=[step / steps for step in range(steps)]), steps)
+        scores = self._mean(edges, partial(edges.scores, steps=steps), steps)
         return edges.graph, scores.where(edges.graph.edges, torch.nan)
 
     def metrics(self, graph: Graph, circuits: Sequence[Bool[Tensor, "sender receiver"]]) -> Float[Tensor, " circuit"]:
@@ -93,8 +94,7 @@ class Task:
                     raise MechuqError("A circuit's corruption is of the input: give prompts or a Noise, and not hooks.")
                 shares = pair.in_corrupt is None and not model.edits  # which may count positions from the end
                 same = min(same_tokens(model, pair.clean, other), other.count - other.last) if shares else 0
-                in_corrupt = np.arange(other.count - same) if pair.in_corrupt is None else pair.in_corrupt
-                yield _Trial(pair.clean, other, in_corrupt, same, measure)
+                yield _Trial(pair.clean, other, pair.in_corrupt, same, measure)
 
 
 class _Edges:
@@ -123,28 +123,37 @@ class _Edges:
         own = max(trial.clean.count, trial.corrupt.count) - trial.same
         return copies * own + trial.same * memory.cache_bytes(self.model) / self._token_bytes
 
-    def scores(self, trials: Sequence[_Trial], ways: Sequence[float]) -> Float[Tensor, "sender receiver"]:
-        """`ways` are the shares of the way to the clean embeddings at which gradients are taken."""
-        corrupt, clean = self._corrupt(trials), self._run([trial.clean for trial in trials])[0]
-        changes = self._outputs(clean).sub_(self._outputs(corrupt)).flatten(1)
-        ends, scores = [one[_EMBEDDED] for one in (corrupt, clean)], changes.new_zeros(self.graph.edges.shape)
-        del corrupt, clean
-        for some in memory.in_groups(ways, lambda _: len(ends[0]), self.tokens):
-            seen, gradients = self._gradients(trials, torch.cat([torch.lerp(*ends, way) for way in some]), len(some))
-            for ((site, layer), columns), gradient in zip(self.graph.columns.items(), gradients, strict=True):
-                gradient = gradient.unflatten(0, (len(some), -1))
-                if layer is None:
-                    found = gradient.to(changes).sum(0, keepdim=True)
-                else:
-                    stream = self._stream(seen, site, layer).unflatten(0, (len(some), -1))
-                    found = self.wiring.back(self.places[site, layer][0], layer, stream, gradient)
-                count = self.graph.upstream(site, layer)
-                scores[:count, columns] += changes[:count] @ found.flatten(1).T
-        return scores / len(ways)
+    def scores(self, trials: Sequence[_Trial], steps: int) -> Float[Tensor, "sender receiver"]:
+        """A mean over `steps`, which share passes as far as memory allows."""
+        clean = self._run([trial.clean for trial in trials])[0]
+        # With equal lengths, the first step is the corrupted pass itself.
+        is_aligned = all(trial.in_corrupt is None for trial in trials)
+        corrupt = {} if is_aligned else self._corrupt(trials)
+        rows, count = [trial.corrupt if is_aligned else trial.clean for trial in trials], len(clean[_EMBEDDED])
+        scores = torch.zeros(self.graph.edges.shape, device=self.model.device)
+        changes = scores.new_empty(len(scores), count, self.model.d_model)
+
+        def embedded(packed: Packed, some: Sequence[int]) -> Packed:
+            start = packed[:count] if is_aligned else corrupt[_EMBEDDED]
+            return torch.cat([start.lerp(clean[_EMBEDDED], step / steps) for step in some]).detach().requires_grad_()
+
+        for some in memory.in_groups(range(steps), lambda _: count, self.tokens):
+            seen, gradients = self._gradients(trials, rows * len(some), partial(embedded, some=some))
+            if some[0] == 0:
+                first = corrupt or {place: packed[:count] for place, packed in seen.items()}
+                for (own, ours), (_, theirs) in zip(self._written(clean), self._written(first), strict=True):
+                    torch.sub(ours, theirs, out=changes[own])
+            # A layer's queries, keys and values have the same senders, and so share one product.
+            for upstream, alike in groupby(self.graph.columns, lambda at: self.graph.upstream(*at)):
+                receivers = list(alike)
+                found = torch.cat([self._back(*at, seen, gradients[at], len(some)) for at in receivers]).flatten(1)
+                columns = slice(self.graph.columns[receivers[0]].start, self.graph.columns[receivers[-1]].stop)
+                scores[:upstream, columns] += changes[:upstream].flatten(1) @ found.T
+        return scores / steps
 
     def metrics(self, trials: Sequence[_Trial], circuits: Iterable[Bool[Tensor, "sender receiver"]]) -> Tensor:
         corrupt = self._corrupt(trials)
-        theirs, rows = self._outputs(corrupt), [trial.clean for trial in trials]
+        theirs, rows = torch.cat([outputs for _, outputs in self._written(corrupt)]), [trial.clean for trial in trials]
         finals = [self._under(send(kept, theirs.device).float(), rows, corrupt, theirs) for kept in circuits]
         values = measured([trial.measure for trial in trials], [*map(torch.stack, zip(*finals, strict=True))])
         return torch.stack([own.reshape(len(finals), -1).float().mean(1) for own in values]).sum(0)
@@ -156,9 +165,9 @@ class _Edges:
         def read(packed: Packed, site: str, layer: int | None) -> Packed:
             nonlocal written
             count = self.graph.upstream(site, layer)
-            for outputs in self._written(live, written, count):
-                own = slice(written, written := written + len(outputs))
+            for own, outputs in self._written(live, written, count):
                 torch.sub(outputs, theirs[own], out=changes[own])
+            written = count
             mixed = torch.tensordot(kept[:count, self.graph.columns[site, layer]].T, changes[:count], dims=1)
             mixed += self._stream(corrupt, site, layer).to(mixed)
             inputs = mixed.transpose(0, 1) if site in HEAD_INPUTS else mixed[0]
@@ -171,16 +180,26 @@ class _Edges:
 
     @torch.enable_grad()
     @no_weight_gradients()
-    def _gradients(self, trials: Sequence[_Trial], embedded: Packed, copies: int) -> tuple[Seen, Sequence[Tensor]]:
-        """At each receiver's site, in passes that start from these embeddings."""
-        start = {_EMBEDDED: lambda _: embedded.requires_grad_()}
-        seen, finals = self._run([trial.clean for trial in trials] * copies, start)
+    def _gradients(
+        self, trials: Sequence[_Trial], rows: Sequence[Row], embedded: Callable[[Packed], Packed]
+    ) -> tuple[Seen, dict[_Receivers, Packed]]:
+        """At each receiver's site. `rows` are those of all trials, step after step."""
+        seen, finals = self._run(rows, {_EMBEDDED: embedded})
         states = [torch.stack(finals[index :: len(trials)]) for index in range(len(trials))]
         values = measured([trial.measure for trial in trials], states)
         if not all(own.requires_grad for own in values):
             raise MechuqError("Scores need the metric's gradient: return a tensor, without .item() or .detach().")
-        sums = [own.float().mean() * copies for own in values]
-        return seen, torch.autograd.grad(sums, [seen[place] for place in self.places.values()])
+        gradients = torch.autograd.grad(
+            [x.float().mean() * len(x) for x in values], [seen[at] for at in self.places.values()]
+        )
+        return seen, dict(zip(self.places, gradients, strict=True))
+
+    def _back(self, site: str, layer: int | None, seen: Seen, gradient: Packed, steps: int) -> Tensor:
+        """The gradient in what each of a site's receivers reads, summed over the steps."""
+        stream, gradient = (x.unflatten(0, (steps, -1)) for x in (self._stream(seen, site, layer), gradient))
+        if layer is None:
+            return gradient.to(self.model.device, torch.float32).sum(0, keepdim=True)
+        return self.wiring.back(self.places[site, layer][0], layer, stream, gradient)
 
     def _run(
         self, rows: Sequence[Row], changed: dict[Place, Callable[..., Packed]] | None = None, seen: Seen | None = None
@@ -198,7 +217,8 @@ class _Edges:
     def _corrupt(self, trials: Sequence[_Trial]) -> Seen:
         """At the counterpart of each clean token."""
         starts = np.cumsum([0, *(trial.corrupt.count for trial in trials)])
-        tokens = np.concatenate([start + trial.in_corrupt for start, trial in zip(starts, trials, strict=False)])
+        own = [np.arange(trial.corrupt.count) if trial.in_corrupt is None else trial.in_corrupt for trial in trials]
+        tokens = np.concatenate([start + positions for start, positions in zip(starts, own, strict=False)])
         seen, index = self._run([trial.corrupt for trial in trials])[0], send(tokens, self.model.device)
         return {place: packed.index_select(0, index.to(packed.device)) for place, packed in seen.items()}
 
@@ -209,17 +229,16 @@ class _Edges:
         before, added = seen["resid_pre", layer], seen["attn_out", layer]
         return before.to(added.device) + added if site == "mlp" and not self.graph.is_parallel else before
 
-    def _outputs(self, seen: Seen) -> Float[Tensor, "sender token d_model"]:
-        return torch.cat([*self._written(seen, 0, len(self.graph.senders))])
-
-    def _written(self, seen: Seen, start: int, stop: int) -> Iterator[Float[Tensor, "some token d_model"]]:
-        """The outputs of these senders, with a layer's heads together."""
-        for site, layer, head in self.graph.senders[start:stop]:
-            if head is None:
-                yield seen[_EMBEDDED if layer is None else ("mlp_out", layer)][None].to(self.model.device).float()
-            elif head == 0 and layer is not None:
-                heads = self.wiring.written(layer, seen[site, layer], seen["attn_out", layer])
-                yield heads.transpose(0, 1).to(self.model.device)
+    def _written(self, seen: Seen, start: int = 0, stop: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """The places and outputs of these senders, `[some, token, d_model]`, with a layer's heads together."""
+        for index, (site, layer, head) in enumerate(self.graph.senders[start:stop], start):
+            if head is None or layer is None:
+                outputs = seen[_EMBEDDED if layer is None else ("mlp_out", layer)][None]
+            elif head == 0:
+                outputs = self.wiring.written(layer, seen[site, layer], seen["attn_out", layer]).transpose(0, 1)
+            else:
+                continue
+            yield slice(index, index + len(outputs)), outputs.to(self.model.device, torch.float32)
 
 
 def _shape(trial: _Trial) -> tuple[int, ...]:
