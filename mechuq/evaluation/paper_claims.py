@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -53,6 +53,7 @@ class Claim:
     below: bool = False
     proxy: bool = False
     unit: str = "AUROC difference"
+    of_variant: bool = False  # made for a method of ours, and not by a paper
 
     def verdict(self, found: Measured) -> str:
         is_above, is_below = found.low > self.bound, found.high < self.bound
@@ -64,7 +65,7 @@ def claims(runs: Run | Iterable[Run], transfer: Iterable[Run] | None = None) -> 
 
     The `verdict` is "holds" where the whole 95% interval lies on the claim's side of its `bound`, "does not hold"
     where all of it lies on the other, and otherwise "can't tell". `label` is the rule that judged the answers.
-    Noising and the tuned lens are not the papers' methods, so each has claims of its own, after the paper's.
+    Noising and the tuned lens are not the papers' methods, so each has claims of its own, after the papers'.
 
     Args:
         runs: Any number of runs.
@@ -124,7 +125,7 @@ def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
     carried, noising_carried = _transfer_claims(transfer)
     # No sample shows two methods to be equal, so to match is to be at most 0.03 behind.
     matching, share, rise, times = -0.03, "Share under 0", "Rise in error rate", "Ratio of times"
-    return [
+    of_papers = [
         Claim("DUD beats perplexity", partial(_lead, _DUD, ["perplexity"])),
         Claim("DUD beats every likelihood score", partial(_lead, _DUD, _LIKELIHOODS)),
         Claim("DUD beats sampling", partial(_lead, _DUD, _SAMPLING)),
@@ -133,6 +134,12 @@ def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
         Claim("Both modules together beat either", partial(_gain_of_both, _DUD)),
         Claim("Errors rise from Q1 to Q4", partial(_rise_of_errors, _DUD), unit=rise),
         carried,
+        Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), matching),
+        Claim("FLUE takes a fifth of its time", partial(_time_share, "flue"), 0.2, below=True, unit=times),
+        Claim("The transition model beats a mean", partial(_lead, ["flue"], ["flue_mean"])),
+        Claim("A proxy model works", partial(_flue_auroc, "flue"), 0.5, proxy=True, unit="AUROC"),
+    ]
+    of_variants = [
         Claim("Noising beats perplexity", partial(_lead, _NOISING, ["perplexity"])),
         Claim("Noising beats every likelihood score", partial(_lead, _NOISING, _LIKELIHOODS)),
         Claim("Noising beats sampling", partial(_lead, _NOISING, _SAMPLING)),
@@ -141,15 +148,12 @@ def all_claims(transfer: Sequence[Run] = ()) -> list[Claim]:
         Claim("Noising both modules beats either", partial(_gain_of_both, _NOISING)),
         Claim("Errors rise from Q1 to Q4 under noising", partial(_rise_of_errors, _NOISING), unit=rise),
         noising_carried,
-        Claim("FLUE matches semantic entropy", partial(_lead, ["flue"], ["semantic_entropy"]), matching),
-        Claim("FLUE takes a fifth of its time", partial(_time_share, "flue"), 0.2, below=True, unit=times),
-        Claim("The transition model beats a mean", partial(_lead, ["flue"], ["flue_mean"])),
-        Claim("A proxy model works", partial(_flue_auroc, "flue"), 0.5, proxy=True, unit="AUROC"),
         Claim("Tuned FLUE beats FLUE", partial(_lead, ["flue_tuned"], ["flue"])),
         Claim("Tuned FLUE matches semantic entropy", partial(_lead, ["flue_tuned"], ["semantic_entropy"]), matching),
         Claim("Tuned FLUE takes a fifth of its time", partial(_time_share, "flue_tuned"), 0.2, below=True, unit=times),
         Claim("A tuned proxy model works", partial(_flue_auroc, "flue_tuned"), 0.5, proxy=True, unit="AUROC"),
     ]
+    return [*of_papers, *(replace(claim, of_variant=True) for claim in of_variants)]
 
 
 def _transfer_claims(among: Sequence[Run]) -> list[Claim]:

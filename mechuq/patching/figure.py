@@ -1,4 +1,4 @@
-"""The figure of a patching sweep, from its table: curves by layer, bars of neurons or directions, or a map for each site."""
+"""The figure of a sweep, from its table: curves by layer, bars of neurons or directions, or a map for each site."""
 
 import math
 from typing import Any

@@ -48,7 +48,7 @@ _QUADRANTS = (
 )
 _COSINE = (
     "The map shows how alike the layers' states are at the answer's positions, and the box is the block that FLUE "
-    "mixes. Where it was counted, the curve shows how often a layer's likeliest token is the answer's."
+    "mixes. Where it was counted, the curve shows how often a layer's likeliest token is the model's own."
 )
 _VARIANTS = (
     "The paper has mostly negative scores, an early valley in attention, a late one in the MLP, and wrong answers "
@@ -151,7 +151,7 @@ ANALYSES = [
         _of_a_paper("quadrants", "Error rate and confidence in DUD's quadrants", _QUADRANTS,
                     dud.draw_quadrants, dud.say_quadrants, numbers.duds_of_each_model),
     ]),
-    Analysis("cosine", flue.cosine_table, applies=_flues, needs_labels=False, shown=[
+    Analysis("cosine", evaluation.layer_similarity, applies=_flues, needs_labels=False, shown=[
         View("flue-cosine", "Similarity of the layers", _COSINE, flue.draw_cosine),
         _of_a_paper("cosine", "FLUE's cosine maps", _COSINE, flue.draw_cosine, flue.say_cosine, numbers.of_each_model),
     ]),
@@ -187,8 +187,9 @@ ANALYSES = [
                          gains.draw_learning)),
         Summary("learning-curves", "AUROC by the number of labels",
                 "The band is the first method's 95% interval.",
-                gains.draw_learning, gains.say_learning, numbers.with_curve),
-        Summary("learning-curves", "Learning curves", "The difference is the paired lead over sequence probability."),
+                gains.draw_learning, gains.say_learning, numbers.with_curve, room=12),
+        Summary("learning-curves", "AUROC by the number of labels",
+                "The difference is the paired lead over sequence probability."),
     ]),
     Analysis("metrics", None, shown=[
         View("cost", "Cost against AUROC",
@@ -205,7 +206,7 @@ ANALYSES = [
     Analysis("rejection", evaluation.rejection_curves, shown=[
         View("rejection", "Accuracy after rejection", "The answers with the highest scores are rejected first.",
              comparison.draw_rejection),
-        Summary("rejection", "Accuracy after rejection", "Each panel has its run's best methods.",
+        Summary("rejection", "Accuracy after rejection", "The dotted line is the best possible order.",
                 comparison.draw_rejection, comparison.say_rejection, numbers.without_noise_trial, room=4),
     ]),
     Analysis("transfer", None, shown=[

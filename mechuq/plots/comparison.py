@@ -241,7 +241,7 @@ def say_overview(table: pd.DataFrame, look: Look) -> str:
     firsts = leaders(table)["method"].value_counts(sort=False).sort_values(ascending=False, kind="stable")
     held = table[table["method"] == firsts.index[0]]
     found = f"{look.name(firsts.index[0])} comes first most often, on {share(firsts.iloc[0], len(held))} that it is in."
-    papers = table[table["method"].isin(["dud", "flue", "flue_tuned", "sequence_probability"])].groupby("method")
+    papers = table[table["method"].isin(["dud", "flue", "flue_tuned"])].groupby("method")
     ranges = [f"{between(rows['auroc'])} for {look.name(method)}" for method, rows in papers]
     return f"{found} AUROC is {joined(ranges)}." if ranges else found
 

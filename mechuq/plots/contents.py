@@ -73,10 +73,11 @@ def _of_duds(table: pd.DataFrame, numbers: Numbers, look: Look) -> list[str]:
     """What a figure of DUD's features cannot show: that it saw only some answers, or that they are estimates."""
     shown = table[["run", "of"]].drop_duplicates().rename(columns={"of": "method"})
     rows = numbers.table("metrics").merge(shown).merge(numbers.table("runs")[["run", "labelled"]])
-    subsets = rows[rows["n"] < rows["labelled"]].drop_duplicates(["run", "n"]).groupby("n")["run"]
-    sentences = [f"On {listed(runs, look)}, DUD traced {count:,} of them." for count, runs in subsets]
+    subsets = rows[rows["n"] < rows["labelled"]].groupby(["method", "n"])["run"]
+    sentences = [f"On {listed(runs, look)}, {look.name(of)} traced {count:,} of them." for (of, count), runs in subsets]
     if shown["method"].isin(GRADIENTS).any():
-        sentences.append("The gradient's values are first-order estimates of the change in log-probability.")
+        sentences.append("The gradient gives first-order estimates, which are not divided by the total effect.")
+        sentences += ["Its first layers may run off the scale."] if "mean" in table else []
     return sentences
 
 

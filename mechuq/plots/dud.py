@@ -62,6 +62,7 @@ def restoration_curves(
     """The "mean" score at each layer with its standard error, or the "median", for right and for wrong answers.
 
     Attention and the MLP have a panel each, and another that enlarges the middle layers, as the paper's insets do.
+    The gradient's estimates are far too large in the first tenth of the layers, which therefore do not set the scale.
     """
     require_choice("statistic", statistic, ("mean", "median"))
     return draw_restoration(of_runs(run, lambda one: restoration_table(one, method)), Look.of(**style), statistic)
@@ -102,7 +103,8 @@ def draw_restoration(table: pd.DataFrame, look: Look = DEFAULT, statistic: str =
         else:
             panels.xs[panel] = layer_axis(n_layers) | {"showgrid": False}
             panels.shade(panel, x0=ends[0], x1=ends[1])
-        panels.ys[panel] = {"range": padded([0, *shown["low"], *shown["high"]]), "nticks": 5, "showgrid": False}
+        scale = shown[(shown["quantity"] != ESTIMATE) | (shown["layer"] >= n_layers // 10)]
+        panels.ys[panel] = {"range": padded([0, *scale["low"], *scale["high"]]), "nticks": 5, "showgrid": False}
         units.append("" if panel % panels.across else part["quantity"].iloc[0])
     return panels.figure("Layer", units, 90)
 

@@ -11,7 +11,7 @@ from mechuq import evaluation
 from mechuq.drawing.look import COLOUR_BAR, DEFAULT, SERIES, Look, Style, colour_bar, curve, layer_axis, series
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError
-from mechuq.evaluation.flue import LENGTH_NORMALISED, correlations, flue_method
+from mechuq.evaluation.flue import LENGTH_NORMALISED, correlations
 from mechuq.plots.style import by_run, in_a_sentence, joined, of_runs, run_name
 from mechuq.runs import Run
 
@@ -20,18 +20,11 @@ _LENSES = {"named_raw": ("Raw", series(2), "◆"), "named_tuned": ("Tuned", seri
 
 
 def cosine_map(run: Run | Iterable[Run], method: str | None = None, **style: Unpack[Style]) -> go.Figure:
-    """The similarity from which the run chose its block, beside how often each layer names the answer's token.
+    """The similarity from which the run chose its block, beside how often each layer names the model's token.
 
-    An adaptive block differs by token, so it has no box.
+    A dashed box is the block of `flue_tuned`. An adaptive block differs by token, so it has no box.
     """
-    return draw_cosine(of_runs(run, lambda one: cosine_table(one, method)), Look.of(**style))
-
-
-def cosine_table(run: Run, method: str | None = None) -> pd.DataFrame:
-    """A row per layer: its cosine with each layer, and whether it is in the block."""
-    prepared = run.methods[flue_method(run, method)].prepared
-    table = pd.DataFrame({"cosines": prepared["similarity"]})
-    return table.assign(in_block=table.index.isin(prepared["layers"] or []))
+    return draw_cosine(of_runs(run, lambda one: evaluation.layer_similarity(one, method)), Look.of(**style))
 
 
 def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
@@ -43,15 +36,15 @@ def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     across = 3 if len(views) % 3 == 0 else 2
     panels = Panels(look, [view[0] for view in views], 130, 30, COLOUR_BAR, 58, most_across=across, own_y=True)
     for panel, (_, part, named) in enumerate(views):
-        block = np.flatnonzero(part["in_block"])
-        ends = {"x0": block.min() - 0.5, "x1": block.max() + 0.5} if len(block) else {}
+        blocks = {dash: _block(part, column) for column, dash in (("in_block", "solid"), ("in_tuned_block", "3px,2px"))}
+        boxes = {dash: (block[0] - 0.5, block[-1] + 0.5) for dash, block in blocks.items() if block}
         panels.xs[panel] = layer_axis(len(part)) | {"showgrid": False}
         if named is None:
             panels.add(panel, type="heatmap", z=np.array(part["cosines"].tolist()), coloraxis="coloraxis")
             panels.ys[panel] = panels.xs[panel]
-            if ends:
-                box = ends | {"y0": ends["x0"], "y1": ends["x1"]}
-                panels.shape(panel, type="rect", **box, line={"color": "black", "width": 2})
+            for dash, (low, high) in boxes.items():
+                line = {"color": "black", "width": 1.5, "dash": dash}
+                panels.shape(panel, type="rect", x0=low, y0=low, x1=high, y1=high, line=line)
         else:
             for column in named:
                 panels.add(panel, **curve(range(len(part)), named[column], _LENSES[column][1] | {"size": 3.5}))
@@ -59,8 +52,8 @@ def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
                 panel, {name: (marker["color"], sign) for name, marker, sign in (_LENSES[one] for one in named)}
             )
             panels.ys[panel] = {"range": [-0.03, 1.03], "tickformat": ".0%", "dtick": 0.25, "zeroline": False}
-            if ends:
-                panels.shade(panel, **ends)
+            if "solid" in boxes:
+                panels.shade(panel, x0=boxes["solid"][0], x1=boxes["solid"][1])
     side, least = min(panels.panel_width, 240), min(0, *(min(row) for row in table["cosines"]))
     bar = colour_bar("Cosine") | {"lenmode": "pixels", "len": side + 20}
     scale = {"colorscale": "Cividis", "cmin": least, "cmax": 1, "colorbar": bar}
@@ -68,18 +61,24 @@ def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     return panels.figure("Layer", y_titles, side, coloraxis=scale)
 
 
+def _block(layers: pd.DataFrame, column: str) -> list[int]:
+    """Older tables have no column for the tuned block, or an empty one."""
+    return np.flatnonzero(layers[column].eq(True)).tolist() if column in layers else []
+
+
 def say_cosine(table: pd.DataFrame, look: Look) -> str:
     sentences = []
     for _, part in table.groupby("run", sort=False):
-        if len(block := part.reset_index(drop=True).query("in_block")):
-            layers = f"layers {block.index[0]} to {block.index[-1]}" if len(block) > 1 else f"layer {block.index[0]}"
+        if block := _block(part, "in_block"):
+            layers = f"layers {block[0]} to {block[-1]}" if len(block) > 1 else f"layer {block[0]}"
             sentences.append(f"On {in_a_sentence(run_name(part, look), look)}, FLUE mixes {layers} of {len(part)}.")
-            named = block.filter(list(_LENSES)).dropna(axis=1).mean()
+            named = part.iloc[block].filter(list(_LENSES)).dropna(axis=1).mean()
             shares = [
-                f"{share:.0%} of the time through the {_LENSES[name][0].lower()} lens" for name, share in named.items()
+                f"{mean:.0%} of the time through the {_LENSES[name][0].lower()} lens" for name, mean in named.items()
             ]
-            sentences += [f"On average they name the answer's token {joined(shares)}."] if shares else []
-    return " ".join(sentences)
+            sentences += [f"A layer of that block names the model's token {joined(shares)}."] if shares else []
+        sentences += ["The dashed box is the block of tuned FLUE."] if _block(part, "in_tuned_block") else []
+    return " ".join(dict.fromkeys(sentences))
 
 
 def token_correlation(

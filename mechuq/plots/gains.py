@@ -159,12 +159,17 @@ def draw_claims(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
 
 def say_claims(table: pd.DataFrame, look: Look) -> str:
     own, other = table[table["own_label"]], table[~table["own_label"]]
-    counts = own["verdict"].value_counts().reindex([HOLDS, FAILS, OPEN], fill_value=0)
-    sentences = ["Of {} tests, {} bear a claim out, {} go against it, and {} can't tell.".format(len(own), *counts)]
-    for verdict, words in ((HOLDS, "hold"), (FAILS, "fail")):
-        always = (own["verdict"] == verdict).groupby(own["claim"], sort=False).all()
-        if texts := [f"“{text}”" for text in always.index[always]]:
-            sentences.append(f"{joined(texts)} {words}{'s' * (len(texts) == 1)} wherever tested.")
+    of_variant, sentences = own["claim"].isin([claim.text for claim in all_claims() if claim.of_variant]), []
+    for is_ours, rows in own.groupby(of_variant):
+        whose = "noising and the tuned lens, which are not the papers' methods" if is_ours else "the papers' methods"
+        holds, fails, unclear = rows["verdict"].value_counts().reindex([HOLDS, FAILS, OPEN], fill_value=0)
+        sentences.append(
+            f"In the tests of {whose}, a claim holds in {holds}, fails in {fails} and is open in {unclear}."
+        )
+        for verdict, word in ((HOLDS, "hold"), (FAILS, "fail")):
+            always = (rows["verdict"] == verdict).groupby(rows["claim"], sort=False).all()
+            if texts := [f"“{text}”" for text in always.index[always]]:
+                sentences.append(f"{joined(texts)} {word}{'s' * (len(texts) == 1)} wherever tested.")
     if len(both := own.merge(other, on=["claim", "run"])):
         changed = (both["verdict_x"] != both["verdict_y"]).sum()
         sentences.append(f"Under {look.name(other['label'].iloc[0])}, {changed} of the {len(both)} verdicts change.")

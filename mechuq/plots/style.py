@@ -71,7 +71,9 @@ class Rows(Panels):
         **options: Any,
     ) -> None:
         room = 0.4 * look.column
-        broken = {row: look.lines(look.name(row), room) for row in order}
+        broken = {
+            row: [line for part in look.name(row).split("\n") for line in look.lines(part, room)] for row in order
+        }
         widest = max(look.measure(line) for lines in broken.values() for line in lines)
         super().__init__(look, titles, narrowest, widest, **options)
         self._middles: list[dict[str, float]] = []
@@ -84,7 +86,7 @@ class Rows(Panels):
             middles = (sizes.cumsum() - sizes / 2 + 2) * self._heights[-1] / (sizes.sum() + 4)
             for panel in line:
                 self._middles.append(dict(zip(rows, middles, strict=True)))
-                texts = [look.wrapped(look.name(row), room) for row in rows]
+                texts = ["<br>".join(all_plain(broken[row])) for row in rows]
                 self.ys[panel] = {"tickvals": middles, "ticktext": texts, "range": [self._heights[-1], 0]}
                 self.ys[panel] |= {"zeroline": False}
                 self.xs[panel] = {"zeroline": False, "showgrid": False}
@@ -106,7 +108,7 @@ class Rows(Panels):
             panel,
             x=values.tolist(),
             y=[self._middles[panel][row] + shift for row in rows],
-            text=all_plain(map(self.look.name, rows)),
+            text=all_plain(self.look.name(row).replace("\n", " ") for row in rows),
             hovertemplate="%{text}: %{x:.3f}<extra></extra>",
             mode="markers",
             marker={"size": 5.5, "symbol": symbol, "color": np.where(hollow, "white", colour).tolist()}

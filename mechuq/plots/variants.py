@@ -47,7 +47,7 @@ def dud_variants(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
 def draw_variants(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     table = table.assign(row=_row_names(table, look))
     order = table["row"].tolist()
-    panels = Rows(look, [one.title for one in _PICTURE], order, [order] * len(_PICTURE), 125, gap=16, most_across=3)
+    panels = Rows(look, [one.title for one in _PICTURE], order, [order] * len(_PICTURE), 125, 29, gap=22, most_across=3)
     key = {"color": RIGHT, "opacity": 2 * SHADE, "symbol": "square", "size": 11}
     panels.add(0, "The paper's picture", x=[None], y=[None], mode="markers", marker=key)
     for panel, feature in enumerate(_PICTURE):
@@ -76,12 +76,12 @@ def draw_variants(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
 
 def _row_names(table: pd.DataFrame, look: Look) -> pd.Series:
     """What each variant does, unless the user has named it. Its own name follows where two would read alike."""
-    described = table["kind"].map(look.name) + ", noise " + table["noise_ratio"].map("{:.3g}".format)
+    described = table["kind"].map(look.name) + "\nnoise " + table["noise_ratio"].map("{:.3g}".format)
     names = (described + " on the " + table["span"]).mask(
         table["method"].isin(look.names), table["method"].map(look.name)
     )
     if "run" in table and table["run"].nunique() > 1:
-        names = table["run"].map(look.name) + ": " + names
+        names = table["run"].map(look.name) + "\n" + names
     return names.mask(names.duplicated(keep=False), names + " (" + table["method"] + ")")
 
 
@@ -129,7 +129,7 @@ def draw_noise(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
         ticks = {"tickvals": list(range(len(levels))), "ticktext": [f"{level:.3g}" for level in levels]}
         panels.xs[panel] |= ticks | {"range": [-0.3, len(levels) - 0.7], "zeroline": False, "showgrid": False}
     panels.share_y([0.5, *table[["auroc", "auroc_low", "auroc_high"]].to_numpy().flat])
-    return panels.figure("Noise, in multiples of the embeddings' spread", "AUROC")
+    return panels.figure("Noise / embeddings' spread", "AUROC")
 
 
 def say_noise(table: pd.DataFrame, look: Look) -> str:

@@ -50,9 +50,10 @@ def test_quadrants_have_intervals_and_a_box_only_for_ten_answers_or_more(runs):
 
 def test_a_cosine_map_has_its_block_boxed_beside_the_tokens_named(published):
     table = stored.read(published)[0].of_run("cosine", "first")[""].assign(named_raw=0.25, named_tuned=0.75)
+    table["in_tuned_block"] = table["layer"] == 5
     figure = flue.draw_cosine(table)
     assert [one.y[0] for one in in_panel(figure, 1)] == [0.25, 0.75] and in_panel(figure, 2)[0].type == "heatmap"
-    assert [(shape.x0, shape.x1) for shape in figure.layout.shapes] == [(3.5, 5.5)] * 2
+    assert [(shape.x0, shape.x1) for shape in figure.layout.shapes] == [(3.5, 5.5), (3.5, 5.5), (4.5, 5.5)]
     assert [one.type for one in flue.draw_cosine(table.assign(named_raw=np.nan, named_tuned=np.nan)).data] == [
         "heatmap"
     ]

@@ -42,6 +42,9 @@ def figures(runs, published, model_of):
     found |= {"trace": trace.plot(), "positions": plots.position_map(trace), "heads": plots.head_map(trace, **NARROW)}
     found |= {f"trace {style}": trace.plot(**style) for style in SIZES}
     found |= {f"leads {style}": plots.leads(runs, **style) for style in SIZES}
+    for plot in (plots.layer_auroc, plots.quadrants, plots.cosine_map, plots.dud_variants):
+        found[f"narrow {plot.__name__}"] = plot(runs, width="3.25in")
+    found["narrow restoration"] = plots.restoration_curves(runs, width="3.25in")
     for by in ("layer", "position", "head", "neuron"):
         options = {"by": by, "method": "gradient"} | ({"sites": ["attn_out", "mlp_out"]} if by == "layer" else {})
         found[f"patch by {by}"] = mechuq.patch(
