@@ -8,6 +8,7 @@ import sys
 import time
 from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 from unittest.mock import MagicMock
 
 import pandas as pd
@@ -100,7 +101,7 @@ def speed(data: str, prompts: int = 16, batches: list[int] = [1, 2, 4], repeats:
     clean, corrupt, flipped = (torch.tensor([*map(model.tokenizer.encode, x)])[:, 2:].to(model.device) for x in texts)
     answers = torch.tensor([asked.metric.target(model, at, prompts).ids for at in range(prompts)]).to(model.device)
     contenders = {"mechuq": partial(with_mechuq, model, clean, corrupt, asked.metric)}
-    if hasattr(transformer_lens, "HookedTransformer"):
+    if version("transformer-lens").startswith("3."):
         peer = partial(with_auto_circuit, auto_circuit_model(), clean, corrupt, answers)
         contenders |= {f"auto-circuit, {batch} a batch": peer(batch) for batch in batches}
     else:

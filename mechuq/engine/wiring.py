@@ -24,7 +24,7 @@ from mechuq.model.precision import activation_dtype, in_float32
 
 HEAD_INPUTS = ("q", "k", "v")
 Stream = Float[Tensor, "token d_model"]
-_REFUSAL = "Edges and paths need a stream that is a sum of heads and MLPs, each reading it through at most a norm."
+_REFUSAL = "A circuit needs a stream that is a sum of heads and MLPs, each reading it through at most a norm."
 
 
 class Wiring:
@@ -41,7 +41,10 @@ class Wiring:
         for site in ("attn_out", "mlp_out", "z", *HEAD_INPUTS, self.mlp_site):
             _require(model.has_site(site), f"This model does not have the site {site} alike in every layer.")
         _require(model.is_additive, "This model's layers add something else to it, or scale it.")
-        _require(not any(x.is_meta for x in model.lens.blocks.parameters()), "They also need it not to be offloaded.")
+        _require(
+            not any(x.is_meta for x in model.lens.blocks.parameters()),
+            "It also needs the weights at hand, not offloaded.",
+        )
         self._writers: list[Writer] = []
         self._projections: dict[tuple[str, int], Affine] = {}
         self._norms: dict[tuple[str, int], Norm | None] = {}

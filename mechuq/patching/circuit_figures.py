@@ -33,7 +33,7 @@ def draw_graph(table: pd.DataFrame, graph: Graph, look: Look) -> go.Figure:
         # Lines to one head's queries, keys and values end side by side.
         own = np.linspace(x[pair[0]], x[pair[1]] + {"q": -0.2, "k": 0.2}.get(site, 0), 3)
         shown = {"hovertext": f"{name}: {score:+.3g}", "hoverinfo": "text", "showlegend": False}
-        traces.append(go.Scatter(x=own, y=np.linspace(*y[pair], 3), mode="lines", line=line, **shown))
+        traces.append(go.Scatter(x=own, y=np.linspace(y[pair[0]], y[pair[1]], 3), mode="lines", line=line, **shown))
     for name, (colour, site) in _KEY.items():
         line = {"color": colour, "width": 2, "dash": _DASHES.get(site, "solid")}
         traces.append(go.Scatter(x=[None], y=[None], mode="lines", line=line, name=name))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 import pandas as pd
@@ -30,7 +30,7 @@ from mechuq.storing import require_format, write_whole
 
 FORMAT_VERSION = 1
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-Edges = float | int | pd.DataFrame  # a share of the best edges, a count of them above 1, or rows of `to_frame`
+Edges: TypeAlias = float | int | pd.DataFrame  # a share of the best edges, a count above 1, or rows of `to_frame`
 
 
 class Faithfulness(float):
@@ -176,7 +176,8 @@ class Circuit(Cacheable):
         require_format(path, values.pop("format_version"), FORMAT_VERSION)
         ids = values["ids"]
         values["ids"] = [*map(torch.tensor, ids)] if isinstance(ids[0], list) else torch.tensor(ids)
-        return cls(**values | {"graph": Graph(**values["graph"])} | safetensors.torch.load(path.read_bytes()))
+        values["graph"] = Graph(**values["graph"])
+        return cls(safetensors.torch.load(path.read_bytes())["scores"], **values)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}

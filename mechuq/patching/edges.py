@@ -6,7 +6,7 @@ Under a circuit, each receiver reads the corrupted stream, plus how far each sen
 The tokens before a pair's first difference add nothing to either, and are read only once.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -151,7 +151,7 @@ class _Edges:
                 scores[:upstream, columns] += changes[:upstream].flatten(1) @ found.T
         return scores / steps
 
-    def metrics(self, trials: Sequence[_Trial], circuits: Iterable[Bool[Tensor, "sender receiver"]]) -> Tensor:
+    def metrics(self, trials: Sequence[_Trial], circuits: Sequence[Bool[Tensor, "sender receiver"]]) -> Tensor:
         corrupt = self._corrupt(trials)
         theirs, rows = torch.cat([outputs for _, outputs in self._written(corrupt)]), [trial.clean for trial in trials]
         finals = [self._under(send(kept, theirs.device).float(), rows, corrupt, theirs) for kept in circuits]
@@ -202,7 +202,10 @@ class _Edges:
         return self.wiring.back(self.places[site, layer][0], layer, stream, gradient)
 
     def _run(
-        self, rows: Sequence[Row], changed: dict[Place, Callable[..., Packed]] | None = None, seen: Seen | None = None
+        self,
+        rows: Sequence[Row],
+        changed: Mapping[Place, Callable[..., Packed]] | None = None,
+        seen: Seen | None = None,
     ) -> tuple[Seen, list[Tensor]]:
         """One pass: what the senders and receivers hold once they are `changed`, and each row's final states."""
         found = {} if seen is None else seen

@@ -224,6 +224,14 @@ def test_a_knockout_is_the_circuit_of_all_other_edges(found):
     assert (without.edges, len(without.random)) == (7, 3) and "7 edges; random" in repr(without)
 
 
+def test_knocking_out_an_edge_is_patching_its_path(model, found):
+    curve = found.curve([found.to_frame().query("sender == '1.2' and receiver == '3.1 k'")], knockout=True, random=0)
+    path = mechuq.patch(
+        model, CLEAN, CORRUPT, METRIC, by="head", layers=1, heads=2, to=("k", 3, 1), direction="corrupt"
+    )
+    assert (curve.points[0] - 1) * (curve.full - curve.empty) == pytest.approx(path.effects.item(), rel=1e-2)
+
+
 def test_a_saved_circuit_is_tested_on_other_prompts(model, found, tmp_path):
     found.save(tmp_path / "c.safetensors")
     loaded = Circuit.load(tmp_path / "c.safetensors")
