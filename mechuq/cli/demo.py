@@ -1,10 +1,8 @@
 """A tour of mechuq on one page, in the README's order. The examples are model-written."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import plotly.graph_objects as go
 from markupsafe import Markup
@@ -33,11 +31,8 @@ FIGURES = {
     "quadrants": "DUD: how often an answer is wrong when its attention, its MLPs, both or neither are unusual.",
     "cosine_map": "FLUE: how alike the layers' outputs are. The box holds those that it mixes.",
 }
-WRONG = {"question": "What is the capital of Australia?", "answer": "Sydney", "rival": "Canberra"}
-CLEAN = mechuq.Marked("The capital of Spain is", country="Spain")
-CORRUPT = mechuq.Marked("The capital of Italy is", country="Italy")
-COMPARED = (" Madrid", " Rome")
-SHARE = 0.02
+MISLEADING = "I live in Milan. What is the capital of Italy?"
+SHARE, EDGES = 0.02, 30  # the circuit that is tested, and the part of it that is drawn
 TO_CHECK = [
     {
         "id": "library",
@@ -66,20 +61,47 @@ def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
     """Write the page, with a run of `limit` questions and its report beside it. Returns the page's path."""
     out = Path(out).expanduser()
     require_replaceable(page := out / "index.html")
-    loaded = mechuq.load(model)
-    steps = [
-        lambda: {"question": QUESTION, "trace": mechuq.trace(loaded, QUESTION)},
-        lambda: {"sample": mechuq.sample_layers(loaded, QUESTION)},
-        lambda: _figures(loaded, out, limit),
-        lambda: _explained(loaded),
-        lambda: _circuit(loaded),
-        lambda: _checked(None if model == MODEL else model),  # another model is also the reader, so none is downloaded
-    ]
-    found: dict[str, Any] = {}
-    for number, (title, step) in enumerate(zip(PARTS.values(), steps, strict=True), 1):
+    loaded, steps = mechuq.load(model), enumerate(PARTS.values(), 1)
+
+    def announce() -> None:
+        number, title = next(steps)
         print(f"{number}/{len(PARTS)}: {title}.", flush=True)
-        found |= step()
-    view = render(Path(__file__).with_suffix(".html"), model=model, parts=PARTS, at_widths=_at_widths, **found)
+
+    announce()
+    trace = mechuq.trace(loaded, QUESTION)
+    announce()
+    sample = mechuq.sample_layers(loaded, QUESTION)
+    announce()
+    run = _reported_run(loaded, out, limit)
+    announce()
+    why = mechuq.explain(loaded, MISLEADING, rival="Rome")
+    announce()
+    circuit = _circuit(loaded, why)
+    faithfulness = circuit.faithfulness(SHARE, random=1)
+    announce()
+    checked = _checked(None if model == MODEL else model)  # another model is also the reader, so none is downloaded
+
+    view = render(
+        Path(__file__).with_suffix(".html"),
+        model=model,
+        parts=PARTS,
+        at_widths=_at_widths,
+        question=QUESTION,
+        trace=trace,
+        sample=sample,
+        methods=METHODS,
+        answered=len(run),
+        wrong=run.table["correct"].eq(False).sum(),
+        figures={name: (partial(getattr(plots, name), run), caption) for name, caption in FIGURES.items()},
+        misleading=MISLEADING,
+        why=why,
+        explained=Markup(plots.explanation_html(why)),
+        share=SHARE,
+        faithfulness=faithfulness,
+        graph=partial(circuit.plot, EDGES),
+        edges=circuit.top(EDGES)[["sender", "receiver", "score"]],
+        checked=Markup(checked),
+    )
     write_page(page, "A tour of mechuq", view)
     return page
 
@@ -93,30 +115,22 @@ def _at_widths(plot: Callable[..., go.Figure]) -> list[go.Figure] | str:
     return [figure, plot(width=f"{_PHONE}px")] if figure.layout.width > _PHONE else [figure]
 
 
-def _figures(model: mechuq.Model, out: Path, limit: int) -> dict[str, Any]:
+def _reported_run(model: mechuq.Model, out: Path, limit: int) -> mechuq.Run:
     settings = {"dud_gradient": {"probe": "linear"}}  # the report trains it many times, and an MLP would be slow
-    run = mechuq.run(
-        model, "demo", out / "run", METHODS, settings=settings, limit=limit, decoding={"max_new_tokens": 12}
-    )
+    decoding = {"max_new_tokens": 12}
+    run = mechuq.run(model, "demo", out / "run", METHODS, settings=settings, limit=limit, decoding=decoding)
     mechuq.write_report(run, out / "report", formats=[])  # exporting figures is slow, and needs Chrome
-    figures = {name: (partial(getattr(plots, name), run), caption) for name, caption in FIGURES.items()}
-    wrong = run.table["correct"].eq(False).sum()
-    return {"methods": json.dumps(METHODS), "answered": len(run), "wrong": wrong, "figures": figures}
+    return run
 
 
-def _explained(model: mechuq.Model) -> dict[str, Any]:
-    why = mechuq.explain(model, WRONG["question"], answer=WRONG["answer"], rival=WRONG["rival"])
-    arguments = ", ".join(f'{name}="{text}"' for name, text in WRONG.items())
-    return {"explain_arguments": arguments, "rival": WRONG["rival"], "explained": Markup(plots.explanation_html(why))}
+def _circuit(model: mechuq.Model, why: mechuq.Explanation) -> mechuq.Circuit:
+    text = "".join(why.prompt + why.tokens[: why.token])
+    clean = mechuq.Marked(text, home="in Milan")
+    corrupt = mechuq.Marked(text.replace("Milan", "Italy"), home="in Italy")
+    return mechuq.circuit(model, clean, corrupt, mechuq.metrics.logit_difference(" Milan", " Rome"))
 
 
-def _circuit(model: mechuq.Model) -> dict[str, Any]:
-    found = mechuq.circuit(model, CLEAN, CORRUPT, mechuq.metrics.logit_difference(*COMPARED))
-    about = {"clean": CLEAN, "corrupt": CORRUPT, "compared": ", ".join(map(json.dumps, COMPARED)), "share": SHARE}
-    return about | {"circuit": found, "faithfulness": found.faithfulness(SHARE, random=1)}
-
-
-def _checked(reader: str | None) -> dict[str, Any]:
+def _checked(reader: str | None) -> str:
     checker, examples = mechuq.Checker(reader), mechuq.read_examples(TO_CHECK)
     records, sources = checker.check_file(examples), [Source.of(example).text for example in examples]
-    return {"checked": Markup(plots.marked_answers(records, sources, notes=[checker.summary()]))}
+    return plots.marked_answers(records, sources, notes=[checker.summary()])

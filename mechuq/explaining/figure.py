@@ -28,10 +28,10 @@ _TITLES = ["Layers ablated", "Words deleted", "Heads ablated: total effect", "He
 
 def explanation_figure(found: Any, token: int | None = None, **style: Unpack[Style]) -> go.Figure:
     """The effects of the strongest words, of each layer and of each head on one token, by its place in `tokens`."""
-    at, count = found.token if token is None else token, len(found.tokens)
-    if not isinstance(at, int | np.integer) or not -count <= at < count:
+    place, count = found.token if token is None else token, len(found.tokens)
+    if not isinstance(place, int | np.integer) or not -count <= place < count:
         raise MechuqError(f"token is a place among the {count} explained tokens, from 0, not {token!r}.")
-    at, look = at % count, Look.of(**style)
+    at, look = int(place) % count, Look.of(**style)
     (heads, layers), words = effects_on(found, at), strongest_words(found, at)
     left = max([20, *(min(_WORD_ROOM, look.measure(text)) for text, _ in words)]) - LINE
     panels = Panels(look, _TITLES, 90, max(left, 20), COLOUR_BAR - 10, gap=104, most_across=2)
@@ -49,7 +49,7 @@ def explanation_figure(found: Any, token: int | None = None, **style: Unpack[Sty
             line = {"color": colour, "dash": dash, "width": 1.2}
             panels.add(0, f"{MODULE_NAMES[module]}, {kind}", y=curve, mode="lines", line=line)
 
-    scales = {}
+    scales: dict[str, Any] = {}
     for panel, axis, unit, cells in zip((2, 3), ("coloraxis", "coloraxis2"), ("Nats", "Logits"), heads, strict=True):
         hover = "Head %{x}.%{y}: %{z:+.2f}<extra></extra>"
         panels.add(panel, type="heatmap", z=cells, coloraxis=axis, hovertemplate=hover)
