@@ -7,6 +7,7 @@ nav:
   - Home: README.md
   - The two papers:
       - tracing.md
+      - flue.md
       - results.md
       - Figures: figures/README.md
   - Inside a model:

@@ -102,8 +102,28 @@ def test_it_shows_itself_as_coloured_text(model):
     assert found.plot_similarity().layout.shapes[0].x1 == 3.5
 
 
+def test_it_draws_every_token_at_the_size_asked_for(model):
+    found = mechuq.sample_layers(model, "Who?", answer="<b> and so on, " * 3, epsilon=1)
+    figure = found.plot(width="3in", height="5in", title="Mine")
+    assert (figure.layout.width, figure.layout.height, figure.layout.title.text) == (288, 480, "Mine")
+    assert len(figure.data) > 1 and figure.layout.xaxis.ticktext[0] == "&lt;"
+    assert np.concatenate([bars.y for bars in figure.data]).tolist() == found.token_uncertainty.tolist()
+    assert found.plot(["mean_entropy", "surprisal"]).data[1].y[0] == found.measures["surprisal"][0]
+    with pytest.raises(MechuqError, match="Unknown token measure"):
+        found.plot("entropy")
+
+
+def test_the_cosine_maps_data_and_the_cache_are_one_call_away(model):
+    found = mechuq.sample_layers(model, "Who?", answer="Ann Lee", layers="2-3")
+    table, cache = found.similarity_frame().set_index(["layer", "other"]), found.cache(model)
+    first, last = (cache["resid_post", layer][0, len(found.prompt) - 1 : -1].detach() for layer in (1, 3))
+    assert table["cosine"][1, 3] == pytest.approx(torch.cosine_similarity(first, last).mean().item(), abs=1e-4)
+    assert table.index[table["in_block"]].tolist() == [(2, 2), (2, 3), (3, 2), (3, 3)]
+
+
 def test_an_empty_answer_has_no_tokens(model):
-    assert mechuq.sample_layers(model, "Who?", answer="", epsilon=1).token_uncertainty.shape == (0,)
+    found = mechuq.sample_layers(model, "Who?", answer="", epsilon=1)
+    assert found.token_uncertainty.shape == (0,) and not len(found.plot().data[0].y)
 
 
 @pytest.mark.parametrize(
