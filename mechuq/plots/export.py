@@ -68,7 +68,7 @@ def displayed(table: pd.DataFrame, look: Look) -> pd.DataFrame:
         following = table.columns[table.columns.get_loc(name) + 1 :][:2].tolist()
         ends = ["low", "high"] if following == ["low", "high"] and name != "method" else [f"{name}_low", f"{name}_high"]
         if set(ends) <= cells.keys():
-            ranges = _ranges(*map(cells.pop, ends), " ({:.3f} to {:.3f})")
+            ranges = _ranges(cells.pop(ends[0]), cells.pop(ends[1]), " ({:.3f} to {:.3f})")
             cells[name] = [cell_text(value) + own for value, own in zip(table[name], ranges, strict=True)]
     if "chance_high" in cells:
         cells["chance_low"] = _ranges(cells["chance_low"], cells.pop("chance_high"), "{:.3f} to {:.3f}")

@@ -53,7 +53,7 @@ def draw_variants(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     for panel, feature in enumerate(_PICTURE):
         shown = table[~table["kind"].isin(GRADIENTS)] if feature.high == 0 else table
         columns = list(table.filter([feature.column, f"{feature.column}_low", f"{feature.column}_high"]))
-        values = [*shown[columns].to_numpy().flat, feature.low, feature.high]
+        values = [*shown[columns].to_numpy().flat, *(end for end in (feature.low, feature.high) if end is not None)]
         if feature.column == "best_auroc":
             for index, row in enumerate(table.itertuples()):
                 stretch = {"x": [row.chance_low, row.chance_high], "y": [panels.middle(panel, order[index])] * 2}
