@@ -85,9 +85,12 @@ class Wiring:
         # The norm's derivative, written out: autograd would normalise a copy of the stream for each head.
         inverse = norm.inverse_scale(resid.flatten(0, 1)).view(*resid.shape[:2], 1)
         unit, scaled = norm.centred(resid) * inverse, gradient * inverse[..., None]
-        along = (torch.einsum("std,hed->sthe", unit * norm.gain, weight) * scaled).sum(-1) / resid.shape[-1]
-        held = norm.centred(torch.einsum("the,hed->htd", scaled.sum(0), weight).mul_(norm.gain))
-        return held.sub_(torch.einsum("sth,std->htd", along, unit))
+        weight = norm.centred(weight * norm.gain)
+        along = (torch.einsum("std,hed->sthe", unit, weight) * scaled).sum(-1) / resid.shape[-1]
+        found = scaled.sum(0).transpose(0, 1) @ weight
+        for amounts, direction in zip(along, unit, strict=True):  # what the norm's scale takes back
+            found.addcmul_(amounts.T[..., None], direction, value=-1)
+        return found
 
     def written(
         self, layer: int, z: Float[Tensor, "token head d_head"], attn_out: Stream
