@@ -31,6 +31,7 @@ SITE_NAMES = {
 }  # fmt: skip
 _COLOURS = {"attn_out": MODULE_COLOURS["attention"], "mlp_out": MODULE_COLOURS["mlp"]}
 _MOST_ROWS, _MOST_TICKS, _MOST_PANELS = 24, 40, 3
+_AROUND_BARS = 100  # pixels, for the title and the axis
 _BESIDE_MAPS = 170  # pixels, for the names of the rows and the colour bar
 
 
@@ -59,7 +60,9 @@ def _curves(table: pd.DataFrame, unit: str, look: Look) -> go.Figure:
 
 
 def _bars(table: pd.DataFrame, kind: str, unit: str, look: Look) -> go.Figure:
-    rows = table.dropna(subset="effect").sort_values("effect", key=abs, ascending=False).head(_MOST_ROWS)
+    """The largest effects, as many as a given height has room to name."""
+    count = _MOST_ROWS if look.height is None else max(3, int(look.height / look.scale - _AROUND_BARS) // LINE)
+    rows = table.dropna(subset="effect").sort_values("effect", key=abs, ascending=False).head(count)
     names = _names(rows, kind)
     if table["site"].nunique() > 1:
         names = rows["site"].astype(str) + " " + names

@@ -101,8 +101,10 @@ class Patch(Cacheable):
     def plot(self, normalised: bool = False, **style: Unpack[Style]) -> go.Figure:
         """Curves by layer, or a map for each site. Estimates are marked. It takes the keywords of `plots.Style`."""
         look = Look.of(**style)
-        figure = draw_sweep(self.to_frame(), list(self.axes)[2:], normalised, look)
-        return look.headed(figure, f"{self.metric}, on {_ACTIONS[self.direction]}", *self._caption())
+        by = list(self.axes)[2:]
+        figure = draw_sweep(self.to_frame(), by, normalised, look)
+        title = f"{self.metric}: effect of {_ACTIONS[self.direction]}, by {' and '.join(by) or 'layer'}"
+        return look.headed(figure, title, *self._caption())
 
     def _caption(self) -> list[str]:
         has_cells, (prompts, draws) = len(self.axes) > 2, self.each.shape[:2]

@@ -162,7 +162,7 @@ def say_claims(table: pd.DataFrame, look: Look) -> str:
     of_variant, sentences = own["claim"].isin([claim.text for claim in all_claims() if claim.of_variant]), []
     for is_ours, rows in own.groupby(of_variant):
         whose = "noising and the tuned lens, which are not the papers' methods" if is_ours else "the papers' methods"
-        holds, fails, unclear = rows["verdict"].value_counts().reindex([HOLDS, FAILS, OPEN], fill_value=0)
+        holds, fails, unclear = ((rows["verdict"] == verdict).sum() or "none" for verdict in (HOLDS, FAILS, OPEN))
         sentences.append(
             f"In the tests of {whose}, a claim holds in {holds}, fails in {fails} and is open in {unclear}."
         )
@@ -172,5 +172,7 @@ def say_claims(table: pd.DataFrame, look: Look) -> str:
                 sentences.append(f"{joined(texts)} {word}{'s' * (len(texts) == 1)} wherever tested.")
     if len(both := own.merge(other, on=["claim", "run"])):
         changed = (both["verdict_x"] != both["verdict_y"]).sum()
-        sentences.append(f"Under {look.name(other['label'].iloc[0])}, {changed} of the {len(both)} verdicts change.")
+        sentences.append(
+            f"Under {look.name(other['label'].iloc[0])}, {changed or 'none'} of the {len(both)} verdicts change."
+        )
     return " ".join(sentences)

@@ -49,7 +49,7 @@ def figures(runs, published, model_of):
         options = {"by": by, "method": "gradient"} | ({"sites": ["attn_out", "mlp_out"]} if by == "layer" else {})
         found[f"patch by {by}"] = mechuq.patch(
             model, "Who is it?", "Who is he?", lambda logits: logits[0, -1, 7], **options
-        ).plot()
+        ).plot(height=2.8 if by == "neuron" else None)
     return found
 
 
