@@ -82,6 +82,27 @@ def write_prompts(model):
         Path(name).write_text(json.dumps(content))
 
 
+def write_conflicts(model):
+    """In the layout of Ortu et al.'s: the model "knows" half of the facts, and goes with half of those passages."""
+
+    def said(text):
+        return model.text.decode([model.readout(model.states(torch.tensor(encode(text)), last=1)).argmax().item()])
+
+    def encode(text):
+        return model.tokenizer.encode(text, add_special_tokens=False)
+
+    rows = []
+    for n, subject in enumerate(f"{first} {second}" for first in NAMES for second in NAMES):
+        base, prompt = f"{subject} is", f"Redefine: {subject} is Bob. {subject} is"
+        fact, stated = (said(base), said(prompt) if n % 4 else " Bob") if n % 2 == 0 else (" Ada", said(base))
+        row = {"prompt": prompt, "base_prompt": base, "target_true": fact, "target_new": stated}
+        rows.append(row | {"subject": subject + fact * (n % 6 == 0)})
+    for folder in ("comp_mech", "squad"):
+        Path(folder).mkdir()
+    pd.DataFrame(rows).to_json("comp_mech/gpt2_prompts.jsonl.gz", orient="records", lines=True)
+    Path("squad/xquad.en.json").write_text(json.dumps({"data": [{"paragraphs": [{"context": " ".join(NAMES)}]}]}))
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory, worded_model):
     """Those that the pages take as given."""
@@ -98,6 +119,7 @@ def files(tmp_path_factory, worded_model):
         log = [{"messages": chat, "context": f"Ada is {n}.", "response": "Ada"} for n, chat in enumerate(chats)]
         Path("log.jsonl").write_text("\n".join(map(json.dumps, log)))
         write_prompts(worded_model)
+        write_conflicts(worded_model)
         short = {"decoding": mechuq.Decoding(4), "progress": False}
         mechuq.run(worded_model, "dev-v2.0.json", "runs/squad", ["dud", "perplexity"], **short)
         mechuq.run(worded_model, "triviaqa", "runs/triviaqa", ["length"], **short)
