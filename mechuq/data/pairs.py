@@ -10,7 +10,7 @@ from mechuq.data.sources import read_records
 from mechuq.errors import MechuqError, require_choice
 
 # Ids come before texts, since a table that has both may give the text without its space.
-_USUAL = {
+_USUAL: dict[str, Sequence[Sequence[str]]] = {
     "clean": [("clean", "clean_prompt")],
     "corrupt": [("corrupted", "corrupt", "corrupted_prompt", "corrupt_prompt")],
     "right": [("correct_idx", "clean_answer_idx", "answers_idx", "country_idx"), ("right", "correct")],
