@@ -15,7 +15,7 @@ import mechuq
 from mechuq.runs.start import plan_run
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-STUDIED, ASKED = 1000, 400
+STUDIED, ASKED = 1000, 320
 
 
 def main(data: Path) -> None:

@@ -16,6 +16,7 @@ PLAIN = [
     "cocoa", "least_likely_token",
 ]  # fmt: skip
 TRAINED = {
+    "dud_noising": "mlp", "dud_noising_answer": "mlp", "dud_noising_gradient": "mlp",
     "dud": "mlp", "dud_answer": "mlp", "dud_gradient": "mlp", "flue": "transition", "icr": "icr", "saplma": "saplma",
     "sep": "sep", "linear_probe": "linear", "question_only": "linear", "llm_check": "signed_column",
     "fused": "fused", "flue_tuned": "transition",
