@@ -226,7 +226,7 @@ class Grid:
             [self._chosen(self.span(layer), max(map(self.width, self.sites))).any(0).numpy() for layer in self.layers]
         )
         layers = self.along("layer", range(len(self.layers)))
-        return exists & (asked[layers, units] if self.unit_axis else asked.any(1)[layers])
+        return exists & (asked[layers, units] if self.unit_axis else asked.max(1)[layers])
 
     def passes(self, columns: Columns) -> Float[Tensor, "site layer ..."]:
         """How many patched passes of one prompt each cell is the mean of."""
