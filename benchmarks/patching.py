@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import mechuq
 from benchmarks.circuits import facts, ioi
 from benchmarks.timing import hardware, now, side_by_side, with_the_loops_products
+from mechuq.engine.projection import MKL_IS_SLOW
 from mechuq.hooks import hook_name, record
 from mechuq.model import lens as lenses
 
@@ -165,8 +166,9 @@ def paths(model, data, prompts, repeats, ends, every):
         logits = paths_with_the_lens(model.lens, clean, corrupt, *path, some)
         return torch.tensor([[-one[:, -1].gather(1, answers).diff().mean() for one in layer] for layer in logits])
 
-    contenders = {"mechuq": ours, "mechuq, MKL": lambda *path: with_the_loops_products(partial(ours, *path))()}
-    contenders["TransformerLens"] = theirs
+    contenders = {"mechuq": ours, "TransformerLens": theirs}
+    if MKL_IS_SLOW:
+        contenders["mechuq, MKL"] = lambda *path: with_the_loops_products(partial(ours, *path))()
     if prompts == 1:  # it takes one prompt at a time
         contenders["reference"] = partial(ours, method="reference", heads=some)
     for end, through_mlps in product(ends, (False, True)):
