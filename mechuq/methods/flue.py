@@ -95,7 +95,7 @@ def _calibration(session: Session, count: int) -> _Calibration:
             first.append(states[: math.ceil(_NAMED_TOKENS / count)].clone())
         if not maps:
             raise MechuqError(f"FLUE cannot choose its layers: none of the first {count} examples could be answered.")
-        states = torch.cat(first)
+        states = torch.cat(first)[:_NAMED_TOKENS]
         return _Calibration(torch.stack(maps).mean(0), states, named(session.model, states).tolist())
 
     return session.once(("calibration", count), work)
