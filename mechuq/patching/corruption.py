@@ -137,14 +137,14 @@ def mean_columns(alignment: Alignment) -> list[Columns]:
 def mean_activations(
     model: Model, passes: Sequence[tuple[Row, Columns, Columns | None]], sites: Sequence[str]
 ) -> dict[str, Float[Tensor, "layer column ..."]]:
-    """Each pass comes with its clean one's columns, and those tokens' counterparts if their lengths differ."""
+    """Each pass comes with its clean prompt's columns, and those tokens' counterparts if their lengths differ."""
     sizes, means = torch.as_tensor(np.bincount(np.concatenate([own for _, own, _ in passes]))), dict[str, Tensor]()
     for some in memory.in_groups(passes, lambda one: one[0].count, tokens_held(model, sites)):
         outputs = recorded(model, [row for row, _, _ in some], sites)
         for (_, columns, counterparts), output in zip(some, outputs, strict=True):
             own = torch.as_tensor(columns)
             for site, whole in output.by_site.items():
-                values = whole if counterparts is None else whole[:, counterparts.tolist()]
+                values = (whole if counterparts is None else whole[:, counterparts.tolist()])[:, : len(columns)]
                 shares = values.float() / sizes[own].to(values.device).view(-1, *[1] * (values.ndim - 2))
                 total = means.setdefault(site, shares.new_zeros(len(values), len(sizes), *values.shape[2:]))
                 total.index_add_(1, own.to(values.device), shares)

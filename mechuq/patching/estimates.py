@@ -51,7 +51,7 @@ def gradient_effects(batch: Batch) -> list[Outcome]:
         _add_to_cells(effects, grid, trial, point, slopes)
         splits = _splits(batch, trial, slopes) if grid.is_by_layer else ()
         source = batch.sources[point.trial].metric.float().cpu()
-        outcomes.append(Outcome(base, source, effects / grid.passes(trial.columns), *splits))
+        outcomes.append(Outcome(base, source, effects / grid.passes(trial.prompt_columns), *splits))
     return outcomes
 
 
@@ -66,7 +66,7 @@ def integrated_effects(batch: Batch, steps: int) -> list[Outcome]:
         Outcome(
             trial.measure(trunk.output.final[None])[0].float().cpu(),
             source.metric.float().cpu(),
-            own / steps / grid.passes(trial.columns),
+            own / steps / grid.passes(trial.prompt_columns),
         )
         for trial, trunk, source, own in zip(batch.trials, batch.trunks, batch.sources, sums, strict=True)
     ]

@@ -59,7 +59,7 @@ def _plain_outcome(grid: Grid, trial: Trial) -> Outcome:
 
     positions, effects = np.flatnonzero(trial.columns >= 0).tolist(), []
     for index in np.ndindex(grid.shape):
-        patched = [with_patch(cell) for cell in grid.cells(index, trial.columns, positions)]
+        patched = [with_patch(cell) for cell in grid.cells(index, trial.prompt_columns, positions)]
         effects.append(torch.stack(patched).mean(0) - base if patched else torch.full_like(base, torch.nan))
     return Outcome(base, source.metric, torch.stack(effects).unflatten(0, grid.shape))
 
@@ -96,7 +96,7 @@ def exact_effects(batch: Batch, wanted: Sequence[Index] | None = None) -> list[O
     outcomes, chosen = [], tuple(torch.tensor(indices).T)
     for trial, source, tally in zip(batch.trials, batch.sources, tallies, strict=True):
         base, sums = tally.sums(len(indices))
-        effects = sums / grid.passes(trial.columns)[chosen].view(-1, *[1] * base.ndim)
+        effects = sums / grid.passes(trial.prompt_columns)[chosen].view(-1, *[1] * base.ndim)
         effects = effects.unflatten(0, grid.shape) if wanted is None else effects
         outcomes.append(Outcome(base, source.metric.float().cpu(), effects))
     return outcomes
@@ -118,7 +118,7 @@ def _layer_by_layer(batch: Batch, indices: Sequence[Index]) -> Iterator[tuple[in
         for number, (trial, source) in enumerate(zip(batch.trials, batch.sources, strict=True)):
             moved = {site: one.ne(0).cpu().numpy() for site, one in source.by_site.items() if "direction" in grid.by}
             for place, index in places:
-                for cell in grid.cells(index, trial.columns, trial.positions):
+                for cell in grid.cells(index, trial.prompt_columns, trial.positions):
                     tokens = np.subtract(cell.positions, source.skipped) if moved else None
                     is_moved = not moved or moved[cell.site][cell.layers.start, tokens, cell.unit].any()
                     if is_moved and (not grid.path or grid.path.after(cell.site, cell.layers.start)):

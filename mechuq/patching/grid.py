@@ -244,7 +244,10 @@ class Grid:
         return range(max(0, layer - self.window // 2), min(self.model.n_layers, layer + math.ceil(self.window / 2)))
 
     def cells(self, index: Index, columns: Columns, positions: Sequence[int]) -> list[Cell]:
-        """The passes that patch one prompt's `positions` at a place in the grid. A column has one for each token."""
+        """The passes that patch one prompt's `positions` at a place in the grid. A column has one for each token.
+
+        Positions past the prompt's `columns` are in the pass of its last token.
+        """
         if not positions or not self.exists[index]:
             return []
         at = dict(zip(self.axes, index, strict=True))
@@ -253,7 +256,8 @@ class Grid:
         if "position" not in at:
             return [Cell(site, layers, positions, unit)]
         tokens = np.flatnonzero(columns == at["position"]).tolist()
-        return [Cell(site, layers, range(one, one + 1), unit) for one in tokens if one in positions]
+        ends = {one: positions[-1] if one == len(columns) - 1 else one for one in tokens if one in positions}
+        return [Cell(site, layers, range(one, end + 1), unit) for one, end in ends.items()]
 
     def edits(self, cell: Cell, value: Float[Tensor, "layer pos ..."], way: Tensor | None = None) -> list[Edit]:
         """Those that patch a cell, or move it some of the `way`. Along directions, `value` is their changes."""

@@ -69,7 +69,7 @@ class Budget:
         depths = np.array([grid.model.n_layers - grid.span(layer).start for layer in grid.layers])
         by_column, whole = np.zeros(len(grid.labels)), 0
         for trial in trials:
-            positions = np.array(trial.positions, dtype=int)
+            positions = np.array([at for at in trial.positions if at < len(trial.prompt_columns)], dtype=int)
             np.add.at(by_column, trial.columns[positions], trial.base.count - positions)
             whole += trial.base.count - positions[0] if len(positions) else 0
         tokens = grid.along("position", by_column) if "position" in grid.by else whole

@@ -190,7 +190,7 @@ def _ablations(
     grid: Grid, whole: Alignment, columns: Sequence[Columns], pairs: Sequence[Pair], metric: Any, ablate: str
 ) -> list[Trial]:
     model, cleans = grid.model, [pair.clean for pair in pairs]
-    shared = [pair.by_token(own) for pair, own in zip(pairs, mean_columns(whole), strict=True)]
+    shared = mean_columns(whole)
     if ablate == "mean":
         each = zip(pairs, shared, strict=True)
         passes = [(row, own, pair.in_corrupt) for pair, own in each for row in pair.others or [pair.clean]]
@@ -205,7 +205,7 @@ def _ablations(
 
     parts = zip(pairs, shared, measures(model, metric, cleans), columns, strict=True)
     return [
-        Trial(pair.clean, partial(at_tokens, own), measure, pair.by_token(chosen))
+        Trial(pair.clean, partial(at_tokens, pair.by_token(own)), measure, pair.by_token(chosen))
         for pair, own, measure, chosen in parts
     ]
 
@@ -240,7 +240,7 @@ def _averaged(
 ) -> Patch:
     bases, each = torch.stack([one.base for one in outcomes]), torch.stack([one.effects for one in outcomes])
     sources = torch.stack([one.source.expand_as(one.base) for one in outcomes])
-    is_there = torch.stack([grid.passes(trial.columns) > 0 for trial in trials])
+    is_there = torch.stack([grid.passes(trial.prompt_columns) > 0 for trial in trials])
     if not bases.isfinite().all() or not each[is_there].isfinite().all():
         raise MechuqError(f"The metric is not finite in {grid.model.dtype}: try a wider dtype, or another metric.")
 

@@ -96,6 +96,11 @@ class Trial:
         return range(listed[0], listed[-1] + 1) if listed and listed[-1] - listed[0] < len(listed) else listed
 
     @property
+    def prompt_columns(self) -> Columns:
+        """Without the tokens that a metric forces, which are patched together with the prompt's last."""
+        return self.columns[: self.base.prompt_length]
+
+    @property
     def first_patched(self) -> int:
         return self.positions[0] if self.positions else self.base.count
 

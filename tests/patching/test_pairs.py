@@ -1,3 +1,5 @@
+from functools import partial
+
 import pandas as pd
 import pytest
 import torch
@@ -36,6 +38,20 @@ def test_patching_the_whole_last_layer_gives_the_other_pass(model, direction):
     found = mechuq.patch(model, *PAIRS, LONG_ANSWER, sites="resid_post", layers=model.n_layers - 1, direction=direction)
     gaps = mechuq.measure(model, PAIRS[0], LONG_ANSWER) - mechuq.measure(model, PAIRS[1], LONG_ANSWER)
     assert_close(found.each.flatten(), gaps if direction == "restore" else -gaps, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["exact", "reference", "gradient", "screened"])
+def test_forced_tokens_are_patched_in_one_pass_with_the_prompt_s_last(model, method):
+    sweep = partial(mechuq.patch, model, *PAIRS, LONG_ANSWER, sites="resid_post", layers=1, method=method)
+    assert_close(sweep(by="position").each[..., -1], sweep(positions=-1).each, atol=1e-3, rtol=0)
+
+
+def test_forced_tokens_are_no_part_of_a_mean(model):
+    prompt, layer = PAIRS[0][0].prompt, 1
+    mean = model.cache(prompt)["mlp_out", layer][0, 1:].mean(0)
+    found = mechuq.patch(model, prompt, None, LONG_ANSWER, sites="mlp_out", layers=layer, positions=-1, ablate="mean")
+    edit = Edit.ablate("mlp_out", layer, mean, positions=slice(-1, None))
+    assert_close(found.restored.flatten(), mechuq.measure(model, prompt, LONG_ANSWER, edit), atol=1e-3, rtol=0)
 
 
 def test_a_span_is_patched_from_its_own_counterparts(model):
