@@ -10,18 +10,18 @@ from torch import Tensor
 from mechuq.errors import MechuqError
 
 OF_TOKENS = ("positions", "keys")
-Pair = tuple[int, int]  # a layer and a head
+Head = tuple[int, int]  # its layer, and its number there
 Tokens = Sequence[int] | slice | None
 
 
-def head_pairs(heads: Any) -> tuple[Pair, ...] | None:
+def head_pairs(heads: Any) -> tuple[Head, ...] | None:
     """Heads that were given as `(layer, head)` pairs, or as a table with those columns. None for any other form."""
     if hasattr(heads, "columns"):
         if not {"layer", "head"} <= {*heads.columns}:
             raise MechuqError(f"A table of heads has the columns layer and head, unlike {[*heads.columns]}.")
-        heads = heads[["layer", "head"]].to_numpy()
-    if isinstance(heads, Tensor | np.ndarray):
-        heads = heads.tolist()
+        heads = heads[["layer", "head"]].drop_duplicates().to_numpy()  # a head may have rows for several positions
+    if isinstance(heads, Tensor | np.ndarray | zip):
+        heads = list(heads) if isinstance(heads, zip) else heads.tolist()
     if not isinstance(heads, list | tuple | set) or not any(map(np.ndim, heads)):
         return None
     pairs = tuple(tuple(np.ravel(one).tolist()) for one in heads)
@@ -32,7 +32,7 @@ def head_pairs(heads: Any) -> tuple[Pair, ...] | None:
     return pairs
 
 
-def heads_by_layer(pairs: Iterable[Pair]) -> dict[int, list[int]]:
+def heads_by_layer(pairs: Iterable[Head]) -> dict[int, list[int]]:
     """The layers rise, and each one's heads keep their order."""
     found: dict[int, list[int]] = {}
     for layer, head in sorted(pairs, key=lambda pair: pair[0]):

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechuq.errors import MechuqError
-from mechuq.hooks.indices import Pair, head_pairs, heads_by_layer
+from mechuq.hooks.indices import Head, head_pairs, heads_by_layer
 from mechuq.hooks.passes import Mask, Padding, PassCounter
 from mechuq.hooks.sites import (
     BY_HEAD,
@@ -27,7 +27,7 @@ from mechuq.hooks.sites import (
 
 Activation = Float[Tensor, "batch pos ..."]
 Choice = slice | Sequence[int]
-Heads = Choice | Sequence[Pair] | None
+Heads = Choice | Sequence[Head] | None
 
 _AXES = {"positions": 1, "heads": 2}
 _ORIGIN = "mechuq_origin"  # on a recorded part: for each axis that was cut, its whole size and the indices kept

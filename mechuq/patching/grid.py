@@ -14,7 +14,7 @@ from torch import Tensor
 from mechuq.engine.model import Model
 from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import MODULES, Edit, hook_name
-from mechuq.hooks.indices import Pair, head_pairs, heads_by_layer
+from mechuq.hooks.indices import Head, head_pairs, heads_by_layer
 from mechuq.hooks.sites import BY_HEAD
 from mechuq.model.device import send
 from mechuq.patching.branches import setting, unit_shapes
@@ -108,7 +108,7 @@ class Grid:
     by: Sequence[str] = ()
     units: Sequence[int] | None = None
     labels: Sequence[Any] = (0,)
-    pairs: Sequence[Pair] | None = None
+    pairs: Sequence[Head] | None = None
     directions: Directions | None = None
     path: Path | None = None
 
@@ -294,8 +294,10 @@ def _among(name: str, given: Any, count: int) -> Sequence[int]:
     if given is None or isinstance(given, slice):
         given = range(count)[given or slice(None)]
     given = given.tolist() if isinstance(given, Tensor) else given
-    chosen = np.ravel(list(given) if isinstance(given, set | Iterator) else given).tolist()
-    if not chosen or len({*chosen}) < len(chosen) or not all(type(one) is int and 0 <= one < count for one in chosen):
+    given = list(given) if isinstance(given, set | Iterator) else given
+    chosen = np.ravel(given).tolist()
+    are_distinct = len({*chosen}) == len(np.atleast_1d(given)) == len(chosen) > 0  # and are not rows, such as pairs
+    if not are_distinct or not all(type(one) is int and 0 <= one < count for one in chosen):
         raise MechuqError(f"The {name} are distinct numbers from 0 to {count - 1}, so not {given!r:.60}.")
     return chosen
 

@@ -11,11 +11,15 @@ from itertools import groupby
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from mechuq.engine.model import Model
+from mechuq.engine.wiring import HEAD_INPUTS
 from mechuq.errors import MechuqError
 from mechuq.hooks import MODULES, Edit, hook_name
+from mechuq.hooks.indices import head_pairs
 
 LOGITS = "logits"
 _STREAM = {"resid_pre": 0, "resid_mid": 1, "resid_post": 2}
@@ -23,7 +27,10 @@ _FORMS = '("q", layer, head), the same with "k", "v" or "qkv", ("mlp", layer), "
 
 
 class Receiver(NamedTuple):
-    """Its `site` is the first that depends on its input alone: `q`, `k`, `v`, `mlp_out`, or the logits."""
+    """Its `site` is the first that depends on its input alone: `q`, `k`, `v`, `mlp_out`, or the logits.
+
+    It is `z` for all the inputs of a head that shares its keys and values, whose neighbours must not see the change.
+    """
 
     depth: int
     site: str
@@ -38,7 +45,9 @@ class Receiver(NamedTuple):
     def __str__(self) -> str:
         if self.heads is None:
             return "the logits" if self.site == LOGITS else f"MLP {self.layer}"
-        return f"{self.site} of " + " ".join(f"{self.layer}.{head}" for head in self.heads)
+        return f"{'qkv' if self.site == 'z' else self.site} of " + " ".join(
+            f"{self.layer}.{head}" for head in self.heads
+        )
 
 
 @dataclass(frozen=True)
@@ -94,18 +103,20 @@ def _first_reader(site: str, layer: int) -> int:
 
 def _receivers(model: Model, to: Any, is_parallel: bool) -> Iterator[Receiver]:
     match to:
+        case pd.DataFrame():  # such as a sweep's `top`, whose site may say which input
+            for site, rows in to.assign(site=to.get("site", "z")).groupby("site"):
+                heads = [(site if site in HEAD_INPUTS else "qkv", *pair) for pair in head_pairs(rows) or ()]
+                yield from _receivers(model, heads, is_parallel)
+        case Tensor() | np.ndarray() | zip():
+            yield from _receivers(model, head_pairs(to), is_parallel)
         case "logits":
             yield Receiver(2 * model.n_layers, LOGITS, model.n_layers)
         case ("mlp", Integral() as layer):
             model.sites.require([hook_name("mlp_out", int(layer))])
             yield Receiver(2 * int(layer) + (not is_parallel), "mlp_out", int(layer))
         case (str() as sites, Integral() as layer, *heads) if sites and {*sites} <= {*"qkv"}:
-            yield from (_of_heads(model, site, int(layer), heads) for site in sites)
+            yield from (_of_heads(model, site, int(layer), heads) for site in _inputs(model, sites, layer, heads))
         case tuple((Integral() as layer, Integral() as head)):
-            if (model.lens.cfg.n_key_value_heads or model.lens.cfg.n_heads) != model.lens.cfg.n_heads:
-                raise MechuqError(
-                    f'Heads share their keys and values here, so say which input: ("q", {layer}, {head}).'
-                )
             yield from _receivers(model, ("qkv", layer, head), is_parallel)
         case [*several] if not any(isinstance(one, Integral) for one in several):
             yield from (receiver for one in several for receiver in _receivers(model, one, is_parallel))
@@ -113,9 +124,19 @@ def _receivers(model: Model, to: Any, is_parallel: bool) -> Iterator[Receiver]:
             raise MechuqError(f"A path goes to {_FORMS}, and not to {to!r:.60}.")
 
 
+def _inputs(model: Model, sites: str, layer: Any, heads: Sequence[Any]) -> str:
+    """Under grouped-query attention, a number is that of a head at `q`, and of a key head at `k` and `v`."""
+    counts = {model.sites.shapes.get(hook_name(site, int(layer)), (0,))[0] for site in sites}
+    if not heads or "q" not in sites or len(counts) == 1:
+        return sites
+    if {*sites} != {*HEAD_INPUTS}:
+        raise MechuqError(f'Heads share their keys and values here, so take "qkv", or "q" apart, and not {sites!r}.')
+    return "z"
+
+
 def _of_heads(model: Model, site: str, layer: int, heads: Sequence[Any]) -> Receiver:
     model.sites.require([name := hook_name(site, layer)])
     count = model.sites.shapes[name][0]
     if not all(isinstance(head, Integral) and 0 <= int(head) < count for head in heads):
-        raise MechuqError(f"Layer {layer} has {count} {'' if site == 'q' else 'key '}heads at {site}, so not {heads}.")
+        raise MechuqError(f"Layer {layer} has {count} {'key ' if site in 'kv' else ''}heads at {site}, so not {heads}.")
     return Receiver(2 * layer, site, layer, tuple(map(int, heads or range(count))))

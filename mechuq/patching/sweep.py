@@ -84,7 +84,8 @@ def patch(
         heads: Which to patch: the same in each layer, or `(layer, head)` pairs. At `k` and `v` they are key heads.
         neurons: Which to patch, or which of the directions.
         to: Let only these receivers see the patch: ("q", layer, head), the same with "k", "v" or "qkv", ("mlp", layer),
-            "logits", or a list of those. At `k` and `v` the head is a key head.
+            "logits", or a list of those. At "k" and "v" the head is a key head. `(layer, head)`, or a table of heads,
+            stands for "qkv".
         through_mlps: Let the MLPs between pass the change on, as Wang et al. do. The default is the direct path alone.
         along: Patch only along directions: a vector, a matrix's rows, or the features of a SAELens autoencoder, which
             also gives the site and the layer.

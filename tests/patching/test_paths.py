@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 
@@ -75,6 +76,30 @@ def test_paths_through_mlps_equal_wang_et_als_three_passes(model):
         assert (swept(model, **options).restored[0, 0] - difference(logits)).abs() > 0.01
 
 
+@pytest.mark.parametrize("through_mlps", [False, True])
+def test_a_head_that_shares_its_keys_receives_as_one_with_its_own_does(model, through_mlps):
+    ungrouped, weights = tiny.hf_model(num_key_value_heads=4), tiny.hf_model().state_dict()
+    for name in [name for name in weights if "k_proj" in name or "v_proj" in name]:
+        weights[name] = weights[name].unflatten(0, (2, -1)).repeat_interleave(2, 0).flatten(0, 1)
+    ungrouped.load_state_dict(weights)
+    options = {"to": [(2, 1), ("qkv", 3, 2)], "layers": [0, 1], "through_mlps": through_mlps}
+    found = swept(model, **options)
+    close(found.effects, swept(mechuq.Model(ungrouped, tiny.tokenizer()), **options).effects)
+    assert found.effects.abs().min() > 1e-3 and found.only.endswith("qkv of 2.1, qkv of 3.2")
+
+
+def test_heads_come_as_a_table_or_as_any_pairs(model):
+    table = pd.DataFrame({"site": ["z", "z", "k"], "layer": [2, 2, 3], "head": [3, 3, 1]})
+    assert swept(model, to=table, layers=0).only.endswith("to qkv of 2.3, k of 3.1")
+    assert swept(model, to=torch.tensor([[2, 3]]), layers=0).only.endswith("to qkv of 2.3")
+    for heads in (table, zip([2, 3], [3, 1], strict=True)):
+        found = swept(model, heads=heads, by="head").to_frame().dropna(subset="effect")
+        assert found[["layer", "head"]].to_numpy().tolist() == [[2, 3], [3, 1]]
+    for flattened in ({"heads": iter([(0, 2), (1, 3)])}, {"neurons": [(1, 20)]}):
+        with pytest.raises(MechuqError, match="distinct numbers"):
+            swept(model, **flattened)
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_neox", "olmo2", "granite", "gemma4_text", "lfm2"])
 def test_the_paths_to_every_reader_make_up_the_whole_patch(model_of, name):
     model = model_of(name)
@@ -89,7 +114,7 @@ def test_the_paths_to_every_reader_make_up_the_whole_patch(model_of, name):
 @pytest.mark.parametrize("name", ["gemma2", "gpt_neox", "gemma4_text", "lfm2"])
 @pytest.mark.parametrize(
     ("to", "through_mlps"),
-    [([("qk", 2, 0), ("mlp", 2)], False), (("q", 2, 1), False), ([("k", 2, 1), ("mlp", 3)], True)],
+    [([("q", 2, 0), ("k", 2, 0), (2, 3), ("mlp", 2)], False), (("q", 2, 1), False), ([("k", 2, 1), ("mlp", 3)], True)],
 )
 def test_every_family_equals_the_plain_loop(model_of, name, to, through_mlps):
     options = {"to": to, "through_mlps": through_mlps, "layers": [0, 2], "sites": ["attn_out", "mlp_out"]}
@@ -147,7 +172,7 @@ def test_a_direct_path_skips_the_layers_between(model, monkeypatch, tmp_path):
         ({"to": ("z", 2, 1)}, "A path goes to"),
         ({"to": []}, "not to nothing"),
         ({"to": ("k", 2, 2)}, "2 key heads"),
-        ({"to": [(2, 1)]}, "which input"),
+        ({"to": ("qk", 2, 1)}, "share their keys"),
         ({"to": ("mlp", 4)}, "no hook point"),
         ({"to": ("q", 0, 0)}, "Nothing at"),
         ({"to": MANY, "through_mlps": True}, "patch it alone"),
