@@ -41,6 +41,7 @@ class Trace(Cacheable):
         by_draw: With several draws of noise, the `profile` that each gives alone.
         ids: The prompt's tokens, and then the answer's.
         direction: "restore" if clean outputs went into the noised pass, and "corrupt" if noised ones into the clean.
+        prompt_lengths: How many of the `ids` are the prompt's, as a list of one.
     """
 
     p_clean: Float[Tensor, " token"]
@@ -56,6 +57,7 @@ class Trace(Cacheable):
     by_draw: Float[Tensor, "draw 2 layer"] | None = None
     ids: Int[Tensor, " pos"] = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     direction: str = "restore"
+    prompt_lengths: Sequence[int] = ()
 
     @property
     def prompt(self) -> str:

@@ -234,10 +234,11 @@ def _trial(
 def _trace(model: Model, subject: Subject, outcomes: Sequence[Outcome], method: str, direction: str) -> Trace:
     """From the outcome of each draw."""
     ids, exact = torch.cat([subject.prompt, subject.answer]), method != "gradient"
+    traced = partial(Trace, ids=ids, direction=direction, prompt_lengths=[len(subject.prompt)])
     if not outcomes:
         nothing = torch.zeros(2, model.n_layers, 0)
         p_restored = nothing if exact else None
-        return Trace(nothing[0, 0], nothing[0, 0], p_restored, nothing.sum(-1), ids=ids, direction=direction)
+        return traced(nothing[0, 0], nothing[0, 0], p_restored, nothing.sum(-1))
     bases, sources = torch.stack([one.base for one in outcomes]), torch.stack([one.source for one in outcomes])
     clean, corrupt = (sources[0], bases) if direction == "restore" else (bases[0], sources)
     effects = torch.stack([one.effects for one in outcomes])
@@ -247,7 +248,7 @@ def _trace(model: Model, subject: Subject, outcomes: Sequence[Outcome], method: 
         [_trace(model, subject, [one], method, direction).profile for one in outcomes] if len(outcomes) > 1 else []
     )
     position_effects, head_effects = mean_splits(outcomes)
-    return Trace(
+    return traced(
         p_clean=clean.exp(),
         p_corrupt=corrupt.exp().mean(0),
         p_restored=(bases[:, None, None] + effects).exp().mean(0) if exact else None,
@@ -256,8 +257,6 @@ def _trace(model: Model, subject: Subject, outcomes: Sequence[Outcome], method: 
         head_effects=head_effects,
         noise_ratio=_size(subject.draws) / model.embedding_spread,
         by_draw=torch.stack(by_draw) if by_draw else None,
-        ids=ids,
-        direction=direction,
     )
 
 

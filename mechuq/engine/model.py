@@ -96,26 +96,32 @@ class Model(Network):
         return log_probs(self, resid, tokens)
 
     @torch.no_grad()
-    def cache(self, ids: Int[Tensor, " pos"], **options: Any) -> Any:
+    def cache(self, ids: Int[Tensor, " pos"], *, prompt_length: int | None = None, **options: Any) -> Any:
         """TransformerLens's `ActivationCache` of one sequence, under any edits. `options` go to `run_with_cache`."""
         batch = torch.atleast_2d(torch.as_tensor(ids)).to(self.device, torch.long)
         self.begin_pass(batch.shape[1])
-        standing = [hook for edit in self.edits for hook in edit.placed(batch.shape[1]).hooks(generating=True)]
+        placed = [edit.placed(prompt_length or batch.shape[1]) for edit in self.edits]
+        standing = [hook for edit in placed for hook in edit.hooks(generating=True)]
         with without_dropout(self.modules), self.lens.hooks(fwd_hooks=standing):
             return self.lens.run_with_cache(batch, attention_mask=torch.ones_like(batch), **options)[1]
 
 
 class Cacheable:
-    """A result with the `ids` of its pass, or a list of them for several prompts."""
+    """A result with the `ids` of its pass, or a list of them for several prompts.
+
+    An answer may follow each prompt there, and edits count back from the `prompt_lengths`.
+    """
 
     ids: Any
+    prompt_lengths: Sequence[int]
 
     def cache(self, model: "Model | Lens", prompt: int = 0, **options: Any) -> Any:
         """TransformerLens's `ActivationCache` of a prompt's clean pass. `options` go to its `run_with_cache`."""
         listed = self.ids if isinstance(self.ids, list | tuple) else [self.ids]
         if not -len(listed) <= prompt < len(listed) or listed[prompt] is None or not len(listed[prompt]):
             raise MechuqError(f"This result does not hold the tokens of a prompt {prompt}.")
-        return as_model(model).cache(listed[prompt], **options)
+        length = self.prompt_lengths[prompt] if self.prompt_lengths else None
+        return as_model(model).cache(listed[prompt], prompt_length=length, **options)
 
 
 def load(

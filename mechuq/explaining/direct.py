@@ -83,6 +83,7 @@ class DirectEffects(Shares, Cacheable):
         probability: That token's.
         metric: Its name.
         ids: The tokens that were read. A list, if there are several.
+        prompt_lengths: How many of the `ids` are each prompt's own.
     """
 
     each: Shares
@@ -90,6 +91,7 @@ class DirectEffects(Shares, Cacheable):
     probability: Float[Tensor, " prompt"]
     metric: str
     ids: Int[Tensor, " pos"] | list[Int[Tensor, " pos"]]
+    prompt_lengths: Sequence[int] = ()
 
     def to_frame(self, by: str = "head") -> pd.DataFrame:
         """A row per "head", "neuron", or "layer" and module, with its `effect` and that's `spread` over the prompts."""
@@ -173,6 +175,7 @@ def direct_effects(
         probability=torch.stack([own[0] for own in by_prompt(part.probability for part in parts)]),
         metric=getattr(metric, "name", "Metric"),
         ids=rows[0].ids if len(rows) == 1 else [row.ids for row in rows],
+        prompt_lengths=[row.prompt_length or row.count for row in rows],
     )
 
 

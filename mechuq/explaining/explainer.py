@@ -136,6 +136,7 @@ def explain(
         trials=tested,
         parts=parts,
         is_tuned=lens is not None,
+        prompt_lengths=[first],
     )
 
 

@@ -53,6 +53,7 @@ class Explanation(Cacheable):
         lens_tokens: The likeliest token there.
         trials: What ablating the strongest parts together does, beside random ones.
         parts: The words, heads and MLPs, with their ablations.
+        prompt_lengths: How many of the `ids` are the prompt's, as a list of one.
     """
 
     answer: str
@@ -75,6 +76,7 @@ class Explanation(Cacheable):
     trials: list[JointAblation]
     parts: Mapping[str, Sequence[Part]] = field(default_factory=dict)
     is_tuned: bool = False
+    prompt_lengths: Sequence[int] = ()
 
     def leans_on(self, token: int | None = None) -> str:
         """The "passage" if that doubles the token's probability, "memory, against the passage" if it halves it."""

@@ -47,6 +47,7 @@ class LayerSample(Cacheable):
         similarity: The cosine between layers, averaged over the answer.
         note: Says so when no useful block exists.
         tuned: Whether the layers were read through a tuned lens.
+        prompt_lengths: How many of the `ids` are the prompt's, as a list of one.
     """
 
     answer: str
@@ -58,6 +59,7 @@ class LayerSample(Cacheable):
     similarity: Float[Tensor, "layer layer"]
     note: str = ""
     tuned: bool = False
+    prompt_lengths: Sequence[int] = ()
 
     @property
     def layers(self) -> list[int]:
@@ -151,7 +153,16 @@ def sample_layers(
     measures = dict(zip(MEASURES, measure_tokens(mixer, states[: len(ids)], used, ids).T, strict=True))
     pieces = case.model.text.pieces(case.ids.tolist())
     return LayerSample(
-        case.answer.text, pieces[first:], pieces[:first], case.ids, measures, used, similarity, block.note, bool(lens)
+        case.answer.text,
+        pieces[first:],
+        pieces[:first],
+        case.ids,
+        measures,
+        used,
+        similarity,
+        block.note,
+        bool(lens),
+        [first],
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -87,8 +88,9 @@ class Circuit(Cacheable):
         graph: Its `senders` and `receivers` name the axes.
         metric: The name of the one that was scored.
         steps: Those of the integral.
-        ids: The tokens of the clean prompt. A list, if there are several.
-        task: The model and the prompts on which faithfulness is measured. It is not saved.
+        ids: The tokens of the clean prompt, and any that the metric forces. A list, if there are several.
+        prompt_lengths: How many of the `ids` are each prompt's own.
+        task: The model and the prompts on which faithfulness is measured. It is neither saved nor pickled.
     """
 
     scores: Float[Tensor, "sender receiver"]
@@ -96,6 +98,7 @@ class Circuit(Cacheable):
     metric: str
     steps: int
     ids: Int[Tensor, " pos"] | list[Int[Tensor, " pos"]]
+    prompt_lengths: Sequence[int] = ()
     task: Task | None = None
 
     def to_frame(self) -> pd.DataFrame:
@@ -163,6 +166,7 @@ class Circuit(Cacheable):
         """As one safetensors file."""
         ids = [own.tolist() for own in self.ids] if isinstance(self.ids, list) else self.ids.tolist()
         plain = {"graph": asdict(self.graph), "metric": self.metric, "steps": self.steps, "ids": ids}
+        plain["prompt_lengths"] = self.prompt_lengths
         description = json.dumps({"format_version": FORMAT_VERSION, **plain})
         if (path := Path(path).expanduser()).exists():
             saved_description(path, "circuit", "so it is not replaced")
@@ -178,6 +182,16 @@ class Circuit(Cacheable):
         values["ids"] = [*map(torch.tensor, ids)] if isinstance(ids[0], list) else torch.tensor(ids)
         values["graph"] = Graph(**values["graph"])
         return cls(safetensors.torch.load(path.read_bytes())["scores"], **values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"task": None}
+
+    def __copy__(self) -> "Circuit":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Circuit":
+        """The copy shares the model, which may take most of the memory."""
+        return replace(self, **deepcopy(self.__getstate__(), memo) | {"task": self.task})
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}
@@ -246,8 +260,9 @@ def circuit(
         raise MechuqError(f"The steps are a whole number from 1 up, not {steps!r}.")
     task = _task(model, clean, corrupt, metric, last, prepend_bos, float32)
     graph, scores = task.scores(int(steps))
-    ids, name = [pair.prompt.ids for pair in task.pairs], metric.name if isinstance(metric, Metric) else "Metric"
-    return Circuit(scores, graph, name, int(steps), ids if len(ids) > 1 else ids[0], task)
+    ids, name = [pair.clean.ids for pair in task.pairs], metric.name if isinstance(metric, Metric) else "Metric"
+    lengths = [len(pair.prompt.ids) for pair in task.pairs]
+    return Circuit(scores, graph, name, int(steps), ids if len(ids) > 1 else ids[0], lengths, task)
 
 
 def _task(

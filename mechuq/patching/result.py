@@ -47,6 +47,7 @@ class Patch(Cacheable):
         tokens: For one prompt, the text of the token at each position.
         screening: For a screened sweep, how far off its estimates were.
         only: The directions and the path to which the patches were confined, in words.
+        prompt_lengths: How many of the `ids` are each prompt's own.
     """
 
     clean: Float[Tensor, "..."]
@@ -66,6 +67,7 @@ class Patch(Cacheable):
     tokens: Sequence[str] = ()
     screening: Screening | None = None
     only: str = ""
+    prompt_lengths: Sequence[int] = ()
 
     @property
     def sites(self) -> tuple[str, ...]:

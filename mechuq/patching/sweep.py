@@ -146,6 +146,7 @@ def patch(
         prompt="".join(texts[0]) if is_lone else ["".join(own) for own in texts],
         ids=pairs[0].clean.ids if is_lone else [pair.clean.ids for pair in pairs],
         tokens=token_texts(wrapped, pairs[0].clean.ids) if is_lone else [],
+        prompt_lengths=[len(prompt.ids) for prompt in prompts],
         screening=screening,
         only=", ".join(str(one) for one in (grid.directions, path) if one),
     )

@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 from collections import Counter
 from dataclasses import replace
 
@@ -242,6 +244,13 @@ def test_a_saved_circuit_is_tested_on_other_prompts(model, found, tmp_path):
     held_out = CLEAN[1].flip(0), CORRUPT[1].flip(0), metrics.kl()
     expected = mechuq.circuit(model, *held_out, steps=1).faithfulness(found.top(0.2), random=0)
     assert loaded.on(model, *held_out).faithfulness(0.2, random=0) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_pickle_leaves_the_model_out_and_a_copy_shares_it(found):
+    unpickled = pickle.loads(pickle.dumps(found))
+    pd.testing.assert_frame_equal(unpickled.to_frame(), found.to_frame())
+    assert unpickled.task is None and copy.copy(found).task is copy.deepcopy(found).task is found.task is not None
+    assert copy.deepcopy(found).scores is not found.scores
 
 
 def test_other_files_are_neither_read_nor_replaced(found, tmp_path):

@@ -118,6 +118,22 @@ def test_a_result_hands_over_the_cache_of_its_pass(model):
         found.cache(model, 3)
 
 
+@pytest.mark.parametrize("call", ["patch", "circuit", "direct_effects", "trace", "explain", "sample_layers"])
+def test_a_cache_holds_the_answer_too_and_edits_count_back_from_the_prompt(model, tmp_path, call):
+    prompt = PAIRS[0][0].prompt
+    if call in ("patch", "circuit"):
+        getattr(mechuq, call)(model, prompt, prompt.flip(0), LONG_ANSWER).save(tmp_path / "found")
+        found, length = getattr(mechuq, call.capitalize()).load(tmp_path / "found"), len(prompt)
+    elif call == "direct_effects":
+        found, length = mechuq.direct_effects(model, prompt, LONG_ANSWER), len(prompt)
+    else:
+        found = getattr(mechuq, call)(model, [{"role": "user", "content": "Who"}], answer="xq")
+        length = len(found.prompt_tokens if call == "trace" else found.prompt)
+    with model.edited([Edit.ablate("mlp_out", 1, positions=[-1])]):
+        [outputs] = found.cache(model)["mlp_out", 1]
+    assert len(outputs) > length and (~outputs.any(-1)).nonzero().tolist() == [[length - 1]]
+
+
 @pytest.mark.parametrize(
     "text",
     [
