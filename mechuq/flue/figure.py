@@ -52,16 +52,29 @@ def similarity_figure(
 ) -> go.Figure:
     """The cosine between each pair of layers, with a box around the `block` that FLUE mixes."""
     look = Look.of(**style)
-    boxed = f"The box holds layers {min(block)} to {max(block)}" if len(block) > 1 else ""
-    return look.headed(similarity_map(similarity, block, look), "Cosine between the layers' states", boxed)
-
-
-def similarity_map(similarity: Float[np.ndarray, "layer layer"], block: Sequence[int], look: Look) -> go.Figure:
     panels = Panels(look, [""], left=18, right=COLOUR_BAR)
     scale = {"colorscale": "Cividis", "zmin": min(0, similarity.min()), "zmax": 1, "colorbar": colour_bar("Cosine")}
     panels.add(0, type="heatmap", z=similarity, **scale)
-    if block:
-        low, high = min(block) - 0.5, max(block) + 0.5
-        panels.shape(0, type="rect", x0=low, y0=low, x1=high, y1=high, line={"color": "black", "width": 2})
+    add_boxes(panels, 0, block, width=2)
     panels.xs[0] = panels.ys[0] = layer_axis(len(similarity)) | {"showgrid": False}
-    return panels.figure("Layer", "Layer", panels.panel_width)
+    holds = "The box holds" if len(stretches(block)) == 1 else "The boxes hold"
+    boxed = f"{holds} {name_layers(block)}" if len(block) > 1 else ""
+    return look.headed(panels.figure("Layer", "Layer", panels.panel_width), "Cosine between the layers' states", boxed)
+
+
+def stretches(block: Sequence[int]) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive layers. A user's own block may have gaps."""
+    firsts, lasts = (sorted({*block} - {layer + step for layer in block}) for step in (1, -1))
+    return list(zip(firsts, lasts, strict=True))
+
+
+def add_boxes(panels: Panels, panel: int, block: Sequence[int], **line: object) -> None:
+    for first, last in stretches(block):
+        low, high = first - 0.5, last + 0.5
+        panels.shape(panel, type="rect", x0=low, y0=low, x1=high, y1=high, line={"color": "black"} | line)
+
+
+def name_layers(block: Sequence[int]) -> str:
+    """Such as "layers 23 to 30" or "layers 4, 9 to 11"."""
+    named = (f"{first} to {last}" if last > first else str(first) for first, last in stretches(block))
+    return f"layer{'s' * (len(block) > 1)} {', '.join(named)}"

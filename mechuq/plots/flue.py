@@ -12,6 +12,7 @@ from mechuq.drawing.look import COLOUR_BAR, DEFAULT, SERIES, Look, Style, colour
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError
 from mechuq.evaluation.flue import LENGTH_NORMALISED, correlations
+from mechuq.flue.figure import add_boxes, name_layers, stretches
 from mechuq.plots.style import by_run, in_a_sentence, joined, of_runs, run_name
 from mechuq.runs import Run
 
@@ -31,20 +32,19 @@ def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     """A run that did not count the tokens named has its map alone."""
     views = []
     for part in by_run(table, look)[1]:
-        name, named = run_name(part, look) if "run" in part else "", part.filter(list(_LENSES)).dropna(axis=1)
+        name = run_name(part, look) if "run" in part else ""
+        named = part.filter(list(_LENSES)).dropna(axis=1, how="all")  # a saved lens may have only some layers
         views += [(name, part, named)] * (not named.empty) + [(name, part, None)]
     across = 3 if len(views) % 3 == 0 else 2
     panels = Panels(look, [view[0] for view in views], 130, 30, COLOUR_BAR, 58, most_across=across, own_y=True)
     for panel, (_, part, named) in enumerate(views):
         blocks = {dash: _block(part, column) for column, dash in (("in_block", "solid"), ("in_tuned_block", "3px,2px"))}
-        boxes = {dash: (block[0] - 0.5, block[-1] + 0.5) for dash, block in blocks.items() if block}
         panels.xs[panel] = layer_axis(len(part)) | {"showgrid": False}
         if named is None:
             panels.add(panel, type="heatmap", z=np.array(part["cosines"].tolist()), coloraxis="coloraxis")
             panels.ys[panel] = panels.xs[panel]
-            for dash, (low, high) in boxes.items():
-                line = {"color": "black", "width": 1.5, "dash": dash}
-                panels.shape(panel, type="rect", x0=low, y0=low, x1=high, y1=high, line=line)
+            for dash, block in blocks.items():
+                add_boxes(panels, panel, block, width=1.5, dash=dash)
         else:
             for column in named:
                 panels.add(panel, **curve(range(len(part)), named[column], _LENSES[column][1] | {"size": 3.5}))
@@ -52,8 +52,8 @@ def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
                 panel, {name: (marker["color"], sign) for name, marker, sign in (_LENSES[one] for one in named)}
             )
             panels.ys[panel] = {"range": [-0.03, 1.03], "tickformat": ".0%", "dtick": 0.25, "zeroline": False}
-            if "solid" in boxes:
-                panels.shade(panel, x0=boxes["solid"][0], x1=boxes["solid"][1])
+            for first, last in stretches(blocks["solid"]):
+                panels.shade(panel, x0=first - 0.5, x1=last + 0.5)
     side, least = min(panels.panel_width, 240), min(0, *(min(row) for row in table["cosines"]))
     bar = colour_bar("Cosine") | {"lenmode": "pixels", "len": side + 20}
     scale = {"colorscale": "Cividis", "cmin": least, "cmax": 1, "colorbar": bar}
@@ -70,8 +70,8 @@ def say_cosine(table: pd.DataFrame, look: Look) -> str:
     sentences = []
     for _, part in table.groupby("run", sort=False):
         if block := _block(part, "in_block"):
-            layers = f"layers {block[0]} to {block[-1]}" if len(block) > 1 else f"layer {block[0]}"
-            sentences.append(f"On {in_a_sentence(run_name(part, look), look)}, FLUE mixes {layers} of {len(part)}.")
+            run = in_a_sentence(run_name(part, look), look)
+            sentences.append(f"On {run}, FLUE mixes {name_layers(block)} of {len(part)}.")
             named = part.iloc[block].filter(list(_LENSES)).dropna(axis=1).mean()
             shares = [
                 f"{mean:.0%} of the time through the {_LENSES[name][0].lower()} lens" for name, mean in named.items()

@@ -152,9 +152,10 @@ def _a_few(numbers: Numbers, rows: pd.DataFrame, apart: list[str], few: int) -> 
 
 
 def of_several_duds(numbers: Numbers, kind: str) -> pd.DataFrame:
-    """Of the runs that set variants side by side, if there are any."""
+    """Of the runs that set directions or noises side by side, if there are any. A DUD and its gradient do not."""
     table = numbers.table(kind)
-    return several if len(several := table[table.duplicated("run", keep=False)]) else table
+    variants = table.filter(["run", "direction", "span", "noise_ratio"]).drop_duplicates()["run"]
+    return several if len(several := table[table["run"].isin(variants[variants.duplicated()])]) else table
 
 
 def carried_best(numbers: Numbers, kind: str) -> pd.DataFrame:

@@ -93,15 +93,13 @@ def say_variants(table: pd.DataFrame, look: Look) -> str:
             f"{between(rows['negative_share'], '.0%')} of the scores are negative, "
             f"and the probe's AUROC is {between(rows['auroc'])}."
         )
-    valleys, deeper, telling = (
-        share(agrees.sum(), len(table), "variant")
-        for agrees in (
-            (table["early_valley_high"] < 0) & (table["late_valley_high"] < 0),
-            table["gap_high"] < 0,
-            table["best_auroc"] > table["chance_high"],
+    if len(scores := table[~table["kind"].isin(GRADIENTS)]):  # as in the figure
+        valleys, deeper = (
+            share(agrees.sum(), len(scores), "exact variant" if len(scores) < len(table) else "variant")
+            for agrees in ((scores["early_valley_high"] < 0) & (scores["late_valley_high"] < 0), scores["gap_high"] < 0)
         )
-    )
-    sentences.append(f"Both valleys are clear in {valleys}, and wrong answers lie clearly deeper in {deeper}.")
+        sentences.append(f"Both valleys are clear in {valleys}, and wrong answers lie clearly deeper in {deeper}.")
+    telling = share((table["best_auroc"] > table["chance_high"]).sum(), len(table), "variant")
     return " ".join([*sentences, f"The best single site beats chance in {telling}."])
 
 

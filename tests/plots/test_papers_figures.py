@@ -8,7 +8,7 @@ import pytest
 
 from mechuq import evaluation, plots
 from mechuq.drawing.look import Look
-from mechuq.plots import dud, export, flue, numbers, stored
+from mechuq.plots import dud, export, flue, numbers, stored, variants
 from mechuq.plots.contents import published_sections
 from mechuq.plots.numbers import Numbers
 
@@ -57,6 +57,29 @@ def test_a_cosine_map_has_its_block_boxed_beside_the_tokens_named(published):
     assert [one.type for one in flue.draw_cosine(table.assign(named_raw=np.nan, named_tuned=np.nan)).data] == [
         "heatmap"
     ]
+
+
+def test_a_lens_of_some_layers_has_its_curve_and_a_block_with_gaps_has_no_other_layer_boxed(published):
+    table = stored.read(published)[0].table("cosine", ["first"]).assign(in_block=[False, True, False] + [True] * 3)
+    table = table.assign(named_raw=0.25, named_tuned=[np.nan] * 4 + [0.75, 1])
+    figure = flue.draw_cosine(table)
+    np.testing.assert_array_equal(in_panel(figure, 1)[1].y, table["named_tuned"])
+    alone = plots.similarity_figure(np.eye(6), [1, 3, 4, 5])
+    for shapes in (figure.layout.shapes[:2], figure.layout.shapes[2:], alone.layout.shapes):
+        assert [(shape.x0, shape.x1) for shape in shapes] == [(0.5, 1.5), (2.5, 5.5)]
+    assert all("layers 1, 3 to 5" in text for text in (flue.say_cosine(table, Look()), alone.layout.title.text))
+
+
+def test_a_gradient_has_no_valley_to_count_and_makes_no_run_a_trial_of_variants(published):
+    table = stored.read(published)[0].table("variants")
+    table = table.assign(
+        kind=["dud", "dud_gradient"] * 2, early_valley_high=-1, late_valley_high=-1, gap_high=[1, -1] * 2
+    )
+    said = "valleys are clear in both exact variants, and wrong answers lie clearly deeper in neither exact variant."
+    assert said in variants.say_variants(table, Look())
+    assert "valleys" not in variants.say_variants(table.assign(kind="dud_gradient"), Look())
+    shown = numbers.of_several_duds(Numbers({"variants": table.assign(noise_ratio=1)}), "variants")
+    assert shown["run"].unique().tolist() == [table["run"].iloc[-1]]
 
 
 @pytest.mark.parametrize(
