@@ -109,8 +109,8 @@ def _require_type(key: str, value: Any, kind: type) -> None:
 class Study:
     """Runs that belong together. Each has a folder of its name in `out`, beside their report's.
 
-    `style` has the `width`, `font` and `names` of their figures. A run must hold what its entry says and no more,
-    though in a `trial` it may hold more examples.
+    `style` is that of their figures. A run must hold what its entry says and no more, though in a `trial` it may hold
+    more examples.
     """
 
     entries: Sequence[Entry]

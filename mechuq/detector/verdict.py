@@ -90,7 +90,7 @@ class Verdict:
         return pd.DataFrame({"token": self.tokens, "risk": self.token_risk})
 
     def plot(self, **style: Unpack[Style]) -> go.Figure:
-        """DUD's score by layer, over the median and spread of right answers. It takes `width`, `font` and `names`."""
+        """DUD's score by layer, over the median and spread of right answers. `style` is a `plots.Style`."""
         return verdict_profile(self, **style)
 
     def _repr_html_(self) -> str:

@@ -83,7 +83,8 @@ class TunedLens:
             model: From `mechuq.load`, or a TransformerBridge or HookedTransformer.
             texts: Texts, or token ids. Without them, the model samples its own, each from a random first token.
             layers: Those to translate, as in "20-30". The default is all.
-            tokens: The most to fit on. The default is all of the texts, or else 4 times `d_model`.
+            tokens: The most to fit on. The default is all of the texts, or else 4 times `d_model`. Sampled texts
+                have up to 32 tokens each, and are not cut.
             seed: Fixes the sampled texts.
         """
         wrapped = as_model(model)

@@ -1,9 +1,9 @@
 """`fused`: one probe on the token likelihoods and on what other methods, its parts, have stored.
 
 Its features are blocks, end to end: the answer's surprisal, its token likelihoods, and then one for each part.
-The parts are the first that the run holds of `flue` and `flue_mean`; of `dud_gradient`, `dud_answer` and `dud`, whose
-`log_effects` it takes; and of `linear_probe` and `saplma`. `--set 'fused.parts=["flue"]'` names others. Tokens are
-pooled by their mean, maximum, minimum, sum, first and last. Its cost is that of its parts together.
+The parts are the first that the run holds of `flue`, `flue_mean` and `flue_tuned`; of `dud_gradient`, `dud_answer` and
+`dud`, whose `log_effects` it takes; and of `linear_probe` and `saplma`. `--set 'fused.parts=["flue"]'` names others.
+Tokens are pooled by their mean, maximum, minimum, sum, first and last. Its cost is that of its parts together.
 
 `run.with_fused()` and `mechuq fit --method fused` work on a run that was made without it.
 A run stores nothing for it: `add_parts` plans the parts, and `Fusion` joins their results when the run is read.

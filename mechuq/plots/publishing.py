@@ -36,8 +36,8 @@ def publish(
     """Store the numbers behind every figure and table of the runs' report in `out`, and draw the main ones there.
 
     Questions, answers and tokens are left out, so the folder can be shared whatever a dataset's licence. The runs
-    that it already holds must be among these, or be named in `replace`. `width`, `font` and `names` are those of the
-    plots, and are kept for `redraw`.
+    that it already holds must be among these, or be named in `replace`. The `style` is that of a report, and is kept
+    for `redraw`.
     """
     found, folder = as_runs(runs), _checked(out, formats, style)
     earlier = _published(folder)
@@ -98,7 +98,7 @@ def redraw(
         formats: Those in which to draw.
         everything: Also draw each run's own figures and tables. A folder of format version 1 always has them.
         out: Where to draw. The default is the folder itself.
-        style: A `width`, a `font` or `names`, in place of those with which it was published.
+        style: A `width`, `font`, `font_size` or `names`, in place of those with which it was published.
     """
     folder, target = Path(folder).expanduser(), Path(folder if out is None else out).expanduser()
     if target.resolve() != folder.resolve() and stored.exists(target):

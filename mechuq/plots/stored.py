@@ -1,7 +1,7 @@
 """The `numbers/` of a published folder, in every version. Nothing else knows the older ones.
 
 Version 2, which is written:
-    contents.json    the format version, the analyses, and the width, font and names with which they are drawn
+    contents.json    the format version, the analyses, and the style with which they are drawn
     <name>.parquet   a table of `Numbers`
 Version 1, which is still drawn:
     contents.json    the format version, and each item's name, section, title, caption and kind of figure
