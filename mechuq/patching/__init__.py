@@ -2,6 +2,7 @@
 
 sweep       `patch`, which turns its arguments into a `grid` of cells and a trial for each prompt and draw
 prompts     texts, chats and padded batches as tokens; `corruption` gives their noised or ablated counterparts
+alignment   the columns by which the tokens of several prompts line up
 pairs       each prompt with its counterpart, token by token; `read_pairs` and `measure`
 trials      the pass that is patched and the source of its patches, read once for a batch of trials
 exact       each cell's effect, by `branches` of the recorded pass, and by the plain loop that defines it

@@ -17,8 +17,8 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.hooks import Edit
 from mechuq.model.device import send
 from mechuq.model.prompts import SPANS
+from mechuq.patching.alignment import Alignment, Columns
 from mechuq.patching.branches import recorded
-from mechuq.patching.grid import Alignment, Columns
 from mechuq.patching.prompts import Tokens, Words, tokenised
 from mechuq.patching.trials import tokens_held
 

@@ -18,11 +18,12 @@ from mechuq.hooks.sites import BY_HEAD
 from mechuq.metrics import Metric, measures
 from mechuq.model.lens import Lens
 from mechuq.model.precision import in_float32, is_widening
+from mechuq.patching.alignment import Alignment, Columns
 from mechuq.patching.corruption import mean_activations, mean_columns
 from mechuq.patching.directions import Directions
 from mechuq.patching.estimates import gradient_effects, gradient_sites, mean_splits
 from mechuq.patching.exact import exact_effects, plain_effects
-from mechuq.patching.grid import Alignment, Columns, Grid
+from mechuq.patching.grid import Grid
 from mechuq.patching.pairs import Pair, paired, require_one_shape
 from mechuq.patching.prompts import token_texts
 from mechuq.patching.receivers import Path

@@ -25,8 +25,9 @@ from mechuq.engine.projection import fixed_weights
 from mechuq.engine.reading import shares_prefixes
 from mechuq.engine.rows import BySite
 from mechuq.metrics import Measure
+from mechuq.patching.alignment import Columns
 from mechuq.patching.branches import Trunk, recorded, trunks
-from mechuq.patching.grid import Columns, Grid
+from mechuq.patching.grid import Grid
 
 _HELD = 3  # copies of each site: the source's, the unpatched pass's or its branches', and those inside a pass
 _PASSES_WORTH_A_LAYOUT = 2
