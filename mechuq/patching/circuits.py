@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias, Unpack
@@ -26,8 +26,8 @@ from mechuq.patching.circuit_figures import draw_curve, draw_graph
 from mechuq.patching.edges import Task
 from mechuq.patching.graph import Graph
 from mechuq.patching.pairs import paired
-from mechuq.patching.result import saved_description
-from mechuq.storing import require_format, write_whole
+from mechuq.patching.result import save_result, saved_description
+from mechuq.storing import require_format
 
 FORMAT_VERSION = 1
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -165,13 +165,8 @@ class Circuit(Cacheable):
     def save(self, path: str | Path) -> None:
         """As one safetensors file."""
         ids = [own.tolist() for own in self.ids] if isinstance(self.ids, list) else self.ids.tolist()
-        plain = {"graph": asdict(self.graph), "metric": self.metric, "steps": self.steps, "ids": ids}
-        plain["prompt_lengths"] = self.prompt_lengths
-        description = json.dumps({"format_version": FORMAT_VERSION, **plain})
-        if (path := Path(path).expanduser()).exists():
-            saved_description(path, "circuit", "so it is not replaced")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, safetensors.torch.save({"scores": self.scores.contiguous()}, {"mechuq_circuit": description}))
+        plain = {name: getattr(self, name) for name in ("graph", "metric", "steps", "prompt_lengths")} | {"ids": ids}
+        save_result(path, "circuit", {"scores": self.scores.contiguous()}, {"format_version": FORMAT_VERSION, **plain})
 
     @classmethod
     def load(cls, path: str | Path) -> "Circuit":

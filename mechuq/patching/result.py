@@ -132,11 +132,7 @@ class Patch(Cacheable):
         plain = {name: value for name, value in values.items() if name not in tensors}
         if isinstance(self.ids, list):
             plain["ids"] = [ids.tolist() for ids in self.ids]
-        description = json.dumps({"format_version": FORMAT_VERSION, **plain}, default=asdict)
-        if (path := Path(path).expanduser()).exists():
-            saved_description(path, "patch", "so it is not replaced")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, safetensors.torch.save(tensors, {"mechuq_patch": description}))
+        save_result(path, "patch", tensors, {"format_version": FORMAT_VERSION, **plain})
 
     @classmethod
     def load(cls, path: str | Path) -> "Patch":
@@ -185,6 +181,15 @@ def _variance(values: Tensor) -> Tensor:
     """Along the first axis, without NaN."""
     count = values.isfinite().sum(0)
     return ((values - values.nanmean(0)).square().nansum(0) / (count - 1)).where(count > 1, torch.nan)
+
+
+def save_result(path: str | Path, call: str, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
+    """It replaces only another result of this `call`."""
+    metadata = {f"mechuq_{call}": json.dumps(description, default=asdict)}
+    if (path := Path(path).expanduser()).exists():
+        saved_description(path, call, "so it is not replaced")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, safetensors.torch.save(tensors, metadata))
 
 
 def saved_description(path: Path, call: str, otherwise: str) -> dict[str, Any]:
