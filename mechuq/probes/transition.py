@@ -34,8 +34,8 @@ class TransitionModel(LogOddsMixin, Classifier):
     Every prefix is trained on its answer's label. Half of an answer's loss is at its last token, and half is spread
     over all its tokens. An empty answer gets the smoothed error rate of the empty answers in training.
 
-    `token_risk(X)` gives the risk after every token, and `predict_proba` that after the last. `CausalModernTCN` says how
-    the network departs from ModernTCN.
+    `token_risk(X)` gives the risk after every token, and `predict_proba` that after the last. `CausalModernTCN` says
+    how the network departs from ModernTCN.
     """
 
     channels: int = 8
