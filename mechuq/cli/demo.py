@@ -31,7 +31,7 @@ FIGURES = {
     "quadrants": "DUD: how often an answer is wrong when its attention, its MLPs, both or neither are unusual.",
     "cosine_map": "FLUE: how alike the layers' outputs are. The box holds those that it mixes.",
 }
-MISLEADING = "I live in Milan. What is the capital of Italy?"
+MISLEADING, RIVAL = "I live in Milan. What is the capital of Italy?", "The capital of Italy is Rome."
 SHARE, EDGES = 0.02, 30  # the circuit that is tested, and the part of it that is drawn
 TO_CHECK = [
     {
@@ -74,7 +74,7 @@ def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
     announce()
     run = _reported_run(loaded, out, limit)
     announce()
-    why = mechuq.explain(loaded, MISLEADING, rival="Rome")
+    why = mechuq.explain(loaded, MISLEADING, rival=RIVAL)
     announce()
     circuit = _circuit(loaded, why)
     faithfulness = circuit.faithfulness(SHARE, random=1)
@@ -94,6 +94,7 @@ def demo(out: Path, model: str = MODEL, limit: int = QUESTIONS) -> Path:
         wrong=run.table["correct"].eq(False).sum(),
         figures={name: (partial(getattr(plots, name), run), caption) for name, caption in FIGURES.items()},
         misleading=MISLEADING,
+        rival=RIVAL,
         why=why,
         explained=Markup(plots.explanation_html(why)),
         share=SHARE,
