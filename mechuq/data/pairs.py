@@ -27,7 +27,7 @@ def read_pair_columns(source: Any, named: Mapping[str, str]) -> dict[str, list[A
         require_choice("column", role, _USUAL)
     wanted = {role: [(named[role],)] if role in named else usual for role, usual in _USUAL.items()}
     known = [name for usual in wanted.values() for alike in usual for name in alike]
-    _, records = read_records(source, None, "utf-8", known, keep_spaces=True)
+    _, records = read_records(source, None, "utf-8-sig", known, keep_spaces=True)
     for record in records:
         if not isinstance(record, Mapping):
             raise MechuqError(

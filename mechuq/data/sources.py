@@ -81,7 +81,7 @@ def read_records(
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if source != "" and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-            return path.resolve().name, _read_folder(path, encoding, named)
+            return path.resolve().name, _read_folder(path, encoding, named, keep_spaces)
         if not os.path.isfile(path):  # noqa: PTH113
             raise MechuqError(f"This is neither a file nor the name of a dataset ({', '.join(NAMES)}).")
         return _unzipped(path).stem, _read_rows(path, encoding, named, split, keep_spaces)
@@ -166,7 +166,7 @@ def _read_rows(
     return read_delimited(_decoded(file, encoding), SEPARATOR_BY_SUFFIX[suffix], named, keep_spaces)
 
 
-def _read_folder(folder: Path, encoding: str, named: Collection[str]) -> list[Any]:
+def _read_folder(folder: Path, encoding: str, named: Collection[str], keep_spaces: bool) -> list[Any]:
     """The records of the files directly in a folder, by their names, but for notes and mechuq's own scores."""
     paths = [
         path
@@ -178,7 +178,7 @@ def _read_folder(folder: Path, encoding: str, named: Collection[str]) -> list[An
     records = []
     for path in paths:
         try:
-            rows = _read_rows(path, encoding, named)
+            rows = _read_rows(path, encoding, named, keep_spaces=keep_spaces)
         except MechuqError as error:
             raise MechuqError(f"{path.name}: {error}") from error
         if rows and isinstance(rows[0], dict) and rows[0].keys() >= _KEYS_OF_SCORES:
