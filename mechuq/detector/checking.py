@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import regex
 from scipy.ndimage import uniform_filter1d
 
 from mechuq.data import Example, lone_response, read_responses
 from mechuq.data.example import require_usable
 from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
 from mechuq.detector.applying import failure
+from mechuq.detector.claims import original_of, settled
 from mechuq.detector.detector import Detector
+from mechuq.detector.language import is_foreign
+from mechuq.detector.markup import Plain
 from mechuq.detector.score_files import CHECK_COLUMNS, Journal
-from mechuq.detector.verdict import Evidence, Verdict, marked
+from mechuq.detector.verdict import Evidence, Span, Verdict, marked
 from mechuq.engine import memory
 from mechuq.engine.model import Model, as_model, load
 from mechuq.engine.projection import fixed_weights
@@ -30,7 +32,7 @@ from mechuq.methods.token_probe import token_features
 from mechuq.model.chats import Message
 from mechuq.model.fingerprint import other_model
 from mechuq.model.lens import Lens
-from mechuq.probes.tokens import Marks, Values
+from mechuq.probes.tokens import Marks, TokenLabels, Tokens, Values
 from mechuq.runs.manifest import describe_model
 from mechuq.storing import Row
 
@@ -38,6 +40,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 UNGROUNDED_WINDOW = 21
 _UNGROUNDED_THRESHOLD = 0.22  # for the best F1 on RAGTruth, with either SmolLM2
 _CHARACTERS_AT_ONCE = 8000
+_RULES = 1  # raise it when markup, claims or language change, so that no earlier work is resumed
 
 _SHIPPED_TRAINING = "The detector was trained on {n:,} English responses in {dataset}: QA, summaries and data-to-text."
 _NO_SOURCE = (
@@ -51,7 +54,10 @@ _IN_PARTS = (
     "The source is too long to read at once, so it was read in parts, and each sentence got the one that fits it best."
 )
 _OWN_SOURCE = "No context or tool result was given, so the prompt itself was taken as the source."
-_NOT_LATIN = "The detector was trained on English, and this answer is in another script."
+_NOT_ENGLISH = (
+    "The {} is not in English, the only language that the detector was measured on, so the answer gets no risk: "
+    "translate it, or fit your own detector."
+)
 
 
 def check(
@@ -64,7 +70,7 @@ def check(
 ) -> Verdict:
     """Mark the words of an answer that its source does not support, and give the chance that there are any.
 
-    With no source, the verdict's `risk` is None, and its `warnings` say why.
+    With no source, or in another language than English, the verdict's `risk` is None, and its `warnings` say why.
 
     Args:
         question: A text, a chat, or a request with `messages`. A chat may hold tool results, and end with the answer.
@@ -132,8 +138,8 @@ class Checker:
         """As `mechuq.check`."""
         example = lone_response(question, answer, context)
         source, answer = Source.of(example), _answer_of(example)
-        if not source.has_facts(answer):
-            return Verdict(answer, None, None, [], warnings=[_NO_SOURCE])
+        if refusal := self._refusal(source, answer):
+            return Verdict(answer, None, None, [], warnings=[refusal])
         return self._verdicts(source, [answer], self.is_trained)[0]
 
     def check_file(self, examples: Any, work: str | Path | Journal | None = None, progress: bool = True) -> list[Row]:
@@ -144,6 +150,8 @@ class Checker:
             raise MechuqError("The data has no responses to check: name their column with the columns option.")
         journal, description = Journal.at(work), self._description()
         setup, scoring = [description], partial(self._scoring, self._is_trained(description))
+        if self._is_shipped:
+            setup.append({"rules": _RULES})
         if self.model.has_user_hooks or self.model.edits:  # what they do is unknown, so no earlier work stands
             setup.append({"call": uuid.uuid4().hex})
         with fixed_weights():
@@ -171,12 +179,23 @@ class Checker:
             raise MechuqError(f"This detector was fitted for {difference}, and not for {self.model.name}.")
         return not difference
 
+    def _refusal(self, source: Source, answer: str) -> str | None:
+        """Why an answer gets no risk. Your own detector may know any language."""
+        if self._is_shipped:
+            for name, text in {"answer": Plain.of(answer).text, "source": source.text}.items():
+                if is_foreign(text):
+                    return _NOT_ENGLISH.format(name)
+        return None if source.has_facts(answer) else _NO_SOURCE
+
     def _scoring(self, is_trained: bool, examples: Sequence[Example]) -> Iterator[tuple[int, Row]]:
         """Answers to one source are read together."""
         by_source = defaultdict(list)
         for index, example in enumerate(examples):
             try:
-                source, answer = _checkable(example)
+                answer = _answer_of(example)
+                require_usable(example, "It")
+                if refusal := self._refusal(source := Source.of(example), answer):
+                    raise MechuqError(refusal)
             except Exception as error:
                 yield index, _record(example, error)
             else:
@@ -197,42 +216,71 @@ class Checker:
         return [self._verdicts_or_errors(source, [answer], is_trained)[0] for answer in answers]
 
     def _verdicts(self, source: Source, answers: Sequence[str], is_trained: bool) -> list[Verdict]:
-        ids = [response_ids(self.model, answer) for answer in answers]
+        """Your own detector gets each answer whole, as it did in its run."""
+        plain = [Plain.of(answer, keeps_markup=not self._is_shipped) for answer in answers]
+        ids = [response_ids(self.model, answer.text) for answer in plain]
         found = contrast(self.model, source, ids, self.detector.recipe.method["prepared"] if is_trained else [0])
         tokens = [self.model.text.pieces(own.tolist()) for own in ids]
-        return [self._verdict(source, is_trained, *each) for each in zip(answers, tokens, found, strict=True)]
+        return [self._verdict(source, is_trained, *each) for each in zip(plain, tokens, found, strict=True)]
 
-    def _verdict(self, source: Source, is_trained: bool, answer: str, tokens: list[str], found: Contrast) -> Verdict:
+    def _verdict(self, source: Source, is_trained: bool, answer: Plain, tokens: list[str], found: Contrast) -> Verdict:
         if not np.isfinite(found.likelihoods).all():
             raise MechuqError(f"The reader's values are not finite in {self.model.dtype}: try a wider dtype.")
         sentences = sentence_spans(tokens)
+        judged = _judged(source, answer.text, tokens) if self._is_shipped else np.ones(len(tokens), dtype=bool)
         if is_trained:
-            method, marks = "token_probe", self.detector.scorer.marks(token_features(source, tokens, found))
+            method, marks = "token_probe", self._marks(token_features(source, tokens, found), judged, sentences)
         else:
-            values = ungrounded(source, tokens, found)
+            values = ungrounded(source, tokens, found, judged)
             by_sentence = np.array([values[span].max() for span in sentences])
             method, marks = "ungrounded", Marks(values.max(), by_sentence, values, _UNGROUNDED_THRESHOLD)
         doubts = {
             _IN_PARTS: found.parts > 1,
             _OWN_SOURCE: source.is_the_prompt,
-            _NOT_LATIN: is_trained and self._is_shipped and not _is_latin(answer),
             _OTHER_READER.format(self.detector.recipe.model["name"]): not is_trained,
         }
-        cited = [source.sentences[index] for index in evidence_of(source, tokens, found, sentences)]
-        return replace(
-            marked(answer, tokens, method, marks),
-            warnings=[doubt for doubt, applies in doubts.items() if applies],
-            evidence=[Evidence(start, end, source.text[start:end]) for start, end in cited],
-            source=source.text,
-        )
+        verdict, evidence = marked(answer.text, tokens, method, marks), []
+        cited = (source.sentences[index] for index in evidence_of(source, tokens, found, sentences))
+        for (first, last), span, own in zip(verdict.sentence_offsets, sentences, cited, strict=True):
+            is_marked = any(one.start < last and first < one.end for one in verdict.spans)
+            place = own if judged[span].any() else original_of(source, answer.text[first:last])
+            start, end = place if place and not is_marked else (0, 0)
+            evidence.append(Evidence(start, end, source.text[start:end]))
+        notes = [doubt for doubt, applies in doubts.items() if applies]
+        return _as_given(replace(verdict, warnings=notes, evidence=evidence, source=source.text), answer)
+
+    def _marks(self, features: Tokens, judged: TokenLabels, sentences: Sequence[slice]) -> Marks:
+        """The probe sees only the tokens that are judged, and the others have no risk."""
+        owner = np.repeat(np.arange(len(sentences)), [span.stop - span.start for span in sentences])[judged]
+        features = features[judged]
+        features[:, 0] = np.diff(owner, prepend=-1) > 0  # where a sentence opens
+        own = self.detector.scorer.marks(features)
+        by_sentence, by_token = np.zeros(len(sentences)), np.zeros(len(judged))
+        by_sentence[np.unique(owner)], by_token[judged] = own.sentences, own.tokens
+        return Marks(own.answer if judged.any() else 0, by_sentence, by_token, own.threshold)
 
 
-def ungrounded(source: Source, tokens: Sequence[str], found: Contrast) -> Values:
+def _judged(source: Source, answer: str, tokens: Sequence[str]) -> TokenLabels:
+    """The tokens that may be part of an unsupported claim."""
+    is_open = np.ones(len(answer), dtype=bool)
+    for start, end in settled(source, answer):
+        is_open[start : len(answer) - len(answer[end:].lstrip())] = False
+    return is_open[(token_offsets(tokens, answer)[:, 1] - 1).clip(0)]
+
+
+def _as_given(verdict: Verdict, answer: Plain) -> Verdict:
+    """With offsets that count the markup too."""
+    text, bounds = answer.given, [answer.around(*own) for own in verdict.sentence_offsets]
+    spans = [Span(a, b, one.risk, text[a:b]) for one in verdict.spans for a, b in answer.pieces(one.start, one.end)]
+    return replace(verdict, answer=text, spans=spans, sentences=[text[a:b] for a, b in bounds], sentence_offsets=bounds)
+
+
+def ungrounded(source: Source, tokens: Sequence[str], found: Contrast, judged: TokenLabels | bool = True) -> Values:
     """An untrained score: the share of nearby tokens that are content words which the source neither has nor helps."""
     text = "".join(tokens)
     is_new = word_features(source, text, token_offsets(tokens, text))[:, WORDS.index("new_content")]
     unchanged = np.exp(-found.likelihoods[:, LIKELIHOODS.index("kl")].astype(float).clip(0))
-    return uniform_filter1d(is_new * unchanged, UNGROUNDED_WINDOW, mode="nearest").clip(0, 1)
+    return uniform_filter1d(is_new * unchanged * judged, UNGROUNDED_WINDOW, mode="nearest").clip(0, 1) * judged
 
 
 def evidence_of(source: Source, tokens: Sequence[str], found: Contrast, sentences: Sequence[slice]) -> list[int]:
@@ -261,20 +309,8 @@ def _answer_of(example: Example) -> str:
     return example.response_lead + example.response
 
 
-def _checkable(example: Example) -> tuple[Source, str]:
-    answer = _answer_of(example)
-    require_usable(example, "It")
-    if not (source := Source.of(example)).has_facts(answer):
-        raise MechuqError(_NO_SOURCE)
-    return source, answer
-
-
 def _record(example: Example, found: Verdict | Exception) -> Row:
     answer = example.response and example.response_lead + example.response
     empty: Row = {"question": example.question, "answer": answer, "spans": [], "sentences": [], "warnings": []}
     own = found.to_dict() if isinstance(found, Verdict) else failure(found)
     return dict.fromkeys(CHECK_COLUMNS) | empty | own
-
-
-def _is_latin(text: str) -> bool:
-    return 2 * len(regex.findall(r"\p{Latin}", text)) >= len(regex.findall(r"\p{L}", text))

@@ -40,9 +40,9 @@ class Verdict:
 
     Attributes:
         answer: Its text.
-        risk: The calibrated chance, strictly between 0 and 1. None where `check` has no source.
+        risk: The calibrated chance, strictly between 0 and 1. None where `check` has no source, or no English.
         method: The detector's.
-        tokens: The text of each token.
+        tokens: The text of each token. `check` reads an answer without its markup.
         token_risk: For FLUE, the risk of the answer up to each token. For the others, that of each token alone.
         sentences: The text of each sentence.
         sentence_risk: The risk of each, as if it were the whole answer. None where `token_risk` is.
@@ -53,7 +53,8 @@ class Verdict:
             answers, their `spread`, and the `deviation` in units of that.
         spans: For `check` and `token_probe`, the words that are marked as unsupported.
         sentence_offsets: For those, the start and end of each sentence in the answer.
-        evidence: For `check`, the sentence of the source that each sentence leans on most.
+        evidence: For `check`, the sentence of the source that each sentence leans on most. It is empty for a sentence
+            that is marked, or that states no fact.
         source: What the answer was checked against, as the reader saw it.
     """
 
@@ -76,7 +77,7 @@ class Verdict:
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `mechuq check` writes it."""
         risks = [] if self.sentence_risk is None else self.sentence_risk.astype(float).round(_DIGITS).tolist()
-        evidence: list[Any] = [one._asdict() for one in self.evidence] or [None] * len(risks)
+        evidence = [one._asdict() if one.text else None for one in self.evidence] or [None] * len(risks)
         sentences = [
             {"start": start, "end": end, "risk": risk, "text": self.answer[start:end], "evidence": cited}
             for (start, end), risk, cited in zip(self.sentence_offsets, risks, evidence, strict=False)

@@ -314,7 +314,8 @@ def test_a_click_on_a_sentence_shows_its_evidence_on_the_page_and_in_a_notebook(
             )
             for index, sentence in enumerate(wrong["sentences"]):
                 first.locator(".sentence").nth(index).click()
-                assert first.locator(".source .on").text_content() == sentence["evidence"]["text"]
+                cited = [sentence["evidence"]["text"]] if sentence["evidence"] else []
+                assert first.locator(".source .on").all_text_contents() == cited
                 assert f"{sentence['risk']:.2f}" in first.locator(".chosen").text_content()
         assert not problems
 
@@ -335,4 +336,4 @@ def test_the_shipped_detector_marks_an_invented_claim_and_cites_a_true_one():
     )
     assert wrong.method == "token_probe" and not wrong.warnings and right.risk < 0.3 < wrong.risk
     assert any("observatory" in span.text for span in wrong.spans) and not right.spans
-    assert wrong.evidence[0].text.startswith(("It is closed", "Members can"))
+    assert wrong.evidence[0].text.startswith(("It is closed", "Members can")) and not wrong.evidence[1].text
