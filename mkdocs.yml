@@ -13,6 +13,7 @@ nav:
   - Inside a model:
       - explain.md
       - patching.md
+      - circuits.md
   - Comparing methods:
       - runs.md
       - methods.md
