@@ -44,6 +44,7 @@ FORMAT_VERSION = 1
 TOKENS_PER_DIMENSION = 4
 # The lengths of a sampled text and of a piece of a given one, and how many tokens' states are held at once.
 _SAMPLED, _PIECE, _AT_ONCE = 32, 256, 4096
+_FIT_BYTES = 2**31
 Text = str | Sequence[int] | Int[Tensor, " pos"]
 
 
@@ -169,6 +170,15 @@ def require_lens(lens: Any, model: Model) -> None:
         raise MechuqError(f"lens takes a TunedLens, from TunedLens.fit or TunedLens.load, not a {type(lens).__name__}.")
 
 
+def affordable_layers(model: Model, needed: Iterable[int]) -> list[int]:
+    """The needed layers, and as many others, evenly spaced, as a fit has memory for."""
+    below, needed = range(model.n_layers - 1), {*needed}
+    spare = _FIT_BYTES // (3 * 4 * model.d_model**2) - len(needed & {*below})  # three matrices a layer, in float32
+    others = [layer for layer in below if layer not in needed]
+    places = np.linspace(len(others) - 1, 0, max(0, min(spare, len(others)))).round().astype(int)
+    return sorted({*needed, *(others[place] for place in places)})
+
+
 @torch.no_grad()
 def named(model: Model, states: States) -> Float[Tensor, " layer"]:
     """For each layer, the share of the tokens at which its likeliest token is the last layer's."""
@@ -236,12 +246,12 @@ def _as_its_weights_are(model: Model) -> Iterator[None]:
 
 def _sampled(model: Model, layers: Sequence[int], tokens: int, seed: int) -> Iterator[States]:
     """From the passes that sample the texts. Each has a seed of its own, so the size of a batch changes none."""
-    decoding = Decoding(min(_SAMPLED, model.window - 1), multiline=True)
+    decoding = Decoding(min(_SAMPLED, model.window - 1 - len(_bos(model))), multiline=True)
     vocabulary = min(len(model.tokenizer), model.lens.cfg.d_vocab)
     seeds = np.random.default_rng(seed).integers(2**31, size=math.ceil(tokens / decoding.max_new_tokens)).tolist()
     at_once = min(memory.answers_at_once(model, _SAMPLED), _AT_ONCE // _SAMPLED)
     for some in memory.in_groups(seeds, lambda _: 1, at_once):
-        firsts = [Prompt(torch.tensor([own % vocabulary])) for own in some]
+        firsts = [Prompt(torch.tensor([*_bos(model), own % vocabulary])) for own in some]
         starts = prefill(model, firsts, room=len(some) * decoding.max_new_tokens)
         generation = Generation(
             model, starts, decoding, TemperatureSampler(model, decoding, some, 1, 1.0), Record(layers)
@@ -262,7 +272,7 @@ def _read(model: Model, layers: Sequence[int], texts: Iterable[Text], most: int 
 
 
 def _pieces(model: Model, texts: Iterable[Text], left: float) -> Iterator[Int[Tensor, " pos"]]:
-    bos, length = [model.tokenizer.bos_token_id] * model.text.adds_bos, min(_PIECE, model.window)
+    bos, length = _bos(model), min(_PIECE, model.window)
     for text in texts:
         start, ids = (bos, model.text.encode(model.text.escape(text))[0]) if isinstance(text, str) else ([], _ids(text))
         require_in_vocabulary(model.lens, ids, "A text for the lens")
@@ -272,6 +282,10 @@ def _pieces(model: Model, texts: Iterable[Text], left: float) -> Iterator[Int[Te
                 yield torch.tensor(piece)
             if not (left := left - (len(piece) - 1)):
                 return
+
+
+def _bos(model: Model) -> list[int]:
+    return [model.tokenizer.bos_token_id] if model.text.adds_bos else []
 
 
 def _ids(text: Any) -> list[int]:

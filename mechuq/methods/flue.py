@@ -16,7 +16,7 @@ from mechuq.errors import MechuqError, require_choice
 from mechuq.flue.layers import LayerBlock as Block
 from mechuq.flue.layers import Similarity, States, choose_block, cosines, last_two
 from mechuq.flue.sampler import block_sizes, measure_tokens, sweep, warn_of_doubts
-from mechuq.flue.tuned import TunedLens, named, require_lens
+from mechuq.flue.tuned import TunedLens, affordable_layers, named, require_lens
 from mechuq.hooks import MEASURES, Mixer
 from mechuq.methods.batch import Need, cases_of
 from mechuq.methods.likelihood import or_uniform
@@ -62,11 +62,14 @@ def _fit_lens(session: Session, layers: Any, lens: Any, lens_tokens: Any, **sett
     if lens is not None and (not isinstance(lens, str) or lens_tokens is not None):
         raise MechuqError("flue_tuned takes the path of a saved lens, or the lens_tokens to fit one on, or neither.")
     prepared = _choose_layers(session, last_two(model.n_layers) if layers is None else layers, **settings)
+    block = prepared["layers"] or range(model.n_layers)
     if lens is None:
-        tuned = session.once(("lens", repr(lens_tokens)), lambda: TunedLens.fit(model, tokens=lens_tokens))
+        fitted = affordable_layers(model, block)  # the others serve only to count what each layer names
+        fit = partial(TunedLens.fit, model, layers=fitted, tokens=lens_tokens)
+        tuned = session.once(("lens", repr(lens_tokens), *fitted), fit)
     else:
         require_lens(tuned := TunedLens.load(lens), model)
-    mixed = tuned.only(prepared["layers"] or range(model.n_layers))
+    mixed = tuned.only(block)
     states, known = _calibration(session, settings["calibration_examples"]).states, [*tuned.layers, model.n_layers - 1]
     shares = dict(zip(known, named(model, tuned.translate(states[:, known], known)).tolist(), strict=True))
     prepared["named"]["tuned"] = [shares.get(layer) for layer in range(model.n_layers)]

@@ -99,6 +99,7 @@ def _register(plan: Plan, session: Session, acting: Interventions) -> dict[str, 
                 prepare = config.method.prepare
                 prepared = plan.folder.add_prepared(prepare(session, **config.settings)) if prepare else None
                 stored[config.name] = replace(config, prepared=prepared).to_json()
+        plan.folder.prune_prepared(manifest)
     read = plan.folder.with_prepared
     return {config.name: replace(config, prepared=read(stored[config.name]["prepared"])) for config in plan.methods}
 

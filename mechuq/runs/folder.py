@@ -101,8 +101,9 @@ LABELS = pa.schema(
 _LATER_DEFAULTS = {key: value for key, value in vars(Example("", "")).items() if key not in FIRST_FIELDS}
 MANIFEST = "manifest.json"
 PREPARED, _ARRAY = "prepared", "$prepared"
+_PREPARED_FILES = f"{PREPARED}/{'[0-9a-f]' * 16}.safetensors"
 _OWN_FILES = (
-    "results/[0-9]*-*.*", "answers/[0-9]*-*.*", "*s/.*.tmp", f"{PREPARED}/{'[0-9a-f]' * 16}.safetensors",
+    "results/[0-9]*-*.*", "answers/[0-9]*-*.*", "*s/.*.tmp", _PREPARED_FILES,
     f"{PREPARED}/.*.tmp", f".{MANIFEST}.*.tmp", MANIFEST, ".[cm]*.lock",
 )  # fmt: skip
 
@@ -209,6 +210,13 @@ class Folder:
             return safetensors.numpy.load(file)["array"]
 
         return json.loads(json.dumps(stored), object_hook=read)
+
+    def prune_prepared(self, manifest: Mapping[str, Any]) -> None:
+        """Delete the arrays that no method names any longer."""
+        named = json.dumps(manifest["methods"])
+        for path in self.path.glob(_PREPARED_FILES):
+            if path.stem not in named:
+                path.unlink()
 
     def _prepared_path(self, name: str) -> Path:
         return self.path / PREPARED / f"{Path(name).name}.safetensors"

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -188,3 +189,27 @@ def test_a_detector_holds_the_lens_and_needs_no_run(run_in, model, lens, tmp_pat
     )
     with pytest.raises(MechuqError, match="flue_tuned with lens="):
         detector.score_run(other)
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_sampled_texts_start_as_the_models_own_input_does(model, monkeypatch, adds_bos):
+    seen, prefill = [], tuned.prefill
+    monkeypatch.setattr(model.text, "adds_bos", adds_bos)
+    monkeypatch.setattr(
+        tuned, "prefill", lambda own, firsts, **room: seen.extend(firsts) or prefill(own, firsts, **room)
+    )
+    TunedLens.fit(model, tokens=64)
+    assert [first.ids[:-1].tolist() for first in seen] == [[model.tokenizer.bos_token_id] * adds_bos] * 2
+
+
+def test_a_large_model_fits_only_some_layers_and_recompute_leaves_one_lens(run_in, monkeypatch):
+    sized = [SimpleNamespace(n_layers=count, d_model=size) for count, size in ((32, 960), (32, 4096), (80, 16384))]
+    small, large, huge = (tuned.affordable_layers(one, [one.n_layers - 2, one.n_layers - 1]) for one in sized)
+    assert small == list(range(32)) and large == [0, 4, 7, 11, 14, 18, 22, 25, 29, 30, 31] and huge == [78, 79]
+
+    run_in(methods=["flue_tuned"], settings={"flue_tuned": QUICK}, shots=0, limit=1)
+    monkeypatch.setattr(tuned, "_FIT_BYTES", 0)
+    settings = {"flue_tuned": QUICK | {"lens_tokens": 64}}
+    run = run_in(methods=["flue_tuned"], settings=settings, recompute=["flue_tuned"], limit=1)
+    assert layer_similarity(run)["named_tuned"].isna().tolist() == [True, True, False, False]
+    assert len([*(run.path / "prepared").iterdir()]) == 1
