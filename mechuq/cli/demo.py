@@ -29,7 +29,7 @@ FIGURES = {
     "restoration_curves": "DUD: what restoring each layer's attention or MLP gives back, in right and wrong answers.",
     "layer_auroc": "DUD: how well each layer's score alone tells wrong answers from right ones. 0.5 is guessing.",
     "quadrants": "DUD: how often an answer is wrong when its attention, its MLPs, both or neither are unusual.",
-    "cosine_map": "FLUE: how alike the layers' outputs are. The box holds those that it mixes.",
+    "cosine_map": "FLUE: how often each layer names the model's token, and how alike they are. It mixes the box.",
 }
 MISLEADING, RIVAL = "I live in Milan. What is the capital of Italy?", "The capital of Italy is Rome."
 SHARE, EDGES = 0.02, 30  # the circuit that is tested, and the part of it that is drawn

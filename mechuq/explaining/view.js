@@ -104,7 +104,9 @@ for (const view of document.querySelectorAll(".mechuq-explain[data-explanation]:
     const holder = add(part, "div", "prompt");
     const cells = stretches.map(([start, stop], place) => {
       add(holder, "span", "fixed", joined(stretches[place - 1]?.[1] ?? 0, start));
-      const cell = add(holder, "span", "stretch", joined(start, stop));
+      const [, space, text] = joined(start, stop).match(/^( ?)(.+)$/s) ?? []; // a space would stay on the line before
+      holder.append(space ?? "");
+      const cell = add(holder, "span", "stretch", text);
       cell.title = signed(effects[place]);
       shade(cell, effects[place], top);
       return cell;
