@@ -51,7 +51,8 @@ def deciding_token(tokens: Sequence[str], log_probs: Sequence[float], question: 
     The other tokens of a name mostly spell it out, and the words around it mostly repeat the question.
     """
     text = "".join(tokens)
-    chosen = _new_name(text, question) or _new_words(text, question) or words_of(text)
+    repeated = [word for name in _new_names(text, "") for word in name]  # as when the question offers the options
+    chosen = _new_name(text, question) or _new_words(text, question) or repeated or words_of(text)
     starts, ends = token_offsets(tokens, text).T
     inside = sum(((starts < word.end) & (ends > word.start) for word in chosen), np.zeros(len(tokens))) > 0
     return int(np.where(inside | ~inside.any(), log_probs, np.inf).argmin())
@@ -78,12 +79,16 @@ def _new_words(text: str, question: str) -> list[Word]:
 
 
 def _new_name(text: str, question: str) -> list[Word]:
+    return next(iter(_new_names(text, question)), [])
+
+
+def _new_names(text: str, question: str) -> list[list[Word]]:
     words, new = words_of(text), set(_new_words(text, question))
     runs = groupby(words, lambda word: word in new and not text[word.start].islower())
     names = [list(run) for is_name, run in runs if is_name]
     # A capital that only opens the answer is a name if nothing else is.
     inner = [name for name in names if name != words[:1] or text[name[0].start].isdigit()]
-    return next(iter(inner or names), [])
+    return inner or names
 
 
 def _begins_alike(text: str, rival: str, start: int) -> bool:

@@ -291,3 +291,9 @@ def test_a_tools_result_is_explained_and_the_template_is_not(model):
     assert words == ["Where", "?", "Wait", ".", "In", "Rome", "."] and found.without_context is not None
     assert (found.tokens[found.token], found.rival) == ("R", "O")
     assert all(len(trial.parts) > 1 and trial.kind != "words" for trial in found.trials)
+
+
+def test_an_answer_that_only_repeats_the_question_is_decided_by_a_name():
+    tokens = ["The", " capital", " of", " Italy", " is", " Milan", "."]
+    log_probs = [-3.0, -0.1, -0.1, -0.1, -0.1, -1.0, -0.1]
+    assert tokens[deciding_token(tokens, log_probs, "Is the capital of Italy Milan or Rome?")] == " Milan"
