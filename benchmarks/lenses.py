@@ -8,8 +8,7 @@ import typer
 from transformer_lens.tools.analysis import JacobianLens
 
 import mechuq
-from benchmarks.timing import LARGER, hardware
-from mechuq.data import sample_order
+from benchmarks.timing import SMALL, hardware
 from mechuq.flue.tuned import named
 
 WRITING = mechuq.Decoding(32, multiline=True)
@@ -20,12 +19,11 @@ def timed(fit):
     return fit(), time.process_time() - start
 
 
-def main(model: str = LARGER, layers: int = 2, prompts: int = 4, answers: int = 12):
+def main(model: str = SMALL, layers: int = 3, prompts: int = 4, answers: int = 12):
     """The Jacobian lens gets so many PROMPTS of 32 tokens, and only the last LAYERS, which cost least."""
     reader = mechuq.load(model, dtype="float32")
     below = list(range(reader.n_layers - 1 - layers, reader.n_layers - 1))
-    examples = sample_order(mechuq.read_examples("demo"), 0)
-    chats = [[{"role": "user", "content": example.question}] for example in examples]
+    chats = [[{"role": "user", "content": example.question}] for example in mechuq.read_examples("demo")]
     with torch.no_grad():
         cases = [mechuq.Case.alone(reader, chat, decoding=WRITING) for chat in chats[: answers + prompts]]
         states = torch.cat([case.clean.states[:-1] for case in cases[:answers]])[:, below[0] :]
