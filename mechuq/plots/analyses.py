@@ -132,22 +132,22 @@ def _flues(run: Run) -> list[str]:
 # fmt: off
 ANALYSES = [
     Analysis("restoration", dud.restoration_table, applies=_duds, per_method=True, needs_labels=False, shown=[
-        View("{of}-restoration", "Restoration curves ({of})",
+        View("{of}-restoration", "Restoration curves: {of}",
              _CURVES + " The noise is {first.noise_ratio:.2g} times the embeddings' spread.", dud.draw_restoration),
         _of_a_paper("restoration", "DUD's restoration curves", _CURVES,
                     dud.draw_restoration, dud.say_restoration, numbers.duds_of_each_model),
     ]),
     Analysis("layers", evaluation.layer_auroc, applies=_duds, per_method=True, shown=[
-        View("{of}-layer-auroc", "AUROC by layer ({of})", _LAYERS, dud.draw_layers),
-        View("{of}-peaks", "Peak layers ({of})",
+        View("{of}-layer-auroc", "AUROC by layer: {of}", _LAYERS, dud.draw_layers),
+        View("{of}-peaks", "Peak layers: {of}",
              "Each module's best site is the best of many, so compare it with the range that chance gives.",
              shape=peaks),
         _of_a_paper("layer-auroc", "AUROC of each layer's score", _LAYERS,
                     dud.draw_layers, dud.say_layers, numbers.duds_of_each_model),
     ]),
     Analysis("quadrants", evaluation.quadrants, applies=of_each_direction, per_method=True, shown=[
-        View("{of}-quadrants", "Quadrants ({of})", _QUADRANTS, dud.draw_quadrants),
-        View("{of}-quadrants", "Quadrants ({of})", "Confidence is the mean token probability.", shape=by_quadrant),
+        View("{of}-quadrants", "Quadrants: {of}", _QUADRANTS, dud.draw_quadrants),
+        View("{of}-quadrants", "Quadrants: {of}", "Confidence is the mean token probability.", shape=by_quadrant),
         _of_a_paper("quadrants", "Error rate and confidence in DUD's quadrants", _QUADRANTS,
                     dud.draw_quadrants, dud.say_quadrants, numbers.duds_of_each_model),
     ]),
@@ -235,7 +235,7 @@ ANALYSES = [
     ]),
     Analysis("ablations", partial(evaluation.ablations, progress=False),
              applies=of_each_direction, per_method=True, shown=[
-        *_and_table(View("{of}-ablations", "Ablations ({of})",
+        *_and_table(View("{of}-ablations", "Ablations: {of}",
                          "This is the paired change in the probe's AUROC when it loses features, with its 95% "
                          "interval.", dud.draw_ablations)),
     ]),

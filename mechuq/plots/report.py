@@ -135,7 +135,7 @@ def _compared(numbers: Numbers, look: Look) -> list[Item]:
 
 
 def _title(analysis: Analysis) -> str:
-    views = (view.title.removesuffix(" ({of})") for view in analysis.shown if isinstance(view, View))
+    views = (view.title.removesuffix(": {of}") for view in analysis.shown if isinstance(view, View))
     return next(views, analysis.name.capitalize())
 
 

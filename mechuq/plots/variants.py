@@ -23,14 +23,15 @@ class _Feature(NamedTuple):
     unit: str
     low: float | None
     high: float | None
+    needs_scores: bool = False
 
 
 # The ranges of AUROC are those of the paper's Table 5, and of its Tables 1 and 9.
 _PICTURE = [
     _Feature("negative_share", "Negative scores", "Share of all scores", 0.5, None),
-    _Feature("early_valley", "Attention's early valley", "Early minus middle layers", None, 0),
-    _Feature("late_valley", "The MLP's late valley", "Late minus middle layers", None, 0),
-    _Feature("gap", "Wrong against right", "Wrong minus right, in score", None, 0),
+    _Feature("early_valley", "Attention's early valley", "Early minus middle layers", None, 0, needs_scores=True),
+    _Feature("late_valley", "The MLP's late valley", "Late minus middle layers", None, 0, needs_scores=True),
+    _Feature("gap", "Wrong against right", "Wrong minus right, in score", None, 0, needs_scores=True),
     _Feature("best_auroc", "The best single site", "AUROC", 0.6, 0.86),
     _Feature("auroc", "The probe", "AUROC", 0.79, 0.95),
 ]
@@ -46,12 +47,13 @@ def dud_variants(run: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
 
 def draw_variants(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
     table = table.assign(row=_row_names(table, look))
-    order = table["row"].tolist()
-    panels = Rows(look, [one.title for one in _PICTURE], order, [order] * len(_PICTURE), 125, 29, gap=22, most_across=3)
+    order, exact = table["row"].tolist(), table[~table["kind"].isin(GRADIENTS)]
+    features = [one for one in _PICTURE if len(exact) or not one.needs_scores]
+    panels = Rows(look, [one.title for one in features], order, [order] * len(features), 125, 29, gap=22, most_across=3)
     key = {"color": RIGHT, "opacity": 2 * SHADE, "symbol": "square", "size": 11}
     panels.add(0, "The paper's picture", x=[None], y=[None], mode="markers", marker=key)
-    for panel, feature in enumerate(_PICTURE):
-        shown = table[~table["kind"].isin(GRADIENTS)] if feature.high == 0 else table
+    for panel, feature in enumerate(features):
+        shown = exact if feature.needs_scores else table
         columns = list(table.filter([feature.column, f"{feature.column}_low", f"{feature.column}_high"]))
         values = [*shown[columns].to_numpy().flat, *(end for end in (feature.low, feature.high) if end is not None)]
         if feature.column == "best_auroc":
@@ -71,7 +73,7 @@ def draw_variants(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
             x0=left if feature.low is None else feature.low,
             x1=right if feature.high is None else feature.high,
         )
-    return panels.drawn([one.unit for one in _PICTURE], "Variant")
+    return panels.drawn([one.unit for one in features], "Variant")
 
 
 def _row_names(table: pd.DataFrame, look: Look) -> pd.Series:
