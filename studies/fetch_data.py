@@ -1,4 +1,4 @@
-"""Fetch the files of replication.toml, and the prompts of IOI, ROME and Ortu et al., into studies/data.
+"""Fetch the study's files, the development sets, and the prompts of IOI, ROME and Ortu et al., into studies/data.
 
 Each keeps its own licence: see docs/data.md.
 They are public copies on GitHub, each at one commit. Most are cut down, as they were for the published results.
@@ -88,7 +88,6 @@ FILES = {
         "google-research-datasets/natural-questions/fb26a3073b1fe636c97302890a27b491d6530130/nq_open/NQ-open.dev.jsonl",
         whole,
     ),
-    "svamp/SVAMP.json": ("arkilpatel/SVAMP/689d7ccac74b9983a2ac7cc3b264f441b99e7c53/SVAMP.json", whole),
 }
 FILES |= {
     f"mmlu/test/{subject}_test.csv": (

@@ -186,7 +186,7 @@ class Circuit(Cacheable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Circuit":
         """The copy shares the model, which may take most of the memory."""
-        return replace(self, **deepcopy(self.__getstate__(), memo) | {"task": self.task})
+        return replace(replace(self, **deepcopy(self.__getstate__(), memo)), task=self.task)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {"application/vnd.plotly.v1+json": json.loads(self.plot().to_json())}

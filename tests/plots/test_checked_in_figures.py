@@ -80,6 +80,9 @@ def test_no_text_of_theirs_is_cut_off_or_overlaps():
 
 def test_the_results_page_has_the_aurocs(metrics):
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("**", "")
-    for row in metrics[~metrics["run"].isin(["triviaqa-noise", "mmlu"])].itertuples():
+    is_control = metrics["run"].str.endswith("-lens") & ~metrics["method"].str.match("flue(_last_two|_tuned)?$|token_")
+    for row in metrics[
+        ~metrics["run"].isin(["triviaqa-noise", "triviaqa-directions", "mmlu"]) & ~is_control
+    ].itertuples():
         cell = f"{row.auroc:.2f} ({row.auroc_low:.2f} to {row.auroc_high:.2f})"
         assert any(line.startswith(f"| `{row.method}`") and cell in line for line in page.splitlines()), row

@@ -4,7 +4,9 @@ import json
 import pytest
 
 import mechuq
+from benchmarks.combined.features import FILES as DEVELOPMENT_SETS
 from studies.fetch_data import FILES, PROMPTS, fetch
+from studies.half_known import HALF_KNOWN
 from tests.study.test_checked_in_studies import STUDIES
 
 
@@ -39,10 +41,11 @@ def server(tmp_path):
 def test_it_fetches_what_the_study_reads(server, tmp_path):
     fetch(tmp_path / "data", server)
     study = mechuq.read_study(STUDIES / "replication.toml", tmp_path / "out", tmp_path)
-    prompts = {str(tmp_path / "data" / name) for name in PROMPTS}
-    assert {entry.data for entry in study.entries if entry.data} | prompts == set(map(str, tmp_path.glob("data/*/*")))
+    others = {str(tmp_path / "data" / name) for name in [*PROMPTS, *DEVELOPMENT_SETS.values()]}
+    read = {entry.data for entry in study.entries if entry.data} - {str(tmp_path / "data" / HALF_KNOWN)}
+    assert read | others == set(map(str, tmp_path.glob("data/*/*")))
     found = {path.parent.name: path.read_bytes() for path in tmp_path.glob("data/*/*.*")}
-    assert found["svamp"] == b"svamp/SVAMP.json" and found["triviaqa"] == b"0\r\n4\n"
+    assert found["nq_open"] == b"nq_open/NQ-open.dev.jsonl" and found["triviaqa"] == b"0\r\n4\n"
     assert json.loads(found["hotpotqa"]) == [0, 3] and json.loads(found["ioi"]) == {"NAMES": ["Ada"]}
     assert json.loads(found["squad"]) == squad(641, 640, 1) and json.loads(found["squad2"]) == squad(641, 640, 3)
     assert gzip.decompress(found["comp_mech"]) == b"1\n2\n"
@@ -51,6 +54,6 @@ def test_it_fetches_what_the_study_reads(server, tmp_path):
 
 def test_files_that_are_there_need_no_server(server, tmp_path):
     fetch(tmp_path / "data", server)
-    (own := tmp_path / "data/svamp/SVAMP.json").write_text("mine")
+    (own := tmp_path / "data/nq_open/NQ-open.dev.jsonl").write_text("mine")
     fetch(tmp_path / "data", (tmp_path / "gone").as_uri())
     assert own.read_text() == "mine"
