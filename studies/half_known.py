@@ -1,7 +1,7 @@
-"""Write TriviaQA questions of which the study's model knows about half, for the trial of DUD's two directions.
+"""Write TriviaQA questions for the trial of DUD's directions, of which half were answered rightly in the study's run.
 
-It knows a fifth of all the questions, so this needs far fewer traces to compare right answers with wrong ones. They
-are chosen by the published labels of the run on TriviaQA.
+The model knows a fifth of all the questions, so these need fewer traces to compare right answers with wrong ones.
+Other shots change its answers, so less than half are right again.
 """
 
 from itertools import chain
