@@ -191,7 +191,7 @@ def _by_the_paper(
 ) -> Outcome:
     prompt, answer = subject.prompt.to(model.device), subject.answer.to(model.device)
     model.begin_pass(len(prompt) + len(answer) - 1)
-    standing = [hook for edit in model.edits for hook in edit.placed(len(prompt)).hooks(generating=True)]
+    standing = model.standing_hooks(len(prompt))
     positions = slice(-len(answer) if restore == "answer" else None, None)
     with model.lens.hooks(fwd_hooks=standing), without_dropout(model.modules):
         runs = three_runs(model.lens, prompt, answer, noise, positions, direction=direction)

@@ -100,8 +100,7 @@ class Model(Network):
         """TransformerLens's `ActivationCache` of one sequence, under any edits. `options` go to `run_with_cache`."""
         batch = torch.atleast_2d(torch.as_tensor(ids)).to(self.device, torch.long)
         self.begin_pass(batch.shape[1])
-        placed = [edit.placed(prompt_length or batch.shape[1]) for edit in self.edits]
-        standing = [hook for edit in placed for hook in edit.hooks(generating=True)]
+        standing = self.standing_hooks(prompt_length or batch.shape[1])
         with without_dropout(self.modules), self.lens.hooks(fwd_hooks=standing):
             return self.lens.run_with_cache(batch, attention_mask=torch.ones_like(batch), **options)[1]
 

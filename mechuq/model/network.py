@@ -224,12 +224,15 @@ class Network:
         with no_autocast, lenses.without_user_hooks(self.modules), lenses.without_dropout(self.modules):
             yield
 
+    def standing_hooks(self, prompt_length: int) -> list[Hook]:
+        """The open `edited` blocks as plain hooks, for a pass through `lens` itself."""
+        return [hook for edit in self.edits for hook in edit.placed(prompt_length).hooks(generating=True)]
+
     def plain_states(self, ids: Ids, hooks: Sequence[Hook] = (), prompt_length: int | None = None) -> Resid:
         """As `states`, with no shortcut: the whole sequence goes through `lens`."""
         self.begin_pass(ids.shape[-1])
         self.sites.require(name for name, _ in hooks)
-        placed = [edit.placed(prompt_length or ids.shape[-1]) for edit in self.edits]
-        standing = [hook for edit in placed for hook in edit.hooks(generating=True)]
+        standing = self.standing_hooks(prompt_length or ids.shape[-1])
         with lenses.without_dropout(self.modules):
             batch = torch.atleast_2d(ids).to(self.device, torch.long)
             return lenses.final_states(self.lens, batch, [*standing, *hooks])
