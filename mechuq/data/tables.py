@@ -67,8 +67,8 @@ def read_delimited(text: str, usual_separator: str, named: Collection[str], keep
     header = headers[separator]
     widest = max((top[0].cells for top in tops.values() if top), key=len)
     _require_header(header, widest)
-    is_padded = f"{separator} " in io.StringIO(text).readlines()[header.line - 1]
-    rows = _all_rows(text, separator, header, skipinitialspace=is_padded or not keep_spaces)
+    skips_spaces = not keep_spaces or f"{separator} " in io.StringIO(text).readlines()[header.line - 1]
+    rows = _all_rows(text, separator, header, skipinitialspace=skips_spaces)
     _refuse_broken_rows([row for row in rows if row.line > header.line and row.cells != _FENCE], header, separator)
     return _records_under(header, rows, separator)
 
