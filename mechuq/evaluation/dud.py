@@ -16,6 +16,7 @@ from mechuq.evaluation.heldout import (
     usable,
 )
 from mechuq.evaluation.metrics import auroc
+from mechuq.probes.base import FOLDS
 from mechuq.runs import Run
 
 # The kinds of each direction, the most exact first. Those of the gradient give changes in log-probability, not scores.
@@ -25,7 +26,7 @@ GRADIENTS = (RESTORING[-1], NOISING[-1])
 DUD_KINDS = (*RESTORING[:-1], *NOISING[:-1], *GRADIENTS)
 MODULES = ("attention", "mlp")
 QUADRANTS = ("Q1 neither", "Q2 attention", "Q3 MLP", "Q4 both")
-_FOLDS, _SIMULATED_SITES = 5, 200_000
+_SIMULATED_SITES = 200_000
 
 
 def dud_method(run: Run, method: str | None) -> str:
@@ -112,8 +113,8 @@ def chance_range(answers: int, wrong: int, sites: int) -> dict[str, float]:
     The sites are taken as independent. The best of sites that move together is a little lower.
     """
     # A fold's AUROC is about normal, with the variance of the Mann-Whitney statistic.
-    deviation = np.sqrt(_FOLDS * (answers + _FOLDS) / (12 * wrong * (answers - wrong)))
-    by_fold = np.random.default_rng(0).normal(0, deviation, (_FOLDS, _SIMULATED_SITES))
+    deviation = np.sqrt(FOLDS * (answers + FOLDS) / (12 * wrong * (answers - wrong)))
+    by_fold = np.random.default_rng(0).normal(0, deviation, (FOLDS, _SIMULATED_SITES))
     one_site = 0.5 + (np.sign(by_fold.sum(0) - by_fold) * by_fold).mean(0)
     low, high = np.quantile(one_site, np.power([0.025, 0.975], 1 / sites)).clip(max=1)
     return {"chance_low": float(low), "chance_high": float(high)}

@@ -20,7 +20,7 @@ from mechuq.evaluation.comparison import (
     paired_aurocs,
     run_names,
 )
-from mechuq.evaluation.dud import QUADRANTS, module_columns, quadrants
+from mechuq.evaluation.dud import NOISING, QUADRANTS, RESTORING, module_columns, quadrants
 from mechuq.evaluation.heldout import held_out, labels, raw_scores
 from mechuq.evaluation.intervals import estimate, interval
 from mechuq.evaluation.metrics import auroc
@@ -29,7 +29,7 @@ from mechuq.runs import Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
 # The gradient gives no restoration scores, so it cannot stand for DUD.
-_DUD, _NOISING = ("dud", "dud_answer"), ("dud_noising", "dud_noising_answer")
+_DUD, _NOISING = RESTORING[:-1], NOISING[:-1]
 _LIKELIHOODS = ("perplexity", "sequence_probability", "token_entropy")
 _SAMPLING = ("ln_entropy", "semantic_entropy", "semantic_entropy_discrete", "sar", "eigenscore", "p_true")
 _PROBES = ("saplma", "sep", "icr", "linear_probe")

@@ -20,7 +20,7 @@ from mechuq.drawing.pages import render
 from mechuq.errors import MechuqError
 from mechuq.evaluation import compare, evaluate, example_table
 from mechuq.evaluation.comparison import CONTROLS, METRICS, as_runs, label_name, on_the_same_examples, run_names
-from mechuq.evaluation.dud import DUD_KINDS
+from mechuq.evaluation.dud import DUD_KINDS, GRADIENTS
 from mechuq.evaluation.examples import CONFIDENT_ERROR, HESITANT_TRUTH, score_column
 from mechuq.evaluation.flue import FLUE_KINDS
 from mechuq.evaluation.heldout import labels
@@ -35,7 +35,7 @@ from mechuq.runs import Run
 from mechuq.storing import to_csv
 
 _PAGE = "index.html"
-_COLOURED_BY = ("token_probe", *(kind for kind in DUD_KINDS if not kind.endswith("gradient")), *FLUE_KINDS)
+_COLOURED_BY = ("token_probe", *(kind for kind in DUD_KINDS if kind not in GRADIENTS), *FLUE_KINDS)
 _TRUSTED = ("sequence_probability", "perplexity")
 _REFERENCES_SHOWN = 4
 FEW_EXAMPLES = 200

@@ -22,7 +22,7 @@ Tokens = Float[np.ndarray, "time variables"]
 Rows = Int[np.ndarray, " rows"]
 Split = tuple[Rows, Rows]
 
-INNER_FOLDS = 5
+FOLDS, INNER_FOLDS = 5, 5
 # More held-out rows than this barely sharpen a choice of layer, and every further split costs a fit per candidate.
 ENOUGH_HELD_OUT = 1000
 
@@ -103,7 +103,7 @@ def token_arrays(X: Iterable[ArrayLike], variables: int | None = None) -> list[T
     return answers
 
 
-def folds(wrong: ArrayLike, groups: ArrayLike, seed: int, n_folds: int = 5) -> Int[np.ndarray, " n"]:
+def folds(wrong: ArrayLike, groups: ArrayLike, seed: int, n_folds: int = FOLDS) -> Int[np.ndarray, " n"]:
     """Each row's fold, from 0. It depends on the groups' names, their labels and the seed, not on the rows' order.
 
     It is refused if a class or the groups are fewer than the folds, or if a fold would train on one class.
