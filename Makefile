@@ -72,16 +72,14 @@ study: install
 figures: install
 	$(BIN)/mechuq redraw figures
 
-# DATA is a folder of RAGTruth's files.
+# DATA is a folder of the labelled sets, as training/README.md lays it out.
 detector: install
 	$(BIN)/python -m training.readings "$(DATA)"
-	$(BIN)/python -m training.results "$(DATA)"
 	$(BIN)/python -m training.ship "$(DATA)"
 
 # The controls that the detector does not depend on.
 detector-controls: detector
-	$(BIN)/python -m training.readings "$(DATA)" --reader HuggingFaceTB/SmolLM2-135M-Instruct --development
-	$(BIN)/python -m training.results "$(DATA)" --development
+	$(BIN)/python -m training.results "$(DATA)"
 	$(BIN)/python -m training.evidence "$(DATA)"
 	$(BIN)/python -m training.rivals "$(DATA)"
 

@@ -92,3 +92,10 @@ def command(monkeypatch, capsys, tmp_path):
         return ended.value.code, capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_shipped(tmp_path_factory):
+    from tests import shipped  # which needs transformers' models
+
+    return shipped.train(tmp_path_factory.mktemp("shipped"))

@@ -1,98 +1,117 @@
-"""RAGTruth's responses with their features, and out-of-fold predictions for them."""
+"""The responses with their features, the fitting of the detector, and predictions out of fold."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
+from sklearn.linear_model import LogisticRegression
+from tqdm import tqdm
 
-from mechuq.data import Example, seed_for
-from mechuq.detector.checking import ungrounded
+from mechuq.data import seed_for
+from mechuq.detector.features import blocks, features
+from mechuq.detector.findings import judged_only, marks_of_judged
+from mechuq.detector.markup import Plain
+from mechuq.detector.nli_probe import NliProbe
 from mechuq.evaluation.heldout import Labelled
-from mechuq.methods import token_probe
-from mechuq.methods.source import Source
-from mechuq.methods.token_probe import token_features
-from mechuq.probes.tokens import NARROW, Marks, TokenProbe, best_threshold
-from training.readings import by_source, folder_of, is_development, stored, task_of
+from mechuq.probes.tokens import Marks, SharpTokenProbe, best_threshold
+from training.readings import answers_of, stored
+from training.sets import Item, Response
 
 FOLDS = 5
+DOMAINS = ["ectsum", "news", "podcast", "qmsumm"]
 
 
 @dataclass(eq=False)
-class Response:
-    example: Example
-    labelled: Labelled
-    features: np.ndarray
-    ungrounded: np.ndarray
+class Case:
+    """A response as `check` reads it, without its markup. `columns` says where each block of its features lies."""
 
-    @property
-    def task(self):
-        return task_of(self.example)
+    item: Item
+    response: Response
+    labelled: Labelled
+    judged: np.ndarray
+    features: np.ndarray
+    columns: dict[str, slice]
 
     @property
     def fold(self):
-        return seed_for(0, "fold", self.example.group) % FOLDS
+        """Each of SummEdits' domains is in one fold, and so is scored by a probe that saw none of it."""
+        if self.item.task in DOMAINS:
+            return DOMAINS.index(self.item.task)
+        return seed_for(0, "fold", self.item.group) % FOLDS
+
+    @cached_property
+    def kinds(self):
+        """The tokens of each span whose kind is known, and whether it is contradicted."""
+        ends = self.labelled.offsets[:, 1]
+        spans = [(start < ends) & (ends <= end) & self.judged for start, end in self.labelled.spans]
+        return [pair for pair in zip(spans, self.response.contradicted or [], strict=False) if pair[0].any()]
+
+    def block(self, name):
+        return self.features[:, self.columns[name]]
 
 
-def load(data, work, reader, development=False):
-    """The responses, and where each block of their features ends."""
-    responses = []
-    for examples in by_source(data):
-        if development and not is_development(examples[0]):
-            continue
-        source = Source.of(examples[0])
-        for example, (tokens, found) in zip(examples, stored(folder_of(work, reader), examples), strict=True):
-            labelled = Labelled(example.response, tokens, example.spans, example.group)
-            own = token_features(source, tokens, found), ungrounded(source, tokens, found)
-            responses.append(Response(example, labelled, *own))
-    blocks = token_probe.blocks(source, tokens, found)
-    return responses, dict(zip(blocks, 1 + np.cumsum([block.shape[1] for block in blocks.values()]), strict=True))
-
-
-def fit(train, end=None, with_spans=True):
-    """On the features up to the column `end`."""
-    return TokenProbe(min(NARROW, end - 1) if end else NARROW).fit(
-        [one.features[:, :end] for one in train],
-        [bool(one.example.spans) for one in train],
-        [one.example.group for one in train],
-        [one.labelled.wrong_tokens for one in train] if with_spans else None,
-    )
-
-
-def probe(end=None, with_spans=True):
-    """A learner: from training responses to a function that predicts one."""
-
-    def learn(train):
-        fitted = fit(train, end, with_spans)
-        return lambda one: fitted.marks(one.features[:, :end])
-
-    return learn
-
-
-def plain(values, window=1):
-    """The learner of a score that is not trained. Only its threshold is."""
-
-    def smooth(one):
-        return uniform_filter1d(values(one).astype(float), window, mode="nearest")
-
-    def learn(train):
-        wrong = np.concatenate([one.labelled.wrong_tokens for one in train])
-        threshold = best_threshold(wrong, np.concatenate([smooth(one) for one in train]))
-
-        def predict(one):
-            tokens = smooth(one)
-            return Marks(
-                tokens.max(), np.array([tokens[span].max() for span in one.labelled.sentences]), tokens, threshold
+def load(items, work):
+    cases = []
+    for item in tqdm(items, "Features"):
+        answers = answers_of(item)
+        for response, answer, read in zip(item.responses, answers, stored(work, answers), strict=True):
+            plain = Plain.of(response.text)
+            labelled = Labelled(
+                plain.text, answer.tokens, np.searchsorted(plain.places, response.spans).tolist(), item.group
             )
+            named = blocks(item.source, answer, read) if read else {}
+            edges = np.cumsum([1, *(block.shape[1] for block in named.values())])
+            columns = dict(zip(named, map(slice, edges, edges[1:]), strict=False))
+            cases.append(Case(item, response, labelled, answer.judged, features(named) if read else None, columns))
+    # A response that only declines or copies has no claim to read.
+    usual = next(case for case in cases if case.columns)
+    for case in (one for one in cases if not one.columns):
+        case.features, case.columns = np.zeros((len(case.judged), usual.features.shape[1]), np.float16), usual.columns
+    return cases
+
+
+def fit(cases, last="state"):
+    """On the blocks up to the `last`. The result lacks only what names its model."""
+    cases = [case for case in cases if case.judged.any()]
+    end = cases[0].columns[last].stop
+    narrow = min(end, cases[0].columns["attention"].start) - 1
+    probe = SharpTokenProbe(narrow).fit(
+        [judged_only(case.features[:, :end], case.judged, case.labelled.sentences) for case in cases],
+        [bool(case.labelled.spans) for case in cases],
+        [case.item.group for case in cases],
+        [case.labelled.wrong_tokens[case.judged] for case in cases],
+    )
+    spans = [(case.features[own, 1 : 1 + narrow].mean(0, float), kind) for case in cases for own, kind in case.kinds]
+    kinds = LogisticRegression(max_iter=1000).fit(*zip(*spans, strict=True))
+    return NliProbe("", "", probe, np.append(kinds.coef_[0], kinds.intercept_), "")
+
+
+def marks(detector, case):
+    own = case.features[:, : detector.probe.example_shape_[0]]
+    return marks_of_judged(detector.probe.marks, own, case.judged, case.labelled.sentences)
+
+
+def untrained(values, window=1):
+    """From training cases to a function that predicts one, for a score of which only the threshold is learnt."""
+
+    def smooth(case):
+        return uniform_filter1d(values(case).astype(float), window, mode="nearest") * case.judged
+
+    def learn(train):
+        wrong = np.concatenate([case.labelled.wrong_tokens for case in train])
+        threshold = best_threshold(wrong, np.concatenate([smooth(case) for case in train]))
+
+        def predict(case):
+            tokens = smooth(case)
+            sentences = np.array([tokens[span].max() for span in case.labelled.sentences])
+            return Marks(tokens.max(), sentences, tokens, threshold)
 
         return predict
 
     return learn
 
 
-def out_of_fold(learn, every, tested):
-    """Predictions for `tested`, each learnt from all the responses but those of its own fold."""
-    found, held_out = {}, set(tested)
-    for fold in range(FOLDS):
-        predict = learn([one for one in every if one not in held_out or one.fold != fold])
-        found |= {one: predict(one) for one in tested if one.fold == fold}
-    return found
+def by_fold(learn, cases):
+    """What is learnt without each fold."""
+    return [learn([case for case in cases if case.fold != fold]) for fold in tqdm(range(FOLDS), "Folds")]

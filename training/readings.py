@@ -1,73 +1,61 @@
-"""A reader's view of RAGTruth, kept on disk source by source, so that probes can be tried with no model."""
+"""The NLI model's reading of every response, kept on disk source by source, so that probes need no model."""
 
-from collections import defaultdict
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import typer
 from tqdm import tqdm
 
-import mechuq
-from mechuq.data import seed_for
-from mechuq.data.benchmarks import DESCRIBE, SUMMARISE
+from mechuq.detector.entailment import NLI_MODEL, Entailer
+from mechuq.detector.markup import Plain
+from mechuq.detector.support import Answer, entailments, reading
 from mechuq.engine.projection import fixed_weights
-from mechuq.methods.contrast import Contrast, contrast, response_ids
-from mechuq.methods.source import Source
-from mechuq.methods.token_probe import default_layers
+from mechuq.storing import digest
+from training.edits import free_labels
+from training.sets import labelled_by_people
 
-READER, SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def is_development(example):
-    """A third of the sources, on which the design was chosen. They train the probe, and are in no reported score."""
-    return seed_for(0, "development", example.group) % 3 == 0
+WORK = "runs/check"
 
 
-def task_of(example):
-    return {SUMMARISE: "Summaries", DESCRIBE: "Data-to-text"}.get(example.question, "QA")
+def every_item(data):
+    items = labelled_by_people(data)
+    return sorted([*items, *free_labels(items, data)], key=lambda item: not item.is_development)
 
 
-def by_source(data):
-    sources = defaultdict(list)
-    for example in mechuq.read_examples(data):
-        sources[example.group].append(example)
-    return sorted(sources.values(), key=lambda examples: (not is_development(examples[0]), examples[0].group))
+def answers_of(item):
+    return [Answer.of(item.source, Plain.of(response.text).text) for response in item.responses]
 
 
-def folder_of(work, reader):
-    return Path(work) / reader.rpartition("/")[2]
+def path_of(work, answers):
+    """Named after what the model reads, so that a change to the claims or their evidence reads anew."""
+    claims = [[one.tokens, [[claim.text, claim.premise] for claim in one.claims]] for one in answers]
+    return Path(work) / f"{digest([NLI_MODEL, claims])}.npz"
 
 
-def stored(folder, examples):
-    """The tokens and the `Contrast` of each response to one source."""
-    with np.load(folder / f"{examples[0].group}.npz") as arrays:
-        return [
-            (arrays[f"{e.id}/tokens"].tolist(), Contrast(*(arrays[f"{e.id}/{f.name}"] for f in fields(Contrast))))
-            for e in examples
-        ]
+def stored(work, answers):
+    found = [{} for _ in answers]
+    with np.load(path_of(work, answers)) as arrays:
+        for key, block in arrays.items():
+            number, name = key.split("/")
+            found[int(number)][name] = block
+    return found
 
 
-def main(data: str, work: str = "runs/check", reader: str = READER, dtype: str = "bfloat16", development: bool = False):
-    """Read DATA, or only its development sources. It resumes."""
-    model, folder = mechuq.load(reader, dtype=dtype), folder_of(work, reader)
-    folder.mkdir(parents=True, exist_ok=True)
-    layers = default_layers(model.n_layers)
-    wanted = [examples for examples in by_source(data) if is_development(examples[0]) or not development]
+def read(entailer, work, item):
+    if not (path := path_of(work, answers := answers_of(item))).exists():
+        found = map(reading, answers, entailments(entailer, answers))
+        arrays = {f"{number}/{name}": block for number, own in enumerate(found) for name, block in own.items()}
+        np.savez(unfinished := path.with_suffix(".unfinished.npz"), **arrays)
+        unfinished.replace(path)
+
+
+def main(data: str, work: str = WORK, shard: int = 0, shards: int = 1):
+    """Read DATA, the development sources first. It resumes, and several processes can each take a shard."""
+    entailer = Entailer(NLI_MODEL)
+    Path(work).mkdir(parents=True, exist_ok=True)
     with fixed_weights():
-        for examples in tqdm([some for some in wanted if not (folder / f"{some[0].group}.npz").exists()]):
-            ids, arrays = [response_ids(model, example.response) for example in examples], {}
-            for example, own, found in zip(
-                examples, ids, contrast(model, Source.of(examples[0]), ids, layers), strict=True
-            ):
-                arrays[f"{example.id}/tokens"] = model.text.pieces(own.tolist())
-                arrays |= {f"{example.id}/{name}": _halved(value) for name, value in vars(found).items()}
-            np.savez(folder / "unfinished.npz", **arrays)
-            (folder / "unfinished.npz").replace(folder / f"{examples[0].group}.npz")
-
-
-def _halved(value):
-    return value.astype(np.float16) if np.asarray(value).dtype == np.float32 else value
+        for item in tqdm(every_item(data)[shard::shards]):
+            read(entailer, work, item)
 
 
 if __name__ == "__main__":

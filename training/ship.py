@@ -1,85 +1,85 @@
-"""Fit the detector on all of the data, and write it into the package with its card."""
+"""Fit the detector on all of the data, score it on held-out sources, and write it into the package with its card."""
+
+from collections import Counter
+from dataclasses import replace
 
 import pandas as pd
 import typer
 
-import mechuq
-from mechuq.detector.checking import SHIPPED
-from mechuq.detector.recipe import Recipe
-from mechuq.detector.scorer import Lengths, Scorer
-from mechuq.evaluation.heldout import Calibration
-from mechuq.methods.token_probe import default_layers
-from mechuq.probes import probe_kind
-from mechuq.runs.config import RunConfig
-from mechuq.runs.manifest import describe_model
+from mechuq.detector.entailment import NLI_MODEL, Entailer
+from mechuq.detector.nli_probe import SHIPPED
 from training.folds import fit, load
-from training.readings import READER
-from training.results import DETECTOR, RESULTS
+from training.readings import WORK, every_item
+from training.results import DETECTOR, RESULTS, held_out
+from training.sets import DATA_TO_TEXT, QA, SUMMARIES
 
+ABOUT = "The detector was trained on {:,} English responses: answers from passages, summaries, and texts about data."
 CARD = """# The detector of `mechuq.check`
 
-A token probe on [{reader}](https://huggingface.co/{reader}), read in bfloat16.
-It holds {weights:,} numbers, and no text.
-`make detector DATA=<RAGTruth>` trains it again, and writes this card.
+A token probe on [{model}](https://huggingface.co/{model}) (Laurer et al.; MIT licence).
+It holds {weights:,} numbers, and no text. `make detector DATA=<folder>` trains it again, and writes this card.
 
 ## Training data
 
-{responses:,} responses of six models to {sources} sources, from RAGTruth (Niu et al., ACL 2024; MIT licence), whose
-annotators marked the spans that a source contradicts or does not support. Most of these sources are in RAGTruth's test
-split, so **do not score this detector on that split**.
+| Responses | From | Labelled by |
+|---|---|---|
+| {RAGTruth:,} | RAGTruth (Niu et al., 2024; MIT) | People |
+| {SummEdits:,} | SummEdits (Laban et al., 2023; Apache 2.0) | People |
+| {DeFacto:,} | DeFacto (Liu et al., 2023; MIT) | People |
+| {Quintd:,} | Quintd (Kasner and Dušek, 2024; MIT) | People |
+| {D2T-Eval:,} | D2T-Eval (Kasner et al., 2025; MIT) | People |
+| {Edits:,} | Edits of RAGTruth, and of XQuAD (Artetxe et al., 2020; CC BY-SA 4.0) | The rule that made each |
+
+Many of these are in their sets' test splits, so **do not score this detector on those**.
 
 ## Scores
 
-Out of fold by source, on the two thirds of the sources that had no part in the design, with 95% intervals.
+Out of fold by source, on the two thirds of the sources that had no part in the design, with 95% intervals. QA is
+RAGTruth's sources that were not chosen for having an error. Each domain of SummEdits was scored by a probe that saw
+none of it.
 
 {table}
 
 ## Limits
 
-- English, and three tasks: answers from web passages, summaries of news, and overviews of businesses from JSON.
-- The responses are from models of 2023, and have 100 to 200 words. Risks are calibrated to how often
-  those erred, over all three tasks together. On data-to-text, an answer's risk is least well calibrated.
+- English only, with responses from models of 2023 and 2024.
+- Risks are calibrated to how often those erred, over all the sets together. They are too high for a system that
+  rarely errs.
 - It judges support by the source, and not truth. A true statement that the source lacks counts as unsupported.
-- It can miss a contradiction that is made of the source's own words.
+- It judges each sentence alone, against a few sentences of the source. So it misses errors of counting, and can mark a
+  sentence that sums up many.
 """
 
 
 def scores():
-    table = pd.read_csv(RESULTS / "held-out.csv", index_col="method").loc[DETECTOR]
+    table = pd.read_csv(RESULTS / "held-out.csv", index_col=["method", "task"]).loc[DETECTOR]
     lines = ["| Task | Responses (with a span) | Response AUROC | Sentence AUROC | Character F1 |", "|---" * 5 + "|"]
-    for row in table.to_dict("records"):
+    for task, row in table.loc[[QA, SUMMARIES, DATA_TO_TEXT, "SummEdits", "DeFacto", "Quintd", "D2T-Eval"]].iterrows():
         cells = [
             f"{row[name]:.2f} ({row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})"
             for name in ("response_auroc", "sentence_auroc", "character_f1")
         ]
-        lines.append(f"| {row['task']} | {row['n']} ({row['wrong']}) | {' | '.join(cells)} |")
+        lines.append(f"| {task} | {row['n']:,.0f} ({row['wrong']:,.0f}) | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def write_card(probe, examples):
-    weights = sum(len(part) for part in (probe.ridge_, probe.token_, probe.sentence_, probe.answer_))
-    counts = {"responses": len(examples), "sources": len({one.group for one in examples}), "weights": weights}
-    (SHIPPED / "README.md").write_text(CARD.format(reader=READER, table=scores(), **counts))
+def write_card(detector, cases):
+    probe = detector.probe
+    weights = sum(map(len, (probe.ridge_, probe.token_, probe.sentence_, probe.answer_, detector.contradiction)))
+    counts = Counter(case.item.dataset for case in cases)
+    card = CARD.format(model=NLI_MODEL, table=scores(), weights=weights, **counts)
+    (SHIPPED / "README.md").write_text(card, encoding="utf-8")
 
 
-def as_detector(probe, reader, examples, tokens):
-    """`reader` is the model's description, and `tokens` has the length of each response."""
-    layers = default_layers(reader["n_layers"])
-    method = {"kind": "token_probe", "settings": {}, "prepared": layers, "probe": "tokens", "probability": False}
-    settings = RunConfig(mechuq.PromptStyle(), mechuq.Decoding()).settings
-    recipe = Recipe("token_probe", method, reader, settings, shots=[], created="2026-01-01")
-    scorer = Scorer(probe_kind("tokens"), probe, Calibration(slope=1.0, intercept=0.0))
-    # Its scores differ by task, so the card has them.
-    metrics = dict.fromkeys(["auroc", "auroc_low", "auroc_high", "ece"], float("nan"))
-    metrics |= {"dataset": "RAGTruth", "n": len(examples), "n_wrong": sum(bool(one.spans) for one in examples)}
-    return mechuq.Detector(recipe, scorer, metrics, Lengths.spanning(examples, tokens))
+def trained(cases, entailer, name=NLI_MODEL):
+    return replace(fit(cases), nli_model=name, fingerprint=entailer.fingerprint, about=ABOUT.format(len(cases)))
 
 
-def main(data: str, work: str = "runs/check"):
-    every, _ = load(data, work, READER)
-    examples, reader = [one.example for one in every], describe_model(mechuq.load(READER, dtype="bfloat16"))
-    as_detector(probe := fit(every), reader, examples, [len(one.features) for one in every]).save(SHIPPED)
-    write_card(probe, examples)
+def main(data: str, work: str = WORK):
+    cases = load(every_item(data), work)
+    (detector := trained(cases, Entailer(NLI_MODEL))).save(SHIPPED)
+    held_out(cases)
+    write_card(detector, cases)
 
 
 if __name__ == "__main__":

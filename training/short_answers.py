@@ -15,9 +15,9 @@ from benchmarks.label_agreement import SYSTEMS, read_evouna, some_questions
 from mechuq.evaluation.intervals import interval, resample
 from mechuq.evaluation.metrics import auroc
 from mechuq.probes import CombinedProbe
-from training.readings import READER
 from training.results import save
 
+READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 COLUMNS = ["score", "all answers", "within one system", "lead over perplexity", "lead within one system"]
 LIKELIHOODS = ["perplexity", "sequence_probability", "least_likely_token"]
 

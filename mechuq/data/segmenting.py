@@ -10,17 +10,15 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import pysbd
 import regex
+import sentencex
 from jaxtyping import Int
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 Span = tuple[int, int]
 
-# The splitter's time grows with the square of a text's length, so a longer line is first cut, after a full stop if any.
-_STRETCH = re.compile(r"[^\r\n]{1,2000}(?![^\r\n])|[^\r\n]{1,2000}[.!?。][^\S\r\n]|[^\r\n]{1,2000}")
-# Its rule for references such as "[1, 2]" can take exponential time, and that for lists fails on these separators.
-_HARMLESS = str.maketrans("[]\x1c\x1d\x1e\x1f", "()    ")
+_LINE = re.compile(r"[^\r\n]+")
+_ITEM = re.compile(r"\W*(?:(?:Step )?\d{1,2}|[a-zA-Z])\.\W*|\W*")  # which the splitter takes for a sentence
 _STEMMED = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|[^\W\d_]+(?:['’]t\b)?")
 _NUMBER_NAMES = (
     "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
@@ -42,7 +40,7 @@ class Word(NamedTuple):
 
 def sentence_offsets(text: str) -> list[Span]:
     """The start and end of each sentence. Only white space lies between them, and a line break always ends one."""
-    starts = [line.start() + start for line in _STRETCH.finditer(text) for start in _starts(line[0])]
+    starts = [line.start() + start for line in _LINE.finditer(text) for start in _starts(line[0])]
     pieces = ((start, text[start:end]) for start, end in pairwise([*starts, len(text)]))
     return [
         (start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip()))
@@ -67,13 +65,9 @@ def words_of(text: str) -> list[Word]:
 
 
 def _starts(line: str) -> Iterator[int]:
-    """The splitter leaves out what it cannot read, so its sentences are looked up, and the rest stays between them."""
-    line, done = line.translate(_HARMLESS), 0
     yield 0
-    for sentence in pysbd.Segmenter().segment(line):
-        if (start := line.find(sentence, done)) >= 0:
-            done = start + len(sentence)
-            yield start
+    starts = [sentence["start_index"] for sentence in sentencex.get_sentence_boundaries("en", line)]
+    yield from (start for before, start in pairwise(starts) if not _ITEM.fullmatch(line, before, start))
 
 
 def _stem(word: str) -> str:

@@ -1,18 +1,21 @@
 """The parts of an English answer that need no detector: those that state no fact, and those that copy the source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import numpy as np
 import regex
 
-from mechuq.data.segmenting import Span, sentence_offsets, words_of
+from mechuq.data.segmenting import Span, sentence_offsets, token_offsets, words_of
 from mechuq.detector.markup import Plain
 from mechuq.methods.source import Source, vocabulary_of
+from mechuq.probes.tokens import TokenLabels
 
 _LEAST_COPIED_WORDS = 3  # a bare "Yes." of the source may answer another question
 _LABEL = regex.compile(r"^(?:[-*•]\s|\d+[.)]\s|(?i:[\w ,]{0,30}\b(?:passage|document|text|content) ?\d*:))")
 _COPIED = regex.compile(r"\w+(?:[.,]\d+)*|[^\w\s.!\"'“”‘’]")
 
+_RULE = regex.compile(r"[-|:=+\s]+")  # under the head of a table
 _ASSENT = regex.compile(r"\s*((?:Sure|Certainly|Of course)[!.,])\s+\w")  # by itself, it is the answer
 
 # Where a clause ends, so that a claim may begin.
@@ -63,11 +66,19 @@ def settled(source: Source, answer: str) -> list[Span]:
     """Where the answer copies a whole sentence of the source, or states no fact."""
     found = []
     for start, end in sentence_offsets(answer):
-        if original_of(source, sentence := answer[start:end]):
+        if original_of(source, sentence := answer[start:end]) or _RULE.fullmatch(sentence):
             found.append((start, end))
         else:
             found += [(start + first, start + last) for first, last in without_facts(source, sentence)]
     return found + [assent.span(1) for assent in [_ASSENT.match(answer)] if assent]
+
+
+def judged_tokens(source: Source, answer: str, tokens: Sequence[str]) -> TokenLabels:
+    """Those that may be part of an unsupported claim."""
+    is_open = np.ones(len(answer), dtype=bool)
+    for start, end in settled(source, answer):
+        is_open[start : len(answer) - len(answer[end:].lstrip())] = False
+    return is_open[(token_offsets(tokens, answer)[:, 1] - 1).clip(0)]
 
 
 def original_of(source: Source, sentence: str) -> Span | None:

@@ -48,6 +48,8 @@ _MARKUP = [
         rf"(?P<cut>!?\[)[^\[\]\n]++(?P<cut>\]{_PARTS['target']})",
         r"(?<![\w*])(?P<cut>(?P<mark>\*{1,3}+|_{1,3}+))(?=\S)[^\n]{1,1000}?(?<=[^\s*_])(?P<cut>(?P=mark))(?!\w)",
         r"(?<![\w*])(?P<cut>\*)[^\s*][^*\n]*+(?<=\S)(?P<cut>\*)(?!\w)",  # within other emphasis
+        # Emoji, but for those that say yes, no or how good.
+        r"(?P<cut>(?<!\ )\ *+(?:(?![✅❌✔✖🚫⭐])\p{Extended_Pictographic}[\ufe0f\u200d🏻-🏿]*+)++)",
         r"(?P<cut></?(?:[biu]|em|strong|mark|cite|a)(?:\ \w+=[^<>\n]*+)?>)",
     )
 ]

@@ -14,16 +14,32 @@ from mechuq.drawing.verdict import verdict_html, verdict_profile
 from mechuq.probes.tokens import Marks
 
 LEAST_RISK = 1e-6
+CONTRADICTED, NOT_IN_SOURCE = "contradicted", "not_in_source"
 _DIGITS = 6
 
 
-class Span(NamedTuple):
-    """`answer[start:end]`, which is `text`, and the risk of its riskiest token."""
-
+class _Place(NamedTuple):
     start: int
     end: int
     risk: float
     text: str
+
+
+class Span(_Place):
+    """`answer[start:end]`, which is `text`, and the risk of its riskiest token. It unpacks into those four.
+
+    Its `kind` is "contradicted" or "not_in_source", or None from any detector but the shipped one.
+    """
+
+    kind: str | None = None
+
+    def __new__(cls, start: int, end: int, risk: float, text: str, kind: str | None = None) -> "Span":
+        span = super().__new__(cls, start, end, risk, text)
+        span.kind = kind
+        return span
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, kind={self.kind!r})"
 
 
 class Evidence(NamedTuple):
@@ -53,9 +69,9 @@ class Verdict:
             answers, their `spread`, and the `deviation` in units of that.
         spans: For `check` and `token_probe`, the words that are marked as unsupported.
         sentence_offsets: For those, the start and end of each sentence in the answer.
-        evidence: For `check`, the sentence of the source that each sentence leans on most. It is empty for a sentence
-            that is marked, or that states no fact.
-        source: What the answer was checked against, as the reader saw it.
+        evidence: For `check`, the sentence of the source that each sentence leans on most, or that contradicts it.
+            It is empty for a sentence that states no fact, or whose marked words are not in the source.
+        source: What the answer was checked against, as the model saw it.
     """
 
     answer: str
@@ -82,7 +98,7 @@ class Verdict:
             {"start": start, "end": end, "risk": risk, "text": self.answer[start:end], "evidence": cited}
             for (start, end), risk, cited in zip(self.sentence_offsets, risks, evidence, strict=False)
         ]
-        spans = [span._asdict() | {"risk": round(span.risk, _DIGITS)} for span in self.spans]
+        spans = [span._asdict() | {"risk": round(span.risk, _DIGITS), "kind": span.kind} for span in self.spans]
         about = {"answer": self.answer, "method": self.method, "warnings": self.warnings}
         return {"risk": self.risk and round(self.risk, _DIGITS), "spans": spans, "sentences": sentences, **about}
 

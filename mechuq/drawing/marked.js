@@ -9,7 +9,8 @@ for (const view of document.querySelectorAll(".mechuq-check:not([data-ready])"))
     const evidence = article.querySelector(`[data-start="${sentence.dataset.evidence}"]`);
     for (const earlier of article.querySelectorAll(".on")) earlier.classList.remove("on");
     for (const element of [sentence, evidence]) element?.classList.add("on");
-    const leaning = evidence ? `It leans most on: “${evidence.textContent}”` : "";
+    const relation = sentence.querySelector(".contradicted") ? "It seems to contradict" : "It leans most on";
+    const leaning = evidence ? `${relation}: “${evidence.textContent}”` : "";
     note.textContent = `This sentence's risk is ${sentence.dataset.risk}. ${leaning}`;
     if (evidence) evidence.parentElement.scrollTop = evidence.offsetTop - evidence.parentElement.clientHeight / 3;
     // The note sticks to the foot of the screen, where it must not cover its sentence.

@@ -86,10 +86,10 @@ def coloured_answer(tokens: Sequence[str], values: Sequence[float], caption: str
 
 
 class Segment(NamedTuple):
-    """Characters that are shown alike: in one sentence, and in one span if they have a `risk`."""
+    """Characters that are shown alike: in one sentence, and in one `span` or none."""
 
     text: str
-    risk: float | None
+    span: Record | None
 
 
 def marked_answers(
@@ -105,7 +105,9 @@ def marked_answers(
         else record
         for record, source in zip(records, sources, strict=True)
     ]
-    return render(Path(__file__).with_name("marked.html"), answers=answers, heading=heading, notes=notes)
+    has_kinds = any(span.get("kind") for record in records for span in record.get("spans") or [])
+    page = Path(__file__).with_name("marked.html")
+    return render(page, answers=answers, heading=heading, notes=notes, has_kinds=has_kinds)
 
 
 def _answer(record: Record) -> list[tuple[Record | None, list[Segment]]]:
@@ -114,14 +116,14 @@ def _answer(record: Record) -> list[tuple[Record | None, list[Segment]]]:
 
     def segments(start: int, end: int) -> list[Segment]:
         inner = {edge for span in record["spans"] for edge in (span["start"], span["end"]) if start < edge < end}
-        return [Segment(text[a:b], _risk_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
+        return [Segment(text[a:b], _span_at(record, a)) for a, b in pairwise(sorted({start, end, *inner}))]
 
     edges = sorted({0, len(text), *by_start, *(sentence["end"] for sentence in record["sentences"])})
     return [(by_start.get(start), segments(start, end)) for start, end in pairwise(edges)]
 
 
-def _risk_at(record: Record, character: int) -> float | None:
-    return next((span["risk"] for span in record["spans"] if span["start"] <= character < span["end"]), None)
+def _span_at(record: Record, character: int) -> Record | None:
+    return next((span for span in record["spans"] if span["start"] <= character < span["end"]), None)
 
 
 def _source(record: Record, source: str) -> list[tuple[int | None, str]]:

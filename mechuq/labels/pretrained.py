@@ -85,7 +85,7 @@ class CrossEncoder:
         self._encoder = Pretrained("AutoModelForSequenceClassification", name, device, truncation_side="left")
         if self._encoder.untrained_weights:
             raise MechuqError(f"{name!r} has no trained classifier: choose a cross-encoder such as {NLI_MODEL}.")
-        self.model = self._encoder.model
+        self.model, self.tokenizer = self._encoder.model, self._encoder.tokenizer
         id2label = self.model.config.id2label
         self.labels: list[str] = [id2label[index].lower() for index in sorted(id2label)]
 

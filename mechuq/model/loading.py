@@ -21,7 +21,7 @@ from mechuq.model.network import Network
 from mechuq.model.weights import describe_weights
 
 Wrapper = TypeVar("Wrapper", bound=Network)
-_DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 def load_checkpoint(
@@ -39,7 +39,7 @@ def load_checkpoint(
     place = device if isinstance(device, dict) else chosen_device(device)
     _require_no_offloading_from_gpu(place)
     if isinstance(dtype, str):
-        require_choice("dtype", dtype, _DTYPES)
+        require_choice("dtype", dtype, DTYPES)
 
     checkpoint = _Checkpoint(Source(name, revision), trust_remote_code)
     settle_template(checkpoint.tokenizer, checkpoint.base.name, chat, chat_template)

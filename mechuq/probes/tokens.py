@@ -11,7 +11,7 @@ then stand in for its spans.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -32,8 +32,8 @@ Values = Float[np.ndarray, " n"]
 TokenLabels = Bool[np.ndarray, " token"]
 
 NARROW = 32
-_WINDOW, _STRIDE, _PARTS = 7, 3, 5
-_PENALTY, _NARROW_WEIGHT, _TOKEN_C = 2e5 / _STRIDE, 3, 1e-3
+_PARTS = 5
+_PENALTY, _NARROW_WEIGHT, _TOKEN_C = 2e5 / 3, 3, 1e-3
 _NEAR, _FAR = 5, 15
 _GUESSED_SHARE = 0.2
 
@@ -63,6 +63,10 @@ class TokenProbe(LogOddsMixin, Classifier):
 
     narrow: int = NARROW
     random_state: int | None = 0
+    # The tokens that a first score is averaged over, the step between those it learns from, and those of a last score.
+    _WINDOW: ClassVar[int] = 7
+    _STRIDE: ClassVar[int] = 3
+    _SPREAD: ClassVar[int] = 5
 
     def fit(
         self,
@@ -86,9 +90,8 @@ class TokenProbe(LogOddsMixin, Classifier):
             )
         self.example_shape_ = answers[0].shape[1:]
         given = [None if spans is None else spans[row] for row in kept]
-        ridge = _Ridge(
-            answers, self._parts(np.asarray(kept if groups is None else np.asarray(groups)[kept])), self.narrow
-        )
+        parts = self._parts(np.asarray(kept if groups is None else np.asarray(groups)[kept]))
+        ridge = _Ridge(answers, parts, self.narrow, self._WINDOW, self._STRIDE)
 
         marks = [
             np.full(len(x), label) if own is None else own for x, label, own in zip(answers, wrong, given, strict=True)
@@ -103,13 +106,11 @@ class TokenProbe(LogOddsMixin, Classifier):
 
         inputs = [self._in_context(answer, score) for answer, score in zip(answers, scores, strict=True)]
         self.token_ = _logistic(np.concatenate(inputs), np.concatenate(marks), _TOKEN_C)
-        tokens = [
-            _averaged(_linear(self.token_, own), _NEAR, answer) for own, answer in zip(inputs, answers, strict=True)
-        ]
+        tokens = [self._last_scores(*each) for each in zip(answers, inputs, strict=True)]
         sentences = [(row, span) for row, answer in enumerate(answers) for span in _sentences(answer)]
-        pooled = np.array([_pooled(tokens[row][span]) for row, span in sentences])
+        pooled = np.array([self._of_sentence(scores[row][span], tokens[row][span]) for row, span in sentences])
         self.sentence_ = _logistic(pooled, np.array([marks[row][span].any() for row, span in sentences]))
-        self.answer_ = _logistic(np.array([_pooled(own) for own in tokens]), wrong)
+        self.answer_ = _logistic(np.array([*map(self._of_answer, answers, scores, tokens)]), wrong)
         self.threshold_ = best_threshold(np.concatenate(marks), np.concatenate(tokens))
         return self
 
@@ -124,11 +125,21 @@ class TokenProbe(LogOddsMixin, Classifier):
             return np.zeros(0), np.zeros(0), self.empty_log_odds_
         if answer.shape[1:] != tuple(self.example_shape_):
             raise MechuqError(f"The probe was fitted on tokens of shape {self.example_shape_}, not {answer.shape[1:]}.")
-        tokens = _averaged(
-            _linear(self.token_, self._in_context(answer, _first_scores(self.ridge_, answer))), _NEAR, answer
-        )
-        sentences = _linear(self.sentence_, np.array([_pooled(tokens[span]) for span in _sentences(answer)]))
-        return tokens, sentences, float(_linear(self.answer_, _pooled(tokens)))
+        first = _first_scores(self.ridge_, answer, self._WINDOW)
+        tokens = self._last_scores(answer, self._in_context(answer, first))
+        pooled = np.array([self._of_sentence(first[span], tokens[span]) for span in _sentences(answer)])
+        whole = _linear(self.answer_, self._of_answer(answer, first, tokens))
+        return tokens, _linear(self.sentence_, pooled), float(whole)
+
+    def _last_scores(self, answer: Tokens, in_context: Tokens) -> Values:
+        return _averaged(_linear(self.token_, in_context), self._SPREAD, answer)
+
+    def _of_sentence(self, first: Values, log_odds: Values) -> Values:
+        """The riskiest token, and the logarithm of the expected number of wrong ones."""
+        return np.array([log_odds.max(), logsumexp(log_expit(log_odds))])
+
+    def _of_answer(self, answer: Tokens, first: Values, log_odds: Values) -> Values:
+        return self._of_sentence(first, log_odds)
 
     def decision_function(self, X: Any) -> Values:
         return np.array([self._log_odds(answer)[-1] for answer in X])
@@ -147,13 +158,29 @@ class TokenProbe(LogOddsMixin, Classifier):
         return np.hstack([own, _averaged(own, _NEAR, answer), _averaged(own, _FAR, answer), repeated])
 
 
+class SharpTokenProbe(TokenProbe):
+    """For features in which one wrong word stands out, and would be averaged away.
+
+    The highest first score counts towards the risk of its sentence and its answer. So do the answer's length and its
+    first narrow column, since with more tokens, or another kind of source, more of them stand out by chance.
+    """
+
+    _WINDOW, _STRIDE, _SPREAD = 1, 1, 3
+
+    def _of_sentence(self, first: Values, log_odds: Values) -> Values:
+        return np.append(super()._of_sentence(first, log_odds), first.max())
+
+    def _of_answer(self, answer: Tokens, first: Values, log_odds: Values) -> Values:
+        return np.append(self._of_sentence(first, log_odds), [np.log(len(answer)), answer[0, 1]])
+
+
 class _Ridge:
     """Each part's Gram matrix is made once, so that leaving a part out, or changing the targets, costs little."""
 
-    def __init__(self, answers: Sequence[Tokens], parts: np.ndarray, narrow: int) -> None:
-        self.answers, self.parts = answers, parts
+    def __init__(self, answers: Sequence[Tokens], parts: np.ndarray, narrow: int, window: int, stride: int) -> None:
+        self.answers, self.parts, self.window, self.stride = answers, parts, window, stride
         self.rows = [np.flatnonzero(parts == part).tolist() for part in np.unique(parts)]
-        self.inputs = [np.concatenate([_windows(answers[row]) for row in rows]) for rows in self.rows]
+        self.inputs = [np.concatenate([self._windows(answers[row]) for row in rows]) for rows in self.rows]
         count = sum(map(len, self.inputs))
         self.mean = (np.sum([x.sum(0, dtype=float) for x in self.inputs], axis=0) / count).astype(np.float32)
         for x in self.inputs:
@@ -166,15 +193,23 @@ class _Ridge:
 
     def fit(self, marks: Sequence[TokenLabels]) -> tuple[Values, list[Values]]:
         """The mean of the parts' weights with the intercept last, and each answer's scores without its own part."""
-        targets = [np.concatenate([marks[row][::_STRIDE] for row in rows]).astype(np.float32) for rows in self.rows]
+        targets = [
+            np.concatenate([marks[row][:: self.stride] for row in rows]).astype(np.float32) for rows in self.rows
+        ]
         rate = np.concatenate(targets).mean()
         sums = [(target - rate) @ x for target, x in zip(targets, self.inputs, strict=True)]
         slopes = [cho_solve(factor, others) for factor, others in zip(self.factors, _without_each(sums), strict=True)]
         weights = dict(
             zip(np.unique(self.parts), (np.append(slope, -slope @ self.mean) for slope in slopes), strict=True)
         )
-        scores = [_first_scores(weights[part], answer) for part, answer in zip(self.parts, self.answers, strict=True)]
+        scores = [
+            _first_scores(weights[part], answer, self.window)
+            for part, answer in zip(self.parts, self.answers, strict=True)
+        ]
         return np.mean(list(weights.values()), axis=0), scores
+
+    def _windows(self, answer: Tokens) -> Tokens:
+        return _averaged(answer[:, 1:].astype(np.float32), self.window, answer)[:: self.stride].copy()
 
 
 def _without_each(parts: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
@@ -189,16 +224,14 @@ def best_threshold(wrong: ArrayLike, score: ArrayLike) -> float:
     return float(thresholds[(precision * recall / (precision + recall + 1e-12))[:-1].argmax()])
 
 
-def _windows(answer: Tokens) -> Tokens:
-    return _averaged(answer[:, 1:].astype(np.float32), _WINDOW, answer)[::_STRIDE].copy()
-
-
-def _first_scores(weights: Values, answer: Tokens) -> Values:
-    return _averaged(_linear(weights, answer[:, 1:].astype(np.float32)), _WINDOW, answer)
+def _first_scores(weights: Values, answer: Tokens, window: int) -> Values:
+    return _averaged(_linear(weights, answer[:, 1:].astype(np.float32)), window, answer)
 
 
 def _averaged(values: np.ndarray, window: int, answer: Tokens) -> np.ndarray:
     """Within each sentence, so that a wrong one does not spill into its neighbours."""
+    if window == 1:
+        return values
     return np.concatenate(
         [uniform_filter1d(values[span], window, axis=0, mode="reflect") for span in _sentences(answer)]
     )
@@ -206,11 +239,6 @@ def _averaged(values: np.ndarray, window: int, answer: Tokens) -> np.ndarray:
 
 def _sentences(answer: Tokens) -> list[slice]:
     return [slice(*ends) for ends in pairwise(sorted({0, *np.flatnonzero(answer[:, 0]).tolist(), len(answer)}))]
-
-
-def _pooled(log_odds: Values) -> Values:
-    """The riskiest token, and the logarithm of the expected number of wrong ones."""
-    return np.array([log_odds.max(), logsumexp(log_expit(log_odds))])
 
 
 def _logistic(inputs: Tokens, wrong: TokenLabels, C: float = 1.0) -> Values:

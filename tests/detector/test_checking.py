@@ -12,7 +12,7 @@ from scipy.special import logit
 
 import mechuq
 from mechuq import MechuqError
-from mechuq.detector import checking
+from mechuq.detector import checking, readers
 from mechuq.storing import write_whole
 from tests.browser import CHROMIUM, needs_browser
 
@@ -75,7 +75,7 @@ def test_offsets_count_the_answer_as_it_was_given(model):
 def test_without_a_source_there_is_no_risk_and_no_model_is_loaded(model, monkeypatch):
     rules = {"role": "system", "content": "You are a helpful assistant. Always be brief, and never be rude. " * 5}
     chat = [rules, {"role": "user", "content": "What is the capital of Australia?"}]
-    monkeypatch.setattr(checking, "load", None)
+    monkeypatch.setattr(checking, "kept_entailer", None)
     for question in (chat, chat[1]["content"]):
         with pytest.warns(UserWarning, match="no passage or tool result"):
             verdict = mechuq.check(question, "Canberra.")
@@ -112,8 +112,8 @@ def test_a_reader_that_is_edited_between_two_calls_is_refused(folder_of, detecto
 
 def test_a_loop_loads_the_reader_once_and_sees_a_detector_that_was_saved_anew(detector, eager, tmp_path, monkeypatch):
     loads, load = [], mechuq.load
-    monkeypatch.setattr(checking, "load", lambda *name, **options: loads.append(name) or load(*name, **options))
-    checking.kept_reader.cache_clear()
+    monkeypatch.setattr(readers, "load", lambda *name, **options: loads.append(name) or load(*name, **options))
+    readers.kept_reader.cache_clear()
     marked = []
     for folder in (detector, eager):
         (fitted := mechuq.Detector.load(folder)).save(tmp_path)
@@ -154,7 +154,7 @@ def eager(model_of, detector, tmp_path_factory):
 def log(command, folder_of, model_of, eager, monkeypatch):
     """A log, and the command that checks it. Its reader is loaded once for all the commands."""
     reader = model_of("llama")
-    monkeypatch.setattr(checking, "load", lambda *name, **options: reader)
+    monkeypatch.setattr(readers, "load", lambda *name, **options: reader)
     asked = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "tool_calls": [{"name": "look"}]}]
     chat = [*asked, {"role": "tool", "content": CONTEXT}]
     answers = {"fine": "The shop sells bread. It opens at nine.", "=wrong": WRONG, "empty": "", "long": "word " * 400}
@@ -169,13 +169,13 @@ def log(command, folder_of, model_of, eager, monkeypatch):
 def test_a_row_that_failed_is_tried_again(model, tmp_path, monkeypatch):
     reader, rows = mechuq.Checker(model), [mechuq.Example("a", "Who?", "Ada did.", response="Ada")]
     with monkeypatch.context() as patches:
-        patches.setattr(checking, "contrast", None)
+        patches.setattr(readers, "contrast", None)
         assert reader.check_file(rows, tmp_path / "work")[0]["error"]
     assert reader.check_file(rows, tmp_path / "work")[0]["risk"] is not None
 
 
 def test_the_same_command_tries_only_the_failed_row_again(command, log, monkeypatch):
-    read, contrast, most = [], checking.contrast, [50]
+    read, contrast, most = [], readers.contrast, [50]
 
     def limited(model, source, answers, layers):
         read.extend(map(len, answers))
@@ -183,7 +183,7 @@ def test_the_same_command_tries_only_the_failed_row_again(command, log, monkeypa
             raise MemoryError
         return contrast(model, source, answers, layers)
 
-    monkeypatch.setattr(checking, "contrast", limited)
+    monkeypatch.setattr(readers, "contrast", limited)
     assert "Checked 1 of 5" in command(f"{log} --out scores.jsonl")[1]
     fine, most[0] = read[0], 200
     read.clear()
@@ -215,8 +215,8 @@ def test_scores_that_were_changed_are_kept(command, log, name):
 @pytest.mark.parametrize(("longest", "message"), [(0, "No answer got a risk"), (50, "has none now")])
 def test_a_command_that_fails_leaves_the_earlier_scores_and_page(command, log, monkeypatch, longest, message):
     command(f"{log} --out scores.jsonl")
-    before, contrast = {path: path.read_bytes() for path in Path().glob("scores.*")}, checking.contrast
-    monkeypatch.setattr(checking, "contrast", lambda *given: max(map(len, given[2])) <= longest and contrast(*given))
+    before, contrast = {path: path.read_bytes() for path in Path().glob("scores.*")}, readers.contrast
+    monkeypatch.setattr(readers, "contrast", lambda *given: max(map(len, given[2])) <= longest and contrast(*given))
     assert message in command(f"{log} --out scores.jsonl")[0]
     assert len(before) == 2 and {path: path.read_bytes() for path in before} == before
 
@@ -248,7 +248,7 @@ def test_scores_may_lie_in_the_folder_of_the_logs(command, log):
 
 
 def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
-    read, contrast = [], checking.contrast
+    read, contrast = [], readers.contrast
 
     def stopping(model, source, answers, layers):
         if read == [1]:
@@ -259,7 +259,7 @@ def test_a_log_gives_a_line_for_each_row_and_resumes(command, log, monkeypatch):
         return found
 
     with monkeypatch.context() as patches:
-        patches.setattr(checking, "contrast", stopping)
+        patches.setattr(readers, "contrast", stopping)
         patches.setattr(checking, "_CHARACTERS_AT_ONCE", 1)
         assert command(f"{log} --out scores.jsonl")[0] != 0 and not Path("scores.jsonl").exists()
         with Path("scores.jsonl.unfinished").open("a") as work:
@@ -318,22 +318,3 @@ def test_a_click_on_a_sentence_shows_its_evidence_on_the_page_and_in_a_notebook(
                 assert first.locator(".source .on").all_text_contents() == cited
                 assert f"{sentence['risk']:.2f}" in first.locator(".chosen").text_content()
         assert not problems
-
-
-def test_the_shipped_detector_is_small_and_holds_numbers_alone():
-    shipped = mechuq.Detector.load(checking.SHIPPED)
-    assert sum(path.stat().st_size for path in checking.SHIPPED.iterdir()) < 100_000
-    assert shipped.recipe.model["name"] in (checking.SHIPPED / "README.md").read_text() and shipped.scorer.marks_tokens
-
-
-@pytest.mark.hub
-def test_the_shipped_detector_marks_an_invented_claim_and_cites_a_true_one():
-    context = "The Harbour Library opened in 1998. It is closed on Mondays. Members can borrow up to eight books."
-    supported = "The library is closed on Mondays, and members can borrow up to eight books at a time."
-    invented = " It also has a rooftop observatory, where famous astronomers give free lectures every winter."
-    right, wrong = (
-        mechuq.check("Tell me about the library.", text, context) for text in (supported, supported + invented)
-    )
-    assert wrong.method == "token_probe" and not wrong.warnings and right.risk < 0.3 < wrong.risk
-    assert any("observatory" in span.text for span in wrong.spans) and not right.spans
-    assert wrong.evidence[0].text.startswith(("It is closed", "Members can")) and not wrong.evidence[1].text

@@ -1,14 +1,17 @@
 """What `check` decides with no detector: markup, sentences that state no fact, copies, and the language."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import mechuq
-from mechuq.detector import checking
+from mechuq.detector import readers
 from mechuq.detector.claims import original_of, settled
 from mechuq.detector.language import is_foreign
 from mechuq.detector.markup import Plain
 from mechuq.methods.source import Source
+from tests import shipped
 
 SOURCE = "The ferry leaves at ten. Bicycles travel free. It is false that dogs are banned."
 PLAIN = "The ferry sails in October. A return costs 12 euros."
@@ -38,6 +41,7 @@ def test_a_citation_is_left_out_on_either_side_of_a_full_stop(cited):
         "The **ferry** sails in _October_. ***A return*** costs `12` <b>euros</b>.",
         "**The *ferry* sails in October.** A [return](https://a.org/fares) costs 12 euros. [Fares](https://a.org)",
         f"According to [2], {PLAIN}",
+        "The ferry sails in October 🚢. A return costs 12 euros. 👍🏽",
         f"{PLAIN}\n\n**Sources:**\n[1] The timetable\n- Fares, https://a.org/fares",
         f"{PLAIN}[^1]\n\n[^1]: The timetable of 2031.",
     ],
@@ -164,13 +168,13 @@ def own(model_of, tmp_path_factory):
 
 
 @pytest.fixture(params=["token_probe", "ungrounded"])
-def check(request, model, own, tmp_path, monkeypatch):
-    """As by default, with each of the two methods."""
-    if request.param == "token_probe":
-        own.save(tmp_path)
-        monkeypatch.setattr(checking, "SHIPPED", tmp_path)
-    monkeypatch.setattr(checking, "_UNGROUNDED_THRESHOLD", 1e-4)
-    checker = mechuq.Checker(model)
+def check(request, model, tiny_shipped, tmp_path, monkeypatch):
+    """With each of the two methods that keep the rules, set to mark every word that they judge."""
+    detector = copy.deepcopy(tiny_shipped[0])
+    detector.probe.threshold_ = -50.0
+    shipped.stand_in(monkeypatch, tmp_path, detector, tiny_shipped[1])
+    monkeypatch.setattr(readers, "_UNGROUNDED_THRESHOLD", 1e-4)
+    checker = mechuq.Checker(None if request.param == "token_probe" else model)
     assert checker.is_trained == (request.param == "token_probe")
     return lambda answer, source=SOURCE: checker.check("When?", answer, source)
 

@@ -15,9 +15,9 @@ import transformers
 
 import mechuq
 from mechuq.data.sources import DEMO_FILE
-from mechuq.detector.checking import kept_reader
+from mechuq.detector.readers import kept_reader
 from mechuq.labels.llm import Reply
-from tests import tiny
+from tests import shipped, tiny
 from tests.manual.pages import quoted_texts
 from tests.standins import quick_statistics, replace
 
@@ -128,7 +128,8 @@ def files(tmp_path_factory, worded_model):
 
 
 @pytest.fixture
-def reader(files, worded_model, command, tmp_path):
+def reader(files, worded_model, command, tmp_path, tiny_shipped, monkeypatch):
     """A reader of the manual, in a folder of their own, which `command` would otherwise leave."""
+    shipped.stand_in(monkeypatch, tmp_path / "shipped", *tiny_shipped[:2])
     with standing_in(worded_model, shutil.copytree(files, tmp_path / "reader")):
         yield
