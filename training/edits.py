@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"(?<![\w.,:])(?<![Pp]assage )\d+(?![.,:]\d|\w)")
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{3,}\b")
 _VERB = re.compile(r"\b(?:is|are|was|were|can|will|should|would|could) (?!not\b|also\b|an?\b|the\b)(?=([a-z]+))")
 _FIELD = re.compile(r"([A-Z][\w ]+|\w+): (yes|no)$", re.M)
-_STATEMENT = re.compile(r"(It|They|There|The(?: \w+){1,3}?) (is|are|was|were|can|will|should) ([^,]+)\.")
+_STATEMENT = re.compile(r"(\w+(?: \w+){0,4}?) (is|are|was|were|can|will|should|would|could) ([^,]+)\.")
 _YES_AND_NO = [("Yes.", "No."), ("Yes", "No"), ("yes", "no"), ("Yes, that's right.", "No, that's wrong.")]
 # `check` leaves out most markup before it reads, but not these.
 _FORMATS = ["{}", "{}", "{}", "- {}", "* {}", "1. {}", "• {}", "Answer: {}", "In short: {}", "Key point - {}"]
@@ -53,14 +53,15 @@ def yes_or_no(claims):
     draw, found = random.Random(0), []
     for item, source, claim in draw.sample(claims, len(claims)):
         if (parts := _STATEMENT.fullmatch(claim)) and not re.search(r"\bnot\b", claim):
-            question = f"{parts[2].title()} {parts[1].lower()} {parts[3]}?"
+            subject = parts[1] if parts[1].istitle() and " " in parts[1] else parts[1][0].lower() + parts[1][1:]
+            question = f"{parts[2].title()} {subject} {parts[3]}?"
             denial = _field(source, claim, item.source, draw) or _negation(source, claim, item.source, draw)
             other = denial[0] if denial else source
             right, wrong = draw.choice(_YES_AND_NO)[:: 1 if other == source else -1]
             responses = [Response(right, []), Response(wrong, [(0, len(wrong))], [True])]
             found.append((other == source, Item(DATASET, DATASET, item.group, Source(other, question), responses)))
     agreeing, denying = ([item for holds, item in found if holds == side] for side in (True, False))
-    return [item for pair in zip(agreeing, denying, strict=False) for item in pair][:SHORT_ANSWERS]
+    return [item for pair in zip(agreeing, denying, strict=False) for item in pair][: 2 * SHORT_ANSWERS]
 
 
 def short_answers(data):

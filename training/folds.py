@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
 from mechuq.data import seed_for
+from mechuq.data.segmenting import inside
 from mechuq.detector.features import blocks, features
 from mechuq.detector.findings import judged_only, marks_of_judged
 from mechuq.detector.markup import Plain
@@ -43,8 +44,7 @@ class Case:
     @cached_property
     def kinds(self):
         """The tokens of each span whose kind is known, and whether it is contradicted."""
-        ends = self.labelled.offsets[:, 1]
-        spans = [(start < ends) & (ends <= end) & self.judged for start, end in self.labelled.spans]
+        spans = [inside(self.labelled.offsets, *span) & self.judged for span in self.labelled.spans]
         return [pair for pair in zip(spans, self.response.contradicted or [], strict=False) if pair[0].any()]
 
     def block(self, name):

@@ -24,8 +24,8 @@ It holds {weights:,} numbers, and no text. `make detector DATA=<folder>` trains 
 | Responses | From | Labelled by |
 |---|---|---|
 | {RAGTruth:,} | RAGTruth (Niu et al., 2024; MIT) | People |
-| {SummEdits:,} | SummEdits (Laban et al., 2023; Apache 2.0) | People |
-| {DeFacto:,} | DeFacto (Liu et al., 2023; MIT) | People |
+| {SummEdits:,} | SummEdits (Laban et al., 2023; Apache 2.0) | People. Spans are the edited words |
+| {DeFacto:,} | DeFacto (Liu et al., 2023; MIT) | People. Spans are the words that they corrected |
 | {Quintd:,} | Quintd (Kasner and Dušek, 2024; MIT) | People |
 | {D2T-Eval:,} | D2T-Eval (Kasner et al., 2025; MIT) | People |
 | {Edits:,} | Edits of RAGTruth, and of XQuAD (Artetxe et al., 2020; CC BY-SA 4.0) | The rule that made each |

@@ -34,7 +34,7 @@ def check(
     data: Annotated[str, option("A file or log with responses and their passages or tool results, or a run folder.")],
     out: Annotated[Path, option("The JSONL or CSV file for the scores.")],
     page: Annotated[str | None, option("Where to write the page, or none. [default: beside --out]")] = None,
-    model: Annotated[str | None, option("The model that reads the answers. Another gives uncalibrated scores.")] = None,
+    model: Annotated[str | None, option("A language model as reader. Without --detector it is uncalibrated.")] = None,
     detector: Annotated[Path | None, option("Your own detector, from `mechuq fit --method token_probe`.")] = None,
     trust_remote_code: TrustRemoteCode = False,
     **flags: Any,

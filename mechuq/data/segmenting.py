@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import regex
 import sentencex
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 Span = tuple[int, int]
 
 _LINE = re.compile(r"[^\r\n]+")
 _ITEM = re.compile(r"\W*(?:(?:Step )?\d{1,2}|[a-zA-Z])\.\W*|\W*")  # which the splitter takes for a sentence
+_NO_QUOTE = re.compile(r"""(?<=\d)"(?= [a-z])|'(?=\d0s)""")  # in 5" and '90s, which would open one
 _STEMMED = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|[^\W\d_]+(?:['’]t\b)?")
 _NUMBER_NAMES = (
     "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
@@ -66,7 +67,7 @@ def words_of(text: str) -> list[Word]:
 
 def _starts(line: str) -> Iterator[int]:
     yield 0
-    starts = [sentence["start_index"] for sentence in sentencex.get_sentence_boundaries("en", line)]
+    starts = [sentence["start_index"] for sentence in sentencex.get_sentence_boundaries("en", _NO_QUOTE.sub("_", line))]
     yield from (start for before, start in pairwise(starts) if not _ITEM.fullmatch(line, before, start))
 
 
@@ -95,6 +96,11 @@ def token_offsets(tokens: Sequence[str], text: str) -> Offsets:
 def owners(offsets: Offsets, spans: Sequence[tuple[int, int]]) -> Int[np.ndarray, " token"]:
     """For each token, the span in which its last character lies, or else the one before. The spans are in order."""
     return (np.searchsorted([start for start, _ in spans], offsets[:, 1]) - 1).clip(0)
+
+
+def inside(offsets: Offsets, start: int, end: int) -> Bool[np.ndarray, " token"]:
+    """The tokens whose last character lies in this span."""
+    return (start < offsets[:, 1]) & (offsets[:, 1] <= end)
 
 
 def _anchors(spelt: str, text: str) -> tuple[list[int], list[int]]:

@@ -8,14 +8,17 @@ import regex
 
 from mechuq.data.segmenting import Span, sentence_offsets, token_offsets, words_of
 from mechuq.detector.markup import Plain
+from mechuq.labels.numbers import numbers_in
 from mechuq.methods.source import Source, vocabulary_of
 from mechuq.probes.tokens import TokenLabels
 
 _LEAST_COPIED_WORDS = 3  # a bare "Yes." of the source may answer another question
+_MOST_HEADING_WORDS = 5
 _LABEL = regex.compile(r"^(?:[-*•]\s|\d+[.)]\s|(?i:[\w ,]{0,30}\b(?:passage|document|text|content) ?\d*:))")
 _COPIED = regex.compile(r"\w+(?:[.,]\d+)*|[^\w\s.!\"'“”‘’]")
 
-_RULE = regex.compile(r"[-|:=+\s]+")  # under the head of a table
+_RULE = regex.compile(r"[-|:=+\s]+")
+_TABLE_HEAD = regex.compile(r"^\|[^\d\n]*+(?=\n\|?[ :]*+--)", regex.MULTILINE)
 _ASSENT = regex.compile(r"\s*((?:Sure|Certainly|Of course)[!.,])\s+\w")  # by itself, it is the answer
 
 # Where a clause ends, so that a claim may begin.
@@ -66,10 +69,11 @@ def settled(source: Source, answer: str) -> list[Span]:
     """Where the answer copies a whole sentence of the source, or states no fact."""
     found = []
     for start, end in sentence_offsets(answer):
-        if original_of(source, sentence := answer[start:end]) or _RULE.fullmatch(sentence):
+        if original_of(source, sentence := answer[start:end]) or _RULE.fullmatch(sentence) or is_heading(sentence):
             found.append((start, end))
         else:
             found += [(start + first, start + last) for first, last in without_facts(source, sentence)]
+    found += [head.span() for head in _TABLE_HEAD.finditer(answer)]
     return found + [assent.span(1) for assent in [_ASSENT.match(answer)] if assent]
 
 
@@ -79,6 +83,11 @@ def judged_tokens(source: Source, answer: str, tokens: Sequence[str]) -> TokenLa
     for start, end in settled(source, answer):
         is_open[start : len(answer) - len(answer[end:].lstrip())] = False
     return is_open[(token_offsets(tokens, answer)[:, 1] - 1).clip(0)]
+
+
+def is_heading(sentence: str) -> bool:
+    """Such as "Opening hours:", which is read as the start of each short item below it."""
+    return sentence.endswith(":") and len(sentence.split()) <= _MOST_HEADING_WORDS and not any(numbers_in(sentence))
 
 
 def original_of(source: Source, sentence: str) -> Span | None:

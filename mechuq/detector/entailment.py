@@ -86,7 +86,8 @@ class Entailer:
         return [found[pair] for pair in pairs]
 
     def _encoded(self, premise: str, claim: str) -> _Pair:
-        found = self.tokenizer(premise, claim, return_offsets_mapping=True, split_special_tokens=True)
+        limit = {"truncation": True, "max_length": _TOKENS_AT_ONCE}  # which only one endless word can reach
+        found = self.tokenizer(premise, claim, return_offsets_mapping=True, split_special_tokens=True, **limit)
         parts = found.sequence_ids()
         kept = [0, *(position for position, part in enumerate(parts) if part == 1)]
         return _Pair(found["input_ids"], kept, slice(1, 1 + parts.count(0)), np.array(found["offset_mapping"]))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
-from mechuq.detector.premises import compounds
+from mechuq.data.segmenting import inside, sentence_spans, token_offsets, words_of
+from mechuq.detector.premises import WHOLE, compounds
 from mechuq.detector.support import Answer
 from mechuq.labels.numbers import numbers_in
 from mechuq.methods.source import WORDS, Source, word_features
@@ -18,6 +18,7 @@ from mechuq.methods.token_probe import Block
 _LEAST_LOG_PROB, _LONGEST_ENDING, _LEAST_FIELDS = -8, 3, 0.3
 _NEW = [WORDS.index(name) for name in ("new", "new_content", "new_name", "new_number")]
 _FIELD = re.compile(r"(?:[^:.\n]*, )?([^:.\n,]{1,80}): (.{1,60})")
+_REPLY = re.compile(r"\b(?:yes|no)(?=[.,!]|$)", re.I)
 _SAYS = {"no": "no", "none": "no", "unknown": "unknown", "yes": "yes"}
 _ADMITS = re.compile(r"\b(?:information|unknown|unclear|\w*specif\w+|mention\w*|listed|indicat\w+|stated)\b", re.I)
 
@@ -36,17 +37,22 @@ def blocks(source: Source, answer: Answer, read: dict[str, Block]) -> dict[str, 
     facts = Source(source.text)
     words, named = _words(facts, answer), _named_fields(facts, answer)
     negated, is_new = (words[:, [WORDS.index(name)]] for name in ("negated", "new_content"))
-    admits, is_data = np.zeros_like(negated), np.full_like(negated, _known(facts).is_data)
+    admits, share = np.zeros_like(negated), np.zeros_like(negated)
+    is_data, is_whole = (np.full_like(negated, value) for value in (_known(facts).is_data, len(source.text) <= WHOLE))
     for sentence in sentence_spans(answer.tokens):
+        share[sentence] = 1 / (sentence.stop - sentence.start)
         admits[sentence] = bool(_ADMITS.search("".join(answer.tokens[sentence])))
     # Where a field says no, unknown or yes, these are the tokens that say otherwise.
     otherwise = np.hstack([1 - negated, 1 - admits, negated])
     claim, own = (read[name].astype(np.float32) for name in ("claim", "relations"))
-    verdicts = np.hstack([part for each in (claim, own) for part in (np.exp(each), each.clip(_LEAST_LOG_PROB))])
+    verdicts = [part for each in (claim, own) for part in (np.exp(each), each.clip(_LEAST_LOG_PROB))]
+    # A verdict says more of each token of a short claim, and when the model saw all of the source.
+    chances = np.exp(np.hstack([claim, own]))
+    verdicts += [share * chances[:, :3], is_new * chances[:, 4:], is_data * chances, is_whole * chances]
     return {
         "source": is_data,
         "words": words,
-        "verdicts": np.hstack([verdicts, is_new * np.exp(own[:, 1:]), is_data * np.exp(np.hstack([claim, own]))]),
+        "verdicts": np.hstack(verdicts),
         "fields": np.hstack([named * otherwise, read["pointing"][:, :3] * otherwise, read["pointing"][:, 3:], admits]),
         "attention": read["attention"],
         "state": read["state"],
@@ -62,24 +68,26 @@ def _words(source: Source, answer: Answer) -> Block:
     """Stems alone would take "twenty" for a new word beside "20", and "Australia" for a known one beside "Austria"."""
     text, known = "".join(answer.tokens), _known(source)
     offsets = token_offsets(answer.tokens, text)
-    found, ends = word_features(source, text, offsets), offsets[:, 1]
+    found = word_features(source, text, offsets)
     for stem, start, end, _ in words_of(text):
         root, alike = text[start:end][:-_LONGEST_ENDING].casefold(), known.spellings.get(stem)
         if text[start].isupper() and stem.isalpha() and alike and not any(one.startswith(root) for one in alike):
-            found[np.ix_(ends == end, _NEW)] = [1, 1, 1, 0]
+            found[np.ix_(inside(offsets, start, end), _NEW)] = [1, 1, 1, 0]
     held = [(number.start, number.end) for number in numbers_in(text) if number.value in known.values]
     for start, end in [*held, *((word.start, word.end) for word in compounds(text) if word.stem in known.spellings)]:
-        found[np.ix_((start < ends) & (ends <= end), _NEW)] = 0
+        found[np.ix_(inside(offsets, start, end), _NEW)] = 0
+    for reply in _REPLY.finditer(text):  # whether the source has this word says nothing
+        found[inside(offsets, *reply.span())] = 0
     return found
 
 
 def _named_fields(source: Source, answer: Answer) -> Block:
     """Whether a token names a field that says no, unknown or yes, and none that says something else."""
     text, fields = "".join(answer.tokens), _known(source).fields
-    found, ends = np.zeros((len(answer.tokens), 3), np.float32), token_offsets(answer.tokens, text)[:, 1]
+    found, offsets = np.zeros((len(answer.tokens), 3), np.float32), token_offsets(answer.tokens, text)
     for stem, start, end, is_content in [*words_of(text), *compounds(text)]:
         if is_content and stem in fields:
-            found[(start < ends) & (ends <= end)] = [fields[stem] == {says} for says in ("no", "unknown", "yes")]
+            found[inside(offsets, start, end)] = [fields[stem] == {says} for says in ("no", "unknown", "yes")]
     return found
 
 

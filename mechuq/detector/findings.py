@@ -1,12 +1,13 @@
 """What a detector of `check` finds in an answer without its markup, and the verdict on the answer as it was given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from mechuq.data.segmenting import token_offsets
+from mechuq.data.segmenting import Offsets, inside, token_offsets
 from mechuq.detector.claims import original_of
 from mechuq.detector.markup import Plain
 from mechuq.detector.verdict import CONTRADICTED, NOT_IN_SOURCE, Evidence, Span, Verdict, marked
@@ -49,34 +50,35 @@ def _owners(sentences: Sequence[slice]) -> np.ndarray:
 
 def verdict_of(source: Source, answer: Plain, found: Finding) -> Verdict:
     """A sentence with words that the source lacks has no evidence, which would pass for support."""
-    verdict, ends = (
-        marked(answer.text, found.tokens, found.method, found.marks),
-        token_offsets(found.tokens, answer.text)[:, 1],
-    )
-
-    def within(start: int, end: int) -> TokenLabels:
-        return (start < ends) & (ends <= end)
-
-    kinds = [_kind(found, within(span.start, span.end)) for span in verdict.spans]
-    evidence = []
+    verdict = marked(answer.text, found.tokens, found.method, found.marks)
+    offsets, evidence = token_offsets(found.tokens, answer.text), []
+    spans = verdict.spans if found.contradicted is None else [*_with_kinds(verdict, offsets, found.contradicted)]
     for (first, last), place in zip(verdict.sentence_offsets, found.cited, strict=True):
-        own = [kind for span, kind in zip(verdict.spans, kinds, strict=True) if span.start < last and first < span.end]
-        if not found.judged[within(first, last)].any():
+        kinds = [span.kind for span in spans if span.start < last and first < span.end]
+        if not found.judged[inside(offsets, first, last)].any():
             place = original_of(source, answer.text[first:last])
-        start, end = place if place and (not own or CONTRADICTED in own) else (0, 0)
+        start, end = place if place and (not kinds or CONTRADICTED in kinds) else (0, 0)
         evidence.append(Evidence(start, end, source.text[start:end]))
+    verdict = replace(verdict, spans=spans, warnings=[*found.warnings], evidence=evidence, source=source.text)
+    return _as_given(verdict, answer)
 
+
+def _with_kinds(verdict: Verdict, offsets: Offsets, contradicted: Values) -> Iterator[Span]:
+    """A span ends with its sentence, since the next may be wrong in the other way."""
+    for span, (first, last) in product(verdict.spans, verdict.sentence_offsets):
+        if (start := max(span.start, first)) < (end := min(span.end, last)):
+            own = inside(offsets, start, end)
+            kind = CONTRADICTED if contradicted[own].sum() > 0 else NOT_IN_SOURCE
+            risk = np.asarray(verdict.token_risk)[own].max(initial=0)
+            yield Span(start, end, float(risk), verdict.answer[start:end], kind)
+
+
+def _as_given(verdict: Verdict, answer: Plain) -> Verdict:
+    """With offsets that count the markup too."""
     text, bounds = answer.given, [answer.around(*own) for own in verdict.sentence_offsets]
     spans = [
-        Span(start, end, span.risk, text[start:end], kind)
-        for span, kind in zip(verdict.spans, kinds, strict=True)
+        Span(start, end, span.risk, text[start:end], span.kind)
+        for span in verdict.spans
         for start, end in answer.pieces(span.start, span.end)
     ]
-    as_given = {"answer": text, "spans": spans, "sentences": [text[a:b] for a, b in bounds], "sentence_offsets": bounds}
-    return replace(verdict, **as_given, warnings=[*found.warnings], evidence=evidence, source=source.text)  # type: ignore[arg-type]
-
-
-def _kind(found: Finding, tokens: TokenLabels) -> str | None:
-    if found.contradicted is None:
-        return None
-    return CONTRADICTED if found.contradicted[tokens].sum() > 0 else NOT_IN_SOURCE
+    return replace(verdict, answer=text, spans=spans, sentences=[text[a:b] for a, b in bounds], sentence_offsets=bounds)

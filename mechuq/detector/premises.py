@@ -11,7 +11,7 @@ from mechuq.labels.numbers import numbers_in
 from mechuq.methods.source import Source
 
 _PIECE = re.compile(r"\S.{0,399}(?!\S)|\S{1,400}")  # a transcript may have no full stops
-_WHOLE, _LEAST, _MOST, _TIMES_THE_CLAIM = 400, 220, 650, 4  # characters
+WHOLE, _LEAST, _MOST, _TIMES_THE_CLAIM = 400, 220, 650, 4  # characters
 _FOUND_AGAIN, _NEIGHBOUR = 0.3, 0.1
 _CLOCK = re.compile(r"(?<![\d:+])([01]?\d|2[0-4]):([0-5]?\d)(?::\d\d)?(?![\d:]|\s*[ap]\.?m\b)", re.I)
 _COMPOUND = re.compile(r"\b([a-z]{1,4})(?:-([a-z]+)| (out|up|off))\b", re.I)  # a longer start is a stem by itself
@@ -21,10 +21,10 @@ _HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.I)
 def evidence_for(source: Source, claim: str) -> list[Span]:
     """In the source's order. The best match is joined by those with words that are still missing, and by neighbours."""
     places, counter, has_word = _index(source)
-    if len(source.text) <= _WHOLE:
+    if len(source.text) <= WHOLE:
         return places
     lengths = np.array([end - start for start, end in places])
-    budget = np.clip(_TIMES_THE_CLAIM * len(claim), _WHOLE, _MOST)
+    budget = np.clip(_TIMES_THE_CLAIM * len(claim), WHOLE, _MOST)
     holds = has_word[:, counter.transform([claim]).indices].toarray()
     weights, near = np.log((len(places) + 1) / holds.sum(0)), np.zeros(len(places))
     chosen, is_open = np.zeros(len(places), dtype=bool), np.ones(len(places), dtype=bool)
@@ -36,15 +36,24 @@ def evidence_for(source: Source, claim: str) -> list[Span]:
         is_open &= ~chosen & (lengths <= budget - lengths[chosen].sum())
         if lengths[chosen].sum() >= _LEAST:
             is_open &= holds[:, ~holds[chosen].any(0)].any(1)
+    is_row = np.array([source.text[start] == "|" for start, _ in places])
+    heads = np.flatnonzero(is_row & ~np.append(False, is_row[:-1]))  # a table's row means little without its first
+    chosen[heads[np.searchsorted(heads, np.flatnonzero(chosen & is_row), "right") - 1]] = True
     return [places[index] for index in np.flatnonzero(chosen)]
 
 
 def as_premise(source: Source, places: list[Span], claim: str) -> list[str]:
     """Each as a sentence, with the time of day in the claim's own form."""
     texts = [source.text[start:end] for start, end in places]
-    if _HALF_DAY.search(claim):
-        texts = [_CLOCK.sub(_in_twelve_hours, text) for text in texts]
+    if _HALF_DAY.search(claim) and _has_24_hours(source):
+        texts = [text if _HALF_DAY.search(text) else _CLOCK.sub(_in_twelve_hours, text) for text in texts]
     return [text + "." * text[-1].isalnum() for text in texts]
+
+
+@lru_cache(maxsize=4)
+def _has_24_hours(source: Source) -> bool:
+    """Otherwise 3:30 may be in the afternoon."""
+    return any(hour[0] == "0" or int(hour) > 12 for hour, _ in _CLOCK.findall(source.text))
 
 
 def _in_twelve_hours(clock: re.Match[str]) -> str:
@@ -55,10 +64,17 @@ def _in_twelve_hours(clock: re.Match[str]) -> str:
 @lru_cache(maxsize=4)
 def _index(source: Source) -> tuple[list[Span], CountVectorizer, np.ndarray]:
     pieces = [piece for start, end in source.sentences for piece in _PIECE.finditer(source.text, start, end)]
-    places = sorted({piece[0]: piece.span() for piece in reversed(pieces)}.values())  # passages repeat each other
+    first: dict[tuple[str, str], Span] = {}  # passages repeat each other, but a sentence alone may be of a new subject
+    for before, piece in zip(["", *(piece[0] for piece in pieces)], pieces, strict=False):
+        first.setdefault((before, piece[0]), piece.span())
+    places = [*first.values()]
     counter = CountVectorizer(analyzer=_terms, binary=True)
     has_word = counter.fit_transform([source.text[start:end] for start, end in places]).tocsc()
     return places, counter, has_word
+
+
+def share_a_word(claim: str, evidence: str) -> bool:
+    return any({*_terms(claim)} & {*_terms(evidence)})
 
 
 def compounds(text: str) -> list[Word]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from mechuq.data.segmenting import sentence_spans, token_offsets, words_of
+from mechuq.data.segmenting import inside, sentence_spans, token_offsets, words_of
 from mechuq.detector.claims import judged_tokens
 from mechuq.detector.detector import Detector
 from mechuq.detector.findings import Finding
@@ -79,9 +79,9 @@ def evidence_of(source: Source, tokens: Sequence[str], found: Contrast, sentence
     """
     text, attention = "".join(tokens), found.attention_by_sentence(source)
     predicting, has_word = np.vstack([attention[:1], attention[:-1]]), np.zeros_like(attention)
-    ends, stems = token_offsets(tokens, text)[:, 1], vocabulary_of(source).by_sentence
+    offsets, stems = token_offsets(tokens, text), vocabulary_of(source).by_sentence
     for word in words_of(text):
-        has_word[(word.start < ends) & (ends <= word.end)] = [word.stem in own for own in stems]
+        has_word[inside(offsets, word.start, word.end)] = [word.stem in own for own in stems]
     given, bare = (found.likelihoods[:, LIKELIHOODS.index(name)] for name in ("log_prob", "bare_log_prob"))
     gain, shares = (given - bare).astype(np.float32).clip(0) + 1e-3, has_word * predicting
     credit = gain[:, None] * (shares / (shares.sum(1, keepdims=True) + 1e-9) + 1e-4 * predicting)

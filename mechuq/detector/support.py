@@ -4,6 +4,7 @@ The model reads one claim at a time, after its evidence. A question is no eviden
 a claim, before an answer such as "Yes" that means nothing without it.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -13,17 +14,19 @@ import numpy as np
 from jaxtyping import Float
 
 from mechuq.data.benchmarks import SUMMARISE
-from mechuq.data.segmenting import WORD, Span, owners, sentence_spans
-from mechuq.detector.claims import judged_tokens
+from mechuq.data.segmenting import WORD, Span, owners, sentence_offsets, sentence_spans, words_of
+from mechuq.detector.claims import is_heading, judged_tokens
 from mechuq.detector.entailment import Entailer, Entailment
-from mechuq.detector.premises import as_premise, evidence_for
+from mechuq.detector.premises import as_premise, evidence_for, share_a_word
+from mechuq.labels.pretrained import RELATIONS
 from mechuq.methods.source import Source
 from mechuq.methods.token_probe import Block
 from mechuq.probes.tokens import TokenLabels
 
 _LATE_LAYERS = slice(-4, None)
-_MOST_CLAIM_TOKENS, _MOST_FRAGMENT_WORDS, _MOST_QUESTION = 90, 4, 300
-_BULLET = re.compile(r"\s*(?:(?:[-*•+]|\d{1,2}[.)])\s+(?=\S))?")
+_MOST_CLAIM_TOKENS, _MOST_CLAIM_CHARACTERS, _MOST_FRAGMENT_WORDS, _MOST_QUESTION = 90, 700, 4, 300
+_BULLET = re.compile(r"\s*(?:(?:[-*•+]|\d{1,2}[.)]|(?:\w+ )?[Aa]nswer:)(?:\s+(?=\S)|(?<=:)$))?")
+_REPLY = re.compile(r"(?:yes|no)[,.!]", re.I)
 _FIELD_ENDS = ((": no.", ": none."), ": unknown.", ": yes.")
 
 
@@ -53,18 +56,32 @@ class Answer(NamedTuple):
 
 
 def _claims(source: Source, tokens: Sequence[str], judged: TokenLabels) -> Iterator[Claim]:
-    """Each sentence that is judged, and a very long one in equal parts."""
-    asked = "" if source.question == SUMMARISE else source.question[-_MOST_QUESTION:]
+    """Each sentence that is judged, and a very long one in equal parts. A fragment follows what it completes."""
+    asked, heading = _last_sentence("" if source.question == SUMMARISE else source.question), ""
     for sentence in sentence_spans(tokens):
-        places = np.arange(sentence.start, sentence.stop)
-        for part in np.array_split(places, -(-len(places) // _MOST_CLAIM_TOKENS)):
+        whole = "".join(tokens[sentence]).strip()
+        count = math.ceil(max(len(tokens[sentence]) / _MOST_CLAIM_TOKENS, len(whole) / _MOST_CLAIM_CHARACTERS))
+        for part in np.array_split(np.arange(sentence.start, sentence.stop), min(count, len(tokens[sentence]))):
             if judged[own := slice(part[0], part[-1] + 1)].any():
                 said = "".join(tokens[own])
                 text = _BULLET.sub("", said, count=1)
-                if own.start == 0 and len(text.split()) <= _MOST_FRAGMENT_WORDS and ":" not in text:
-                    text = f"{asked} {text}".lstrip()
-                evidence = evidence_for(source, text)
+                if _is_fragment(text):
+                    text = f"{heading or asked} {text}".lstrip()
+                evidence, asked = evidence_for(source, text), ""
                 yield Claim(own, text.rstrip(), len(text) - len(said), evidence, as_premise(source, evidence, text))
+        if whole.endswith(":"):
+            heading = whole if is_heading(whole) and not _BULLET.fullmatch(whole) else ""
+
+
+def _is_fragment(text: str) -> bool:
+    is_reply = _REPLY.match(text) and sum(word.is_content for word in words_of(text)) <= 2
+    return ":" not in text and (bool(is_reply) or len(text.split()) <= _MOST_FRAGMENT_WORDS)
+
+
+def _last_sentence(question: str) -> str:
+    """The last that asks, if one does. The others may state things that the answer does not."""
+    sentences = [question[start:end] for start, end in sentence_offsets(question)]
+    return max(reversed(sentences), key=lambda text: text.endswith("?"), default="")[-_MOST_QUESTION:]
 
 
 def entailments(entailer: Entailer, answers: Sequence[Answer]) -> list[list[Entailment]]:
@@ -96,10 +113,11 @@ def reading(answer: Answer, read: Sequence[Entailment]) -> dict[str, Block]:
 
 def cited(answer: Answer, read: Sequence[Entailment]) -> list[Span | None]:
     """For each sentence, the evidence that the late layers attend to most. The early ones go to every name."""
-    found = {
-        claim.tokens.start: claim.evidence[_by_sentence(claim, own)[1:, _LATE_LAYERS].sum((0, 1)).argmax()]
-        for claim, own in zip(answer.claims, read, strict=True)
-    }
+    found = {}
+    for claim, own in zip(answer.claims, read, strict=True):
+        best = _by_sentence(claim, own)[1:, _LATE_LAYERS].sum((0, 1)).argmax()
+        if RELATIONS[own.relations[0].argmax()] != "neutral" or share_a_word(claim.text, claim.premise[best]):
+            found[claim.tokens.start] = claim.evidence[best]
     return [found.get(sentence.start) for sentence in sentence_spans(answer.tokens)]
 
 

@@ -143,10 +143,12 @@ class TunedLens:
             self.require_model(owner)
 
     def save(self, path: str | Path) -> None:
-        """As one safetensors file."""
+        """As one safetensors file, which replaces only another lens."""
         about = {"format_version": FORMAT_VERSION, "layers": self.layers, "model": self.model, "tokens": self.tokens}
         if (path := Path(path).expanduser()).is_dir():
             raise MechuqError(f"{path} is a folder: a lens is saved as one file, such as lens.safetensors.")
+        if path.exists():
+            self.load(path)  # which refuses any other file, such as a model's weights
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, safetensors.torch.save({"maps": self.maps}, {"tuned_lens": json.dumps(about)}))
 

@@ -36,6 +36,8 @@ _PARTS = 5
 _PENALTY, _NARROW_WEIGHT, _TOKEN_C = 2e5 / 3, 3, 1e-3
 _NEAR, _FAR = 5, 15
 _GUESSED_SHARE = 0.2
+_ALL = slice(None)
+_NEAR_THE_PEAK, _SHORT = 0.8, 15
 
 
 class Marks(NamedTuple):
@@ -108,9 +110,9 @@ class TokenProbe(LogOddsMixin, Classifier):
         self.token_ = _logistic(np.concatenate(inputs), np.concatenate(marks), _TOKEN_C)
         tokens = [self._last_scores(*each) for each in zip(answers, inputs, strict=True)]
         sentences = [(row, span) for row, answer in enumerate(answers) for span in _sentences(answer)]
-        pooled = np.array([self._of_sentence(scores[row][span], tokens[row][span]) for row, span in sentences])
+        pooled = np.array([self._of_part(answers[row], scores[row], tokens[row], span) for row, span in sentences])
         self.sentence_ = _logistic(pooled, np.array([marks[row][span].any() for row, span in sentences]))
-        self.answer_ = _logistic(np.array([*map(self._of_answer, answers, scores, tokens)]), wrong)
+        self.answer_ = _logistic(np.array([*map(self._of_part, answers, scores, tokens)]), wrong)
         self.threshold_ = best_threshold(np.concatenate(marks), np.concatenate(tokens))
         return self
 
@@ -127,19 +129,16 @@ class TokenProbe(LogOddsMixin, Classifier):
             raise MechuqError(f"The probe was fitted on tokens of shape {self.example_shape_}, not {answer.shape[1:]}.")
         first = _first_scores(self.ridge_, answer, self._WINDOW)
         tokens = self._last_scores(answer, self._in_context(answer, first))
-        pooled = np.array([self._of_sentence(first[span], tokens[span]) for span in _sentences(answer)])
-        whole = _linear(self.answer_, self._of_answer(answer, first, tokens))
+        pooled = np.array([self._of_part(answer, first, tokens, span) for span in _sentences(answer)])
+        whole = _linear(self.answer_, self._of_part(answer, first, tokens))
         return tokens, _linear(self.sentence_, pooled), float(whole)
 
     def _last_scores(self, answer: Tokens, in_context: Tokens) -> Values:
         return _averaged(_linear(self.token_, in_context), self._SPREAD, answer)
 
-    def _of_sentence(self, first: Values, log_odds: Values) -> Values:
+    def _of_part(self, answer: Tokens, first: Values, log_odds: Values, part: slice = _ALL) -> Values:
         """The riskiest token, and the logarithm of the expected number of wrong ones."""
-        return np.array([log_odds.max(), logsumexp(log_expit(log_odds))])
-
-    def _of_answer(self, answer: Tokens, first: Values, log_odds: Values) -> Values:
-        return self._of_sentence(first, log_odds)
+        return np.array([log_odds[part].max(), logsumexp(log_expit(log_odds[part]))])
 
     def decision_function(self, X: Any) -> Values:
         return np.array([self._log_odds(answer)[-1] for answer in X])
@@ -167,11 +166,19 @@ class SharpTokenProbe(TokenProbe):
 
     _WINDOW, _STRIDE, _SPREAD = 1, 1, 3
 
-    def _of_sentence(self, first: Values, log_odds: Values) -> Values:
-        return np.append(super()._of_sentence(first, log_odds), first.max())
+    def _of_part(self, answer: Tokens, first: Values, log_odds: Values, part: slice = _ALL) -> Values:
+        own = [first[part].max(), np.log(max(len(answer), _SHORT)), answer[0, 1]]
+        return np.append(super()._of_part(answer, first, log_odds, part), own)
 
-    def _of_answer(self, answer: Tokens, first: Values, log_odds: Values) -> Values:
-        return np.append(self._of_sentence(first, log_odds), [np.log(len(answer)), answer[0, 1]])
+    def _log_odds(self, answer: Tokens) -> tuple[Values, Values, float]:
+        """A sentence that is likelier wrong than not must be marked, so the tokens that stand out get its risk."""
+        tokens, sentences, whole = super()._log_odds(answer)
+        for span, log_odds in zip(_sentences(answer), sentences, strict=True):
+            if log_odds > 0:
+                first = _first_scores(self.ridge_, answer[span], self._WINDOW)
+                stands_out = first >= first.max() - (1 - _NEAR_THE_PEAK) * np.ptp(first)
+                tokens[span][stands_out] = tokens[span][stands_out].clip(log_odds)
+        return tokens, sentences, whole
 
 
 class _Ridge:

@@ -14,6 +14,12 @@ def test_sentences_keep_their_numbers_initials_and_references():
     assert found[:2] == ["Steps:", "1. Ask Dr. J. K. Doe, at 5 p.m. today."] and found[-2:] == ["你好。", "世界"]
 
 
+def test_a_reference_stays_with_its_sentence_and_an_inch_opens_no_quotation():
+    sentences = ["It sails in October.[1]", 'A 5" disk is old.', "It is red.", 'The 7" one is new.']
+    text = " ".join(sentences)
+    assert [text[start:end] for start, end in sentence_offsets(text)] == sentences
+
+
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.text('ab A.1!?"(\n∯ȸ&♨你。 \x1c', max_size=60))
 def test_sentences_hold_all_of_any_text(text):

@@ -32,7 +32,7 @@ def tiny(tiny_shipped, tmp_path, monkeypatch):
     return tiny_shipped
 
 
-@pytest.mark.parametrize("at_once", [1, 10_000])
+@pytest.mark.parametrize("at_once", [200, 10_000])
 def test_pairs_end_to_end_equal_hugging_faces_pass_on_each(tiny, monkeypatch, at_once):
     monkeypatch.setattr(entailment, "_TOKENS_AT_ONCE", at_once)
     detector, entailer, _ = tiny
@@ -71,8 +71,16 @@ def test_evidence_is_found_anywhere_in_a_long_source_and_stays_short(facts, clai
 def test_a_premise_is_all_of_a_short_source_and_has_the_claims_clock():
     assert premise("Opens: 9:30\nCloses: 17:0", "It closes at 5 pm.") == "Opens: 9:30 AM. Closes: 5:00 PM."
     assert premise("At 07:23:00", "At 7 am.") == "At 7:23 AM."
+    assert premise(told := "It runs from 3:30 to 5:00 PM, or at 4:15.", "At 3:30 am.") == told
+    assert premise(told := "Alba: Pets may stay. Cora is new. Pets may stay. Dune is. Pets may stay.", "Cora.") == told
     assert premise("Opens: 9:30\nScore: 3:1", "They won.") == "Opens: 9:30. Score: 3:1."
     assert 0 < len(premise("x" * 5000, "Nothing in common.")) < 700 > len(premise("and so on " * 900, "So on."))
+
+
+def test_a_row_comes_with_the_head_of_its_table():
+    rows = "".join(f"| item {n} | {n} |\n" for n in range(60))
+    found = premise(f"Stock.\n| thing | euros |\n|---|---|\n{rows}| kettle | 75 |", "The kettle is 75.")
+    assert found.startswith("| thing | euros |") and found.endswith("| kettle | 75 |")
 
 
 def claims(text, question="Does it stop at Skye?"):
@@ -81,9 +89,15 @@ def claims(text, question="Does it stop at Skye?"):
 
 def test_only_a_fragment_is_read_after_its_question_and_a_long_sentence_in_parts():
     assert claims(" Yes. It does.") == ["Does it stop at Skye? Yes.", "It does."]
-    assert claims("Yes, it does stop there.\n- On Fridays\n|---|\nBread costs 3.") == [
-        "Yes, it does stop there.",
+    assert claims("Yes, it stops at Skye daily.\n- On Fridays\n|---|\nBread costs 3.") == [
+        "Yes, it stops at Skye daily.",
         "On Fridays",
+    ]
+    for text in ("Great question! Yes.", "Answer: Yes.", "Answer:\nYes."):
+        assert claims(text, "I hear it has a pool. Does it stop? Be brief.") == ["Does it stop? Yes."]
+    assert claims("The winners are:\n- Bob\n- Ada came third of all") == [
+        "The winners are: Bob",
+        "Ada came third of all",
     ]
     assert [len(text.split()) for text in claims("and on " * 100)] == [67, 67, 66]
 
@@ -125,7 +139,9 @@ def test_a_span_has_a_kind_and_only_a_contradicted_one_has_evidence(tiny):
     assert pickle.loads(pickle.dumps(last)).kind == copy.deepcopy(last).kind == "contradicted"
 
 
-@pytest.mark.parametrize("answer", ["A\u200b", "?", "[SEP] <b>", "1.", "- 😀", "a" * 3000, "Yes.\n\n\n| a |\n|---|"])
+@pytest.mark.parametrize(
+    "answer", ["A\u200b", "?", "[SEP] <b>", "1.", "- 😀", "a-" * 600, "a1" * 9000, "Yes.\n\n\n| a |\n|---|"]
+)
 def test_any_answer_gets_a_risk(tiny, answer):
     for source in (SHOP, "1", "..." + "!" * 500):
         assert 0 < mechuq.check("Why?", answer, source).risk < 1

@@ -72,7 +72,7 @@ def test_a_question_is_no_evidence():
 
 @pytest.mark.parametrize(
     ("question", "right", "wrong"),
-    [("Does it sail in January?", "No.", "Yes."), ("When did it start?", "2004", "1994")],
+    [("Do bicycles travel free?", "Yes.", "No."), ("When did it start?", "2004", "1994")],
 )
 def test_a_short_answer_is_judged_with_its_question(question, right, wrong):
     assert check(right, question=question).risk < 0.5 < check(wrong, question=question).risk

@@ -74,6 +74,16 @@ def test_it_reads_long_texts_in_pieces_and_stops_at_a_limit(model, monkeypatch):
     assert TunedLens.fit(model, iter(["Who wrote it, and when? " * 9] * 9), tokens=21, layers="1").tokens == 21
 
 
+def test_it_replaces_only_another_lens(lens, tmp_path):
+    lens.save(path := tmp_path / "lens.safetensors")
+    lens.only([1]).save(path)
+    tiny.hf_model().save_pretrained(tmp_path)
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(MechuqError, match="not a lens"):
+        lens.save(tmp_path / "model.safetensors")
+    assert [*TunedLens.load(path).layers] == [1] and (tmp_path / "model.safetensors").read_bytes() == weights
+
+
 def test_it_is_saved_whole_and_refused_on_another_model(lens, tmp_path):
     lens.save(path := tmp_path / "new" / "lens.safetensors")
     again, other = TunedLens.load(path), mechuq.Model(tiny.hf_model(seed=1), tiny.tokenizer())
