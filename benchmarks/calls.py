@@ -60,7 +60,7 @@ class Bench:
         self.name, self.folder, self.model = name, folder, mechuq.load(name)
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.plain, self.analysed = cache(self._plain), cache(self._analysed)
-        self.checker, self.detector = cache(mechuq.Checker), cache(self._detector)
+        self.detector = cache(self._detector)
 
     def fresh(self):
         return Path(mkdtemp(dir=self.folder), "out")
@@ -103,7 +103,6 @@ class Bench:
             "`sample_layers`": lambda: partial(mechuq.sample_layers, model, *asked),
             "`explain`": lambda: partial(mechuq.explain, model, *asked),
             "`patch`": lambda: partial(mechuq.patch, model, given.text, other, metric),
-            "`Checker.check`": lambda: partial(self.checker().check, given.question, given.answer, given.context),
             "`Detector.score`": lambda: partial(self.detector().score, model, *asked),
             "Hugging Face's `generate`": lambda: generate,
             "`generate`": lambda: partial(mechuq.generate, model, story, decoding=decoding),

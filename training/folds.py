@@ -82,9 +82,15 @@ def fit(cases, last="state"):
         [case.item.group for case in cases],
         [case.labelled.wrong_tokens[case.judged] for case in cases],
     )
+    return NliProbe("", "", probe, _contradiction(cases, narrow), "")
+
+
+def _contradiction(cases, narrow):
     spans = [(case.features[own, 1 : 1 + narrow].mean(0, float), kind) for case in cases for own, kind in case.kinds]
+    if not spans:  # only RAGTruth and its edits have kinds
+        return np.zeros(narrow + 1)
     kinds = LogisticRegression(max_iter=1000).fit(*zip(*spans, strict=True))
-    return NliProbe("", "", probe, np.append(kinds.coef_[0], kinds.intercept_), "")
+    return np.append(kinds.coef_[0], kinds.intercept_)
 
 
 def marks(detector, case):

@@ -101,9 +101,9 @@ class Entailer:
         summaries = []
         for layer, by_distance in zip(self._encoder.layer, self._by_distance, strict=True):
             own = layer.attention.self
-            projected = (self._by_head(each(x)).split(lengths, 1) for each in (own.query_proj, own.key_proj))
-            patterns = [_pattern(*each, *by_distance) for each in zip(*projected, distances, strict=True)]
-            values = self._by_head(own.value_proj(x)).split(lengths, 1)
+            projections = own.query_proj, own.key_proj, own.value_proj
+            queries, keys, values = (self._by_head(each(x)).split(lengths, 1) for each in projections)
+            patterns = [_pattern(*each, *by_distance) for each in zip(queries, keys, distances, strict=True)]
             mixed = torch.cat([(a @ v).transpose(0, 1).flatten(1) for a, v in zip(patterns, values, strict=True)])
             summaries.append(
                 [_on_premise(a[:, pair.kept, pair.premise]) for a, pair in zip(patterns, pairs, strict=True)]

@@ -16,7 +16,7 @@ from mechuq.methods.source import WORDS, Source, word_features
 from mechuq.methods.token_probe import Block
 
 _LEAST_LOG_PROB, _LONGEST_ENDING, _LEAST_FIELDS = -8, 3, 0.3
-_NEW = [WORDS.index(name) for name in ("new", "new_content", "new_name", "new_number")]
+_NEW = np.array([WORDS.index(name) for name in ("new", "new_content", "new_name", "new_number")])
 _FIELD = re.compile(r"(?:[^:.\n]*, )?([^:.\n,]{1,80}): (.{1,60})")
 _REPLY = re.compile(r"\b(?:yes|no)(?=[.,!]|$)", re.I)
 _SAYS = {"no": "no", "none": "no", "unknown": "unknown", "yes": "yes"}

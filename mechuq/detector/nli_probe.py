@@ -34,7 +34,7 @@ class NliProbe:
     @classmethod
     def load(cls, folder: Path) -> "NliProbe":
         stored, probe = storage.read(folder)["nli_probe"], SharpTokenProbe()
-        vars(probe).update(stored["probe"])
+        probe.__dict__.update(stored["probe"])
         return cls(**stored | {"probe": probe})
 
     def save(self, folder: Path) -> None:

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 import numpy as np
+from scipy.sparse import csc_matrix
 from sklearn.feature_extraction.text import CountVectorizer
 
 from mechuq.data.segmenting import Span, Word, words_of
@@ -62,7 +63,7 @@ def _in_twelve_hours(clock: re.Match[str]) -> str:
 
 
 @lru_cache(maxsize=4)
-def _index(source: Source) -> tuple[list[Span], CountVectorizer, np.ndarray]:
+def _index(source: Source) -> tuple[list[Span], CountVectorizer, csc_matrix]:
     pieces = [piece for start, end in source.sentences for piece in _PIECE.finditer(source.text, start, end)]
     first: dict[tuple[str, str], Span] = {}  # passages repeat each other, but a sentence alone may be of a new subject
     for before, piece in zip(["", *(piece[0] for piece in pieces)], pieces, strict=False):

@@ -32,11 +32,23 @@ def test_the_probe_finds_planted_spans_even_from_answer_labels_alone(with_spans,
     assert len(probe.marks(test[0]).sentences) == 4
 
 
+def test_the_sharp_probe_marks_one_wrong_token_and_every_sentence_that_is_likely_wrong():
+    random = np.random.default_rng(0)
+    answers, wrong = random.normal(size=(300, 24, 4)), random.random((300, 24)) < 0.02
+    answers[..., 0], answers[..., 2] = np.arange(24) % 8 == 0, answers[..., 2] + 8 * wrong
+    probe = tokens.SharpTokenProbe(narrow=2).fit(list(answers[:250]), wrong[:250].any(1), spans=list(wrong[:250]))
+    found = [probe.marks(answer) for answer in answers[250:]]
+    by_token, by_sentence = np.array([one.tokens for one in found]), np.array([one.sentences for one in found])
+    assert ((by_sentence > 0.5) == wrong[250:].reshape(50, 3, 8).any(2)).mean() > 0.95
+    assert (by_token.reshape(50, 3, 8).max(2) >= by_sentence)[by_sentence > 0.5].all()
+    assert (by_token[wrong[250:]] > 0.5).mean() > 0.85
+
+
 def test_the_first_scores_are_scikit_learns_ridge_without_the_answers_own_part():
     answers, marks = planted(9, 0)
     parts = np.arange(9) % 3
-    scores = tokens._Ridge(answers, parts, narrow=0).fit(marks)[1]
-    every, target = [tokens._windows(one) for one in answers], [own[::3] for own in marks]
+    scores = (ours := tokens._Ridge(answers, parts, narrow=0, window=7, stride=3)).fit(marks)[1]
+    every, target = [ours._windows(one) for one in answers], [own[::3] for own in marks]
     mean, scale, rate = np.concatenate(every).mean(0), np.concatenate(every).std(0), np.concatenate(target).mean()
     inputs, wanted = (
         np.concatenate([own for own, part in zip(x, parts, strict=True) if part]) for x in (every, target)
