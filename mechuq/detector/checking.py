@@ -123,7 +123,7 @@ class Checker:
         source, answer = Source.of(example), _answer_of(example)
         if refusal := self._refusal(source, answer):
             return Verdict(answer, None, None, [], warnings=[refusal])
-        self._require_its_reader()
+        self._vetted_model()
         return self._verdicts(source, [answer])[0]
 
     def check_file(self, examples: Any, work: str | Path | Journal | None = None, progress: bool = True) -> list[Row]:
@@ -132,10 +132,8 @@ class Checker:
             examples = read_responses(examples)
         if all(example.response is None for example in examples):
             raise MechuqError("The data has no responses to check: name their column with the columns option.")
-        journal = Journal.at(work)
-        self._require_its_reader()
+        journal, (detector, setup) = Journal.at(work), self._identity()
         with fixed_weights():
-            detector, setup = self._identity()
             return journal.fill(detector, examples, setup, self._scoring, progress)
 
     def summary(self) -> str:
@@ -153,22 +151,25 @@ class Checker:
     def _reader(self) -> tuple[Model, dict[str, Any]]:
         return (readers.kept_reader if self._keeps_model else readers.load_reader)(self._given, **self._loading)
 
-    def _description(self) -> dict[str, Any]:
-        """The weights are looked at anew, since they may have been edited."""
+    def _vetted_model(self) -> Any:
+        """Its description, unless the detector was fitted for another. A reader's weights may have been edited."""
+        if self._shipped:
+            if self._entailer.fingerprint != self._shipped.fingerprint:
+                trained_on = self._shipped.nli_model
+                raise MechuqError(f"The detector was trained on {trained_on}, unlike {self._given}'s weights.")
+            return str(self._entailer.model.dtype)
         model, description = self._reader
-        return description | model.describe_weights()
-
-    def _require_its_reader(self) -> None:
-        if self._shipped and self._entailer.fingerprint != self._shipped.fingerprint:
-            raise MechuqError(f"The detector was trained on {self._shipped.nli_model}, unlike {self._given}'s weights.")
-        if self.detector and (other := other_model(self.detector.recipe.model, self._description(), any_dtype=True)):
-            raise MechuqError(f"This detector was fitted for {other}, and not for {self._reader[0].name}.")
+        description = description | model.describe_weights()
+        if self.detector and (other := other_model(self.detector.recipe.model, description, any_dtype=True)):
+            raise MechuqError(f"This detector was fitted for {other}, and not for {model.name}.")
+        return description
 
     def _identity(self) -> tuple[str, list[Any]]:
         """Of the detector, and of all else that decides a record."""
+        setup = [_RULES, self._vetted_model()]
         if self._shipped:
-            return storage.checksum(self._shipped.to_dict()), [_RULES, str(self._entailer.model.dtype)]
-        model, setup = self._reader[0], [_RULES, self._description()]
+            return storage.checksum(self._shipped.to_dict()), setup
+        model = self._reader[0]
         if model.has_user_hooks or model.edits:  # what they do is unknown, so no earlier work stands
             setup.append(uuid.uuid4().hex)
         return self.detector._digest if self.detector else "ungrounded", setup

@@ -19,6 +19,7 @@ from mechuq.engine import memory
 from mechuq.engine.projection import use_projections
 from mechuq.errors import require_choice
 from mechuq.labels.pretrained import RELATIONS, CrossEncoder
+from mechuq.methods.contrast import on_source
 from mechuq.model.loading import DTYPES
 from mechuq.storing import digest
 
@@ -106,7 +107,7 @@ class Entailer:
             patterns = [_pattern(*each, *by_distance) for each in zip(queries, keys, distances, strict=True)]
             mixed = torch.cat([(a @ v).transpose(0, 1).flatten(1) for a, v in zip(patterns, values, strict=True)])
             summaries.append(
-                [_on_premise(a[:, pair.kept, pair.premise]) for a, pair in zip(patterns, pairs, strict=True)]
+                [on_source([a[:, pair.kept]], pair.premise) for a, pair in zip(patterns, pairs, strict=True)]
             )
             is_last = layer is self._encoder.layer[-1]
             x = layer.attention.output(mixed[kept], x[kept]) if is_last else layer.attention.output(mixed, x)
@@ -149,8 +150,3 @@ def _pattern(
     scores = queries @ keys.mT + (queries @ far_keys[:, used].mT).gather(2, index)
     scores += (far_queries[:, used] @ keys.mT).gather(1, index)
     return (scores / (3 * queries.shape[-1]) ** 0.5).softmax(-1)
-
-
-def _on_premise(weights: Float[Tensor, "head token premise_token"]) -> tuple[Tensor, Tensor, Tensor]:
-    peak = weights.amax(-1) if weights.shape[-1] else weights.sum(-1)
-    return weights.sum(-1).T, peak.T, (peak[..., None] * weights).sum(0)

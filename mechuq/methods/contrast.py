@@ -142,7 +142,7 @@ def _read_after(
 ) -> tuple[Float[Tensor, "source_token layer d_model"], list[Output]]:
     """The states of the source, and each response's output from the prompt's last token on."""
     shared, rest = prompt[:-1], [torch.cat([prompt[-1:], ids]) for ids in responses]
-    summary = None if source is None else partial(_on_source, source=slice(source.start, source.stop))
+    summary = None if source is None else partial(on_source, source=slice(source.start, source.stop))
     last = len(shared) - source.start if source else 1
     row = partial(Row, prompt_length=len(prompt))
     if shares_prefixes(model):
@@ -157,7 +157,7 @@ def _read_after(
     return first.states[: len(source or ())], outputs
 
 
-def _on_source(patterns: Iterable[Pattern], source: slice) -> list[Tensor]:
+def on_source(patterns: Iterable[Pattern], source: slice) -> list[Tensor]:
     """Each head's share and peak, and the layer's pointer."""
     chunks = []
     for weights in (pattern[..., source] for pattern in patterns):
