@@ -38,6 +38,7 @@ nav:
       - benchmarks/README.md
       - benchmarks/combined/README.md
       - training/README.md
+      - The shipped detector: mechuq/detector/shipped/README.md
 exclude_docs: /*.py
 validation:
   omitted_files: warn

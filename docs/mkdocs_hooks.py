@@ -13,6 +13,7 @@ HELP = "<!-- The site has every command's help here. -->"
 OUTSIDE = [
     "README.md", "CHANGELOG.md", "CITATION.cff", "LICENSE", "figures/[!.]*.*", "figures/tables/*", "notebooks/*.ipynb",
     "studies/*.*", "benchmarks/README.md", "benchmarks/[!_]*/*.*", "training/README.md",
+    "mechuq/detector/shipped/README.md",
 ]  # fmt: skip
 
 
