@@ -16,9 +16,9 @@ Row = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def require_format(folder: Path, found: object, known: int) -> None:
+def require_format(path: str | Path, found: object, known: int) -> None:
     if found != known:
-        raise MechuqError(f"{folder} has format version {found}, which needs a newer mechuq.")
+        raise MechuqError(f"{path} has format version {found}, which needs a newer mechuq.")
 
 
 def digest(value: object) -> str:

@@ -38,6 +38,9 @@ class Span(_Place):
         span.kind = kind
         return span
 
+    def _replace(self, **changes: Any) -> "Span":  # type: ignore[override]
+        return Span(**{**self._asdict(), "kind": self.kind, **changes})
+
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, kind={self.kind!r})"
 

@@ -8,7 +8,6 @@ The idea is from Belrose et al., "Eliciting Latent Predictions from Transformers
 KL divergence of the logits. Least squares on the states needs no gradient and no unembedding.
 """
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from jaxtyping import Float, Int
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -38,9 +35,11 @@ from mechuq.model.decoding import Decoding
 from mechuq.model.fingerprint import Description, other_model
 from mechuq.model.lens import Lens
 from mechuq.model.prompts import Prompt
-from mechuq.storing import require_format, write_whole
+from mechuq.model.tensor_files import TensorFile
+from mechuq.storing import require_format
 
 FORMAT_VERSION = 1
+_FILE = TensorFile("tuned_lens", "a lens that mechuq saved")
 TOKENS_PER_DIMENSION = 4
 # The lengths of a sampled text and of a piece of a given one, and how many tokens' states are held at once.
 _SAMPLED, _PIECE, _AT_ONCE = 32, 256, 4096
@@ -144,24 +143,14 @@ class TunedLens:
 
     def save(self, path: str | Path) -> None:
         """As one safetensors file, which replaces only another lens."""
-        about = {"format_version": FORMAT_VERSION, "layers": self.layers, "model": self.model, "tokens": self.tokens}
-        if (path := Path(path).expanduser()).is_dir():
-            raise MechuqError(f"{path} is a folder: a lens is saved as one file, such as lens.safetensors.")
-        if path.exists():
-            self.load(path)  # which refuses any other file, such as a model's weights
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, safetensors.torch.save({"maps": self.maps}, {"tuned_lens": json.dumps(about)}))
+        values = {name: getattr(self, name) for name in ("maps", "layers", "model", "tokens")}
+        _FILE.save(path, {"format_version": FORMAT_VERSION, **values})
 
     @classmethod
     def load(cls, path: str | Path) -> "TunedLens":
-        try:
-            with safe_open(path := Path(path).expanduser(), framework="pt") as file:
-                about, maps = json.loads(file.metadata()["tuned_lens"]), file.get_tensor("maps").clone()
-            version = about.pop("format_version")
-        except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-            raise MechuqError(f"{path} is missing or damaged, or is not a lens that mechuq saved.") from error
-        require_format(path, version, FORMAT_VERSION)
-        return cls(maps, **about)
+        values = _FILE.load(path)
+        require_format(path, values.pop("format_version"), FORMAT_VERSION)
+        return cls(**values)
 
 
 def require_lens(lens: Any, model: Model) -> None:

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-import safetensors.torch
 import torch
 from jaxtyping import Bool, Float, Int
 from scipy.integrate import trapezoid
@@ -22,14 +21,15 @@ from mechuq.engine.model import Cacheable, Model, as_model
 from mechuq.errors import MechuqError
 from mechuq.metrics import Metric
 from mechuq.model.lens import Lens
+from mechuq.model.tensor_files import TensorFile
 from mechuq.patching.circuit_figures import draw_curve, draw_graph
 from mechuq.patching.edges import Task
 from mechuq.patching.graph import Graph
 from mechuq.patching.pairs import paired
-from mechuq.patching.result import save_result, saved_description
 from mechuq.storing import require_format
 
 FORMAT_VERSION = 1
+_FILE = TensorFile("mechuq_circuit", "a saved result of mechuq.circuit")
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 Edges: TypeAlias = float | int | pd.DataFrame  # a share of the best edges, a count above 1, or rows of `to_frame`
 
@@ -165,18 +165,18 @@ class Circuit(Cacheable):
     def save(self, path: str | Path) -> None:
         """As one safetensors file."""
         ids = [own.tolist() for own in self.ids] if isinstance(self.ids, list) else self.ids.tolist()
-        plain = {name: getattr(self, name) for name in ("graph", "metric", "steps", "prompt_lengths")} | {"ids": ids}
-        save_result(path, "circuit", {"scores": self.scores.contiguous()}, {"format_version": FORMAT_VERSION, **plain})
+        values = {name: getattr(self, name) for name in ("scores", "graph", "metric", "steps", "prompt_lengths")}
+        _FILE.save(path, {"format_version": FORMAT_VERSION, **values, "ids": ids})
 
     @classmethod
     def load(cls, path: str | Path) -> "Circuit":
         """A result that `save` wrote. `on` gives it a model and prompts again."""
-        values = saved_description(path := Path(path).expanduser(), "circuit", "or is damaged")
+        values = _FILE.load(path)
         require_format(path, values.pop("format_version"), FORMAT_VERSION)
         ids = values["ids"]
         values["ids"] = [*map(torch.tensor, ids)] if isinstance(ids[0], list) else torch.tensor(ids)
         values["graph"] = Graph(**values["graph"])
-        return cls(safetensors.torch.load(path.read_bytes())["scores"], **values)
+        return cls(**values)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"task": None}

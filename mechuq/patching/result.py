@@ -2,25 +2,26 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
 import plotly.graph_objects as go
-import safetensors.torch
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechuq.drawing.look import Look, Style
 from mechuq.engine.model import Cacheable
-from mechuq.errors import MechuqError, require_choice
+from mechuq.errors import require_choice
+from mechuq.model.tensor_files import TensorFile
 from mechuq.patching.figure import draw_sweep
 from mechuq.patching.screening import Screening
-from mechuq.storing import require_format, write_whole
+from mechuq.storing import require_format
 
 FORMAT_VERSION = 2
+_FILE = TensorFile("mechuq_patch", "a saved result of mechuq.patch")
 _ACTIONS = {"restore": "restoring", "corrupt": "corrupting", "zero": "zero-ablating", "mean": "mean-ablating"}
 _HEAD, _TAIL = 30, 70  # the characters that are shown of a long prompt
 
@@ -128,17 +129,14 @@ class Patch(Cacheable):
     def save(self, path: str | Path) -> None:
         """As one safetensors file."""
         values = {one.name: getattr(self, one.name) for one in fields(self)}
-        tensors = {name: value.contiguous().clone() for name, value in values.items() if isinstance(value, Tensor)}
-        plain = {name: value for name, value in values.items() if name not in tensors}
         if isinstance(self.ids, list):
-            plain["ids"] = [ids.tolist() for ids in self.ids]
-        save_result(path, "patch", tensors, {"format_version": FORMAT_VERSION, **plain})
+            values["ids"] = [ids.tolist() for ids in self.ids]
+        _FILE.save(path, {"format_version": FORMAT_VERSION, **values})
 
     @classmethod
     def load(cls, path: str | Path) -> "Patch":
         """A result that `save` wrote."""
-        values = saved_description(path := Path(path).expanduser(), "patch", "or is damaged")
-        values |= safetensors.torch.load(path.read_bytes())
+        values = _FILE.load(path)
         values = _upgraded(values) if values["format_version"] == 1 else values
         require_format(path, values.pop("format_version"), FORMAT_VERSION)
         if isinstance(values["ids"], list):
@@ -181,21 +179,3 @@ def _variance(values: Tensor) -> Tensor:
     """Along the first axis, without NaN."""
     count = values.isfinite().sum(0)
     return ((values - values.nanmean(0)).square().nansum(0) / (count - 1)).where(count > 1, torch.nan)
-
-
-def save_result(path: str | Path, call: str, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
-    """It replaces only another result of this `call`."""
-    metadata = {f"mechuq_{call}": json.dumps(description, default=asdict)}
-    if (path := Path(path).expanduser()).exists():
-        saved_description(path, call, "so it is not replaced")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, safetensors.torch.save(tensors, metadata))
-
-
-def saved_description(path: Path, call: str, otherwise: str) -> dict[str, Any]:
-    """What a result of this `call` stored beside its tensors."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return json.loads(file.metadata()[f"mechuq_{call}"])
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise MechuqError(f"{path} is not a saved result of mechuq.{call}, {otherwise}.") from error

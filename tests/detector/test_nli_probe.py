@@ -137,6 +137,7 @@ def test_a_span_has_a_kind_and_only_a_contradicted_one_has_evidence(tiny):
     start, end, _, text = last = verdict.spans[-1]
     assert verdict.answer[start:end] == text and "contradicted" in repr(last)
     assert pickle.loads(pickle.dumps(last)).kind == copy.deepcopy(last).kind == "contradicted"
+    assert last._replace(risk=0.5).kind == "contradicted" and last._replace(kind=None) == last
 
 
 @pytest.mark.parametrize(
