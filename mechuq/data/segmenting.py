@@ -6,6 +6,7 @@ Stored token probes were trained on these boundaries and stems, so a change here
 import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -71,6 +72,7 @@ def _starts(line: str) -> Iterator[int]:
     yield from (start for before, start in pairwise(starts) if not _ITEM.fullmatch(line, before, start))
 
 
+@lru_cache(maxsize=2**16)
 def _stem(word: str) -> str:
     """The first letters, or a number's value, so that "4.0" and "four" are both "4"."""
     word = word.casefold()

@@ -64,7 +64,9 @@ _DIGITS = r"""(?<!\d)(?:
 _SCALE = rf"(?:[ -]?(?P<scale>(?i:{'|'.join(SCALES)}|bn))\b|(?P<scale>k\b|[{''.join(CHINESE_SCALES)}])){{0,2}}"
 NUMBER = rf"(?P<sign>{_SIGN})?(?:{_DIGITS}|{SPELT}){_SCALE}"
 FLAGS = regex.VERBOSE | regex.VERSION1
-_NUMBER = regex.compile(NUMBER, FLAGS)
+# Most of a text cannot start a number, and looking at three letters rules it out much sooner.
+_STARTS = "|".join(sorted({word[:3] for word in [*_VALUES, "half", "negative", "minus"] if word.isascii()}))
+_NUMBER = regex.compile(rf"(?=[-–.\d\p{{Han}}]|\b(?i:{_STARTS}|a[ ])){NUMBER}", FLAGS)
 
 
 class Number(NamedTuple):
