@@ -38,7 +38,7 @@ class Span(_Place):
         span.kind = kind
         return span
 
-    def _replace(self, **changes: Any) -> "Span":  # type: ignore[override]
+    def _replace(self, **changes: Any) -> "Span":
         return Span(**{**self._asdict(), "kind": self.kind, **changes})
 
     def __repr__(self) -> str:
