@@ -28,6 +28,7 @@ from mechuq.evaluation.robustness import PAPERS_LABEL, suitable_labels, transfer
 from mechuq.runs import Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "can't tell"
+PAPERS_RULE = (PAPERS_LABEL, "rouge_l")  # its two names
 # The gradient gives no restoration scores, so it cannot stand for DUD.
 _DUD, _NOISING = RESTORING[:-1], NOISING[:-1]
 _LIKELIHOODS = ("perplexity", "sequence_probability", "token_entropy")
@@ -90,7 +91,7 @@ def tested(run: Run, claims: Iterable[Claim]) -> pd.DataFrame:
 
 def under_both_labels(run: Run) -> list[Run]:
     """The run, and the same under the papers' ROUGE-L, where that suits its task and is not its own rule."""
-    if PAPERS_LABEL not in suitable_labels(run) or label_name(run) in (PAPERS_LABEL, "rouge_l"):
+    if PAPERS_LABEL not in suitable_labels(run) or label_name(run) in PAPERS_RULE:
         return [run]
     other = run.relabel(PAPERS_LABEL)
     return [run, other] if labels(other).labelled.any() else [run]

@@ -11,7 +11,7 @@ from mechuq import evaluation
 from mechuq.drawing.look import DEFAULT, GREY, INK, NEGATIVE, RIGHT, Look, Style, curve, interval_band, series_of
 from mechuq.drawing.panels import Panels, padded
 from mechuq.errors import MechuqError
-from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, all_claims
+from mechuq.evaluation.paper_claims import FAILS, HOLDS, OPEN, PAPERS_RULE, all_claims
 from mechuq.plots.style import Rows, between, by_run, joined, listed, of_runs, share
 from mechuq.runs import Run
 
@@ -134,12 +134,13 @@ def claims(runs: Run | Iterable[Run], **style: Unpack[Style]) -> go.Figure:
 
 
 def draw_claims(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
-    """A row that is not under the run's `own_label` is drawn hollow, below the one that is."""
+    """Where a run is tested under two rules, every row under the papers' is drawn hollow, and lower."""
     if table.empty:
         raise MechuqError("These runs test none of the papers' claims.")
-    table = table.assign(subset=~table["own_label"] if "own_label" in table else False)
+    has_both = "own_label" in table and not table["own_label"].all()
+    table = table.assign(subset=has_both and table["label"].isin(PAPERS_RULE))
     texts, parts = zip(*table.groupby("claim", sort=False), strict=True)
-    apart = _APART if table["subset"].any() else 0
+    apart = _APART if has_both else 0
     order = table["run"].unique().tolist()
     panels = Rows(look, texts, order, [part["run"] for part in parts], narrowest=105, pitch=12 + 1.5 * apart)
     for verdict, marker in _VERDICTS.items():

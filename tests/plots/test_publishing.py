@@ -120,6 +120,16 @@ def test_the_claims_are_under_the_runs_label_with_rouge_l_beside_it(runs, publis
     assert claims.groupby("claim")["value"].nunique()["DUD beats perplexity"] == 2
 
 
+def test_a_run_whose_own_rule_is_rouge_l_is_drawn_as_the_legend_says():
+    table = pd.DataFrame(
+        [("ours", "match", True, 0.1), ("ours", "rouge_l:0.5", False, 0.2), ("theirs", "rouge_l", True, 0.3)],
+        columns=["run", "label", "own_label", "value"],
+    ).assign(claim="DUD beats perplexity", low=0.05, high=0.4, needs="over", bound=0.0, verdict="holds")
+    points = [trace for trace in gains.draw_claims(table).data if trace.text]
+    colours = {x: colour for trace in points for x, colour in zip(trace.x, trace.marker.color, strict=True)}
+    assert {x for x, colour in colours.items() if colour == "white"} == {0.2, 0.3} and 0.1 in colours
+
+
 def test_a_caption_follows_its_numbers(published):
     leads = stored.read(published)[0].table("leads").assign(difference=0.1, low=0.05, high=0.2)
     assert "on both runs, and clearly behind some method on neither run" in gains.say_leads(leads, Look())
