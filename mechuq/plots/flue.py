@@ -29,13 +29,18 @@ def cosine_map(run: Run | Iterable[Run], method: str | None = None, **style: Unp
 
 
 def draw_cosine(table: pd.DataFrame, look: Look = DEFAULT) -> go.Figure:
-    """A run that did not count the tokens named has its map alone."""
-    views = []
+    """A run that did not count the tokens named has its map alone, and comes last, so that no row parts a pair."""
+    pairs: list[tuple[str, pd.DataFrame, pd.DataFrame | None]] = []
+    maps = []
     for part in by_run(table, look)[1]:
         name = run_name(part, look) if "run" in part else ""
         named = part.filter(list(_LENSES)).dropna(axis=1, how="all")  # a saved lens may have only some layers
-        views += [(name, part, named)] * (not named.empty) + [(name, part, None)]
-    across = 3 if len(views) % 3 == 0 else 2
+        if named.empty:
+            maps.append((name, part, None))
+        else:
+            pairs += [(name, part, named), (name, part, None)]
+    views = [*pairs, *maps]
+    across = 3 if len(views) == 3 else 2
     panels = Panels(look, [view[0] for view in views], 130, 30, COLOUR_BAR, 58, most_across=across, own_y=True)
     for panel, (_, part, named) in enumerate(views):
         blocks = {dash: _block(part, column) for column, dash in (("in_block", "solid"), ("in_tuned_block", "3px,2px"))}

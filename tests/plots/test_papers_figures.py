@@ -59,6 +59,16 @@ def test_a_cosine_map_has_its_block_boxed_beside_the_tokens_named(published):
     ]
 
 
+def test_each_cosine_map_shares_a_row_with_its_own_curves(published):
+    one = stored.read(published)[0].table("cosine", ["first"])
+    shares = {"a": 0.5, "b": np.nan, "c": 0.5}
+    table = pd.concat(one.assign(run=run, named_raw=share, named_tuned=np.nan) for run, share in shares.items())
+    figure = flue.draw_cosine(table)
+    assert [trace.type for trace in figure.data] == ["scatter", "heatmap", "scatter", "heatmap", "heatmap"]
+    rows = [figure.layout[trace.yaxis.replace("y", "yaxis")].domain for trace in figure.data]
+    assert rows[0] == rows[1] != rows[2] == rows[3]
+
+
 def test_a_lens_of_some_layers_has_its_curve_and_a_block_with_gaps_has_no_other_layer_boxed(published):
     table = stored.read(published)[0].table("cosine", ["first"]).assign(in_block=[False, True, False] + [True] * 3)
     table = table.assign(named_raw=0.25, named_tuned=[np.nan] * 4 + [0.75, 1])
