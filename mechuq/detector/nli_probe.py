@@ -1,7 +1,7 @@
 """The detector that `check` ships with: a token probe on an NLI model's reading, and on which words the source has."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from mechuq.probes.registry import probe_kind
 from mechuq.probes.tokens import SharpTokenProbe, Tokens, Values
 
 SHIPPED = Path(__file__).with_name("shipped")
+_PROBE = replace(probe_kind("tokens"), build=SharpTokenProbe)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +34,14 @@ class NliProbe:
 
     @classmethod
     def load(cls, folder: Path) -> "NliProbe":
-        stored, probe = storage.read(folder)["nli_probe"], SharpTokenProbe()
-        probe.__dict__.update(stored["probe"])
-        return cls(**stored | {"probe": probe})
+        stored = storage.read(folder)["nli_probe"]
+        return cls(**stored | {"probe": _PROBE.restore(stored["probe"])})
 
     def save(self, folder: Path) -> None:
         storage.write(folder, {"nli_probe": self.to_dict()})
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"probe": probe_kind("tokens").state_of(self.probe)}
+        return vars(self) | {"probe": _PROBE.state_of(self.probe)}
 
     def findings(self, entailer: Entailer, source: Source, texts: Sequence[str]) -> list[Finding]:
         """For answers to one source, without their markup."""
